@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from loader_workers import StokerError
 from trainer.group import talking
+from trainer.reduce import Header
 
 
 def shard_model(model: nn.Module, device: torch.device) -> None:
@@ -48,33 +49,26 @@ class Shards:
 
     def __init__(self, parameters: Sequence[Any]) -> None:
         self._parameters = parameters
-        self._header = torch.zeros(3, dtype=torch.float64, device=parameters[0].device)
+        self.header = Header(torch.zeros(Header.SIZE + 1, dtype=torch.float64, device=parameters[0].device))
 
     def begin(self, batches: int) -> int:
-        self._header.zero_()
+        self.header.numbers.zero_()
         return batches
 
-    def backward(self, objective: Tensor, total: Tensor, count: Tensor | float, last: bool) -> None:
-        self._header[0].add_(total)
-        self._header[1].add_(count)
+    def backward(self, objective: Tensor, last: bool) -> None:
         objective.backward()
 
     def end_round(self) -> None:
         pass
 
-    def finish(self) -> tuple[Tensor, Tensor, Tensor]:
-        self._header[2].add_(torch.nn.utils.get_total_norm(self._local()).double().square())
+    def finish(self) -> Tensor:
+        squares = self.header.own[0].add_(torch.nn.utils.get_total_norm(self._local()).double().square())
         with talking():
-            dist.all_reduce(self._header)
-        total, count, squares = self._header
-        return total.float(), count.float(), squares.sqrt().float()
+            dist.all_reduce(self.header.numbers)
+        return squares.sqrt()
 
     def scale(self, factor: Tensor) -> None:
-        torch._foreach_mul_(self._local(), factor)
-
-    def clear(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+        torch._foreach_mul_(self._local(), factor.float())
 
     def _local(self) -> list[Tensor]:
         return [one.grad.to_local() for one in self._parameters if one.grad is not None]

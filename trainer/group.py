@@ -13,6 +13,7 @@ from trainer.rendezvous import Seat
 
 NO_TIMEOUT = timedelta(days=7)
 """For torch's own timeouts. The watch ends a stalled run long before, and says why."""
+FEW_RANKS = 8
 
 
 class RankLost(StokerError):
@@ -56,10 +57,21 @@ class Group:
             return [data]
         sent = bytearray(nest.dumps(data))
         mine = torch.frombuffer(sent.ljust(self.largest(len(sent))(), b"\0"), dtype=torch.uint8)
-        blocks = [torch.empty_like(mine) for _ in range(self.size)]
+        return [nest.loads(block.numpy().data) for block in self.exchange(mine)]
+
+    def exchange(self, mine: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor of one shape. A few ranks send straight to each other: one hop, not a ring."""
+        blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
         with talking():
-            self._gloo.allgather(blocks, mine).wait()
-        return [nest.loads(block.numpy().data) for block in blocks]
+            if self.size > FEW_RANKS:
+                works = [self._gloo.allgather(blocks, mine)]
+            else:
+                others = [rank for rank in range(self.size) if rank != self.rank]
+                works = [self._gloo.recv([blocks[rank]], rank, 0) for rank in others]
+                works += [self._gloo.send([mine], rank, 0) for rank in others]
+            for work in works:
+                work.wait()
+        return blocks
 
     def largest(self, number: int) -> Callable[[], int]:
         """Start finding the largest of the ranks' numbers. The result waits for it."""

@@ -196,7 +196,10 @@ class LiveRun:
     def _look_ahead(self) -> None:
         self._as_data(self.inputs.commit)
         if self.rig.group.size > 1:
-            self.stop.vote_early(self._quick and self.inputs.are_ready())
+            # A vote can ride with this step's gradients, unless reading it there would wait for a GPU.
+            rides = not self._job.step and not self.rig.device.cuda
+            send = next(iter(self.updaters.values())).carry if rides else self.rig.group.largest
+            self.stop.vote_early(self._quick and self.inputs.are_ready(), send)
 
     def _passes(self) -> Evaluator:
         if not self._activity.startswith("hook"):

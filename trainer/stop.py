@@ -48,9 +48,9 @@ class Stop:
         if self.signal_number and self._may_leave:
             raise Starved("asked to stop")
 
-    def vote_early(self, ready: bool) -> None:
-        """Say now whether the next step may begin. The votes travel while this step is computed."""
-        self._early = self._group.largest(_READY if ready and not self.signal_number else _WAITING)
+    def vote_early(self, ready: bool, send: Callable[[int], Callable[[], int]]) -> None:
+        """Say now whether the next step may begin. `send` may find the votes' sum, or the largest."""
+        self._early = send(_READY if ready and not self.signal_number else _WAITING)
 
     def all_ready(self) -> bool:
         early, self._early = self._early, None

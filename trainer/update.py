@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 
 from loader_workers import StokerError
 from loader_workers.seeds import derive
+from trainer.buckets import Buckets, ExactBuckets
 from trainer.device import Device
 from trainer.group import Group
 from trainer.job import Loss
 from trainer.optimizers import parameters_of, step_unless
 from trainer.options import Options
-from trainer.reduce import Buckets, ExactBuckets, Reducer
+from trainer.reduce import Alone, Reducer, clear
 from trainer.schedule import Schedule
 from trainer.stop import Stopped
 from trainer.sums import Sums, checked
@@ -66,6 +67,7 @@ class Updater:
     def update(self, loss: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
         rig = self._rig
         self._track_parameters()
+        clear(self._parameters)  # of whatever a job's own backward pass left
         before = rig.buffers.read()
         try:
             after = self._accumulate(loss, batches, seed, before)
@@ -73,18 +75,19 @@ class Updater:
             rig.buffers.write(before)
             raise
         rig.clock.enter("reduce")
-        total, count, norm = self._reducer.finish()
+        norm = self._reducer.finish()
+        total, count = self._reducer.header.total, self._reducer.header.count
         rig.clock.enter("update")
-        factor = 1 / (count * self._scale if self._scaling else count)
+        factor = (count * self._scale if self._scaling else count).reciprocal()
         norm = norm * factor
-        good = norm.isfinite()  # also false where nothing was counted
+        good = norm < math.inf  # also false for a NaN, as where nothing was counted
         if rig.options.optim.clip:
             factor = factor * (rig.options.optim.clip / (norm + 1e-6)).clamp(max=1.0)
         self._reducer.scale(factor)
         self.schedule.apply()
         self.rate = self.optimizer.param_groups[0].get("lr", math.nan)
         step_unless(self.optimizer, bad := ~good)
-        self._reducer.clear()
+        clear(self._parameters)
         if before:
             rig.buffers.settle(before, after, good, rig.group.size)
         rig.average.update(self._parameters, self.schedule.position, good)
@@ -98,6 +101,10 @@ class Updater:
             self.skips += 1
         else:
             self.schedule.advance()
+
+    def carry(self, vote: int) -> Callable[[], int]:
+        """Send a vote with the gradients of the update under way. The result gives the votes' sum."""
+        return self._reducer.header.carry(vote)
 
     def outcome(self) -> Outcome:
         """Of the latest update. Waits for the device."""
@@ -137,7 +144,8 @@ class Updater:
                 else:
                     total, count = total * 0, 0
                 objective = total * self._scale if self._scaling else total
-                self._reducer.backward(objective, total.detach(), count, last=round_ == rounds - 1)
+                self._reducer.header.add(total.detach(), count)
+                self._reducer.backward(objective, last=round_ == rounds - 1)
                 if before and rig.options.parallel == "exact":
                     after = after or rig.buffers.read()  # those of the first micro-batch
                     rig.buffers.write(before)
@@ -163,8 +171,12 @@ class Updater:
         else:
             owned = set(parameters_of(self.optimizer))
             subset = any(one.requires_grad and one not in owned for one in rig.model.parameters())
-            kind = ExactBuckets if rig.options.parallel == "exact" else Buckets
-            self._reducer = kind(parameters, rig.group, subset)
+            if rig.options.parallel == "exact":
+                self._reducer = ExactBuckets(parameters, rig.group, subset)
+            elif rig.group.size > 1:
+                self._reducer = Buckets(parameters, rig.group, subset)
+            else:
+                self._reducer = Alone(parameters, subset)
 
     def _rescale(self, good: Tensor) -> None:
         """Halve the loss scale after an overflow, and double it after a long run without one."""

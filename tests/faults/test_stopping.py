@@ -113,7 +113,7 @@ def test_a_stalled_run_says_what_each_rank_does_with_stacks(scene):
     for text in run.finish().output, (scene.out / "train.log").read_text():
         assert text.count("the run stalled for 5 s (--stall_timeout_seconds)") == 1
         _, waiting, stuck, silent = text.partition("stalled")[2].split("\nrank ")
-        assert waiting.startswith("0 is waiting for the other ranks") and "reduce.py" in waiting
+        assert waiting.startswith("0 is waiting for the other ranks") and "buckets.py" in waiting
         assert stuck.startswith("1 is in the forward pass") and "in loss" in stuck and "in reach" in stuck
         assert silent.startswith("2 is frozen or cut off")
     scene.await_empty()

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from loader_workers import current, host
-from trainer import Job, Loss, checkpoint, reduce
+from trainer import Job, Loss, buckets, checkpoint
 
 
 def reach(point):
@@ -83,7 +83,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
 
     def setup(run):
         live.append(run)
-        reduce.BUCKET_BYTES = 4 * width
+        buckets.BUCKET_BYTES = 4 * width
         write = checkpoint.write_weights
 
         def write_and_reach(weights, path):
