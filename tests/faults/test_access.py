@@ -149,7 +149,10 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(scene, context):
     assert metric(host.url, "loader_batches_total") == 0
     scene.release("read-train")
     host.finish(check=True)
-    assert [wire.decode(client.recv_multipart()[0]).answers[0].attempt for _ in range(2)] == [0, 1]
+    answers = []
+    while len(answers) < 2:  # they may travel together
+        answers += wire.decode(client.recv_multipart()[0]).answers
+    assert [answer.attempt for answer in answers] == [0, 1]
 
 
 def test_a_flood_of_permits_costs_a_host_few_descriptors(scene, context):
