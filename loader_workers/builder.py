@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from loader_workers import context, wire
-from loader_workers.collate import default_collate
+from loader_workers.collate import default_collate, is_table, pick_rows
 from loader_workers.errors import StokerError, explain
 from loader_workers.nest import Packed, allocate
 from loader_workers.plan import KIND
@@ -126,8 +126,10 @@ class Builder:
 
     def _collated(self, permit: Permit, ids: list[int], reading: list[int]) -> Any:
         """If one example's own read raises, `reading` is left holding its id."""
+        dataset, collate = self._datasets[permit.stream], self._source.streams[permit.stream].collate
+        if not collate and is_table(dataset):
+            return pick_rows(dataset, ids)
         seed_everything(permit.seed)
-        dataset = self._datasets[permit.stream]
         if getattr(dataset, "__getitems__", None):
             examples = dataset.__getitems__(ids)
         else:
@@ -138,7 +140,7 @@ class Builder:
             except Exception:
                 reading.append(ids[len(examples)])
                 raise
-        return (self._source.streams[permit.stream].collate or default_collate)(examples)
+        return (collate or default_collate)(examples)
 
     def _culprit(self, permit: Permit, ids: list[int], error: Exception) -> tuple[int, Exception]:
         for example in ids:

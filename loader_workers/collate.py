@@ -4,14 +4,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import TensorDataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from loader_workers.nest import Stack
+from loader_workers.nest import Rows, Stack
 
 
 def default_collate(examples: Any) -> Any:
     rules = {**default_collate_fn_map, torch.Tensor: _tensors, np.ndarray: _arrays}
     return collate(examples, collate_fn_map=rules)
+
+
+def is_table(dataset: Any) -> bool:
+    """Whether `pick_rows` gives what reading and collating its examples would."""
+    return type(dataset) is TensorDataset and all(
+        type(one) is torch.Tensor and one.is_cpu and one.layout == torch.strided and not one.requires_grad
+        for one in dataset.tensors
+    )
+
+
+def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[Rows]:
+    picks = torch.from_numpy(np.array(ids, np.int64))
+    return [Rows(tensor, picks) for tensor in dataset.tensors]
 
 
 def _tensors(rows: Any, *, collate_fn_map: Any) -> Any:

@@ -86,7 +86,16 @@ class Loader:
         if slot is None:
             frames.append(memory)
         outcome = "frame" if slot is None else "slot"
-        return Answer(order.attempt, outcome, packed.tree, packed.size, elapsed / 1e9, 0.0, skipped)
+        return Answer(
+            order.attempt,
+            outcome,
+            packed.tree,
+            packed.size,
+            elapsed / 1e9,
+            0.0,
+            skipped,
+            floats=packed.floats,
+        )
 
     def _investigate(self, builder: Builder, permit: wire.Permit) -> None:
         """Loaders have died on this permit. After the second, find out which example kills them."""

@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from loader_workers.errors import StokerError
 
 MAX_DEPTH = 64
-ALIGNMENT = 64  # BLAS results can depend on alignment, so it is the same whichever way a batch came
+ALIGNMENT = 64  # BLAS results can depend on alignment, so floats have the same whichever way they came
+WORD = 8  # enough for every other type
 
 _LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG = range(10)
 _PLAIN = frozenset({str, float, bool, type(None)})
@@ -40,11 +41,20 @@ class Stack:
         self.shape = (len(rows), *rows[0].shape)
 
 
+class Rows(Stack):
+    """The same for rows of one tensor, which are picked in one call."""
+
+    def __init__(self, tensor: torch.Tensor, ids: torch.Tensor) -> None:
+        self.rows, self.ids, self.dtype = tensor, ids, tensor.dtype
+        self.shape = (len(ids), *tensor.shape[1:])
+
+
 class Packed:
     """A nest that has been laid out, but whose tensors have not been copied yet."""
 
     def __init__(self, nest: Any) -> None:
         self.size = 0
+        self.floats = False
         self._leaves: list[tuple[Any, int]] = []
         self.tree: bytes = msgpack.packb(self._flatten(nest, 0), unicode_errors="surrogatepass")
 
@@ -54,6 +64,10 @@ class Packed:
                 np.ndarray(leaf.shape, leaf.dtype, memory, offset)[...] = leaf
             elif isinstance(leaf, torch.Tensor):
                 _tensor(memory, leaf.dtype, leaf.shape, offset).copy_(leaf.detach())
+            elif isinstance(leaf, Rows):
+                torch.index_select(
+                    leaf.rows, 0, leaf.ids, out=_tensor(memory, leaf.dtype, leaf.shape, offset)
+                )
             elif isinstance(leaf.rows[0], torch.Tensor):
                 torch.stack(leaf.rows, out=_tensor(memory, leaf.dtype, leaf.shape, offset))
             else:
@@ -73,12 +87,14 @@ class Packed:
             return node
         if kind is int:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
-        if kind is Stack or isinstance(node, torch.Tensor):
-            if node.dtype not in _NAMES or (kind is not Stack and node.layout != torch.strided):
+        if isinstance(node, Stack | torch.Tensor):
+            if node.dtype not in _NAMES or (isinstance(node, torch.Tensor) and node.layout != torch.strided):
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
+            self.floats |= node.dtype.is_floating_point or node.dtype.is_complex
             offset = self._place(node, math.prod(node.shape) * node.dtype.itemsize)
             return [_TENSOR, _NAMES[node.dtype], list(node.shape), offset]
         if isinstance(node, np.ndarray) and node.dtype.kind in _ARRAY_KINDS:
+            self.floats |= node.dtype.kind in "fc"
             return [_ARRAY, node.dtype.str, list(node.shape), self._place(node, node.nbytes)]
         if depth == MAX_DEPTH:
             raise StokerError(f"data is nested more than {MAX_DEPTH} deep")

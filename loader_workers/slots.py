@@ -78,10 +78,15 @@ class Slots:
         self._leases: dict[Slot, weakref.ref] = {}
         self._held = weakref.WeakValueDictionary[int, np.ndarray]()
 
-    def take(self, size: int = 0) -> Slot:
+    def fit(self, size: int) -> None:
+        """From now on, slots hold a batch of this size."""
+        self.largest = max(self.largest, size)
         if size > self._slot_bytes:
             self._slot_bytes = (size + size // 4 + _FIRST_SLOT_BYTES) // _FIRST_SLOT_BYTES * _FIRST_SLOT_BYTES
             self._unused = []
+
+    def take(self, size: int = 0) -> Slot:
+        self.fit(size)
         while self._free:
             slot = self._free.pop()  # the latest is the likeliest to be in the cache
             if slot.size == self._slot_bytes:

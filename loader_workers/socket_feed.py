@@ -18,7 +18,7 @@ from loader_workers.builder import Source
 from loader_workers.errors import Starved, StokerError, differences
 from loader_workers.feed import Feed
 from loader_workers.links import Link, Links
-from loader_workers.nest import Malformed
+from loader_workers.nest import ALIGNMENT, WORD, Malformed
 from loader_workers.permits import Attempt, Ledger, Ticket
 from loader_workers.wire import Answer, Hello, Permit
 
@@ -26,7 +26,8 @@ log = logging.getLogger("stoker")
 
 _TICK_SECONDS = 0.1
 _HOLD_SECONDS = 4e-3  # how long released permits may wait for others to travel with
-_DEEP = 64
+_DEEP, _DEEP_HOLD_SECONDS = 64, 0.4
+_LARGE_FRAME_BYTES = 256 << 10  # small ones share their buffers
 _REMIND_SECONDS = 30.0
 _SUSPENDED_SECONDS = 10.0
 _DAMAGED_TRIES = 4  # a batch that never unpacks is the job's fault, and must end the run
@@ -97,7 +98,7 @@ class SocketFeed(Feed):
 
     def nudge(self, enough: int) -> None:
         # Each send wakes three threads, and a deep queue does not miss a few permits for some steps.
-        hold = _TICK_SECONDS if enough >= _DEEP else _HOLD_SECONDS
+        hold = _DEEP_HOLD_SECONDS if enough >= _DEEP else _HOLD_SECONDS
         if len(self._ledger.waiting) >= enough or monotonic() - self._last_pump > hold:
             self.pump(0)
 
@@ -213,8 +214,7 @@ class SocketFeed(Feed):
             if not ticket.open:
                 return
             if frame is not None:
-                ticket.memory = self._memory_for(permit, answer.size)
-                ticket.memory[:] = np.frombuffer(frame.buffer, np.uint8)
+                ticket.memory = self._keep(permit, answer, np.frombuffer(frame.buffer, np.uint8))
             elif answer.outcome == "slot":
                 self.dropped += 1
                 self._ledger.retry(ticket)
@@ -239,6 +239,16 @@ class SocketFeed(Feed):
             traffic.build_seconds += answer.build_seconds
             traffic.queued_seconds += answer.queued_seconds
             traffic.trip_seconds += monotonic() - attempt.issued
+
+    def _keep(self, permit: Permit, answer: Answer, frame: np.ndarray) -> np.ndarray:
+        """A large batch stays where ZeroMQ put it, unless it must be page-locked or better aligned."""
+        aligned = not frame.ctypes.data % (ALIGNMENT if answer.floats else WORD)
+        if aligned and not self.pin and permit.task == "batch" and len(frame) >= _LARGE_FRAME_BYTES:
+            self.slots(permit.stream).fit(len(frame))
+            return frame
+        memory = self._memory_for(permit, len(frame))
+        memory[:] = frame
+        return memory
 
     def _greet(self, link: Link, hello: Hello, again: bool = False) -> None:
         """A hello starts a new connection, so whatever was asked on the old one is lost."""

@@ -70,6 +70,8 @@ class Answer(NamedTuple):
     queued_seconds: float = 0.0
     skipped: list = []  # noqa: RUF012
     error: str = ""
+    floats: bool = True
+    """Whether the batch holds floating-point numbers, which need a stricter alignment."""
 
 
 class Hello(NamedTuple):

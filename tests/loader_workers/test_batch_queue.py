@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from loader_workers import BatchQueue, StokerError, current
 from loader_workers.socket_feed import Patience
@@ -35,6 +35,21 @@ def own_loaders():
     return [
         child for child in psutil.Process().children(recursive=True) if child.name().startswith("stoker-")
     ]
+
+
+class Doubled(TensorDataset):
+    def __getitem__(self, i):
+        return [2 * part for part in super().__getitem__(i)]
+
+
+@pytest.mark.parametrize("kind", [TensorDataset, Doubled])
+def test_rows_of_tensors_come_as_from_dataloader(kind):
+    table = torch.arange(60.0).view(6, 10)
+    data = kind(table.T, table[0].long(), table[1] > 14, table.T[:, ::2].bfloat16(), torch.empty(10, 0))
+    with BatchQueue(data, 4) as queue:
+        batches = list(queue)
+    assert {type(batch) for batch in batches} == {list}
+    torch.testing.assert_close(batches, list(DataLoader(data, 4)), rtol=0, atol=0)
 
 
 def test_batches_are_the_same_from_0_1_and_3_loaders():
@@ -227,6 +242,19 @@ def squares():
 def test_with_loader_hosts_the_data_need_not_be_here():
     with BatchQueue(None, 6, loaders=[loader_host(f"{__name__}:squares").address]) as queue:
         assert [batch.tolist() for batch in queue] == [squares()[:6], squares()[6:]]
+
+
+def large(dtype: str):
+    return np.arange(24 * 40_000).astype(dtype).reshape(24, -1)
+
+
+@pytest.mark.parametrize(("dtype", "alignment"), [("uint8", 8), ("int64", 8), ("float32", 64)])
+def test_large_batches_from_a_host_are_aligned_writable_and_outlive_the_queue(dtype, alignment):
+    host = loader_host(f"{__name__}:large", "--job.dtype", dtype)
+    with BatchQueue(None, 8, loaders=[host.address]) as queue:
+        kept = [batch.add_(1) for _ in range(8) for batch in queue]
+    assert {batch.data_ptr() % alignment for batch in kept} == {0}
+    assert np.array_equal(torch.cat(kept), np.tile(large(dtype) + 1, (8, 1)))
 
 
 def share(_):
