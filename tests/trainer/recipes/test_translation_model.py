@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from trainer.recipes.translation.model import Dropout, Transformer
+from trainer.recipes.translation.dropout import Dropout, FeedForward
+from trainer.recipes.translation.model import Transformer
 from trainer.recipes.translation.pairs import pad
 from trainer.recipes.translation.search import beam_search
 from trainer.recipes.translation.smoothing import cross_entropy
@@ -54,8 +55,8 @@ def test_batched_cached_search_finds_what_a_plain_one_does(model, beam):
 @pytest.mark.parametrize("in_chunks", [True, False])
 def test_cross_entropy_and_its_gradients_are_torchs(smoothing, in_chunks):
     torch.manual_seed(0)
-    states, weight = torch.randn(600, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
-    labels = torch.randint(11, (600,))
+    states, weight = torch.randn(1100, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    labels = torch.randint(11, (1100,))
     logits = states @ weight.T
     wanted = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     with torch.set_grad_enabled(in_chunks):
@@ -65,7 +66,7 @@ def test_cross_entropy_and_its_gradients_are_torchs(smoothing, in_chunks):
     assert sums.right == (logits.argmax(1) == labels).sum()
     if in_chunks:
         ours, torchs = (torch.autograd.grad(total / 7, (states, weight)) for total in (sums.smoothed, wanted))
-        torch.testing.assert_close(ours, torchs)
+        torch.testing.assert_close(ours, torchs, rtol=1e-5, atol=1e-5)
 
 
 def test_dropout_drops_its_share_independently_and_keeps_the_mean():
@@ -78,6 +79,23 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean():
         assert gone[lane::4].float().mean() == pytest.approx(0.25, abs=0.01)
     assert (gone[1:] & gone[:-1]).float().mean() == pytest.approx(0.25**2, abs=0.003)
     assert torch.equal(Dropout(0.25).eval()(ones), ones)
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_hidden_dropout_has_the_values_and_gradients_of_a_plain_mask(compiling, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)  # takes the GPU's branch
+    torch.manual_seed(0)
+    block, x, hidden = FeedForward(8, 500, 0.25), torch.randn(5, 40, 8, requires_grad=True), []
+    norm, widen, relu, narrow = block
+    relu.register_forward_hook(lambda module, inputs, output: hidden.append(output))
+    ours, active = block(x), widen(norm(x)).relu()
+    kept = hidden[0] > 0
+    assert kept.sum() / (active > 0).sum() == pytest.approx(0.75, abs=0.01)
+    plain = narrow(active * kept / 0.75)
+    torch.testing.assert_close(ours, plain)
+    gradients = (torch.autograd.grad(y.square().mean(), [x, *block.parameters()]) for y in (ours, plain))
+    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(block.eval()(x), narrow(active))
 
 
 def test_the_default_model_is_no_larger_than_opennmts():

@@ -46,6 +46,7 @@ def job(
     smoothing: float = 0.1,
     beam: int = 5,
     read_ahead: int = 1000,
+    hidden_dropout: float = 0.0,
 ) -> Job:
     """Train a Transformer to translate the lines of PREFIX.SRC into those of PREFIX.TGT.
 
@@ -66,12 +67,13 @@ def job(
         smoothing: The share of each label's probability that is spread over all pieces.
         beam: Hypotheses that translation keeps for each sentence.
         read_ahead: Lines that prediction sorts into batches. With 1 it answers each line as it comes.
+        hidden_dropout: The share of a feed-forward block's hidden units that training drops.
     """
     sizes = {"layers": layers, "width": width, "heads": heads, "feed_forward": feed_forward}
     for name, size in {**sizes, "vocabulary": vocabulary, "beam": beam, "read_ahead": read_ahead}.items():
         if size < 1:
             raise StokerError(f"--job.{name} must be at least 1, not {size}")
-    for name, share in {"dropout": dropout, "smoothing": smoothing}.items():
+    for name, share in {"dropout": dropout, "hidden_dropout": hidden_dropout, "smoothing": smoothing}.items():
         if not 0 <= share < 1:
             raise StokerError(f"--job.{name} must be at least 0 and under 1, not {share}")
     if not 0.98 <= coverage <= 1:
@@ -110,7 +112,9 @@ def job(
         return {**run.evaluate("test"), "bleu": score}
 
     return Job(
-        model=lambda data: Transformer(data.learned["size"], dropout=dropout, **sizes),
+        model=lambda data: Transformer(
+            data.learned["size"], dropout=dropout, hidden_dropout=hidden_dropout, **sizes
+        ),
         train=stream(prefixes, Mix(weights) if weights else None),
         valid=stream([valid]) if valid else None,
         test=stream([test]) if test else None,

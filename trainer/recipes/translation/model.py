@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trainer.recipes.translation.dropout import Dropout, FeedForward
 from trainer.recipes.translation.pairs import Batch
 from trainer.recipes.translation.smoothing import Sums, cross_entropy
 from trainer.recipes.translation.vocabulary import PAD
@@ -15,17 +16,6 @@ from trainer.recipes.translation.vocabulary import PAD
 KeysValues = tuple[Tensor, Tensor]
 
 _SPREAD = 0.6  # of the usual first weights: smaller ones learn faster in a short run
-
-
-class Dropout(nn.Dropout):
-    """On CPUs, cuts each 64-bit draw into four: torch's own spends a whole draw on every element."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
-            return super().forward(x)
-        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        uniform = draws.view(torch.int16)[: x.numel()].view(x.shape).float()
-        return x * uniform.ge_(round(self.p * 2**16) - 2**15).div_(1 - self.p).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -51,16 +41,13 @@ class Attention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, width: int, heads: int, feed_forward: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, heads: int, feed_forward: int, dropout: float, hidden_dropout: float
+    ) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width)
         self.attention = Attention(width, heads)
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, feed_forward, bias=False),
-            nn.ReLU(inplace=True),
-            nn.Linear(feed_forward, width, bias=False),
-        )
+        self.feed_forward = FeedForward(width, feed_forward, hidden_dropout)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -70,8 +57,10 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(EncoderLayer):
-    def __init__(self, width: int, heads: int, feed_forward: int, dropout: float) -> None:
-        super().__init__(width, heads, feed_forward, dropout)
+    def __init__(
+        self, width: int, heads: int, feed_forward: int, dropout: float, hidden_dropout: float
+    ) -> None:
+        super().__init__(width, heads, feed_forward, dropout, hidden_dropout)
         self.source_norm = nn.LayerNorm(width)
         self.source_attention = Attention(width, heads)
 
@@ -108,10 +97,17 @@ class Stack(nn.Module):
 
 class Transformer(nn.Module):
     def __init__(
-        self, vocabulary: int, layers: int, width: int, heads: int, feed_forward: int, dropout: float
+        self,
+        vocabulary: int,
+        layers: int,
+        width: int,
+        heads: int,
+        feed_forward: int,
+        dropout: float,
+        hidden_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        shape = width, heads, feed_forward, dropout
+        shape = width, heads, feed_forward, dropout, hidden_dropout
         self.embedding = nn.Embedding(vocabulary, width)
         self.encoder = Stack((EncoderLayer(*shape) for _ in range(layers)), width, dropout)
         self.decoder = Stack((DecoderLayer(*shape) for _ in range(layers)), width, dropout)

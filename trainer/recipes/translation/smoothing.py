@@ -1,12 +1,14 @@
 """The output layer and its label-smoothed cross-entropy, which are a third of a small model's work."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_CHUNK_ROWS = 512
+_CHUNK_ROWS = 1024
+_LN2 = math.log(2)
 
 
 class Sums(NamedTuple):
@@ -28,7 +30,7 @@ def cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: flo
 
 
 class _InChunks(torch.autograd.Function):
-    """Turns a few rows of logits into their own gradient, in place, while they are in the CPU's cache.
+    """Turns the logits into their own gradient, in place, some rows at a time.
 
     Autograd would write five arrays of all the logits' size, each to fresh pages.
     """
@@ -36,21 +38,25 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Any:
         state_gradient, weight_gradient = torch.empty_like(states), torch.zeros_like(weight)
-        smoothed, nll, right = (states.new_zeros(()) for _ in range(3))
+        nll, right, log_totals = (states.new_zeros(()) for _ in range(3))
         chunks = (whole.split(_CHUNK_ROWS) for whole in (states, labels[:, None], state_gradient))
         for rows, wanted, row_gradient in zip(*chunks, strict=True):
-            logits = rows @ weight.T
-            logits -= logits.amax(1, keepdim=True)
-            chosen, mean = logits.gather(1, wanted), logits.mean(1, keepdim=True)
-            total = logits.exp_().sum(1, keepdim=True)
-            nll += (total.log() - chosen).sum()
-            smoothed += (total.log() - (1 - smoothing) * chosen - smoothing * mean).sum()
+            logits = (rows / _LN2) @ weight.T  # in bits, since exp2 takes half the time of exp
+            top = logits.amax(1, keepdim=True)
+            chosen = logits.sub_(top).gather(1, wanted)
+            total = logits.exp2_().sum(1, keepdim=True)
+            nll += (total.log() - _LN2 * chosen).sum()
+            log_totals += (total.log() + _LN2 * top).sum()
             right += (chosen == 0).sum()
-            # The gradient is the predicted distribution less the smoothed one.
-            gradient = logits.div_(total).sub_(smoothing / len(weight))
-            gradient.scatter_add_(1, wanted, torch.full_like(chosen, smoothing - 1))
-            torch.mm(gradient, weight, out=row_gradient)
-            weight_gradient.addmm_(gradient.T, rows)
+            # The prediction less the label's share, times `total`. Narrow rows are cheaper to divide.
+            gradient = logits.scatter_add_(1, wanted, total * (smoothing - 1))
+            torch.div(gradient @ weight, total, out=row_gradient)
+            weight_gradient.addmm_(gradient.T, rows / total)
+        # The share that is spread over all pieces needs only the mean logit, and so no pass over them.
+        summed, mean_weight = states.sum(0), weight.mean(0)
+        smoothed = (1 - smoothing) * nll + smoothing * (log_totals - summed @ mean_weight)
+        state_gradient.sub_(mean_weight, alpha=smoothing)
+        weight_gradient.sub_(summed, alpha=smoothing / len(weight))
         ctx.save_for_backward(state_gradient, weight_gradient)
         ctx.mark_non_differentiable(nll, right)
         return smoothed, nll, right
