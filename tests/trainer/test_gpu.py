@@ -5,6 +5,7 @@ import torch
 
 from tests.harness import reports, same_weights, torchrun, train, weights
 from tests.trainer.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
+from tests.trainer.test_reducers import by_hand
 from trainer import Job, Loss
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +30,13 @@ def test_weights_match_plain_pytorch(tmp_path, ranks, options):
         pytest.skip(f"needs {ranks} GPUs")
     train(*PLAIN, "--out", tmp_path, *options, ranks=ranks)
     assert_matches(tmp_path, plain_pytorch(lambda step: 5, sgd=True))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_shared_sparse_missing_and_poisoned_gradients_give_the_right_weights(tmp_path, ranks):
+    options = ["--device", "cuda", "--backend", "gloo", "--job.bucket_bytes", 1]
+    train("tests.trainer.test_reducers:job", "--out", tmp_path, *options, ranks=ranks)
+    torch.testing.assert_close(weights(tmp_path), by_hand(), rtol=0, atol=1e-5)
 
 
 def test_fused_adamw_steps_sharded_parameters(tmp_path):
