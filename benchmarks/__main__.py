@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.contest import Effort
+from benchmarks.contest import Effort, Skipped
 
 BENCHMARKS = {
     "dataloader": "throughput:dataloader",
@@ -23,16 +23,20 @@ BENCHMARKS = {
     "corpus": "corpus:corpus",
     "translation": "translation:translation",
 }
-_ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 40}}
+_ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 64}}
 
 
 def run(name: str, effort: Effort, out: Path) -> None:
     print(f"\n## {name}", flush=True)
     benchmark = pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")
-    if name in _ON_MULTI30K:
-        results = {name: benchmark(effort.folder("multi30k"), **_ON_MULTI30K[name])}
-    else:
-        results = benchmark(effort)
+    try:
+        if name in _ON_MULTI30K:
+            results = {name: benchmark(effort.folder("multi30k"), **_ON_MULTI30K[name])}
+        else:
+            results = benchmark(effort)
+    except Skipped as reason:
+        print(f"\nSkipped: {reason}", flush=True)
+        return
     out.mkdir(parents=True, exist_ok=True)
     (out / f"{name}.json").write_text(json.dumps(results, indent=1))
 

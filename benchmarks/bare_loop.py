@@ -35,7 +35,10 @@ def _batches(source: str, batch_size: int) -> Iterator[Any]:
     if source == "memory":
         yield from itertools.cycle(zip(*(whole.split(batch_size) for whole in dataset.tensors), strict=True))
     sampler: DistributedSampler[int] = DistributedSampler(dataset)
-    loader = DataLoader(dataset, batch_size, sampler=sampler, num_workers=1, persistent_workers=True)
+    workers = {"worker": 1, "inline": 0}[source]
+    loader = DataLoader(
+        dataset, batch_size, sampler=sampler, num_workers=workers, persistent_workers=workers > 0
+    )
     for epoch in itertools.count():
         sampler.set_epoch(epoch)
         yield from loader

@@ -20,10 +20,14 @@ from typing import Any, TextIO
 import psutil
 
 ROOT = Path(__file__).parent.parent
-_DEADLINE_SECONDS = 180
+_DEADLINE_SECONDS = 270  # compiling included
 
 Sample = dict[str, float]
 Samples = dict[str, list[Sample]]
+
+
+class Skipped(Exception):
+    """This machine lacks what a benchmark needs."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,7 @@ class Effort:
 
     def folder(self, name: str) -> Path:
         if not (self.data / name).is_dir():
-            raise SystemExit(
-                f"there is no {self.data / name}; name the folder that holds {name}/ with --data"
-            )
+            raise Skipped(f"there is no {self.data / name}; name the folder that holds {name}/ with --data")
         return (self.data / name).resolve()
 
     def times(self, factor: float) -> "Effort":
@@ -63,7 +65,8 @@ def median(samples: Sequence[Sample], key: str) -> float:
 class Contender:
     """The judge's end of a contender."""
 
-    def __init__(self, command: Sequence[object], stack: ExitStack) -> None:
+    def __init__(self, command: Sequence[object], stack: ExitStack, freeze: bool) -> None:
+        self._freeze = freeze
         self._command = [str(word) for word in command]
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         self._log = folder / "log"
@@ -89,7 +92,7 @@ class Contender:
                 connection = self._stack.enter_context(self._listener.accept()[0])
                 connection.settimeout(_DEADLINE_SECONDS)
                 self._lines = self._stack.enter_context(connection.makefile("rw"))
-                self._each(psutil.Process.suspend)
+                self._rest()
                 return
         raise self._failure("did not start")
 
@@ -100,11 +103,15 @@ class Contender:
             answer = json.loads(self._lines.readline())
         except (TimeoutError, json.JSONDecodeError):
             raise self._failure("did not answer") from None
-        self._each(psutil.Process.suspend)
+        self._rest()
         return answer
 
     def thaw(self) -> None:
         self._each(psutil.Process.resume)
+
+    def _rest(self) -> None:
+        if self._freeze:
+            self._each(psutil.Process.suspend)
 
     def _end(self) -> None:
         """The socket has closed, which a contender takes as the word to clean up and go."""
@@ -128,11 +135,25 @@ class Contender:
 def contenders(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Contender]]:
     """Start the commands, and wait until each has connected to its `Judge`."""
     with ExitStack() as stack:
-        started = {name: Contender(command, stack) for name, command in commands.items()}
+        started = {name: Contender(command, stack, freeze=True) for name, command in commands.items()}
         for contender in started.values():
             stack.callback(contender.thaw)  # all before any is waited for, so that they end together
         for contender in started.values():
             contender.await_ready()
+        yield started
+
+
+@contextmanager
+def gpu_contenders(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Contender]]:
+    """The same, one after the other, so that none disturbs another's choice of kernels.
+
+    They are not frozen: their loaders soon rest anyway, and a batch frozen half built would count as slow.
+    """
+    with ExitStack() as stack:
+        started = {}
+        for name, command in commands.items():
+            started[name] = Contender(command, stack, freeze=False)
+            started[name].await_ready()
         yield started
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contest import Effort, Samples, contenders, interleave, median
+from benchmarks.contest import Effort, Samples, gpu_contenders, interleave, median
 from benchmarks.gpu_loops import GPT2
 from benchmarks.tables import compare, show
 
@@ -39,7 +39,7 @@ def _race(name: str, rival: str, folder: Path, effort: Effort) -> Samples:
         "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / name}"],
         rival: [sys.executable, "-m", "benchmarks.gpu_loops", name, folder, str(effort.toy)],
     }
-    with contenders(commands) as started:
+    with gpu_contenders(commands) as started:
         turns = {name: partial(one.ask, seconds=effort.seconds) for name, one in started.items()}
         samples = interleave(turns, effort.rounds)
     show(name, samples, {"rate": "steps/s", "step_ms": "ms a step"})
@@ -71,10 +71,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         folder = Path(scratch)
         _write_data(folder, effort.toy)
+        compare(_race("resnet", "DataLoader", folder, effort), "Stoker", "DataLoader", least=1)
         samples = _race("gpt", "bare loop", folder, effort)
         compare(samples, "Stoker", "bare loop", least=0.98)
         _show_mfu(folder / "gpt", samples)
-        compare(_race("resnet", "DataLoader", folder, effort), "Stoker", "DataLoader", least=1)
 
 
 if __name__ == "__main__":

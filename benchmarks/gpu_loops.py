@@ -2,13 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.jobs import NEVER
 from benchmarks.stopwatch import Stopwatch
@@ -47,7 +47,9 @@ def _timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
 
     options |= {"device": "cpu", "precision": "fp32"} if toy else {"device": "cuda", "precision": "bf16"}
     options |= {"steps": NEVER, "checkpoint.every": NEVER, "report.every": 50, "optim.lr": 3e-4}
-    return replace(job, loss=loss, valid=None, hooks={}, defaults=options, data_options=None, free_options=())
+    train = replace(job.all_streams()["train"], drop_last=True)  # a new shape would be compiled for
+    job = replace(job, train=train, loss=loss, valid=None, hooks={})
+    return replace(job, defaults=options, data_options=None, free_options=())
 
 
 def bare_gpt(data: Path, toy: bool) -> None:
@@ -65,18 +67,12 @@ def bare_resnet(data: Path, toy: bool) -> None:
     loader = DataLoader(
         photos,  # type: ignore[arg-type]
         job.defaults["batch.size"],
-        shuffle=True,
+        sampler=RandomSampler(photos, replacement=True, num_samples=NEVER),  # no epoch ends to wait at
         num_workers=job.defaults["loaders.local"],
         pin_memory=not toy,
-        persistent_workers=True,
     )
-
-    def batches() -> Iterator[Any]:
-        while True:
-            for batch in loader:
-                yield [tensor.to(job.defaults["device"], non_blocking=True) for tensor in batch]
-
-    _train(job, job.model(Data({}, learn(photos))), batches())  # type: ignore[call-arg]
+    batches = ([tensor.to(job.defaults["device"], non_blocking=True) for tensor in batch] for batch in loader)
+    _train(job, job.model(Data({}, learn(photos))), batches)  # type: ignore[call-arg]
 
 
 def _train(job: Job, model: torch.nn.Module, batches: Iterable[Any]) -> None:

@@ -39,6 +39,14 @@ def dataloader(dataset: Any, batch_size: int) -> Iterator[Any]:
         yield from loader
 
 
+def dataloader_alone(dataset: Any, batch_size: int) -> Iterator[Any]:
+    """With no workers, which is its default. The consumer builds each batch, so nothing overlaps."""
+    from torch.utils.data import DataLoader
+
+    while True:
+        yield from DataLoader(dataset, batch_size, shuffle=True)
+
+
 def opennmt(dataset: Any, batch_size: int) -> Iterator[Any]:
     """OpenNMT's `batch_queue` design: acquire a semaphore before each put, release it after each get."""
     import torch

@@ -1,14 +1,17 @@
 """How long a checkpoint of 1 GB holds up training."""
 
 import os
+import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.distributed.checkpoint import async_save
 
 from benchmarks.contest import ROOT, Effort, Sample, Samples, contenders, interleave
 from benchmarks.jobs import large_model
@@ -16,15 +19,19 @@ from benchmarks.tables import compare, show
 
 
 def save(effort: Effort) -> dict[str, Samples]:
-    """The trainer's saves, the first included, beside `torch.save` and a sync."""
+    """The trainer's saves, the first included, beside `torch.save` with a sync, and torch's `async_save`."""
     megabytes = 8 if effort.toy else 1000
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "runs", prefix="bench-") as folder:  # /tmp may be memory
         command = [sys.executable, "-m", "trainer.main", "benchmarks.jobs:large", "--device=cpu"]
         command += [f"--job.megabytes={megabytes}", f"--job.run={folder}/run", f"--out={folder}/run"]
-        plain = partial(_torch_save, large_model(megabytes).state_dict(), Path(folder, "state.pt"))
+        state = large_model(megabytes).state_dict()
+        peers = {
+            "torch.save and a sync": partial(_torch_save, state, Path(folder, "state.pt")),
+            "async_save": partial(_async_save, state, Path(folder, "shards")),
+        }
         with contenders({"Stoker": command}) as started:
-            samples = interleave({"Stoker": started["Stoker"].ask, "torch.save": plain}, effort.rounds)
+            samples = interleave({"Stoker": started["Stoker"].ask, **peers}, effort.rounds)
     samples["Stoker's first save"] = samples["Stoker"][:1]
     columns = {
         "stall_ms": "stall, ms",
@@ -32,9 +39,10 @@ def save(effort: Effort) -> dict[str, Samples]:
         "disk_ms": "on disk after, ms",
     }
     show("save", samples, columns)
-    compare(samples, "Stoker", "torch.save", "stall_ms", most=0.2)
-    compare(samples, "Stoker", "torch.save", "lost_ms", most=0.2)
-    compare(samples, "Stoker's first save", "torch.save", "stall_ms", most=0.2)
+    compare(samples, "Stoker", "torch.save and a sync", "stall_ms", most=0.2)
+    compare(samples, "Stoker", "torch.save and a sync", "lost_ms", most=0.2)
+    compare(samples, "Stoker's first save", "torch.save and a sync", "stall_ms", most=0.2)
+    compare(samples, "Stoker", "async_save", "stall_ms")
     return {"save": samples}
 
 
@@ -45,3 +53,12 @@ def _torch_save(state: Mapping[str, torch.Tensor], path: Path) -> Sample:
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return dict.fromkeys(("stall_ms", "lost_ms", "disk_ms"), 1e3 * (time.perf_counter() - start))
+
+
+def _async_save(state: dict[str, torch.Tensor], path: Path) -> Sample:
+    shutil.rmtree(path, ignore_errors=True)
+    start = time.perf_counter()
+    saving: Any = async_save(state, checkpoint_id=path, no_dist=True)
+    stall = time.perf_counter() - start
+    saving.result()
+    return {"stall_ms": 1e3 * stall, "disk_ms": 1e3 * (time.perf_counter() - start)}

@@ -36,7 +36,7 @@ class Scenario:
     load: float = 0.8
     """The share of the loaders' time that ranks which never wait would use."""
     deaths: int = 0
-    """Hosts that die together, a third of the way through."""
+    """Hosts that die together, a third of the way through. Their connections close, so ranks know at once."""
     steps: int = 90
 
 

@@ -14,7 +14,7 @@ _SLEEP_SECONDS = 0.025
 
 def sleep(effort: Effort) -> dict[str, Samples]:
     counts = (1, 2) if effort.toy else (1, 2, 4, 8, 16, 32)
-    turns = {str(count): partial(_sample, count, 2 * effort.seconds) for count in counts}
+    turns = {str(count): partial(_sample, count, 5 * effort.seconds) for count in counts}
     samples = interleave(turns, effort.rounds)
     show("loaders", samples, {"rate": "batches/s"})
     compare(samples, str(counts[-1]), "1", least=0.9 * counts[-1])

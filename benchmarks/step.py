@@ -33,12 +33,15 @@ def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds:
                 "--device=cpu",
                 f"--out={out}",
             ],
-            "DDP, DataLoader": [*_TORCHRUN, "benchmarks.bare_loop", "dataloader", *work],
+            "DDP, DataLoader": [*_TORCHRUN, "benchmarks.bare_loop", "worker", *work],
+            "DDP, DataLoader with no workers": [*_TORCHRUN, "benchmarks.bare_loop", "inline", *work],
             "DDP, batches ready": [*_TORCHRUN, "benchmarks.bare_loop", "memory", *work],
         }
         with contenders(commands) as started:
-            turns = {name: partial(one.ask, seconds=effort.seconds / 2) for name, one in started.items()}
+            # Long enough for a sample to hold a report, or the median would leave reports out.
+            turns = {name: partial(one.ask, seconds=1.2 * effort.seconds) for name, one in started.items()}
             samples = interleave(turns, 3 * effort.rounds)
+            started["Stoker"].ask(seconds=3 * effort.seconds)  # holds all the steps of one report
         phases = _phases(Path(out))
     show(title, samples, {"rate": "steps/s", "step_ms": "ms a step"})
     for loop in list(commands)[1:]:

@@ -47,29 +47,35 @@ def decode(effort: Effort) -> dict[str, Samples]:
 
 
 def _everyone(workload: str, effort: Effort) -> Samples:
-    """Local loaders and a loader host, every peer, and the bare copy."""
+    """Local loaders and a loader host, every peer, and the ceilings."""
     _install_peers()
     served = f"benchmarks.workloads:{workload}"
     commands = _with_dataloader(workload) | {
         "SPDL": _consumer("peers:spdl", workload),
-        "Ray Data": _ray(workload),
+        "DataLoader, no workers": _consumer("peers:dataloader_alone", workload, tensors=True),
         "BatchQueue, TCP": _consumer("feeds:over_tcp", workload, served=served),
         "BatchQueue, CURVE": _consumer("feeds:over_tcp", workload, served=served, curve=True),
         "OpenNMT's queue": _consumer("peers:opennmt", workload, tensors=True),
         "Grain, processes": _consumer("peers:grain_processes", workload),
         "Grain, threads": _consumer("peers:grain_threads", workload),
     }
+    if subprocess.call(["env", *_LOOPBACK_ONLY, "true"]) == 0:
+        commands["Ray Data"] = _ray(workload)
+    else:
+        print("\nRay Data is left out: it needs a network namespace, made with `unshare` and `ip`")
     peers = [name for name in commands if not name.startswith("BatchQueue")]
     if workload == "images":
-        commands["only the copy"] = [sys.executable, "-m", "benchmarks.ceiling", workload]
+        commands["only the copy"] = [sys.executable, "-m", "benchmarks.ceiling", workload, "copy"]
+        commands["only the copy and TCP"] = [sys.executable, "-m", "benchmarks.ceiling", workload, "tcp"]
     samples = _race(workload, commands, effort)
     _compare_with_dataloader(samples)
-    compare(
-        samples, "BatchQueue, arrays", max(peers, key=lambda name: median(samples[name], "rate")), least=1.5
-    )
+    for peer in sorted(peers, key=lambda name: -median(samples[name], "rate"))[:2]:
+        compare(samples, "BatchQueue, arrays", peer, least=1.5)
     if workload == "images":
         compare(samples, "BatchQueue, arrays", "only the copy", least=0.85)
-    compare(samples, "BatchQueue, TCP", "Ray Data", least=2.5)
+        compare(samples, "BatchQueue, TCP", "only the copy and TCP")
+    if "Ray Data" in samples:
+        compare(samples, "BatchQueue, TCP", "Ray Data", least=2.5)
     compare(samples, "BatchQueue, CURVE", "BatchQueue, TCP")
     return samples
 

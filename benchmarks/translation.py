@@ -1,9 +1,8 @@
-"""Target tokens a second of the `translation` recipe and of OpenNMT-py 3.5.1, on all of a CPU's cores.
+"""Target tokens a second of the `translation` recipe and of OpenNMT-py 3.5.1, on two cores.
 
 Both get the same pieces, model size, tokens a step and torch. The first run makes `.venv-opennmt`.
 """
 
-import os
 import subprocess
 import sys
 import sysconfig
@@ -20,11 +19,11 @@ from trainer.recipes.translation.vocabulary import END, encode, learn_vocabulary
 
 _ENVIRONMENT = ROOT / ".venv-opennmt"
 _PYTHON = _ENVIRONMENT / "bin/python"
-_CORES = len(os.sched_getaffinity(0))
+_CORES = 2
 _STEP_TOKENS = 2048
 
 # Where OpenNMT-py has a choice, it gets the faster: text that is already in pieces, no dropout on
-# attention (the recipe has none), no loader process to share the cores with, and no saving.
+# attention (the recipe has none), one batch a step, no loader process, and no saving.
 _OPENNMT = {
     "share_vocab": True,
     "encoder_type": "transformer",
@@ -64,16 +63,17 @@ def translation(multi30k: Path, rounds: int, steps: int) -> Samples:
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         pieces = _write_pieces(multi30k, Path(scratch))
         commands = {
-            "Stoker": _stoker(multi30k, Path(scratch, "run")),
-            "OpenNMT-py, one batch a step": _opennmt(pieces, batches=1),
-            "OpenNMT-py, two batches a step": _opennmt(pieces, batches=2),
+            "Stoker": _stoker(multi30k, Path(scratch, "with"), hidden_dropout=0.1),
+            "OpenNMT-py": _opennmt(pieces, hidden_dropout=True),
+            "Stoker, no hidden dropout": _stoker(multi30k, Path(scratch, "without"), hidden_dropout=0.0),
+            "OpenNMT-py, no hidden dropout": _opennmt(pieces, hidden_dropout=False),
         }
         with contenders(commands) as started:
             turns = {name: contender.ask for name, contender in started.items()}
             samples = interleave(turns, max(rounds * steps // TURN_STEPS, 1))
     show("translation", samples, {"rate": "target tokens/s"})
-    for peer in list(commands)[1:]:
-        compare(samples, "Stoker", peer, least=1.5)
+    for model in "", ", no hidden dropout":
+        compare(samples, f"Stoker{model}", f"OpenNMT-py{model}", least=1.5)
     return samples
 
 
@@ -99,21 +99,22 @@ def _write_pieces(multi30k: Path, folder: Path) -> Path:
     return folder
 
 
-def _stoker(multi30k: Path, out: Path) -> list[object]:
+def _stoker(multi30k: Path, out: Path, hidden_dropout: float) -> list[object]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={_CORES}"]
     job = ["-m", "trainer.main", "benchmarks.translators:stoker", f"--job.train={multi30k.resolve()}/train"]
+    job += [f"--job.hidden_dropout={hidden_dropout}"]
     return [*torchrun, *job, "--device=cpu", f"--out={out}", f"--batch.tokens={_STEP_TOKENS // _CORES}"]
 
 
-def _opennmt(pieces: Path, batches: int) -> list[object]:
+def _opennmt(pieces: Path, hidden_dropout: bool) -> list[object]:
     """It has no ranks on CPUs, so one process gets a thread for each core."""
     config = _OPENNMT | {
         "data": {"train": {"path_src": str(pieces / "de"), "path_tgt": str(pieces / "en")}},
         "src_vocab": str(pieces / "vocabulary"),
         "save_model": str(pieces / "model"),
-        "batch_size": _STEP_TOKENS // batches,
-        "accum_count": [batches],
+        "batch_size": _STEP_TOKENS,
     }
-    path = pieces / f"{batches}.yaml"
+    path = pieces / "config.yaml"
     path.write_text(yaml.safe_dump(config))
-    return ["env", f"OMP_NUM_THREADS={_CORES}", _PYTHON, "-m", "benchmarks.translators", "-config", path]
+    command = [_PYTHON, "-m", "benchmarks.translators", hidden_dropout, "-config", path]
+    return ["env", f"OMP_NUM_THREADS={_CORES}", *command]

@@ -1,5 +1,6 @@
 """The contenders of the translation benchmark. Each trains as usual, but a few steps at a time."""
 
+import sys
 import time
 from collections.abc import Generator
 from dataclasses import replace
@@ -17,8 +18,8 @@ TURN_STEPS = 4
 _FIRST_STEPS = 4
 
 
-def stoker(train: Path) -> Job:
-    recipe, turns = job(train, "de", "en"), _turns()
+def stoker(train: Path, hidden_dropout: float) -> Job:
+    recipe, turns = job(train, "de", "en", hidden_dropout=hidden_dropout), _turns()
     next(turns)
 
     def step(run: Run) -> None:
@@ -30,8 +31,8 @@ def stoker(train: Path) -> Job:
     return replace(recipe, step=step, data_options=None, free_options=())
 
 
-def opennmt() -> None:
-    """`onmt_train` on the recipe's model, counting tokens as its own reports do."""
+def opennmt(hidden_dropout: bool) -> None:
+    """`onmt_train`, counting tokens as its own reports do. It has no setting for `hidden_dropout`."""
     from onmt.bin.train import main
     from onmt.modules.position_ffn import PositionwiseFeedForward
     from onmt.trainer import Trainer
@@ -46,10 +47,11 @@ def opennmt() -> None:
 
     def feed_forward(block: Any, *arguments: Any, **named: Any) -> None:
         build(block, *arguments, **named)
-        block.dropout_1 = torch.nn.Identity()  # the recipe has no dropout on the hidden layer
+        block.dropout_1 = torch.nn.Identity()
 
     build = PositionwiseFeedForward.__init__
-    PositionwiseFeedForward.__init__ = feed_forward
+    if not hidden_dropout:
+        PositionwiseFeedForward.__init__ = feed_forward
     Trainer._gradient_accumulation = step
     main()
 
@@ -73,4 +75,4 @@ def _turns() -> Generator[None, int, None]:
 
 
 if __name__ == "__main__":
-    opennmt()
+    opennmt(hidden_dropout=sys.argv.pop(1) == "True")
