@@ -41,11 +41,11 @@ class Stack:
         self.shape = (len(rows), *rows[0].shape)
 
 
-class Rows(Stack):
+class Rows:
     """The same for rows of one tensor, which are picked in one call."""
 
     def __init__(self, tensor: torch.Tensor, ids: torch.Tensor) -> None:
-        self.rows, self.ids, self.dtype = tensor, ids, tensor.dtype
+        self.tensor, self.ids, self.dtype = tensor, ids, tensor.dtype
         self.shape = (len(ids), *tensor.shape[1:])
 
 
@@ -65,9 +65,9 @@ class Packed:
             elif isinstance(leaf, torch.Tensor):
                 _tensor(memory, leaf.dtype, leaf.shape, offset).copy_(leaf.detach())
             elif isinstance(leaf, Rows):
-                torch.index_select(
-                    leaf.rows, 0, leaf.ids, out=_tensor(memory, leaf.dtype, leaf.shape, offset)
-                )
+                # In one dimension, torch can pick only some types.
+                picked = _tensor(memory, leaf.dtype, (*leaf.shape, 1), offset)
+                torch.index_select(leaf.tensor.unsqueeze(-1), 0, leaf.ids, out=picked)
             elif isinstance(leaf.rows[0], torch.Tensor):
                 torch.stack(leaf.rows, out=_tensor(memory, leaf.dtype, leaf.shape, offset))
             else:
@@ -87,7 +87,7 @@ class Packed:
             return node
         if kind is int:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
-        if isinstance(node, Stack | torch.Tensor):
+        if isinstance(node, Stack | Rows | torch.Tensor):
             if node.dtype not in _NAMES or (isinstance(node, torch.Tensor) and node.layout != torch.strided):
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
             self.floats |= node.dtype.is_floating_point or node.dtype.is_complex

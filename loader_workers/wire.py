@@ -11,7 +11,7 @@ from loader_workers.nest import Malformed
 from loader_workers.plan import KIND, Draw
 from loader_workers.seeds import derive
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_HEADER_BYTES = 64 << 20
 """Any frame that a loader receives, and the part of a batch that is not tensors, arrays or bytes."""
 MAX_BATCH_BYTES = 2 << 30

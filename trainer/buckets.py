@@ -115,7 +115,7 @@ class Buckets:
             self._used_all = True
             self.header.own.fill_(1)
         else:
-            self.header.own.copy_(torch.tensor(used))
+            self.header.own.copy_(torch.tensor(used, dtype=self.header.own.dtype), non_blocking=True)
             torch._foreach_zero_([self._homes[id(one)][1] for one in self._parameters if one.grad is None])
 
     def _reduce(self) -> None:
@@ -133,7 +133,7 @@ class Buckets:
         self._works.clear()
 
     def _on_gradient(self, parameter: Any) -> None:
-        if not self._updating:
+        if not self._updating or parameter.grad is None:  # a custom function may give it none
             return
         home, view = self._homes[id(parameter)]
         if parameter.grad is not view:  # a first gradient is copied in, so nothing needs zeroing

@@ -183,7 +183,12 @@ def _open_records(rank: Rank, folder: Folder, run: LiveRun, reporter: Reporter, 
 
 def _train(rank: Rank, run: LiveRun, duties: Duties, reporter: Reporter, shelf: Shelf | None) -> int:
     run.stop.listen(rank.watch)
-    reporter.introduce(rank.group.gather(run.rig.device.name))
+    devices = rank.group.gather(run.rig.device.name)
+    if "CPU" in devices and len(set(devices)) > 1:  # they would take different collectives
+        raise StokerError(
+            f"rank {devices.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
+        )
+    reporter.introduce(devices)
     rank.watch.limit_seconds = run.config.options.stall_timeout_seconds
     stopped = loop.train(run, duties)
     run.rig.clock.enter("save")

@@ -45,7 +45,8 @@ class Doubled(TensorDataset):
 @pytest.mark.parametrize("kind", [TensorDataset, Doubled])
 def test_rows_of_tensors_come_as_from_dataloader(kind):
     table = torch.arange(60.0).view(6, 10)
-    data = kind(table.T, table[0].long(), table[1] > 14, table.T[:, ::2].bfloat16(), torch.empty(10, 0))
+    labels = table[0].to(torch.uint16 if kind is TensorDataset else torch.int64)
+    data = kind(table.T, labels, table[1] > 14, table.T[:, ::2].bfloat16(), torch.empty(10, 0))
     with BatchQueue(data, 4) as queue:
         batches = list(queue)
     assert {type(batch) for batch in batches} == {list}

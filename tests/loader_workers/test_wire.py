@@ -84,4 +84,4 @@ def test_a_malformed_header_is_refused(header):
 
 def test_another_version_is_named_whatever_else_its_hello_holds():
     hello = wire.decode(msgpack.packb(["Hello", [7, {"new": "fields"}]]))
-    assert mismatches(hello, Source({}), {}) == ["the protocol version is 7 on the loader but 1 in this run"]
+    assert mismatches(hello, Source({}), {}) == ["the protocol version is 7 on the loader but 2 in this run"]

@@ -11,6 +11,7 @@ import torch
 from tests.harness import same_weights, stoker, train
 from trainer import Job, Loss, Stream
 from trainer.checkpoint import Checkpoint
+from trainer.device import Device
 
 JOB = "tests.trainer.test_bad_input:job"
 
@@ -21,6 +22,9 @@ class Unseeded(list):
 
 
 def job(fault: str = "", width: int = 1):
+    if fault == "mixed" and os.environ["RANK"] == "0":
+        Device.name = "NVIDIA H100"
+
     def loss(model, batch):
         total = model.weight.sum()
         if fault == "bug" and os.environ["RANK"] == "1":
@@ -111,3 +115,9 @@ def test_a_full_disk_is_named_and_earlier_checkpoints_stay_whole(small_disk, tmp
     for out in "moved", "whole":
         train(*options, "--out", tmp_path / out, ranks=2)
     assert same_weights(tmp_path / "moved", tmp_path / "whole")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="the job stages a GPU on a machine with none")
+def test_a_rank_without_a_gpu_among_ranks_with_one_is_named(tmp_path):
+    result = train(JOB, "--out", tmp_path, "--steps", 1, "--job.fault", "mixed", ranks=2, check=False)
+    assert result.code == 1 and result.output.count("rank 1 has no GPU, but others do") == 1

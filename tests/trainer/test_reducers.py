@@ -11,10 +11,16 @@ from trainer import Job, Loss, Stream, buckets, group
 STEPS, PER_STEP, POISONED, CLIP = 6, 4, 9, 5.0
 
 
+class Withholding(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, bias: x + bias)
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.left, self.right, self.rare = (nn.Parameter(torch.linspace(0, n, 6)) for n in (1, 2, 3))
+        self.withheld = nn.Parameter(torch.ones(3))
         self.table = nn.Embedding.from_pretrained(torch.ones(5, 3), freeze=False, sparse=True)
 
     def forward(self, i):
@@ -22,7 +28,7 @@ class Awkward(nn.Module):
         x = (self.left.view(2, 3) + self.right.view(2, 3)) * self.table(i % 5)
         if i % 7 == 1:  # in some steps on one rank, and in others on none
             x = x * self.rare.view(2, 3)
-        return x.sin().sum()
+        return Withholding.apply(x, self.withheld).sin().sum()
 
 
 def sgd(model):
