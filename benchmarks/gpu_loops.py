@@ -48,8 +48,8 @@ def _timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
     options |= {"device": "cpu", "precision": "fp32"} if toy else {"device": "cuda", "precision": "bf16"}
     options |= {"steps": NEVER, "checkpoint.every": NEVER, "report.every": 50, "optim.lr": 3e-4}
     train = replace(job.all_streams()["train"], drop_last=True)  # a new shape would be compiled for
-    job = replace(job, train=train, loss=loss, valid=None, hooks={})
-    return replace(job, defaults=options, data_options=None, free_options=())
+    endless = replace(job, train=train, loss=loss, valid=None, hooks={})
+    return replace(endless, defaults=options, data_options=None, free_options=())
 
 
 def bare_gpt(data: Path, toy: bool) -> None:
