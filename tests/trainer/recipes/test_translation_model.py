@@ -52,11 +52,14 @@ def test_batched_cached_search_finds_what_a_plain_one_does(model, beam):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("in_chunks", [True, False])
-def test_cross_entropy_and_its_gradients_are_torchs(smoothing, in_chunks):
+@pytest.mark.parametrize(
+    ("in_chunks", "rows", "dtype"),
+    [(True, 600, torch.float32), (False, 600, torch.float32), (True, 1100, torch.float64)],  # two chunks
+)
+def test_cross_entropy_and_its_gradients_are_torchs(smoothing, in_chunks, rows, dtype):
     torch.manual_seed(0)
-    states, weight = torch.randn(1100, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
-    labels = torch.randint(11, (1100,))
+    states, weight = (torch.randn(size, 8, dtype=dtype, requires_grad=True) for size in (rows, 11))
+    labels = torch.randint(11, (rows,))
     logits = states @ weight.T
     wanted = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     with torch.set_grad_enabled(in_chunks):
@@ -66,7 +69,7 @@ def test_cross_entropy_and_its_gradients_are_torchs(smoothing, in_chunks):
     assert sums.right == (logits.argmax(1) == labels).sum()
     if in_chunks:
         ours, torchs = (torch.autograd.grad(total / 7, (states, weight)) for total in (sums.smoothed, wanted))
-        torch.testing.assert_close(ours, torchs, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(ours, torchs)
 
 
 def test_dropout_drops_its_share_independently_and_keeps_the_mean():
