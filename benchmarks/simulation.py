@@ -1,6 +1,7 @@
 """1,024 ranks and 4,096 loaders in simulated time, with a real `Ledger` in every rank and loader host.
 
-The network is a fixed delay and has no limit. The ranks step together, as an all-reduce makes them.
+The network is a fixed delay and has no limit. The ranks step together, as an all-reduce makes them,
+and each meets the hosts in an order of its own.
 """
 
 import gc
@@ -9,7 +10,7 @@ import itertools
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,6 @@ _STEP_SECONDS = 0.1
 _DELAY_SECONDS = 0.5e-3
 _SPREAD = 0.25  # of the logarithm of a batch's build time
 _WARM_STEPS = 15
-_PERMIT = Permit("batch", "train")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Scenario:
     """The share of the loaders' time that ranks which never wait would use."""
     deaths: int = 0
     """Hosts that die together, a third of the way through. Their connections close, so ranks know at once."""
+    slow: int = 0
+    """Hosts that take three times as long for a batch. `load` does not count that."""
     steps: int = 90
 
 
@@ -50,8 +52,12 @@ class Cluster:
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
         self._now = self._deciding_seconds = 0.0
-        self._ranks = [_ledger(scenario.hosts, scenario.workers, turn=rank) for rank in range(scenario.ranks)]
-        self._hosts = {host: _ledger(scenario.workers, 1, turn=0) for host in range(scenario.hosts)}
+        hosts, ranks = range(scenario.hosts), range(scenario.ranks)
+        self._ranks = [
+            _ledger(self._random.sample(hosts, len(hosts)), scenario.workers, turn=rank) for rank in ranks
+        ]
+        self._numbers = [itertools.count(rank, scenario.ranks) for rank in ranks]
+        self._hosts = {host: _ledger(range(scenario.workers), 1, turn=0) for host in hosts}
         self._busy_until = [[0.0] * scenario.workers for _ in self._hosts]
         self._askers: dict[Ticket, tuple[int, Attempt]] = {}
         self._queues: list[deque[Ticket]] = [deque() for _ in self._ranks]
@@ -95,7 +101,7 @@ class Cluster:
         ledger, queue = self._ranks[rank], self._queues[rank]
         start = time.process_time()
         while len(queue) < self._queue_size:
-            queue.append(ledger.release(_PERMIT))
+            queue.append(ledger.release(Permit("batch", "train", next(self._numbers[rank]))))
         ledger.expire(self._now)
         attempts = ledger.issue(self._now)
         self._deciding_seconds += time.process_time() - start
@@ -107,6 +113,7 @@ class Cluster:
             self._askers[ledger.release(asked.ticket.permit)] = rank, asked
             for attempt in ledger.issue(self._now):
                 seconds = self._build_seconds * self._random.lognormvariate(-(_SPREAD**2) / 2, _SPREAD)
+                seconds *= 3 if host < self._scenario.slow else 1
                 busy_until, worker = self._busy_until[host], attempt.loader.key
                 busy_until[worker] = max(busy_until[worker], self._now) + seconds
                 self._after(busy_until[worker] - self._now, self._built, host, attempt, seconds)
@@ -115,10 +122,11 @@ class Cluster:
         rank, asked = self._askers.pop(attempt.ticket)
         if ledger := self._hosts.get(host):
             ledger.answered(attempt.loader.key, attempt.number, seconds)
-            self._after(_DELAY_SECONDS, self._answer, host, rank, asked, seconds)
+            queued = self._now - attempt.issued - seconds
+            self._after(_DELAY_SECONDS, self._answer, host, rank, asked, seconds, queued)
 
-    def _answer(self, host: int, rank: int, asked: Attempt, seconds: float) -> None:
-        if self._ranks[rank].answered(host, asked.number, seconds):
+    def _answer(self, host: int, rank: int, asked: Attempt, seconds: float, queued: float) -> None:
+        if self._ranks[rank].answered(host, asked.number, seconds, queued):
             asked.ticket.open = False
 
     def _kill(self, count: int) -> None:
@@ -130,10 +138,10 @@ class Cluster:
             self._refill(rank)
 
 
-def _ledger(loaders: int, workers: int, turn: int) -> Ledger:
+def _ledger(keys: Iterable[int], workers: int, turn: int) -> Ledger:
     ledger = Ledger(Patience.reissue_seconds, turn)
-    for key in range(loaders):
-        ledger.join(key, workers)
+    for key in keys:
+        ledger.join(key, workers, str(key))
     return ledger
 
 
@@ -143,6 +151,7 @@ def simulation(effort: Effort) -> dict[str, Samples]:
         "64 hosts of 64": Scenario(1024, 64, 64),
         "64 hosts of 64, 6 of which die": Scenario(1024, 64, 64, deaths=6),
         "64 hosts of 64, 95% loaded": Scenario(1024, 64, 64, load=0.95),
+        "64 hosts of 64, 1 of them 3 times slower": Scenario(1024, 64, 64, slow=1),
         "256 hosts of 16": Scenario(1024, 256, 16, steps=45),
         "1,024 hosts of 4": Scenario(1024, 1024, 4, steps=30),
     }

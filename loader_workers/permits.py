@@ -1,5 +1,11 @@
-"""Which permit goes to which loader, and when one is overdue. No socket or clock is in here."""
+"""Which permit goes to which loader, and when one is overdue. No socket or clock is in here.
 
+A rank sees only its own permits, so ranks that each chose freely would crowd some loaders and leave
+others idle. Instead a batch's number names its home, which is the same loader on every rank. Only if
+that one is busy or slow does the rank choose.
+"""
+
+import bisect
 import itertools
 from collections import deque
 from collections.abc import Hashable
@@ -14,6 +20,8 @@ _WRITE_OFF = 8
 """After this many times its allowance an attempt counts as lost, and its loader may be asked again."""
 _SHORTEST_SECONDS = 1e-3
 """Below this, build times say nothing about which loader will answer sooner."""
+_GOLDEN = 0x9E3779B97F4A7C15
+"""2^64 over the golden ratio. Any run of its multiples, modulo 2^64, is spread evenly."""
 
 
 @dataclass(eq=False, slots=True)
@@ -48,18 +56,25 @@ class Loader:
     """A local loader, or a whole loader host."""
 
     key: Any
+    name: str
+    """The same on every rank."""
     workers: int
     build_seconds: float
     measured: bool = False
     """Until it is, `build_seconds` is borrowed from the others."""
     late: bool = False
     """It missed a deadline and has not been heard from since."""
+    passes: int = 0
+    """How many permits go elsewhere though this is their home, because its last answer was slow."""
+    queued_seconds: float = 0.0
+    """How long that answer's permit waited in the host's line."""
     attempts: dict[int, Attempt] = field(default_factory=dict)
     lost: dict[int, Attempt] = field(default_factory=dict)
     """Written off, but their slots may still be written to."""
 
     def finish_seconds(self) -> float:
-        return (len(self.attempts) + 1) * max(self.build_seconds, _SHORTEST_SECONDS) / self.workers
+        own = (len(self.attempts) + 1) * max(self.build_seconds, _SHORTEST_SECONDS) / self.workers
+        return own + self.queued_seconds if self.passes else own
 
 
 class Ledger:
@@ -73,16 +88,21 @@ class Ledger:
         self._reissue_seconds = reissue_seconds
         self._turn = turn
         self._numbers = itertools.count()
+        self._answer_seconds = 0.0  # the recent mean over all loaders, with the wait in their lines
+        self._homes: list[Loader] = []
+        self._home_ends: list[int] = []  # running totals of their workers
 
-    def join(self, key: Hashable, workers: int) -> None:
+    def join(self, key: Hashable, workers: int, name: str = "") -> None:
         usual = min((loader.build_seconds for loader in self.loaders.values()), default=0.0)
-        self.loaders[key] = Loader(key, workers, usual)
+        self.loaders[key] = Loader(key, name, workers, usual)
+        self._homes = []
 
     def leave(self, key: Hashable) -> list[Attempt]:
         """Issue a dead loader's permits again. Returns its attempts, whose slots are now free."""
         loader = self.loaders.pop(key, None)
         if loader is None:
             return []
+        self._homes = []
         for attempt in reversed(loader.attempts.values()):
             attempt.ticket.holders.remove(loader)
             if not attempt.ticket.holders or not attempt.overdue:
@@ -103,7 +123,7 @@ class Ledger:
         return True
 
     def issue(self, now: float) -> list[Attempt]:
-        """Give each waiting permit to the loader that should finish it soonest."""
+        """Give each waiting permit to its home, or else to the loader that should finish it soonest."""
         if not self.loaders or not self.waiting:
             return []
         everyone = list(self.loaders.values())
@@ -115,6 +135,9 @@ class Ledger:
             ticket = self.waiting.popleft()
             if not ticket.open:
                 continue
+            if home := self._free_home(ticket.permit):
+                attempts.append(self._attempt(ticket, home, now))
+                continue
             # A second copy helps only on a loader that keeps up. If all are late, the batches are slow.
             able = (
                 [one for one in prompt if one not in ticket.holders] if ticket.holders else prompt or everyone
@@ -125,7 +148,9 @@ class Ledger:
                 self.waiting.append(ticket)
         return attempts
 
-    def answered(self, key: Hashable, number: int, build_seconds: float) -> Attempt | None:
+    def answered(
+        self, key: Hashable, number: int, build_seconds: float, queued_seconds: float = 0.0
+    ) -> Attempt | None:
         """End an attempt. If its ticket is still open, this is the first answer. None if unknown."""
         loader = self.loaders.get(key)
         if loader is None:
@@ -136,12 +161,7 @@ class Ledger:
         attempt.ticket.holders.remove(loader)
         loader.late = False
         if build_seconds and attempt.ticket.permit.task == "batch":
-            if not loader.build_seconds:  # the first answer: the others are no faster for being silent
-                for other in self.loaders.values():
-                    other.build_seconds = build_seconds
-            weight = 0.2 if loader.measured else 1.0
-            loader.build_seconds += weight * (build_seconds - loader.build_seconds)
-            loader.measured = True
+            self._record(loader, build_seconds, queued_seconds)
         return attempt
 
     def expire(self, now: float) -> None:
@@ -162,6 +182,33 @@ class Ledger:
                     ticket.holders.remove(loader)
                     if not ticket.holders:
                         self.retry(ticket)
+
+    def _free_home(self, permit: Permit) -> Loader | None:
+        """Loaders are home to shares of the batches in proportion to their workers."""
+        if permit.task != "batch":
+            return None
+        if not self._homes:
+            self._homes = sorted(self.loaders.values(), key=lambda loader: loader.name)
+            self._home_ends = list(itertools.accumulate(loader.workers for loader in self._homes))
+        worker = (permit.number * _GOLDEN % 2**64) * self._home_ends[-1] >> 64
+        home = self._homes[bisect.bisect(self._home_ends, worker)]
+        if home.passes:
+            home.passes -= 1
+            return None
+        return None if home.attempts or home.late else home
+
+    def _record(self, loader: Loader, build_seconds: float, queued_seconds: float) -> None:
+        if not loader.build_seconds:  # the first answer: the others are no faster for being silent
+            for other in self.loaders.values():
+                other.build_seconds = build_seconds
+        weight = 0.2 if loader.measured else 1.0
+        loader.build_seconds += weight * (build_seconds - loader.build_seconds)
+        loader.measured, loader.queued_seconds = True, queued_seconds
+        seconds = max(build_seconds + queued_seconds, _SHORTEST_SECONDS)
+        usual = self._answer_seconds or seconds
+        # None for ordinary variation, and many for a loader so slow that each of its batches stalls a rank.
+        loader.passes = int((seconds / usual) ** 2 / 3)
+        self._answer_seconds = usual + 0.1 * (seconds - usual)
 
     def _attempt(self, ticket: Ticket, loader: Loader, now: float) -> Attempt:
         expected = loader.finish_seconds() + loader.build_seconds

@@ -203,7 +203,7 @@ class SocketFeed(Feed):
                 self.dropped += 1
 
     def _accept(self, link: Link, answer: Answer, frame: zmq.Frame | None) -> None:
-        attempt = self._ledger.answered(link, answer.attempt, answer.build_seconds)
+        attempt = self._ledger.answered(link, answer.attempt, answer.build_seconds, answer.queued_seconds)
         if attempt is None:
             return
         ticket, permit = attempt.ticket, attempt.ticket.permit
@@ -266,7 +266,7 @@ class SocketFeed(Feed):
             if self.loaders or self._expected:  # at the start, it may become the run's one error
                 log.warning(link.refusal)
             return
-        self._ledger.join(link, hello.workers)
+        self._ledger.join(link, hello.workers, hello.session)
         self._count()
         if not link.local and not again:
             log.info(f"loader host {link.endpoint} joined with {hello.workers} workers")

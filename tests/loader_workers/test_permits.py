@@ -1,7 +1,10 @@
 """The real ledger and queue, driven through every order of faults, with no socket or clock."""
 
 import itertools
+import random
+from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -179,3 +182,49 @@ def test_a_loader_that_has_not_answered_yet_is_not_taken_for_a_fast_one():
     for number in range(1, 9):
         ledger.release(permit(number))
     assert sum(attempt.loader is first.loader for attempt in ledger.issue(0)) == 4
+
+
+def deal(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.0):
+    """Which hosts get each step's permits, from ranks that met them in different orders."""
+    ledgers = [Ledger(PATIENCE, turn=rank) for rank in range(ranks)]
+    for rank, ledger in enumerate(ledgers):
+        for name in random.Random(rank).sample(list(hosts), len(hosts)):
+            ledger.join(name, hosts[name], name)
+    for step in range(steps):
+        counts = Counter()
+        for rank, ledger in enumerate(ledgers):
+            ledger.release(permit(step * ranks + rank))
+            (attempt,) = ledger.issue(step)
+            host = attempt.loader.key
+            ledger.answered(host, attempt.number, seconds(host), queued(host))
+            counts[host] += 1
+        yield counts
+
+
+def test_ranks_that_cannot_see_each_other_fill_hosts_in_proportion_to_their_workers():
+    hosts = {f"host{number}": 8 * (1 + number % 3) for number in range(15)}
+    noise = random.Random(0)
+    for counts in deal(sum(hosts.values()), hosts, 10, seconds=lambda host: noise.uniform(0.08, 0.12)):
+        assert all(abs(counts[name] - workers) <= 2 for name, workers in hosts.items()), counts
+
+
+@pytest.mark.parametrize("cause", ["seconds", "queued"])
+def test_a_host_that_is_slow_or_has_a_long_line_loses_most_of_its_share(cause):
+    slowly = {cause: lambda host: 1.0 if host == "a" else 0.1}
+    total = sum(deal(8, dict.fromkeys("abcd", 4), 400, **slowly), Counter())
+    assert total["a"] < total.total() / 4 / 5
+
+
+def test_a_loader_that_joins_gets_its_share_and_one_that_left_gets_nothing():
+    ledger, counts = ledger_of("a", "b"), Counter()
+    for number in range(200):
+        if number == 50:
+            ledger.join("c", 1)
+        if number == 100:
+            ledger.leave("a")
+        ledger.release(permit(number))
+        (attempt,) = ledger.issue(0)
+        ledger.answered(attempt.loader.key, attempt.number, 0.1)
+        counts[number // 50, attempt.loader.key] += 1
+    assert counts[1, "c"] == pytest.approx(50 / 3, abs=2)
+    assert (counts[2, "a"], counts[2, "c"]) == (0, pytest.approx(25, abs=2))
