@@ -14,6 +14,7 @@ from benchmarks.workloads import BATCH_SIZES
 _PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 _PEERS_READY = ROOT / ".venv-peers/.ready"
 _LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_STARTS = 3  # two starts of one contender can differ by a fifth, for as long as they live
 _COLUMNS = {"rate": "batches/s", "cpu_ms": "consumer's CPU, ms a batch"}
 
 
@@ -81,9 +82,14 @@ def _everyone(workload: str, effort: Effort) -> Samples:
 
 
 def _race(title: str, commands: Mapping[str, Sequence[object]], effort: Effort) -> Samples:
-    with contenders(commands) as started:
-        turns = {name: functools.partial(one.ask, seconds=effort.seconds) for name, one in started.items()}
-        samples = interleave(turns, effort.rounds)
+    samples: Samples = {name: [] for name in commands}
+    for _ in range(1 if effort.toy else _STARTS):
+        with contenders(commands) as started:
+            turns = {
+                name: functools.partial(one.ask, seconds=effort.seconds) for name, one in started.items()
+            }
+            for name, taken in interleave(turns, effort.rounds).items():
+                samples[name] += taken
     show(title, samples, _COLUMNS)
     return samples
 

@@ -65,6 +65,7 @@ class Builder:
         for name, stream in source.streams.items():
             seed_everything(0)  # a factory that draws its data gives the same on every host
             self._datasets[name] = stream.factory()
+        self._tables = {name for name, data in self._datasets.items() if is_table(data)}
         streams = {name: describe(name, source.streams[name], data) for name, data in self._datasets.items()}
         self.hello = wire.Hello(wire.PROTOCOL, "", 1, source.job, dict(source.options), streams)
 
@@ -127,7 +128,7 @@ class Builder:
     def _collated(self, permit: Permit, ids: list[int], reading: list[int]) -> Any:
         """If one example's own read raises, `reading` is left holding its id."""
         dataset, collate = self._datasets[permit.stream], self._source.streams[permit.stream].collate
-        if not collate and is_table(dataset):
+        if not collate and permit.stream in self._tables:
             return pick_rows(dataset, ids)
         seed_everything(permit.seed)
         if getattr(dataset, "__getitems__", None):

@@ -1,5 +1,6 @@
 """torch's default collate, except that stacking waits until the batch's memory is known."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,15 @@ def _tensors(rows: Any, *, collate_fn_map: Any) -> Any:
 def _arrays(rows: Any, *, collate_fn_map: Any) -> Any:
     first = rows[0]
     if first.ndim and first.dtype.kind in "biufc" and _alike(rows):
-        return Stack(rows, torch.from_numpy(np.empty(0, first.dtype)).dtype)
+        return Stack(rows, _torch_dtype(first.dtype))
     return default_collate_fn_map[np.ndarray](rows, collate_fn_map=default_collate_fn_map)
 
 
+@cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
 def _alike(rows: Any) -> bool:
-    shape, dtype = rows[0].shape, rows[0].dtype
-    return all(row.shape == shape and row.dtype == dtype for row in rows)
+    shapes, dtypes = [row.shape for row in rows], [row.dtype for row in rows]
+    return shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(rows)

@@ -49,6 +49,9 @@ class Rows:
         self.shape = (len(ids), *tensor.shape[1:])
 
 
+_TENSORS = (Stack, Rows, torch.Tensor)
+
+
 class Packed:
     """A nest that has been laid out, but whose tensors have not been copied yet."""
 
@@ -87,7 +90,7 @@ class Packed:
             return node
         if kind is int:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
-        if isinstance(node, Stack | Rows | torch.Tensor):
+        if isinstance(node, _TENSORS):
             if node.dtype not in _NAMES or (isinstance(node, torch.Tensor) and node.layout != torch.strided):
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
             self.floats |= node.dtype.is_floating_point or node.dtype.is_complex

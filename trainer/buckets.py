@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loader_workers import StokerError
-from trainer.group import FEW_RANKS, Group, talking
+from trainer.group import Group, talking
 from trainer.reduce import Header, clear, header_dtype
 
 BUCKET_BYTES = 16 << 20
@@ -122,7 +122,7 @@ class Buckets:
         self._complete()
         flat, ranks = self._buckets[0].flat, self._group.size
         small = len(self._buckets) == 1 and flat.nbytes * ranks <= _EXCHANGE_BYTES
-        if small and flat.is_cpu and ranks <= FEW_RANKS:
+        if small and flat.is_cpu and self._group.few:
             flat.copy_(functools.reduce(torch.add, self._group.exchange(flat)))
             return
         with talking():

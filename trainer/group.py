@@ -35,6 +35,8 @@ class Group:
     def __init__(self, seat: Seat, store: dist.Store) -> None:
         self.rank, self.size = seat.rank, seat.size
         self.seat, self.store = seat, store
+        self.few = seat.size <= FEW_RANKS
+        """Whether `exchange` takes one hop."""
         if seat.size > 1:
             with talking("cannot reach the other ranks (between hosts, GLOO_SOCKET_IFNAME may be needed)"):
                 self._gloo: Any = dist.ProcessGroupGloo(
@@ -63,7 +65,7 @@ class Group:
         """Every rank's tensor of one shape. A few ranks send straight to each other: one hop, not a ring."""
         blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
         with talking():
-            if self.size > FEW_RANKS:
+            if not self.few:
                 works = [self._gloo.allgather(blocks, mine)]
             else:
                 others = [rank for rank in range(self.size) if rank != self.rank]

@@ -36,7 +36,7 @@ def sgd(model):
 
 
 def job(bucket_bytes: int = buckets.BUCKET_BYTES, few_ranks: int = group.FEW_RANKS):
-    buckets.BUCKET_BYTES, buckets.FEW_RANKS, group.FEW_RANKS = bucket_bytes, few_ranks, few_ranks
+    buckets.BUCKET_BYTES, group.FEW_RANKS = bucket_bytes, few_ranks
     return Job(
         model=Awkward,
         train=Stream(lambda: range(STEPS * PER_STEP), sampler=InOrder()),
