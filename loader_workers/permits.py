@@ -1,8 +1,8 @@
 """Which permit goes to which loader, and when one is overdue. No socket or clock is in here.
 
 A rank sees only its own permits, so ranks that each chose freely would crowd some loaders and leave
-others idle. Instead a batch's number names its home, which is the same loader on every rank. Only if
-that one is busy or slow does the rank choose.
+others idle. Instead a batch's number names its home, on which ranks that reach the same loaders
+agree. A rank chooses only if the home already holds one of its permits, or has been slow.
 """
 
 import bisect
@@ -20,6 +20,8 @@ _WRITE_OFF = 8
 """After this many times its allowance an attempt counts as lost, and its loader may be asked again."""
 _SHORTEST_SECONDS = 1e-3
 """Below this, build times say nothing about which loader will answer sooner."""
+_MOST_PASSES = 32
+"""So that a loader has its share again some time after a stall."""
 _GOLDEN = 0x9E3779B97F4A7C15
 """2^64 over the golden ratio. Any run of its multiples, modulo 2^64, is spread evenly."""
 
@@ -32,6 +34,8 @@ class Ticket:
     open: bool = True
     waiting: bool = False
     """In line for a loader."""
+    again: bool = False
+    """A loader has failed it, so it has no home any more."""
     misses: int = 0
     holders: list["Loader"] = field(default_factory=list)
     answer: Answer | None = None
@@ -65,16 +69,19 @@ class Loader:
     late: bool = False
     """It missed a deadline and has not been heard from since."""
     passes: int = 0
-    """How many permits go elsewhere though this is their home, because its last answer was slow."""
+    """How many of its next permits are placed as if they had no home, because its last answer was slow."""
     queued_seconds: float = 0.0
     """How long that answer's permit waited in the host's line."""
     attempts: dict[int, Attempt] = field(default_factory=dict)
     lost: dict[int, Attempt] = field(default_factory=dict)
     """Written off, but their slots may still be written to."""
 
+    def work_seconds(self) -> float:
+        """For this rank's permits and one more."""
+        return (len(self.attempts) + 1) * max(self.build_seconds, _SHORTEST_SECONDS) / self.workers
+
     def finish_seconds(self) -> float:
-        own = (len(self.attempts) + 1) * max(self.build_seconds, _SHORTEST_SECONDS) / self.workers
-        return own + self.queued_seconds if self.passes else own
+        return self.work_seconds() + (self.queued_seconds if self.passes else 0.0)
 
 
 class Ledger:
@@ -118,7 +125,7 @@ class Ledger:
         """Put an open ticket at the front of the line, unless it is in line already."""
         if not ticket.open or ticket.waiting:
             return False
-        ticket.waiting = True
+        ticket.waiting = ticket.again = True
         self.waiting.appendleft(ticket)
         return True
 
@@ -135,7 +142,7 @@ class Ledger:
             ticket = self.waiting.popleft()
             if not ticket.open:
                 continue
-            if home := self._free_home(ticket.permit):
+            if home := self._free_home(ticket):
                 attempts.append(self._attempt(ticket, home, now))
                 continue
             # A second copy helps only on a loader that keeps up. If all are late, the batches are slow.
@@ -170,6 +177,7 @@ class Ledger:
         for loader in self.loaders.values():
             if not loader.attempts:  # or one slow batch would keep it idle for good
                 loader.build_seconds += 0.1 * (fastest - loader.build_seconds)
+                loader.queued_seconds *= 0.9
             for attempt in reversed(list(loader.attempts.values())):
                 ticket, age = attempt.ticket, now - attempt.issued
                 if age > attempt.allowance and not attempt.overdue:
@@ -183,14 +191,14 @@ class Ledger:
                     if not ticket.holders:
                         self.retry(ticket)
 
-    def _free_home(self, permit: Permit) -> Loader | None:
+    def _free_home(self, ticket: Ticket) -> Loader | None:
         """Loaders are home to shares of the batches in proportion to their workers."""
-        if permit.task != "batch":
+        if ticket.again or ticket.permit.task != "batch":
             return None
         if not self._homes:
             self._homes = sorted(self.loaders.values(), key=lambda loader: loader.name)
             self._home_ends = list(itertools.accumulate(loader.workers for loader in self._homes))
-        worker = (permit.number * _GOLDEN % 2**64) * self._home_ends[-1] >> 64
+        worker = (ticket.permit.number * _GOLDEN % 2**64) * self._home_ends[-1] >> 64
         home = self._homes[bisect.bisect(self._home_ends, worker)]
         if home.passes:
             home.passes -= 1
@@ -206,12 +214,12 @@ class Ledger:
         loader.measured, loader.queued_seconds = True, queued_seconds
         seconds = max(build_seconds + queued_seconds, _SHORTEST_SECONDS)
         usual = self._answer_seconds or seconds
-        # None for ordinary variation, and many for a loader so slow that each of its batches stalls a rank.
-        loader.passes = int((seconds / usual) ** 2 / 3)
+        # No passes for ordinary variation, and many for a loader whose every batch would stall a rank.
+        loader.passes = min(int((seconds / usual) ** 2 / 3), _MOST_PASSES)
         self._answer_seconds = usual + 0.1 * (seconds - usual)
 
     def _attempt(self, ticket: Ticket, loader: Loader, now: float) -> Attempt:
-        expected = loader.finish_seconds() + loader.build_seconds
+        expected = loader.work_seconds() + loader.build_seconds
         allowance = max(self._reissue_seconds, _MARGIN * expected) * 2 ** min(ticket.misses, 16)
         if ticket.permit.task != "batch":  # reads a whole data set, so only a death issues it again
             allowance = float("inf")

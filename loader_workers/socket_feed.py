@@ -90,7 +90,9 @@ class SocketFeed(Feed):
                 return super().unpack(ticket)
             except Malformed:
                 self.dropped += 1
-            self.wait(ticket := self.release(ticket.permit))
+            ticket = self.release(ticket.permit)
+            ticket.again = True
+            self.wait(ticket)
         return super().unpack(ticket)
 
     def has(self, ticket: Ticket) -> bool:

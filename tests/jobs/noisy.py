@@ -7,6 +7,7 @@ signals itself, with the signal PAUSE_WITH. READS names a file in which examples
 import math
 import os
 import random
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -64,3 +65,13 @@ def job(size: int = 96, own_scheduler: bool = False):
         scheduler=scheduler if own_scheduler else None,
         defaults={"batch.size": 4, "optim.lr": 0.01},
     )
+
+
+def compilable():
+    """The same, with a loss that reads nothing but its arguments."""
+
+    def loss(model, batch):
+        x, y = batch
+        return Loss((model(x).squeeze(1) - y).square().sum(), len(y))
+
+    return replace(job(), loss=loss)

@@ -228,3 +228,30 @@ def test_a_loader_that_joins_gets_its_share_and_one_that_left_gets_nothing():
         counts[number // 50, attempt.loader.key] += 1
     assert counts[1, "c"] == pytest.approx(50 / 3, abs=2)
     assert (counts[2, "a"], counts[2, "c"]) == (0, pytest.approx(25, abs=2))
+
+
+def test_a_host_has_its_share_again_after_one_stall():
+    waits = iter([0, 0, 0, 500])
+    steps = list(deal(1, {"a": 4, "b": 4}, 200, queued=lambda host: next(waits, 0) if host == "a" else 0))
+    assert sum(steps[10:50], Counter())["a"] == 0
+    assert sum(steps[100:], Counter())["a"] == pytest.approx(50, abs=2)
+
+
+def test_a_long_wait_in_a_hosts_line_does_not_stretch_its_next_deadline():
+    ledger = ledger_of("a")
+    for number, queued in enumerate([0, 30, 0]):
+        ledger.release(permit(number))
+        (attempt,) = ledger.issue(0)
+        assert attempt.allowance == PATIENCE
+        ledger.answered("a", attempt.number, 0.1, queued)
+
+
+def test_a_permit_is_not_tied_to_the_home_that_failed_it():
+    ledger, tried = ledger_of("a", "b"), set()
+    ticket = ledger.release(permit(0))
+    for _ in range(3):
+        (attempt,) = ledger.issue(0)
+        tried.add(attempt.loader.key)
+        ledger.answered(attempt.loader.key, attempt.number, 0.1)
+        ledger.retry(ticket)
+    assert tried == {"a", "b"}

@@ -194,3 +194,13 @@ def test_a_checkpoint_of_a_later_format_is_refused_by_name(out):
             result.code == 1
             and "has format version 2, and this Stoker reads up to version 1" in result.output
         )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_compiled_run_with_batches_of_one_shape_resumes_exactly(tmp_path):
+    options = ["tests.jobs.noisy:compilable", "--compile", "--optim.schedule", "constant", "--valid.every", 3]
+    train(*options, "--steps", 12, "--out", tmp_path / "whole")
+    train(*options, "--steps", 6, "--out", tmp_path / "parts")
+    assert "resuming at step 6" in train(*options, "--steps", 12, "--out", tmp_path / "parts").output
+    assert same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert curve(tmp_path / "whole", "valid/loss") == curve(tmp_path / "parts", "valid/loss")
