@@ -37,8 +37,8 @@ class Scenario:
     """The share of the loaders' time that ranks which never wait would use."""
     deaths: int = 0
     """Hosts that die together, a third of the way through. Their connections close, so ranks know at once."""
-    slow: int = 0
-    """Hosts that take three times as long for a batch. `load` does not count that."""
+    slowdown: float = 1
+    """One host takes this many times as long for a batch. `load` does not count that."""
     steps: int = 90
 
 
@@ -113,7 +113,7 @@ class Cluster:
             self._askers[ledger.release(asked.ticket.permit)] = rank, asked
             for attempt in ledger.issue(self._now):
                 seconds = self._build_seconds * self._random.lognormvariate(-(_SPREAD**2) / 2, _SPREAD)
-                seconds *= 3 if host < self._scenario.slow else 1
+                seconds *= self._scenario.slowdown if host == 0 else 1
                 busy_until, worker = self._busy_until[host], attempt.loader.key
                 busy_until[worker] = max(busy_until[worker], self._now) + seconds
                 self._after(busy_until[worker] - self._now, self._built, host, attempt, seconds)
@@ -151,7 +151,7 @@ def simulation(effort: Effort) -> dict[str, Samples]:
         "64 hosts of 64": Scenario(1024, 64, 64),
         "64 hosts of 64, 6 of which die": Scenario(1024, 64, 64, deaths=6),
         "64 hosts of 64, 95% loaded": Scenario(1024, 64, 64, load=0.95),
-        "64 hosts of 64, 1 of them 3 times slower": Scenario(1024, 64, 64, slow=1),
+        "64 hosts of 64, 1 of them 3 times slower": Scenario(1024, 64, 64, slowdown=3),
         "256 hosts of 16": Scenario(1024, 256, 16, steps=45),
         "1,024 hosts of 4": Scenario(1024, 1024, 4, steps=30),
     }
