@@ -8,9 +8,10 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from loader_workers.keys import make_keys
+
 from benchmarks.peers import PRODUCERS
 from loader_workers import BatchQueue
-from loader_workers.keys import make_keys
 
 
 def local(

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from loader_workers.local import cores
 from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.jobs import NEVER
 from benchmarks.stopwatch import Stopwatch
 from loader_workers.data.images import class_folders
-from loader_workers.local import cores
 from trainer import Data, Job, Loss
 from trainer.recipes import classify, lm
 from trainer.recipes.classify.photos import Photos, learn

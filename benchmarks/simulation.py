@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.contest import Effort, Sample, Samples
-from benchmarks.tables import show
 from loader_workers.feed import Feed
 from loader_workers.permits import Attempt, Ledger, Ticket
 from loader_workers.socket_feed import Patience
 from loader_workers.wire import Permit
+
+from benchmarks.contest import Effort, Sample, Samples
+from benchmarks.tables import show
 
 _STEP_SECONDS = 0.1
 _DELAY_SECONDS = 0.5e-3

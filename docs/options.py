@@ -5,8 +5,8 @@ from pathlib import Path
 
 from docstring_parser import parse
 
-from loader_workers.__main__ import HostOptions
-from trainer.options import Options
+from loader_workers.config.options import HostOptions
+from trainer.config.options import Options
 
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = """\

@@ -51,27 +51,28 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
+    from loader_workers.config.user_options import UserOptions
     from loader_workers.data.text import decode_lines
-    from loader_workers.settings import Given
-    from trainer.trained import predict
+    from trainer.startup.predict import predict
 
     lines = decode_lines(sys.stdin.buffer, "standard input")
-    for answer in predict(arguments.run, Given(options), arguments.job, lines):
-        line = str(answer).replace("\r", "\\r").replace("\n", "\\n")  # or the output would slip out of line
+    for answer in predict(arguments.run, UserOptions(options), arguments.job, lines):
+        line = str(answer).replace("\r", "\\r").replace("\n", "\\n")  # one line of output for each of input
         sys.stdout.buffer.write(line.encode(errors="replace") + b"\n")
         sys.stdout.buffer.flush()
     return 0
 
 
 def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
-    from loader_workers.settings import Given
-    from trainer.commands import as_rank, evaluate
+    from loader_workers.config.user_options import UserOptions
+    from trainer.startup.evaluate import evaluate
+    from trainer.startup.process import run_as_rank
 
-    return as_rank(lambda rank: evaluate(rank, arguments.run, Given(options), arguments.job))
+    return run_as_rank(lambda process: evaluate(process, arguments.run, UserOptions(options), arguments.job))
 
 
 def _export(arguments: argparse.Namespace, _: list[str]) -> int:
-    from trainer.trained import export
+    from trainer.storage.export import export
 
     # Never inside a checkpoint, which may be pruned.
     run = next((one.parent for one in arguments.run.parents if one.name == "checkpoints"), arguments.run)
@@ -88,7 +89,7 @@ def _status(arguments: argparse.Namespace, _: list[str]) -> int:
 
 
 def _keygen(arguments: argparse.Namespace, _: list[str]) -> int:
-    from loader_workers.keys import make_keys
+    from loader_workers.protocol.keys import make_keys
 
     made = "made keys in" if make_keys(arguments.folder) else "kept the keys that were in"
     print(f"{made} {arguments.folder}; give both ranks and loader hosts --keys {arguments.folder}")

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from loader_workers.context import current
 from loader_workers.errors import StokerError, require
-from loader_workers.samplers import Bootstrap, InOrder, Mix, Replacement, Sampler, Shuffle
-from loader_workers.stream import Stream
+from loader_workers.plan.samplers import Bootstrap, InOrder, Mix, Replacement, Shuffle
+from loader_workers.stream import Sampler, Stream
 
 if TYPE_CHECKING:
     from loader_workers.batch_queue import BatchQueue
@@ -26,7 +26,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, and a rank must tie its life to torchrun's before that.
+    # Importing torch takes seconds, and a rank must set its parent-death signal before that.
     if name == "BatchQueue":
         from loader_workers.batch_queue import BatchQueue
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from loader_workers.builder import Source, describe
+from loader_workers.client.open_feed import open_feed
+from loader_workers.client.ordered_queue import OrderedQueue
+from loader_workers.client.socket_feed import Timeouts
 from loader_workers.errors import StokerError, differences
-from loader_workers.feed import Feed, InlineFeed
-from loader_workers.keys import Keys
-from loader_workers.links import Links
-from loader_workers.local import LocalLoaders
-from loader_workers.ordered import OrderedQueue
-from loader_workers.plan import KIND, Cursor, SizePlan
-from loader_workers.samplers import InOrder, Shuffle
-from loader_workers.seeds import derive
-from loader_workers.socket_feed import Patience, SocketFeed
-from loader_workers.stream import Stream
-from loader_workers.wire import MAX_PERMITS, Permit
+from loader_workers.plan.base import Cursor
+from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.samplers import InOrder, Shuffle
+from loader_workers.plan.seeds import derive
+from loader_workers.protocol.keys import Keys
+from loader_workers.protocol.messages import MAX_PERMITS, Permit
+from loader_workers.server.builder import describe
+from loader_workers.stream import DataSpec, Stream
 
 
 class BatchQueue:
@@ -69,16 +68,26 @@ class BatchQueue:
             )
         if queue_size is not None and not 1 <= queue_size <= MAX_PERMITS:
             raise StokerError(f"queue_size must be from 1 to {MAX_PERMITS}, not {queue_size}")
+        workers, hosts = _split(loaders)
         self.dataset, self.batch_size = dataset, batch_size
-        source = Source({stream: Stream(lambda: dataset, collate_fn)})
+        spec = DataSpec({stream: Stream(lambda: dataset, collate_fn)})
         distributed = dist.is_available() and dist.is_initialized()
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        only_remote = dataset is None and not isinstance(loaders, int)
-        facts = {} if only_remote else describe(stream, source.streams[stream], dataset)
+        only_remote = dataset is None and bool(hosts)
+        facts = {} if only_remote else describe(stream, spec.streams[stream], dataset)
         with ExitStack() as stack:
-            patience = Patience(wait_seconds=timeout_seconds, stall_seconds=timeout_seconds)
+            timeouts = Timeouts(wait_seconds=timeout_seconds, stall_seconds=timeout_seconds)
             secrets = Keys.read(Path(keys).expanduser(), "trainer") if keys else None
-            self._feed = _open_feed(stack, source, loaders, secrets, insecure, patience, self._rank)
+            self._feed = open_feed(
+                stack,
+                spec,
+                timeouts,
+                workers=workers,
+                hosts=hosts,
+                keys=secrets,
+                insecure=insecure,
+                rank=self._rank,
+            )
             facts = facts or self._feed.describe()[stream]
             self._feed.expect({stream: facts})
             sampler = Shuffle() if shuffle else InOrder()
@@ -86,15 +95,19 @@ class BatchQueue:
                 facts["parts"], sampler, derive(seed, stream), batch_size, drop_last, self._ranks
             )
             self._close = weakref.finalize(self, _close_in, os.getpid(), stack.pop_all())
-        self._identity = {"plan": KIND, "length": facts["length"], "fingerprint": facts["fingerprint"]}
+        self._identity = {
+            "plan": self._plan.kind,
+            "length": facts["length"],
+            "fingerprint": facts["fingerprint"],
+        }
         self._identity |= {"batch_size": batch_size, "shuffle": bool(shuffle), "seed": seed}
         self._identity |= {"drop_last": bool(drop_last), "ranks": self._ranks}
         self._stream, self._seed, self._queue_size = stream, seed, queue_size
-        self._sharers = 1 if isinstance(loaders, int) else self._ranks
+        self._sharers = self._ranks if hosts else 1  # ranks that use the same loaders
         self._length = self._plan.batches_in(0) // self._ranks
         self._taken = 0  # this rank's batches before the next one, over all epochs
         self._begun = False  # a loop has taken a part of this epoch
-        self._loop: object = None  # the one that may go on
+        self._loop: object = None  # identifies the newest loop, the only one that may take batches
         self._queue: OrderedQueue | None = None
 
     @property
@@ -143,10 +156,10 @@ class BatchQueue:
                     raise StokerError("this BatchQueue is closed")
                 if loop is not self._loop:
                     raise StokerError("a BatchQueue serves one loop at a time, and a newer one has begun")
-                ticket = (self._queue or self._start()).get()
+                request = (self._queue or self._start()).get()
                 self._taken += 1
                 self._begun = self._taken < end
-                yield self._feed.unpack(ticket)
+                yield self._feed.unpack(request)
         finally:
             if loop is self._loop:
                 self._loop = None
@@ -161,7 +174,9 @@ class BatchQueue:
         feed.describe()
         cursor = self._plan.cursor_at(self._taken * self._ranks)
         permits = _permits(self._plan, cursor, stream, self._seed, self._rank, self._ranks)
-        self._queue = OrderedQueue(feed, permits, lambda: size or feed.room(stream, feed.loaders / sharers))
+        self._queue = OrderedQueue(
+            feed, permits, lambda: size or feed.default_queue_size(stream, feed.loaders / sharers)
+        )
         return self._queue
 
 
@@ -169,34 +184,17 @@ def _permits(
     plan: SizePlan, cursor: Cursor, stream: str, seed: int, rank: int, ranks: int
 ) -> Iterator[Permit]:
     while True:  # into the next epoch, so that it starts with a full queue
-        draws, cursor = plan.take(cursor, ranks)
-        yield Permit.of(stream, draws[rank], seed)
+        planned, cursor = plan.take(cursor, ranks)
+        yield Permit.of(stream, planned[rank], seed)
 
 
-def _open_feed(
-    stack: ExitStack,
-    source: Source,
-    loaders: int | str | Sequence[str],
-    keys: Keys | None,
-    insecure: bool,
-    patience: Patience,
-    rank: int,
-) -> Feed:
-    feed: Feed
-    if loaders == 0:
-        feed = InlineFeed(source)
-    elif isinstance(loaders, int):
-        local = LocalLoaders(source, loaders)
-        stack.callback(local.close)
-        feed = SocketFeed(source, Links(local.addresses, [], None, False), patience)
-        feed.check = local.check
-    elif loaders:
-        addresses = loaders.split(",") if isinstance(loaders, str) else loaders
-        feed = SocketFeed(source, Links([], addresses, keys, insecure), patience, rank)
-    else:
+def _split(loaders: int | str | Sequence[str]) -> tuple[int, Sequence[str]]:
+    """The number of local loaders, and the addresses of loader hosts."""
+    if isinstance(loaders, int):
+        return loaders, []
+    if not loaders:
         raise StokerError("loaders is an empty list; give a count, or at least one address")
-    stack.callback(feed.close)
-    return feed
+    return 0, loaders.split(",") if isinstance(loaders, str) else loaders
 
 
 def _close_in(owner: int, stack: ExitStack) -> None:

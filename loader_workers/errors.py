@@ -13,7 +13,7 @@ class StokerError(Exception):
 
 
 class Starved(StokerError):
-    """A wait for loaders ended without what it waited for."""
+    """A wait for loaders timed out, or was interrupted by a request to stop."""
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -37,7 +37,7 @@ def explain(error: BaseException) -> str:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a mistyped name."""
+    """A "did you mean" suffix for a message about a mistyped name, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
 

@@ -1,16 +1,27 @@
-"""A stream: a data set, and how its examples become batches."""
+"""How a job describes its data: streams, samplers, and the spec that loaders are given."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
-from loader_workers.samplers import Sampler
+
+class Sampler(Protocol):
+    """A pure function from positions to example ids.
+
+    `parts` holds the sizes of a `ConcatDataset`'s parts, or the one size of any other data set.
+    """
+
+    def epoch_size(self, parts: Sequence[int]) -> int: ...
+
+    def ids(self, positions: np.ndarray, parts: Sequence[int], epoch: int, seed: int) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
 class Stream:
+    """A data set, and how its examples become batches."""
+
     factory: Callable[[], Any]
     """Opens the data set: anything with `__len__` and `__getitem__`. Ranks never call it."""
     collate: Callable[[Any], Any] | None = None
@@ -26,3 +37,15 @@ class Stream:
     """
     sampler: Sampler | None = None
     """The order of examples in training. Default: `Shuffle()`. Evaluation goes through each once."""
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """The part of a job that loaders need."""
+
+    streams: Mapping[str, Stream]
+    job: str = ""
+    """The job's name. Empty for a bare data set."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The job's options that affect the data. A loader host must have the same."""
+    learn: Callable[[Any], Any] | None = None

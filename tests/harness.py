@@ -27,7 +27,15 @@ DEADLINE_SECONDS = 240
 
 os.environ["OMP_NUM_THREADS"] = "1"
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["pytest", "torch._dynamo", "trainer.commands", "loader_workers.__main__"])
+_forks.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",
+        "trainer.startup.train",
+        "trainer.startup.evaluate",
+        "loader_workers.__main__",
+    ]
+)
 running = []
 """Everything that was started, for the fixture that ends it."""
 
@@ -86,8 +94,8 @@ class Started:
         self._processes = []
         running.append(self)
         for rank in range(ranks):
-            seat = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            arguments = (entry, [str(word) for word in words], environment | seat, str(cwd), files)
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            arguments = (entry, [str(word) for word in words], environment | place, str(cwd), files)
             self._processes.append(_forks.Process(target=_child, args=arguments))
             self._processes[-1].start()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loader_workers import StokerError, Stream
+from trainer.config.options import Options, flat
 
 if TYPE_CHECKING:
     import torch
@@ -79,7 +80,7 @@ class Job:
     scheduler: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
     """Given an optimizer (and the horizon in steps, if it takes that), a torch scheduler."""
     setup: Callable[[Run], None] | None = None
-    """Gives state and published values their first values. A checkpoint then replaces them."""
+    """Initialises `Run.state`, lanes' state and published values. On resuming, the saved ones replace them."""
     step: Callable[[Run], None] | None = None
     """One step. Default: `run.update(run.optimizer, loss, run.batches())`."""
     validate: Callable[[Run], Mapping[str, float]] | None = None
@@ -96,7 +97,7 @@ class Job:
     free_options: Collection[str] = ()
     """The job's options that may change when a run resumes, such as a beam width or a path."""
     lockstep: bool = False
-    """Every rank runs equally many micro-batches, for layers that talk across ranks."""
+    """Every rank runs equally many micro-batches, for layers with collectives, such as SyncBatchNorm."""
     lanes: bool = False
     """The step reads `train` through `Run.lanes`, not through `Run.batches`."""
     publish_delay: int | None = None
@@ -130,9 +131,17 @@ class Job:
 
     def option_names(self) -> list[str]:
         """The trainer's options, so that the loader command can check a file that both share."""
-        from trainer.options import option_names  # imports torch, which this module must not
+        return [*flat(Options()), *hook_cadences(self)]
 
-        return option_names(self)
+
+def validates(job: Job) -> bool:
+    return bool(job.validate or (job.valid and job.loss))
+
+
+def hook_cadences(job: Job) -> dict[str, int | str]:
+    """Each hook's default cadence, by the key of its option."""
+    hooks: dict[str, int | str] = {"hooks.test": 0} if job.test and job.loss else {}
+    return hooks | {f"hooks.{name}": hook.every or 0 for name, hook in job.hooks.items()}
 
 
 class Lane(Protocol):
@@ -183,7 +192,7 @@ class Run(Protocol):
         """Step `optimizer` on the gradient of (sum of losses) / (sum of counts) over all ranks.
 
         Calls `loss(model, batch)` for each batch, seeded by the step, the call and the batch's
-        position. Owns precision, reduction, clipping, skipping, averaging and the schedule.
+        position. Handles autocast, the all-reduce, clipping, non-finite gradients, EMA and the schedule.
         """
 
     def evaluate(self, stream: str, loss: LossFunction | None = None) -> dict[str, float]:

@@ -1,32 +1,32 @@
-"""The training loop. It knows no recipe."""
+"""The training loop."""
 
-from trainer.duties import Duties
-from trainer.run import LiveRun
-from trainer.stop import Stopped
+from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.stop import Stopped
+from trainer.step.runner import StepRunner
 
 
-def train(run: LiveRun, duties: Duties) -> Stopped | None:
+def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
     """Train to the end; or, on a signal or with no loader left, save and return why."""
     try:
-        duties.validate_at_start()
+        tasks.validate_at_start()
         while True:
-            if duties.due("report"):
-                duties.report()
-            if duties.due("valid"):
-                duties.validate()
-            for name in duties.hooks:
-                if duties.due(f"hooks.{name}"):
-                    duties.run_hook(name)
-            if duties.finished and duties.due("report"):  # validation has just ended the run
-                duties.report()
-            if duties.due("save"):
-                duties.save()
-            if duties.finished:
+            if tasks.due("report"):
+                tasks.report()
+            if tasks.due("valid"):
+                tasks.validate()
+            for name in tasks.hook_names:
+                if tasks.due(f"hooks.{name}"):
+                    tasks.run_hook(name)
+            if tasks.finished and tasks.due("report"):  # validation has just ended the run
+                tasks.report()
+            if tasks.due("save"):
+                tasks.save()
+            if tasks.finished:
                 return None
-            run.await_step()
-            run.take_step()
-            duties.stepped()
+            steps.wait_until_ready()
+            steps.step()
+            tasks.after_step()
     except Stopped as stopped:
-        duties.report()
-        duties.save()
+        tasks.report()
+        tasks.save()
         return stopped

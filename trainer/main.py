@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from loader_workers.processes import die_with_parent
+from loader_workers.server.processes import die_with_parent
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,18 +17,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("error: torchrun ended while this rank was starting", file=sys.stderr)
             return 1
     # Only now, since importing torch takes seconds.
-    from loader_workers.settings import Given
-    from trainer.commands import as_rank, train
+    from loader_workers.config.user_options import UserOptions
+    from trainer.startup.process import run_as_rank
+    from trainer.startup.train import train
 
     words = sys.argv[1:] if arguments is None else arguments
-    return as_rank(lambda rank: train(rank, Given(words)))
+    return run_as_rank(lambda process: train(process, UserOptions(words)))
 
 
 def _adopted_by(parent: int) -> bool:
-    """Whether torchrun died before this rank could tie its life to it.
+    """Whether torchrun died before this rank had set its parent-death signal.
 
     torchrun gives each rank a session, so a parent in ours is a wrapper, such as a profiler. Any other
-    has torch loaded, unless it is the init process that took this one in.
+    has torch loaded, unless it is the init process, which adopts orphans.
     """
     if sys.platform != "linux" or os.getsid(parent) == os.getsid(0):
         return False

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.cluster.programs import ROOT, compose_services, program
-from trainer.diagnosis import CAUSES
+from trainer.reporting.diagnosis import CAUSES
 
 OVERRIDES = sorted(path.name for path in ROOT.glob("docker/compose.*.yaml"))
 COMBINATIONS = [some for count in range(3) for some in itertools.permutations(OVERRIDES, count)]

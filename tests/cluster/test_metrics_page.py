@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cluster.programs import ROOT, program
 from tests.harness import loader_host, start
-from trainer.diagnosis import CAUSES
+from trainer.reporting.diagnosis import CAUSES
 
 JOB = ("tests.cluster.staged:job", "--job.step_seconds", 0.02, "--metrics.port", 0)
 GPU_ONLY = {"trainer_device_memory_bytes": set(), "trainer_mfu_ratio": set()}

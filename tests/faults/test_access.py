@@ -12,15 +12,18 @@ import psutil
 import pytest
 import zmq
 
-from loader_workers import BatchQueue, StokerError, Stream, nest, wire
-from loader_workers.builder import Builder, Source
-from loader_workers.keys import Keys, make_keys
-from loader_workers.links import Link, split_address
+from loader_workers import BatchQueue, StokerError, Stream
+from loader_workers.client.connections import Connection
+from loader_workers.protocol import messages, nest
+from loader_workers.protocol.addresses import split_address
+from loader_workers.protocol.keys import Keys, make_keys
+from loader_workers.server.builder import Builder
+from loader_workers.stream import DataSpec
 from tests.faults.scene import metric
 from tests.harness import DEADLINE_SECONDS, same_weights, stoker, wait_until
 from tests.jobs import fragile
 
-PERMIT = wire.Permit("batch", "train", ids=np.arange(4).tobytes())
+PERMIT = messages.Permit("batch", "train", ids=np.arange(4).tobytes())
 
 
 @pytest.fixture
@@ -42,7 +45,9 @@ def dial(context, address, keys=None):
 
 
 def permits(session, *some):
-    return wire.encode(wire.Permits(session, [], [wire.Order(n, 0, 0, one) for n, one in enumerate(some)]))
+    return messages.encode(
+        messages.Permits(session, [], [messages.Assignment(n, 0, 0, one) for n, one in enumerate(some)])
+    )
 
 
 def dropped(host):
@@ -51,8 +56,8 @@ def dropped(host):
 
 def assert_serves(context, host):
     client = dial(context, host.address)
-    client.send(permits(wire.decode(client.recv()).session, PERMIT))
-    assert wire.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
+    client.send(permits(messages.decode(client.recv()).session, PERMIT))
+    assert messages.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
 
 
 def test_keys_admit_a_run_and_reach_no_log_or_file(scene, undisturbed):
@@ -72,11 +77,11 @@ def test_a_client_without_the_key_gets_nothing(scene, context):
     make_keys(keys := scene.folder / "keys")
     host, right = scene.host("--keys", keys), Keys.read(keys, "trainer")
     admitted = dial(context, host.address, right)
-    session = wire.decode(admitted.recv()).session
+    session = messages.decode(admitted.recv()).session
     knows_the_hosts_public_key = Keys(zmq.curve_keypair()[1], right.peer)
     for theirs in None, knows_the_hosts_public_key, Keys(right.secret, zmq.curve_keypair()[0]):
-        with closing(Link(context, host.address, False, theirs)) as link:
-            link.send(wire.Permits(session, [], [wire.Order(0, 0, 0, PERMIT)]))
+        with closing(Connection(context, host.address, False, theirs)) as link:
+            link.send(messages.Permits(session, [], [messages.Assignment(0, 0, 0, PERMIT)]))
             wait_until(link.handshake_failed)
             assert not link.socket.poll(0)
     assert dropped(host) and metric(host.url, "loader_batches_total") == 0
@@ -98,7 +103,7 @@ def test_a_run_with_the_wrong_keys_is_told_so(scene, hosts, runs):
 def test_a_host_drops_and_counts_bad_messages_and_goes_on(scene, context):
     host = scene.host()
     client = dial(context, host.address)
-    session = wire.decode(client.recv()).session
+    session = messages.decode(client.recv()).session
     good = permits(session, PERMIT)
     deep = permits(session, PERMIT._replace(values={"x": "here"})).replace(
         b"\xa4here", b"\x91" * 2000 + b"\0"
@@ -108,24 +113,24 @@ def test_a_host_drops_and_counts_bad_messages_and_goes_on(scene, context):
         [good[:-3]],
         [good, b"one frame too many"],
         [deep],
-        [wire.encode(wire.Answers([]))],
-        [wire.encode(wire.Learned(b"not a nest"))],
+        [messages.encode(messages.Answers([]))],
+        [messages.encode(messages.Learned(b"not a nest"))],
         [permits(session, PERMIT._replace(stream="other"))],
         [permits(session, PERMIT._replace(seed=-1))],
-        [permits(session, *[PERMIT] * (wire.MAX_PERMITS + 1))],
-        [permits(session, PERMIT._replace(ids=bytes(wire.MAX_HEADER_BYTES // 2)))],
-        [bytes(wire.MAX_HEADER_BYTES + 1)],
+        [permits(session, *[PERMIT] * (messages.MAX_PERMITS + 1))],
+        [permits(session, PERMIT._replace(ids=bytes(messages.MAX_HEADER_BYTES // 2)))],
+        [bytes(messages.MAX_HEADER_BYTES + 1)],
     ]
     for frames in [*bad, [good]]:
         client.send_multipart(frames)
-    assert wire.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
+    assert messages.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
     assert dropped(host) == len(bad)
 
 
 def test_damaged_permits_harm_neither_a_host_nor_its_loaders(scene, context):
     host, chance = scene.host(), random.Random(0)
     client = dial(context, host.address)
-    session = wire.decode(client.recv()).session
+    session = messages.decode(client.recv()).session
     good = permits(session, PERMIT._replace(values={"x": "here"}))
     for depth in range(1005, 1025):  # around msgpack's own limit, where reading and writing might differ
         client.send(good.replace(b"\xa4here", b"\x91" * depth + b"\0"))
@@ -133,8 +138,8 @@ def test_damaged_permits_harm_neither_a_host_nor_its_loaders(scene, context):
         damaged = bytearray(good)
         damaged[chance.randrange(len(good))] = chance.randrange(256)
         client.send(damaged)
-    client.send(wire.encode(wire.Permits(session, [], [wire.Order(10**9, 0, 0, PERMIT)])))
-    while wire.decode(client.recv_multipart()[0]).answers[0].attempt != 10**9:
+    client.send(messages.encode(messages.Permits(session, [], [messages.Assignment(10**9, 0, 0, PERMIT)])))
+    while messages.decode(client.recv_multipart()[0]).answers[0].attempt != 10**9:
         pass
     assert dropped(host) > 100 and metric(host.url, "loader_restarts_total") == 0
 
@@ -143,7 +148,7 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(scene, context):
     host = scene.host()
     scene.arm("read-train")
     client = dial(context, host.address)
-    client.send(permits(wire.decode(client.recv()).session, PERMIT, PERMIT))
+    client.send(permits(messages.decode(client.recv()).session, PERMIT, PERMIT))
     scene.held("read-train")
     host.kill(0, signal.SIGTERM)
     assert metric(host.url, "loader_batches_total") == 0
@@ -151,7 +156,7 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(scene, context):
     host.finish(check=True)
     answers = []
     while len(answers) < 2:  # they may travel together
-        answers += wire.decode(client.recv_multipart()[0]).answers
+        answers += messages.decode(client.recv_multipart()[0]).answers
     assert [answer.attempt for answer in answers] == [0, 1]
 
 
@@ -159,7 +164,7 @@ def test_a_flood_of_permits_costs_a_host_few_descriptors(scene, context):
     host = scene.host()
     scene.arm("read-train")
     client = dial(context, host.address)
-    flood = permits(wire.decode(client.recv()).session, *[PERMIT] * wire.MAX_PERMITS)
+    flood = permits(messages.decode(client.recv()).session, *[PERMIT] * messages.MAX_PERMITS)
     for _ in range(70):
         client.send(flood)
     wait_until(lambda: dropped(host))
@@ -213,7 +218,7 @@ class FakeHost:
     """Builds the right batches, but first sends what `mischief(answer, frame)` gives for each."""
 
     def __init__(self, context, mischief=lambda *_: [], **hello):
-        self._builder = Builder(Source({"train": Stream(fragile.rows)}))
+        self._builder = Builder(DataSpec({"train": Stream(fragile.rows)}))
         self._hello, self._mischief = self._builder.hello._replace(session="s", **hello), mischief
         self._router = context.socket(zmq.ROUTER)
         self.address = f"tcp://127.0.0.1:{self._router.bind_to_random_port('tcp://127.0.0.1')}"
@@ -229,16 +234,18 @@ class FakeHost:
         while not self._closed.is_set():
             if self._router.poll(10):
                 peer, header = self._router.recv_multipart()
-                for frames in self._answers(wire.decode(header)) if header else [[wire.encode(self._hello)]]:
+                for frames in (
+                    self._answers(messages.decode(header)) if header else [[messages.encode(self._hello)]]
+                ):
                     self._router.send_multipart([peer, *frames])
 
     def _answers(self, message):
-        for order in message.orders:
+        for order in message.assignments:
             packed, _ = self._builder.build(order.permit, None)
             packed.write(memory := nest.allocate(packed.size))
-            answer = wire.Answer(order.attempt, "frame", packed.tree, packed.size)
+            answer = messages.Answer(order.attempt, "frame", packed.tree, packed.size)
             yield from self._mischief(answer, memory)
-            yield [wire.encode(wire.Answers([answer])), memory]
+            yield [messages.encode(messages.Answers([answer])), memory]
 
 
 def epoch(loaders):
@@ -249,13 +256,16 @@ def epoch(loaders):
 def test_a_rank_drops_and_counts_bad_answers_and_gets_the_right_batches(context):
     def mischief(answer, memory):
         if answer.attempt == 1:
-            header = wire.encode(wire.Answers([answer]))
+            header = messages.encode(messages.Answers([answer]))
             yield from ([b"\xc1"], [header], [header, memory[:-1]], [header, memory, memory], [permits("s")])
-            yield [wire.encode(wire.Answers([answer._replace(size=wire.MAX_BATCH_BYTES + 1)])), memory]
+            yield [
+                messages.encode(messages.Answers([answer._replace(size=messages.MAX_BATCH_BYTES + 1)])),
+                memory,
+            ]
         if answer.attempt == 2:
-            yield [wire.encode(wire.Answers([answer._replace(tree=msgpack.packb([99]))])), memory]
+            yield [messages.encode(messages.Answers([answer._replace(tree=msgpack.packb([99]))])), memory]
         if answer.attempt == 3:
-            yield [wire.encode(wire.Answers([answer._replace(outcome="slot")]))]
+            yield [messages.encode(messages.Answers([answer._replace(outcome="slot")]))]
 
     wanted, _ = epoch(0)
     with closing(FakeHost(context, mischief)) as host:
@@ -263,7 +273,7 @@ def test_a_rank_drops_and_counts_bad_answers_and_gets_the_right_batches(context)
 
 
 def test_a_rank_connects_again_after_a_frame_over_the_limit(context, monkeypatch):
-    monkeypatch.setattr(wire, "MAX_BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(messages, "MAX_BATCH_BYTES", 1 << 16)
     wanted, _ = epoch(0)
     with closing(FakeHost(context, lambda answer, _: [[bytes(1 << 17)]] * (answer.attempt == 1))) as host:
         assert epoch([host.address])[0] == wanted

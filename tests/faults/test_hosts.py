@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from loader_workers.keys import make_keys
+from loader_workers.protocol.keys import make_keys
 from tests.faults.scene import kill, total
 from tests.harness import same_weights, wait_until
 from tests.network import Network

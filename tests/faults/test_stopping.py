@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from loader_workers import Shuffle
-from loader_workers.plan import Cursor, SizePlan
-from loader_workers.seeds import derive
+from loader_workers.plan.base import Cursor
+from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.seeds import derive
 from tests.faults.scene import kill, metric, rank_urls, saved_step
 from tests.harness import reports, same_weights, wait_until
 

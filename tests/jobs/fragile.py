@@ -14,8 +14,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from loader_workers import current, host
-from trainer import Job, Loss, buckets, checkpoint
+from loader_workers import current
+from loader_workers.host import service
+from trainer import Job, Loss
+from trainer.parallel import buckets
+from trainer.storage import checkpoint
 
 
 def reach(point):
@@ -73,7 +76,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
     """With `updates`, the job has a step of its own that takes that many sets of batches."""
     rank, live = os.environ.get("RANK", "0"), []
     if "FAULT_BUFFERED_BYTES" in os.environ:
-        host.MAX_BUFFERED_BYTES = int(os.environ["FAULT_BUFFERED_BYTES"])
+        service.MAX_BUFFERED_BYTES = int(os.environ["FAULT_BUFFERED_BYTES"])
     if "FAULT_NO_MEMFD" in os.environ and hasattr(os, "memfd_create"):
         del os.memfd_create
 

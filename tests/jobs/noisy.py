@@ -12,9 +12,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-import trainer.buckets
 from loader_workers import current
 from trainer import Job, Loss, Stream
+from trainer.parallel import buckets
 
 
 class Points:
@@ -35,7 +35,7 @@ class Points:
 
 
 def model():
-    trainer.buckets.BUCKET_BYTES = 1024
+    buckets.BUCKET_BYTES = 1024
     layers = [nn.Linear(8, 33), nn.BatchNorm1d(33), nn.ReLU(), nn.Dropout(0.2), nn.Linear(33, 33), nn.Tanh()]
     return nn.Sequential(*layers, nn.Linear(33, 17), nn.Linear(17, 1))
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from loader_workers import BatchQueue, StokerError, current
-from loader_workers.socket_feed import Patience
+from loader_workers.client.socket_feed import Timeouts
 from tests.harness import Started, loader_host, wait_until
 
 
@@ -280,6 +280,6 @@ def test_a_read_has_a_deadline_and_names_its_batch():
     ) as queue:
         batches = iter(queue)
         next(batches)
-        queue._feed._patience = Patience(stall_seconds=0.3)  # only now, since starting may be slow
+        queue._feed._timeouts = Timeouts(stall_seconds=0.3)  # only now, since starting may be slow
         with pytest.raises(StokerError, match="gave up waiting for batch 1 of train"):
             next(batches)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from torch.utils.data import default_collate as torch_collate
 
-from loader_workers import StokerError, nest
-from loader_workers.collate import default_collate
+from loader_workers import StokerError
+from loader_workers.protocol import nest
+from loader_workers.server.collate import default_collate
 
 Pair = namedtuple("Pair", "left right")
 shapes = hnp.array_shapes(min_dims=0, min_side=0, max_side=3)

@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from loader_workers.ordered import OrderedQueue
-from loader_workers.permits import Ledger
-from loader_workers.wire import Answer, Permit
+from loader_workers.client.ordered_queue import OrderedQueue
+from loader_workers.client.permits import PermitScheduler
+from loader_workers.protocol.messages import Answer, Permit
 
 PATIENCE = 5.0
 
@@ -24,7 +24,7 @@ class Faults(RuleBasedStateMachine):
     @initialize(size=st.integers(1, 6))
     def start(self, size):
         self.size, self.now, self.taken = size, 0.0, 0
-        self.ledger = Ledger(PATIENCE)
+        self.scheduler = PermitScheduler(PATIENCE)
         self.names = itertools.count()
         self.released = 0
         self.in_transit = []  # answers that may yet come, in any order
@@ -34,41 +34,41 @@ class Faults(RuleBasedStateMachine):
 
     def release(self, permit):
         self.released += 1
-        return self.ledger.release(permit)
+        return self.scheduler.release(permit)
 
-    def nudge(self, enough):
-        for attempt in self.ledger.issue(self.now):
-            assert attempt.ticket.open
-            rivals = [one for one in attempt.loader.attempts.values() if one.ticket is attempt.ticket]
+    def flush(self, enough):
+        for attempt in self.scheduler.issue(self.now):
+            assert attempt.request.open
+            rivals = [one for one in attempt.loader.attempts.values() if one.request is attempt.request]
             assert rivals == [attempt], "issued again to the loader that holds it"
-            assert attempt.allowance >= PATIENCE * 2 ** min(attempt.ticket.misses, 16)
+            assert attempt.allowance >= PATIENCE * 2 ** min(attempt.request.misses, 16)
             self.in_transit.append(attempt)
             self.writable[attempt.number] = attempt
 
-    def wait(self, ticket):
+    def wait(self, request):
         raise AssertionError("only batches that have arrived are taken")
 
     def deliver(self, sent):
-        attempt = self.ledger.answered(sent.loader.key, sent.number, 0.01)
+        attempt = self.scheduler.answered(sent.loader.key, sent.number, 0.01)
         assert attempt is self.writable.pop(sent.number, None), "a slot must be freed exactly once"
-        if attempt and attempt.ticket.open:
-            attempt.ticket.open = False
-            attempt.ticket.answer = Answer(sent.number, "frame", size=sent.ticket.permit.number)
-        self.nudge(0)
+        if attempt and attempt.request.open:
+            attempt.request.open = False
+            attempt.request.answer = Answer(sent.number, "frame", size=sent.request.permit.number)
+        self.flush(0)
 
     @rule(workers=st.integers(1, 4))
     def join(self, workers):
-        self.ledger.join(next(self.names), workers)
-        self.nudge(0)
+        self.scheduler.join(next(self.names), workers)
+        self.flush(0)
 
-    @precondition(lambda self: self.ledger.loaders)
+    @precondition(lambda self: self.scheduler.loaders)
     @rule(choice=st.integers(0, 99))
     def leave(self, choice):
-        key = list(self.ledger.loaders)[choice % len(self.ledger.loaders)]
-        for attempt in self.ledger.leave(key):
+        key = list(self.scheduler.loaders)[choice % len(self.scheduler.loaders)]
+        for attempt in self.scheduler.leave(key):
             del self.writable[attempt.number]
         assert all(attempt.loader.key != key for attempt in self.writable.values())
-        self.nudge(0)
+        self.flush(0)
 
     @precondition(lambda self: self.in_transit)
     @rule(choice=st.integers(0, 99), fate=st.sampled_from(["comes", "comes", "doubled", "lost"]))
@@ -82,10 +82,10 @@ class Faults(RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([1, 6, 100]))
     def time_passes(self, seconds):
         self.now += seconds
-        self.ledger.expire(self.now)
-        self.nudge(0)
+        self.scheduler.expire(self.now)
+        self.flush(0)
 
-    @precondition(lambda self: self.queue.tickets[0].answer)
+    @precondition(lambda self: self.queue.requests[0].answer)
     @rule()
     def take(self):
         assert self.queue.get().answer.size == self.taken, "each batch once, in order"
@@ -97,18 +97,18 @@ class Faults(RuleBasedStateMachine):
 
     @invariant()
     def no_open_permit_is_forgotten(self):
-        for ticket in self.queue.tickets:
-            assert not ticket.open or ticket.holders or list(self.ledger.waiting).count(ticket) == 1
+        for request in self.queue.requests:
+            assert not request.open or request.holders or list(self.scheduler.waiting).count(request) == 1
 
     def teardown(self):
         """Progress: once the faults end, the batches flow, though what was in transit never comes."""
-        if not self.ledger.loaders:
+        if not self.scheduler.loaders:
             self.join(1)
         self.in_transit, goal = [], self.taken + 2 * self.size
         for stalls in itertools.count():
             while self.in_transit:
                 self.deliver(self.in_transit.pop())
-            while self.queue.tickets[0].answer:
+            while self.queue.requests[0].answer:
                 self.take()
             if self.taken >= goal:
                 return
@@ -122,81 +122,81 @@ TestFaults.settings = settings(max_examples=150, stateful_step_count=50)
 
 
 def ledger_of(*loaders):
-    ledger = Ledger(PATIENCE)
+    scheduler = PermitScheduler(PATIENCE)
     for name in loaders:
-        ledger.join(name, 1)
-    return ledger
+        scheduler.join(name, 1)
+    return scheduler
 
 
 def test_an_overdue_permit_goes_to_another_loader_with_a_doubled_deadline():
-    ledger = ledger_of("a", "b")
-    ticket = ledger.release(permit(0))
-    (first,) = ledger.issue(0)
-    ledger.expire(4.9)
-    assert not ledger.issue(4.9)
-    ledger.expire(5.1)
-    (second,) = ledger.issue(5.1)
-    assert second.ticket is ticket and second.loader is not first.loader
-    assert (first.allowance, second.allowance, ledger.reissued) == (5, 10, 1)
-    assert ledger.answered(first.loader.key, first.number, 6.0) is first  # the slow batch is not lost
+    scheduler = ledger_of("a", "b")
+    request = scheduler.release(permit(0))
+    (first,) = scheduler.issue(0)
+    scheduler.expire(4.9)
+    assert not scheduler.issue(4.9)
+    scheduler.expire(5.1)
+    (second,) = scheduler.issue(5.1)
+    assert second.request is request and second.loader is not first.loader
+    assert (first.allowance, second.allowance, scheduler.reissued) == (5, 10, 1)
+    assert scheduler.answered(first.loader.key, first.number, 6.0) is first  # the slow batch is not lost
 
 
 def test_a_late_loader_gets_nothing_new_until_it_answers():
-    ledger = ledger_of("a", "b")
-    ledger.release(permit(0))
-    (first,) = ledger.issue(0)
-    ledger.expire(6)
+    scheduler = ledger_of("a", "b")
+    scheduler.release(permit(0))
+    (first,) = scheduler.issue(0)
+    scheduler.expire(6)
     for number in range(1, 6):
-        ledger.release(permit(number))
-    assert first.loader not in {attempt.loader for attempt in ledger.issue(6)}
+        scheduler.release(permit(number))
+    assert first.loader not in {attempt.loader for attempt in scheduler.issue(6)}
 
 
 def test_slow_batches_are_not_built_twice_when_every_loader_is_late():
-    ledger = ledger_of("a", "b")
+    scheduler = ledger_of("a", "b")
     for number in range(8):
-        ledger.release(permit(number))
-    assert len(ledger.issue(0)) == 8
-    ledger.expire(30)
-    assert not ledger.issue(30)
+        scheduler.release(permit(number))
+    assert len(scheduler.issue(0)) == 8
+    scheduler.expire(30)
+    assert not scheduler.issue(30)
 
 
 def test_faster_loaders_and_larger_hosts_get_more_permits():
-    ledger = ledger_of("slow", "fast")
-    ledger.join("host", 4)
+    scheduler = ledger_of("slow", "fast")
+    scheduler.join("host", 4)
     shares = {}
     for _ in range(3):
         for number in range(90):
-            ledger.release(permit(number))
-        attempts = ledger.issue(0)
-        shares = {key: sum(one.loader.key == key for one in attempts) for key in ledger.loaders}
+            scheduler.release(permit(number))
+        attempts = scheduler.issue(0)
+        shares = {key: sum(one.loader.key == key for one in attempts) for key in scheduler.loaders}
         for one in attempts:
-            ledger.answered(one.loader.key, one.number, 0.01 if one.loader.key == "fast" else 0.04)
+            scheduler.answered(one.loader.key, one.number, 0.01 if one.loader.key == "fast" else 0.04)
     assert shares == {"slow": 10, "fast": 40, "host": 40}
 
 
 def test_a_loader_that_has_not_answered_yet_is_not_taken_for_a_fast_one():
-    ledger = ledger_of("a", "b")
-    ledger.release(permit(0))
-    (first,) = ledger.issue(0)
-    ledger.answered(first.loader.key, first.number, 0.05)
+    scheduler = ledger_of("a", "b")
+    scheduler.release(permit(0))
+    (first,) = scheduler.issue(0)
+    scheduler.answered(first.loader.key, first.number, 0.05)
     for number in range(1, 9):
-        ledger.release(permit(number))
-    assert sum(attempt.loader is first.loader for attempt in ledger.issue(0)) == 4
+        scheduler.release(permit(number))
+    assert sum(attempt.loader is first.loader for attempt in scheduler.issue(0)) == 4
 
 
 def deal(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.0):
     """Which hosts get each step's permits, from ranks that met them in different orders."""
-    ledgers = [Ledger(PATIENCE, turn=rank) for rank in range(ranks)]
-    for rank, ledger in enumerate(ledgers):
+    ledgers = [PermitScheduler(PATIENCE, turn=rank) for rank in range(ranks)]
+    for rank, scheduler in enumerate(ledgers):
         for name in random.Random(rank).sample(list(hosts), len(hosts)):
-            ledger.join(name, hosts[name], name)
+            scheduler.join(name, hosts[name], name)
     for step in range(steps):
         counts = Counter()
-        for rank, ledger in enumerate(ledgers):
-            ledger.release(permit(step * ranks + rank))
-            (attempt,) = ledger.issue(step)
+        for rank, scheduler in enumerate(ledgers):
+            scheduler.release(permit(step * ranks + rank))
+            (attempt,) = scheduler.issue(step)
             host = attempt.loader.key
-            ledger.answered(host, attempt.number, seconds(host), queued(host))
+            scheduler.answered(host, attempt.number, seconds(host), queued(host))
             counts[host] += 1
         yield counts
 
@@ -216,15 +216,15 @@ def test_a_host_that_is_slow_or_has_a_long_line_loses_most_of_its_share(cause):
 
 
 def test_a_loader_that_joins_gets_its_share_and_one_that_left_gets_nothing():
-    ledger, counts = ledger_of("a", "b"), Counter()
+    scheduler, counts = ledger_of("a", "b"), Counter()
     for number in range(200):
         if number == 50:
-            ledger.join("c", 1)
+            scheduler.join("c", 1)
         if number == 100:
-            ledger.leave("a")
-        ledger.release(permit(number))
-        (attempt,) = ledger.issue(0)
-        ledger.answered(attempt.loader.key, attempt.number, 0.1)
+            scheduler.leave("a")
+        scheduler.release(permit(number))
+        (attempt,) = scheduler.issue(0)
+        scheduler.answered(attempt.loader.key, attempt.number, 0.1)
         counts[number // 50, attempt.loader.key] += 1
     assert counts[1, "c"] == pytest.approx(50 / 3, abs=2)
     assert (counts[2, "a"], counts[2, "c"]) == (0, pytest.approx(25, abs=2))
@@ -238,20 +238,20 @@ def test_a_host_has_its_share_again_after_one_stall():
 
 
 def test_a_long_wait_in_a_hosts_line_does_not_stretch_its_next_deadline():
-    ledger = ledger_of("a")
+    scheduler = ledger_of("a")
     for number, queued in enumerate([0, 30, 0]):
-        ledger.release(permit(number))
-        (attempt,) = ledger.issue(0)
+        scheduler.release(permit(number))
+        (attempt,) = scheduler.issue(0)
         assert attempt.allowance == PATIENCE
-        ledger.answered("a", attempt.number, 0.1, queued)
+        scheduler.answered("a", attempt.number, 0.1, queued)
 
 
 def test_a_permit_is_not_tied_to_the_home_that_failed_it():
-    ledger, tried = ledger_of("a", "b"), set()
-    ticket = ledger.release(permit(0))
+    scheduler, tried = ledger_of("a", "b"), set()
+    request = scheduler.release(permit(0))
     for _ in range(3):
-        (attempt,) = ledger.issue(0)
+        (attempt,) = scheduler.issue(0)
         tried.add(attempt.loader.key)
-        ledger.answered(attempt.loader.key, attempt.number, 0.1)
-        ledger.retry(ticket)
+        scheduler.answered(attempt.loader.key, attempt.number, 0.1)
+        scheduler.retry(request)
     assert tried == {"a", "b"}

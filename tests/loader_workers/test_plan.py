@@ -8,8 +8,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from loader_workers import Bootstrap, InOrder, Mix, Replacement, Shuffle, StokerError
-from loader_workers.plan import Cursor, SizePlan, TokenPlan
-from loader_workers.seeds import derive, permute
+from loader_workers.plan.base import Cursor
+from loader_workers.plan.indexed import SizePlan, TokenPlan
+from loader_workers.plan.seeds import derive, permute
 
 seeds = st.integers(0, 2**63 - 1)
 

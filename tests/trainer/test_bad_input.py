@@ -10,8 +10,8 @@ import torch
 
 from tests.harness import same_weights, stoker, train
 from trainer import Job, Loss, Stream
-from trainer.checkpoint import Checkpoint
-from trainer.device import Device
+from trainer.ranks.device import Device
+from trainer.storage.checkpoint import Checkpoint
 
 JOB = "tests.trainer.test_bad_input:job"
 

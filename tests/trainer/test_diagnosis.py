@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.diagnosis import CAUSES, Usage, diagnose
+from trainer.reporting.diagnosis import CAUSES, Usage, diagnose
 
 
-def simulate(step, build, loaders=1, permits=8, wire=0.0, latency=0.0, steps=2000):
+def simulate(step, build, loaders=1, permits=8, messages=0.0, latency=0.0, steps=2000):
     """One rank. Its batches pass a loader host's line, a loader, and a link that carries one at a time."""
     free, link = [0.0] * loaders, 0.0
     now = blocked = queued = trips = 0.0
@@ -19,7 +19,7 @@ def simulate(step, build, loaders=1, permits=8, wire=0.0, latency=0.0, steps=200
         nonlocal link
         start = max(now + 1e-5, heapq.heappop(free))
         heapq.heappush(free, start + build)
-        link = max(link, start + build) + wire
+        link = max(link, start + build) + messages
         return now, start, link + latency
 
     asked = [release() for _ in range(permits)]
@@ -82,7 +82,7 @@ def test_too_few_permits_get_a_size_that_is_enough():
 
 
 def test_a_full_link_is_given_the_rate_that_it_needs():
-    found = diagnose([simulate(step=0.01, build=0.005, loaders=2, wire=0.04)])
+    found = diagnose([simulate(step=0.01, build=0.005, loaders=2, messages=0.04)])
     assert found.cause == "network"
     assert "at 25.0 MB/s in all; the link would have to carry 100.0 MB/s" in found.message
 

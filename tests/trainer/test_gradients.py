@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import default_collate
 
 from loader_workers import Shuffle
-from loader_workers.plan import Cursor, SizePlan
-from loader_workers.seeds import derive
+from loader_workers.plan.base import Cursor
+from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.seeds import derive
 from tests.harness import reports, same_weights, train, weights
 from tests.jobs import regression
 

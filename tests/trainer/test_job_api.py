@@ -15,7 +15,7 @@ from torch.distributed.nn.functional import all_reduce
 from loader_workers import current
 from tests.harness import reports, same_weights, stoker, train, weights
 from trainer import Hook, Job, Loss, Stream
-from trainer.checkpoint import Checkpoint
+from trainer.storage.checkpoint import Checkpoint
 
 HERE = "tests.trainer.test_job_api"
 

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from trainer.weights import Average, Buffers
 
 from trainer import Loss
-from trainer.cadence import Progress
-from trainer.optimizers import step_unless
-from trainer.options import OptimOptions, Options
-from trainer.schedule import Schedule
-from trainer.update import Rig, Updater
-from trainer.weights import Average, Buffers
+from trainer.config.cadence import Progress
+from trainer.config.options import OptimOptions, Options
+from trainer.step.optimizers import step_unless
+from trainer.step.schedule import Schedule
+from trainer.step.update import Rig, Updater
 
 
 class Fused(torch.optim.Optimizer):

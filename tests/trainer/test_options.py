@@ -3,12 +3,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from loader_workers.settings import Given, JobFunction
+from loader_workers.config.job_function import JobFunction
+from loader_workers.config.user_options import UserOptions
 from trainer import Job, StokerError
-from trainer.config import configure
-from trainer.device import choose
-from trainer.options import Options
-from trainer.rendezvous import Seat
+from trainer.config.options import Options
+from trainer.ranks.device import choose
+from trainer.ranks.rendezvous import RankInfo
+from trainer.startup.configure import configure
 
 
 def job(
@@ -29,7 +30,7 @@ def job(
 
 
 def resolve(*words, saved=None, ranks=2):
-    given = Given([str(word) for word in words])
+    given = UserOptions([str(word) for word in words])
     return configure(given, JobFunction(f"{__name__}:job"), saved or {}, ranks).values()
 
 
@@ -150,7 +151,7 @@ def test_a_jobs_default_for_another_schedule_is_dropped_not_refused():
 
 
 def test_a_switch_does_not_swallow_the_job():
-    given = Given(["--insecure", "mine:job", "--compile", "false"])
+    given = UserOptions(["--insecure", "mine:job", "--compile", "false"])
     assert (given.job_name(None), given.values(["insecure", "compile"])) == (
         "mine:job",
         {"insecure": "true", "compile": "false"},
@@ -158,7 +159,7 @@ def test_a_switch_does_not_swallow_the_job():
 
 
 def test_each_rank_gets_a_gpu_of_its_own_unless_gloo_is_chosen():
-    seat = Seat(rank=7, size=8, local_rank=3, local_size=4)
+    seat = RankInfo(rank=7, size=8, local_rank=3, local_size=4)
     assert choose(Options(), seat, gpus=4) == (torch.device("cuda", 3), "nccl")
     assert choose(Options(), seat, gpus=0) == (torch.device("cpu"), "gloo")
     assert choose(Options(backend="gloo"), seat, gpus=2) == (torch.device("cuda", 1), "gloo")

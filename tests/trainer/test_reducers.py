@@ -6,7 +6,9 @@ from torch import nn
 
 from loader_workers import InOrder
 from tests.harness import train, weights
-from trainer import Job, Loss, Stream, buckets, group
+from trainer import Job, Loss, Stream
+from trainer.parallel import buckets
+from trainer.ranks import group
 
 STEPS, PER_STEP, POISONED, CLIP = 6, 4, 9, 5.0
 
@@ -35,8 +37,8 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.1)
 
 
-def job(bucket_bytes: int = buckets.BUCKET_BYTES, few_ranks: int = group.FEW_RANKS):
-    buckets.BUCKET_BYTES, group.FEW_RANKS = bucket_bytes, few_ranks
+def job(bucket_bytes: int = buckets.BUCKET_BYTES, few_ranks: int = group.MAX_DIRECT_RANKS):
+    buckets.BUCKET_BYTES, group.MAX_DIRECT_RANKS = bucket_bytes, few_ranks
     return Job(
         model=Awkward,
         train=Stream(lambda: range(STEPS * PER_STEP), sampler=InOrder()),

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.harness import reports, same_weights, stoker, train, weights
-from trainer.checkpoint import Checkpoint
+from trainer.storage.checkpoint import Checkpoint
 
 NOISY = "tests.jobs.noisy:job"
 FIXTURE = Path(__file__).parent / "format-1"

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from trainer.cadence import PerStep
-from trainer.options import OptimOptions
-from trainer.schedule import factor
+from trainer.config.cadence import PerStep
+from trainer.config.options import OptimOptions
+from trainer.step.schedule import factor
 
 
 @pytest.mark.parametrize(

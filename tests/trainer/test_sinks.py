@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from trainer import StokerError
-from trainer.sinks import Sinks
+from trainer.reporting.sinks import Sinks
 
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6)
 COLOUR = np.stack([GREY] * 3, axis=-1)

@@ -6,9 +6,9 @@ from PIL import Image
 from loader_workers import StokerError
 from tests.harness import reports, stoker, train
 from tests.trainer.recipes.checks import final, kill_and_resume_changes_nothing
-from trainer.checkpoint import Checkpoint
 from trainer.recipes.recognize import accuracies, job
 from trainer.recipes.recognize.words import END, PAD, UNKNOWN, Glyphs, Labelled, Rendered, decode, encode
+from trainer.storage.checkpoint import Checkpoint
 
 SMALL = "--job.image_width", 32, "--job.width", 16, "--batch.size", 16
 HALF = "ff" * 8, "00" * 8

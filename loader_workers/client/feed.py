@@ -1,0 +1,115 @@
+"""A feed turns permits into batches. This is the base of `SocketFeed` and `InlineFeed`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from loader_workers.client.permits import Request
+from loader_workers.client.slots import Slots
+from loader_workers.errors import StokerError
+from loader_workers.protocol import messages, nest
+from loader_workers.protocol.arena import Arena
+from loader_workers.protocol.learned import LearnedCache
+from loader_workers.protocol.messages import Permit
+
+_SMALL_BATCH_BYTES = 256 << 10
+_QUICK_BATCH_SECONDS = 1e-3
+
+
+@dataclass
+class StreamStats:
+    """One stream's totals since the feed was opened."""
+
+    batches: int = 0
+    received_bytes: int = 0
+    build_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    trip_seconds: float = 0.0
+    blocked_seconds: float = 0.0
+
+
+class Feed:
+    loaders: int = 0
+    """Loader processes within reach."""
+    reissued: int = 0
+    """Permits that were given to a second loader."""
+    dropped: int = 0
+    """Malformed messages."""
+
+    def __init__(self) -> None:
+        self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
+        self.learned_cache = LearnedCache()
+        self.pin: Callable[[np.ndarray], Callable[[], None]] | None = None
+        """Page-locks a new slot, and returns the function that unlocks it."""
+        self.on_wait: list[Callable[[], None]] = []
+        """Called now and then during a wait for loaders, which they may end by raising."""
+        self._arena = Arena()
+        self._slots: dict[str, Slots] = {}
+
+    def describe(self) -> dict[str, Any]:
+        """Wait for a loader, and return what it says of each stream."""
+        raise NotImplementedError
+
+    def expect(self, streams: Mapping[str, Mapping[str, Any]]) -> None:
+        """From now on, take batches only from loaders whose streams agree with these."""
+
+    def release(self, permit: Permit) -> Request:
+        """Ask for a permit's batch, without waiting for it."""
+        raise NotImplementedError
+
+    def wait(self, request: Request) -> None:
+        raise NotImplementedError
+
+    def has(self, request: Request) -> bool:
+        """Whether `wait` would return without waiting for another process."""
+        return True
+
+    def flush(self, enough: int) -> None:
+        """Send the unsent permits if there are `enough` of them, or if they have waited long enough."""
+
+    def default_queue_size(self, stream: str, loaders: float) -> int:
+        """A queue size that keeps this many loaders busy."""
+        size = max(8, 2 * math.ceil(loaders) + 2)
+        # Small batches take little memory, and with a deep queue many of them share one message.
+        if 0 < self.slots(stream).largest <= _SMALL_BATCH_BYTES:
+            stats = self.stats[stream]
+            size = max(size, 128 if stats.build_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
+        return min(size, messages.MAX_PERMITS)
+
+    def slots(self, stream: str) -> Slots:
+        if stream not in self._slots:
+            self._slots[stream] = Slots(self._arena, self.pin)
+        return self._slots[stream]
+
+    def claim(self, request: Request) -> tuple[bytes, np.ndarray]:
+        """An answered request's tree and memory, which now belong to the caller."""
+        assert request.answer is not None
+        if request.answer.outcome == "error":
+            raise StokerError(request.answer.error)
+        memory, request.memory = request.memory, None
+        return request.answer.tree, memory
+
+    def unpack(self, request: Request) -> Any:
+        tree, memory = self.claim(request)
+        return nest.unpack(tree, self.slots(request.permit.stream).hand_over(memory))
+
+    def call(self, permit: Permit) -> Any:
+        """Release a permit, and wait for its result."""
+        request = self.release(permit)
+        self.wait(request)
+        return nest.unpack(*self.claim(request))
+
+    def close(self) -> None:
+        for slots in self._slots.values():
+            slots.close()
+        self._arena.close()
+
+    def _memory_for(self, permit: Permit, size: int) -> np.ndarray:
+        if permit.task != "batch":
+            return nest.allocate(size)
+        slots = self.slots(permit.stream)
+        return slots.lease(slots.take(size), size)

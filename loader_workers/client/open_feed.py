@@ -1,0 +1,39 @@
+"""The one place where a feed is wired up, for ranks, `BatchQueue` and loader hosts."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from loader_workers.client.connections import Connections
+from loader_workers.client.feed import Feed
+from loader_workers.client.inline_feed import InlineFeed
+from loader_workers.client.socket_feed import SocketFeed, Timeouts
+from loader_workers.protocol.keys import Keys
+from loader_workers.server.local import LocalLoaders
+from loader_workers.stream import DataSpec
+
+
+def open_feed(
+    stack: ExitStack,
+    spec: DataSpec,
+    timeouts: Timeouts,
+    *,
+    workers: int = 0,
+    hosts: Sequence[str] = (),
+    keys: Keys | None = None,
+    insecure: bool = False,
+    rank: int = 0,
+    share: Callable[[list[str]], list[str]] = lambda addresses: addresses,
+) -> Feed:
+    """Fork `workers` local loaders, and connect to them and to `hosts`. With neither, build in this process.
+
+    Closing `stack` ends it all. `share` lets the processes of one machine use the same local loaders: it is
+    given the addresses of those forked here, and returns the addresses to connect to.
+    """
+    local = None
+    if workers:
+        local = stack.enter_context(closing(LocalLoaders(spec, workers, timeouts.hang_seconds)))
+    addresses = share(local.addresses if local else [])
+    if not addresses and not hosts:
+        return stack.enter_context(closing(InlineFeed(spec)))
+    feed = SocketFeed(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)
+    return stack.enter_context(closing(feed))

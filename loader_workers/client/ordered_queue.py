@@ -1,0 +1,57 @@
+"""The bounded, ordered queue: a semaphore whose permits each name their batch."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from loader_workers.client.permits import Request
+from loader_workers.protocol.messages import Permit
+
+
+class BatchSource(Protocol):
+    """What the queue needs of a `Feed`."""
+
+    def release(self, permit: Permit) -> Request: ...
+
+    def wait(self, request: Request) -> None: ...
+
+    def flush(self, enough: int) -> None: ...
+
+
+class OrderedQueue:
+    """Hands over batches in the order of their permits, with at most `size()` asked for and not taken.
+
+    `permits` gives None while its next permit is not known yet.
+    """
+
+    def __init__(self, feed: BatchSource, permits: Iterator[Permit | None], size: Callable[[], int]) -> None:
+        self.size = size
+        self.requests: deque[Request] = deque()
+        self._feed = feed
+        self._permits = permits
+
+    def fill(self) -> None:
+        size = self.size()
+        while len(self.requests) < size and (permit := next(self._permits, None)):
+            self.requests.append(self._feed.release(permit))
+        self._feed.flush(size // 2)
+
+    def get(self) -> Request:
+        """Wait for the next batch, take it, and release one permit."""
+        if not self.requests:
+            self.fill()
+        if self.requests[0].answer is None:
+            self._feed.wait(self.requests[0])
+        request = self.requests.popleft()
+        self.fill()
+        return request
+
+    def ready(self) -> int:
+        """Batches that have arrived."""
+        return sum(request.answer is not None for request in tuple(self.requests))
+
+    def close(self) -> None:
+        """Give up the batches that were asked for."""
+        while self.requests:
+            request = self.requests.pop()
+            request.open, request.memory = False, None

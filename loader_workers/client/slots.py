@@ -1,0 +1,88 @@
+"""A pool of reused batch buffers. Page faults on fresh memory would cost more than building most batches."""
+
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from loader_workers.protocol.arena import Arena, Slot
+from loader_workers.protocol.nest import allocate
+
+MAX_HELD = 16
+"""Slots of one stream that the user may hold. Further batches are copied out."""
+_FIRST_SLOT_BYTES = 1 << 20
+
+
+class Slots:
+    """One stream's slots. They grow to fit its largest batch."""
+
+    def __init__(self, arena: Arena, pin: Callable[[np.ndarray], Callable[[], None]] | None = None) -> None:
+        self.largest = 0
+        self._arena, self._pin = arena, pin
+        self._slot_bytes = _FIRST_SLOT_BYTES
+        self._unused: list[Slot] = []
+        self._pinned: set[Slot] = set()
+        self._free: deque[Slot] = deque()  # the garbage collector may append from any thread
+        self._leases: dict[Slot, weakref.ref] = {}
+        self._held = weakref.WeakValueDictionary[int, np.ndarray]()
+
+    def fit(self, size: int) -> None:
+        """From now on, slots hold a batch of this size."""
+        self.largest = max(self.largest, size)
+        if size > self._slot_bytes:
+            self._slot_bytes = (size + size // 4 + _FIRST_SLOT_BYTES) // _FIRST_SLOT_BYTES * _FIRST_SLOT_BYTES
+            self._unused = []
+
+    def take(self, size: int = 0) -> Slot:
+        self.fit(size)
+        while self._free:
+            slot = self._free.pop()  # the most recently used is the likeliest to be in the CPU cache
+            if slot.size == self._slot_bytes:
+                return slot
+            self._retire(slot)
+        if not self._unused:
+            self._unused = self._arena.extend(self._slot_bytes)
+        slot = self._unused.pop()
+        if self._pin:
+            slot.unpin = self._pin(slot.view(slot.size))
+            self._pinned.add(slot)
+        return slot
+
+    def free(self, slot: Slot) -> None:
+        self._leases.pop(slot, None)
+        self._free.append(slot)
+
+    def lease(self, slot: Slot, size: int) -> np.ndarray:
+        """The slot's bytes. It is free again once they, and every view of them, are garbage."""
+        self.largest = max(self.largest, size)
+        memory = slot.view(size)
+        self._leases[slot] = weakref.ref(memory, lambda _: self.free(slot))
+        return memory
+
+    def hand_over(self, memory: np.ndarray) -> np.ndarray:
+        """Leased bytes for the user, or a copy if the user already holds `MAX_HELD` slots."""
+        if len(self._held) < MAX_HELD:
+            self._held[id(memory)] = memory
+            return memory
+        copy = allocate(len(memory))
+        copy[:] = memory
+        return copy
+
+    def close(self) -> None:
+        while self._pinned:
+            self._unpin(next(iter(self._pinned)))
+        self._leases.clear()
+        self._free.clear()
+        self._unused = []
+
+    def _retire(self, slot: Slot) -> None:
+        self._unpin(slot)
+        if self._arena.address:
+            slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
+
+    def _unpin(self, slot: Slot) -> None:
+        if slot.unpin:
+            slot.unpin()
+            self._pinned.discard(slot)

@@ -1,0 +1,1 @@
+"""Options, and reading them from flags, the environment and YAML files."""

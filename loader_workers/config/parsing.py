@@ -1,0 +1,125 @@
+"""Converts option values from text to their annotated types, with jsonargparse."""
+
+import argparse
+import enum
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+
+from loader_workers.config.yaml_file import TextLoader
+from loader_workers.errors import StokerError
+
+
+class _NoValue(str):
+    pass
+
+
+NO_VALUE = _NoValue("true")
+"""The value of a flag that was given none. Only a boolean option accepts it."""
+
+
+class OptionParser:
+    """A jsonargparse parser that also keeps each option's type, to prepare text for it."""
+
+    def __init__(self, **help_details: str) -> None:
+        self._parser = ArgumentParser(exit_on_error=False, **help_details)  # type: ignore[arg-type]
+        self._types: dict[str, Any] = {}
+
+    def add_dataclass(self, options: type) -> list[str]:
+        """An option for each field, dotted for the fields of nested dataclasses. Returns their keys."""
+        self._parser.add_class_arguments(options)
+        self._types |= (added := _field_types(options))
+        return list(added)
+
+    def add_function(self, function: Callable[..., Any], section: str) -> list[str]:
+        """An option for each parameter. Returns their keys."""
+        keys = self._parser.add_function_arguments(function, section, fail_untyped=False)
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.annotation is not parameter.empty:
+                # One at a time, since an annotation may name what is imported only for type checkers.
+                with suppress(NameError):
+                    holder = types.SimpleNamespace(__annotations__={name: parameter.annotation})
+                    kind = typing.get_type_hints(holder, namespace)[name]
+                    optional = parameter.default is None
+                    self._types[f"{section}.{name}"] = typing.Optional[kind] if optional else kind  # noqa: UP045
+        return keys
+
+    def add_option(self, key: str, kind: Any, default: Any) -> None:
+        self._parser.add_argument(f"--{key}", type=kind, default=default)
+        self._types[key] = kind
+
+    def format_help(self) -> str:
+        return self._parser.format_help()
+
+    def parse(self, values: Mapping[str, Any]) -> Namespace:
+        """Convert values to their options' types, and fill in the defaults."""
+        kinds = {key: self._types.get(key) or self._infer_type(key) for key in values}
+        prepared = Namespace()
+        for key, value in values.items():
+            prepared[key] = _prepare(key, value, kinds[key])
+        try:
+            return self._parser.parse_object(prepared)
+        except argparse.ArgumentError as error:
+            for key, value in values.items():
+                if f'"{key}"' in str(error):
+                    expected = inspect.formatannotation(kinds[key]).replace("typing.", "")
+                    raise StokerError(f"--{key} cannot be {value!r}; it takes {expected}") from None
+            raise StokerError(str(error)) from None
+
+    def _infer_type(self, key: str) -> Any:
+        """For a parameter with no usable annotation, or one that jsonargparse found behind `**kwargs`."""
+        default = self._parser.get_defaults(skip_validation=True).get(key)
+        if default is not None:
+            return Path if isinstance(default, Path) else type(default)
+        accepted = [kind for kind in (bool, int, list) if self._accepts(key, kind())]
+        return accepted[0] | None if len(accepted) == 1 else Any
+
+    def _accepts(self, key: str, value: Any) -> bool:
+        try:
+            self._parser.validate(Namespace({key: value}), skip_required=True)
+        except TypeError:
+            return False
+        return True
+
+
+def plain(value: Any) -> Any:
+    """An option's value as YAML and msgpack would give it back."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict | Namespace):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, enum.Enum):
+        return value.name
+    return value if value is None or isinstance(value, bool | int | float) else str(value)
+
+
+def _field_types(options: type, prefix: str = "") -> dict[str, Any]:
+    found = {}
+    for name, kind in typing.get_type_hints(options).items():
+        found.update(_field_types(kind, f"{name}.") if is_dataclass(kind) else {prefix + name: kind})  # type: ignore[arg-type]
+    return found
+
+
+def _prepare(key: str, value: Any, kind: Any) -> Any:
+    """jsonargparse reads text as YAML, which suits neither paths nor numbers with leading zeros."""
+    kinds = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+    if value is NO_VALUE and bool not in kinds:
+        raise StokerError(f"--{key} needs a value")
+    if not isinstance(value, str) or (value == "null" and type(None) in kinds):
+        return value
+    required = {typing.get_origin(one) or one for one in kinds} - {type(None)}
+    if required == {list}:
+        return yaml.load(value, TextLoader) if re.fullmatch(r"\[.*\]", value) else [value]
+    if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
+        return int(value)
+    return Path(value) if required == {Path} else str(value)

@@ -1,0 +1,64 @@
+"""Collects what the user gave a command: flags, `STOKER_*` variables and the `--config` file."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from loader_workers.config.job_function import installed_jobs
+from loader_workers.config.parsing import NO_VALUE
+from loader_workers.config.yaml_file import flatten, read_config
+from loader_workers.errors import StokerError, suggest
+
+_SWITCHES = ("insecure", "compile", "deterministic", "help", "h")  # the job's name may follow these
+
+
+class UserOptions:
+    """Unparsed values by dotted key. Flags beat the environment, which beats the file."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.flags: dict[str, str] = {}
+        self.words: list[str] = []
+        rest = list(arguments)
+        while rest:
+            word = rest.pop(0)
+            if word.startswith("--") or word == "-h":
+                key, equals, value = word.lstrip("-").partition("=")
+                key = key.replace("-", "_")
+                if not equals:
+                    follows = rest and not rest[0].startswith("--")
+                    if follows and key in _SWITCHES:
+                        follows = rest[0].lower() in ("true", "false")
+                    value = rest.pop(0) if follows else NO_VALUE
+                self.flags[key] = value
+            else:
+                self.words.append(word)
+        self.wants_help = bool(self.flags.pop("help", None) or self.flags.pop("h", None))
+        self.config = self.flags.pop("config", None)
+        self.file = read_config(Path(self.config).expanduser()) if self.config else {}
+
+    def job_name(self, default: str | None) -> str:
+        if len(self.words) > 1:
+            raise StokerError(f"expected one job, but got {' and '.join(map(repr, self.words))}")
+        name = self.words[0] if self.words else self.file.get("name", default)
+        if not isinstance(name, str):
+            raise StokerError(f"name a job: {', '.join(installed_jobs())}, or module:function")
+        return name
+
+    def values(self, known: Collection[str]) -> dict[str, Any]:
+        """What was given for these keys."""
+        variables = {key: "STOKER_" + key.upper().replace(".", "__") for key in known}
+        environment = {key: os.environ[name] for key, name in variables.items() if name in os.environ}
+        merged = {**flatten(self.file, known), **environment, **self.flags}
+        return {key: value for key, value in merged.items() if key in known}
+
+    def refuse_unknown(self, known: Collection[str], in_file: Collection[str] = ()) -> None:
+        for key in self.flags:
+            if key not in known:
+                raise StokerError(
+                    f"unknown option --{key}{suggest('--' + key, ('--' + one for one in known))}"
+                )
+        allowed = {*known, *in_file, "name"}
+        for key in flatten(self.file, allowed):
+            if key not in allowed:
+                raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")

@@ -1,0 +1,64 @@
+"""Reading a `--config` file."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loader_workers.errors import StokerError
+
+MAX_CONFIG_BYTES = 1 << 20
+_MAX_CONFIG_NODES = 100_000
+
+
+class TextLoader(yaml.BaseLoader):
+    """Every scalar stays text until its option's type is known, so `no` and `007` survive."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise StokerError(f"{path} is over {MAX_CONFIG_BYTES} bytes, which is too large for a config")
+        document = yaml.load(text, TextLoader) or {}
+    except OSError as error:
+        raise StokerError(f"{path}: {error.strerror}") from None
+    except RecursionError:
+        raise StokerError(f"{path} is nested too deep") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise StokerError(f"{path}, line {line}: not UTF-8 text ({error.reason})") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StokerError(f"{path}, line {line}: {error.problem}") from None
+    if not isinstance(document, dict):
+        raise StokerError(f"{path} must hold lines of `option: value`")
+    nodes: list[Any] = [document]
+    for node in nodes:  # aliases can make a small file stand for a huge document
+        if isinstance(node, dict | list):
+            nodes.extend(node.values() if isinstance(node, dict) else node)
+        if len(nodes) > _MAX_CONFIG_NODES:
+            raise StokerError(f"{path} holds over {_MAX_CONFIG_NODES} values, which is too many for a config")
+    return document
+
+
+def flatten(document: Mapping[str, Any], known: Collection[str], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys. The value of a `known` key stays whole."""
+    flat = {}
+    for name, value in document.items():
+        key = prefix + name
+        if isinstance(value, dict) and key not in known:
+            flat.update(flatten(value, known, key + "."))
+        elif value != "" or not any(one.startswith(key + ".") for one in known):  # else an empty section
+            flat[key] = value
+    return flat

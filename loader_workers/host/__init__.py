@@ -1,0 +1,1 @@
+"""A loader host: a server to ranks on other machines, and a client of its own loaders."""

@@ -1,0 +1,1 @@
+"""Which examples make which batch: plans, samplers and seeds."""

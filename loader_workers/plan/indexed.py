@@ -1,0 +1,157 @@
+"""Plans for data sets with a length and random access."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from loader_workers.errors import StokerError
+from loader_workers.plan.base import Cursor, PlannedBatch
+from loader_workers.plan.samplers import InOrder
+from loader_workers.plan.seeds import derive, permute
+from loader_workers.stream import Sampler
+
+KIND = "indexed/1"
+"""Stored in permits and checkpoints."""
+
+POOL = 16_384
+"""Examples that are sampled, and for token batches sorted by length, at one time."""
+_CACHED_POOLS = 8  # lanes and prefetching read at different positions
+_COUNTED_POOLS = 16
+
+
+class _Position(NamedTuple):
+    """What a cursor holds. An epoch is a sequence of pools, and a pool is a list of micro-batches."""
+
+    epoch: int = 0
+    pool: int = 0
+    offset: int = 0
+    taken: int = 0
+    """Micro-batches before this position, over all epochs."""
+
+
+class IndexedPlan:
+    """A `Plan` that cuts a sampler's epochs into micro-batches, one pool at a time. Subclasses say how."""
+
+    kind = KIND
+
+    def __init__(self, parts: Sequence[int], sampler: Sampler, seed: int, pool: int) -> None:
+        self.seed = seed
+        self._parts = parts
+        self._sampler = sampler
+        self._examples = sampler.epoch_size(parts)
+        self._pool_size = pool
+        self._pools = max(1, self._examples // pool)  # the last one takes the remainder too
+        self._cache: dict[tuple[int, int], list[np.ndarray]] = {}
+
+    def start(self) -> Cursor:
+        return Cursor(_Position())
+
+    def take(self, cursor: Cursor, count: int) -> tuple[list[PlannedBatch], Cursor]:
+        epoch, pool, offset, taken = cast(_Position, cursor)
+        planned: list[PlannedBatch] = []
+        while len(planned) < count:
+            batches = self._pool(epoch, pool)
+            planned.append(PlannedBatch(taken, epoch, batches[offset]))
+            offset, taken = offset + 1, taken + 1
+            if offset == len(batches):
+                pool, offset = pool + 1, 0
+                if pool == self._pools:
+                    return planned, Cursor(_Position(epoch + 1, 0, 0, taken))
+        return planned, Cursor(_Position(epoch, pool, offset, taken))
+
+    def epoch_at(self, cursor: Cursor) -> int:
+        return cast(_Position, cursor).epoch
+
+    def dump_cursor(self, cursor: Cursor) -> Any:
+        return list(cast(_Position, cursor))
+
+    def load_cursor(self, data: Any) -> Cursor:
+        return Cursor(_Position(*data))
+
+    def batches_in(self, epoch: int) -> int:
+        """Micro-batches in an epoch. For token batches over many pools it is an estimate."""
+        last = self._pools - 1
+        if self._pools <= _COUNTED_POOLS:
+            return sum(len(self._pool(epoch, pool)) for pool in range(self._pools))
+        return last * len(self._pool(epoch, 0)) + len(self._pool(epoch, last))
+
+    def _pool(self, epoch: int, pool: int) -> list[np.ndarray]:
+        batches = self._cache.get((epoch, pool))
+        if batches is None:
+            end = self._examples if pool == self._pools - 1 else (pool + 1) * self._pool_size
+            ids = self._sampler.ids(np.arange(pool * self._pool_size, end), self._parts, epoch, self.seed)
+            batches = self._cut(np.asarray(ids, "<i8"), derive(self.seed, "pool", epoch, pool))
+            if len(self._cache) == _CACHED_POOLS:
+                del self._cache[next(iter(self._cache))]
+            self._cache[epoch, pool] = batches
+        return batches
+
+    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
+        raise NotImplementedError
+
+
+class SizePlan(IndexedPlan):
+    """Micro-batches of `size` examples, and a multiple of `multiple` of them in each epoch."""
+
+    def __init__(
+        self, parts: Sequence[int], sampler: Sampler, seed: int, size: int, drop_last: bool, multiple: int = 1
+    ) -> None:
+        self._size, self._multiple, self._drop_last = size, multiple, drop_last
+        self._group_size = size * multiple
+        super().__init__(parts, sampler, seed, math.ceil(POOL / self._group_size) * self._group_size)
+        if drop_last and self._examples < self._group_size:
+            raise StokerError(
+                f"drop_last leaves no batch: {self._examples} examples are fewer than {self._group_size}"
+            )
+
+    def cursor_at(self, taken: int) -> Cursor:
+        """The position before the micro-batch with this index."""
+        epoch, within = divmod(taken, self.batches_in(0))
+        per_pool = self._pool_size // self._size
+        pool = min(within // per_pool, self._pools - 1)
+        return Cursor(_Position(epoch, pool, within - pool * per_pool, taken))
+
+    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
+        whole = len(ids) - len(ids) % self._group_size
+        if self._drop_last or whole == len(ids):
+            return list(ids[:whole].reshape(-1, self._size))
+        pieces = self._multiple
+        if len(ids) - whole < pieces and whole and self._size > 1:
+            whole, pieces = (
+                whole - self._group_size,
+                2 * pieces,
+            )  # split the last full group too, so none repeats
+        rest = ids[whole:] if len(ids) - whole >= pieces else np.resize(np.roll(ids, -whole), pieces)
+        return [*ids[:whole].reshape(-1, self._size), *np.array_split(rest, pieces)]
+
+
+class TokenPlan(IndexedPlan):
+    """Micro-batches of similar lengths, in which count x longest is at most `tokens`.
+
+    `lengths` has a row for each example and a column for each of its sides. An example is as long
+    as its longest side; the sides break ties, which saves padding.
+    """
+
+    def __init__(
+        self, parts: Sequence[int], sampler: Sampler, seed: int, tokens: int, lengths: np.ndarray, pool: int
+    ) -> None:
+        super().__init__(parts, sampler, seed, pool)
+        self._tokens, self._lengths = tokens, lengths
+
+    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
+        sides = self._lengths[ids].astype(np.int64)
+        longest = sides.max(axis=1).clip(min=1)
+        order = np.lexsort((*sides.T, longest))
+        ids, longest = ids[order], longest[order]
+        batches, start = [], 0
+        while start < len(ids):
+            candidates = longest[start : start + self._tokens // longest[start]]
+            count = int(np.count_nonzero(candidates * np.arange(1, len(candidates) + 1) <= self._tokens))
+            assert count, "the caller refuses examples that are longer than the budget"
+            batches.append(ids[start : start + count])
+            start += count
+        if isinstance(self._sampler, InOrder):
+            return batches
+        return [batches[i] for i in permute(np.arange(len(batches)), len(batches), seed)]

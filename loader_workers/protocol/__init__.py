@@ -1,0 +1,1 @@
+"""What both ends share: messages, nests, shared memory, addresses and keys."""

@@ -1,0 +1,201 @@
+"""The messages between ranks and loaders. docs/formats.md describes them.
+
+A record is sent as the list of its fields. A field with a default is optional: a reader fills in those
+that are missing and ignores those past its last, so appending one needs no new protocol version.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
+import numpy as np
+
+from loader_workers.plan.base import PlannedBatch
+from loader_workers.plan.indexed import KIND
+from loader_workers.plan.seeds import derive
+from loader_workers.protocol.nest import Malformed
+
+PROTOCOL = 2
+MAX_HEADER_BYTES = 64 << 20
+"""Any frame that a loader receives, and the part of a batch that is not tensors, arrays or bytes."""
+MAX_BATCH_BYTES = 2 << 30
+MAX_PERMITS = 1024
+"""In one message, and in one queue."""
+
+
+class Permit(NamedTuple):
+    """Describes one piece of work for a loader. The answer is a pure function of it."""
+
+    task: str
+    """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts."""
+    stream: str
+    number: int = 0
+    epoch: int = 0
+    seed: int = 0
+    ids: bytes = b""
+    """Example ids, as little-endian int64."""
+    values: dict = {}  # noqa: RUF012
+    learned: str = ""
+    """The hash of the run's `Job.learn` result."""
+    may_skip: bool = False
+    plan: str = KIND
+
+    @classmethod
+    def of(cls, stream: str, batch: PlannedBatch, seed: int, **rest: Any) -> "Permit":
+        seed = derive(seed, stream, batch.number)
+        return cls("batch", stream, batch.number, batch.epoch, seed, batch.ids.tobytes(), **rest)
+
+    @property
+    def examples(self) -> list[int]:
+        return np.frombuffer(self.ids, "<i8").tolist()
+
+    def __str__(self) -> str:
+        return (
+            f"batch {self.number} of {self.stream}" if self.task == "batch" else f"{self.task}({self.stream})"
+        )
+
+
+class Assignment(NamedTuple):
+    """A permit as sent to one loader, with the slot to write to (of size 0 if there is none)."""
+
+    attempt: int
+    offset: int
+    size: int
+    permit: Permit
+
+
+class Answer(NamedTuple):
+    attempt: int
+    outcome: str
+    """`slot` or `frame`, for where the batch is; `error`; or `unlearned` if the loader lacks `learned`."""
+    tree: bytes = b""
+    size: int = 0
+    build_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    skipped: list = []  # noqa: RUF012
+    error: str = ""
+    floats: bool = True
+    """Whether the batch holds floating-point numbers, which need a stricter alignment."""
+
+
+class Hello(NamedTuple):
+    """A loader's first message on every connection."""
+
+    protocol: int
+    session: str
+    """Permits repeat it, so that a replacement never writes to slots meant for the loader before."""
+    workers: int = 1
+    job: str = ""
+    options: dict = {}  # noqa: RUF012
+    streams: dict = {}  # noqa: RUF012
+    """For each stream: `length`, `parts`, `fingerprint` and `collate`."""
+    error: str = ""
+
+
+class Permits(NamedTuple):
+    session: str
+    arena: list
+    """Where the slots are: [process, descriptor, name], or nothing between hosts."""
+    assignments: list
+
+
+class Answers(NamedTuple):
+    """One more frame follows for each answer whose outcome is `frame`."""
+
+    answers: list
+
+
+class Learned(NamedTuple):
+    """A `Job.learn` result, in reply to `unlearned`."""
+
+    data: bytes
+
+
+Message = Hello | Permits | Answers | Learned
+_Record = TypeVar("_Record")
+_TYPES = {
+    kind: [list if field is Permit else field for field in kind.__annotations__.values()]
+    for kind in (Permit, Assignment, Answer, Hello, Permits, Answers, Learned)
+}
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def encode(message: Message) -> bytes:
+    return msgpack.packb([type(message).__name__, message], unicode_errors="surrogatepass")
+
+
+def decode(header: bytes) -> Message:
+    """The message in a first frame, with every field checked."""
+    if len(header) > MAX_HEADER_BYTES:
+        raise Malformed(f"a header of {len(header)} bytes")
+    try:
+        kind, fields = msgpack.unpackb(
+            header, unicode_errors="surrogatepass", max_array_len=1 << 16, max_map_len=1 << 16
+        )
+        if kind == "Answers":
+            return Answers([_answer(answer) for answer in _record(Answers, fields).answers])
+        if kind == "Permits":
+            return _permits(_record(Permits, fields))
+        if kind == "Learned":
+            return _record(Learned, fields)
+        if kind == "Hello":
+            return _hello(fields)
+    except (ValueError, TypeError, LookupError) as error:
+        raise Malformed(f"a damaged header: {error!r}") from None
+    raise Malformed("a message of an unknown kind")
+
+
+def _record(kind: type[_Record], fields: Any) -> _Record:
+    expected = _TYPES[kind]  # type: ignore[index]
+    if type(fields) is not list:
+        raise TypeError(f"not a {kind.__name__}")
+    if (found := list(map(type, fields))) != expected:  # perhaps from an older or a newer peer
+        fields = fields[: len(expected)]
+        if found[: len(fields)] != expected[: len(fields)]:
+            raise TypeError(f"not a {kind.__name__}")
+    return kind(*fields)  # a TypeError too, if a required field is missing
+
+
+def _permits(message: Permits) -> Permits:
+    if len(message.assignments) > MAX_PERMITS or list(map(type, message.arena)) not in ([], [int, int, str]):
+        raise ValueError("too many permits, or a bad arena")
+    for place, fields in enumerate(message.assignments):
+        attempt, offset, size, _ = _record(Assignment, fields)
+        permit = _record(Permit, fields[3])
+        if min(offset, size, permit.seed) < 0 or permit.seed >> 63 or len(permit.ids) % 8:
+            raise ValueError("a bad permit")
+        message.assignments[place] = Assignment(attempt, offset, size, permit)
+    return message
+
+
+def _answer(fields: Any) -> Answer:
+    answer = _record(Answer, fields)
+    if (
+        answer.outcome not in ("slot", "frame", "error", "unlearned")
+        or not 0 <= answer.size <= MAX_BATCH_BYTES
+        or not (0 <= answer.build_seconds < 1e9 and 0 <= answer.queued_seconds < 1e9)
+        or not all(type(example) is int for example in answer.skipped)
+    ):
+        raise ValueError("a bad answer")
+    return answer
+
+
+def _hello(fields: Any) -> Hello:
+    if type(fields[0]) is int and fields[0] != PROTOCOL:  # every version starts with its number
+        return Hello(fields[0], "")
+    hello = _record(Hello, fields)
+    if hello.workers < 1 or not all(map(_is_stream, hello.streams.values())):
+        raise ValueError("a bad hello")
+    return hello
+
+
+def _is_stream(facts: Mapping[str, Any]) -> bool:
+    return (
+        type(facts["fingerprint"]) is type(facts["collate"]) is str
+        and all(type(size) is int and size >= 0 for size in facts["parts"])
+        and facts["length"] == sum(facts["parts"])
+    )

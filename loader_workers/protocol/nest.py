@@ -1,0 +1,250 @@
+"""Serializes nests (pytrees) as a msgpack tree and one block of aligned bytes. Decoding runs no code."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgpack
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from loader_workers.errors import StokerError
+
+MAX_DEPTH = 64
+ALIGNMENT = 64  # BLAS results can depend on alignment, so floats get the same over every transport
+WORD = 8  # enough for every other type
+
+_LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG = range(10)
+_PLAIN = frozenset({str, float, bool, type(None)})
+_DTYPES = {
+    name: dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and "qint" not in (name := str(dtype)[6:]) and "quint" not in name
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_ARRAY_KINDS = "biufcSUMm"
+_IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhilefd"}
+
+
+class Malformed(StokerError):
+    """Bytes that do not follow the format."""
+
+
+class Stack:
+    """Examples of one shape and type that will be stacked straight into the batch's memory."""
+
+    def __init__(self, rows: Any, dtype: torch.dtype) -> None:
+        self.rows, self.dtype = rows, dtype
+        self.shape = (len(rows), *rows[0].shape)
+
+
+class Rows:
+    """Rows of one tensor that will be gathered straight into the batch's memory, in one call."""
+
+    def __init__(self, tensor: torch.Tensor, ids: torch.Tensor) -> None:
+        self.tensor, self.ids, self.dtype = tensor, ids, tensor.dtype
+        self.shape = (len(ids), *tensor.shape[1:])
+
+
+_TENSORS = (Stack, Rows, torch.Tensor)
+
+
+class Packed:
+    """A nest that has been laid out, but whose tensors have not been copied yet."""
+
+    def __init__(self, nest: Any) -> None:
+        self.size = 0
+        self.floats = False
+        self._leaves: list[tuple[Any, int]] = []
+        self.tree: bytes = msgpack.packb(self._flatten(nest, 0), unicode_errors="surrogatepass")
+
+    def write(self, memory: np.ndarray) -> None:
+        for leaf, offset in self._leaves:
+            if isinstance(leaf, np.ndarray):
+                np.ndarray(leaf.shape, leaf.dtype, memory, offset)[...] = leaf
+            elif isinstance(leaf, torch.Tensor):
+                _tensor(memory, leaf.dtype, leaf.shape, offset).copy_(leaf.detach())
+            elif isinstance(leaf, Rows):
+                # The extra dimension: on 1-D tensors, `index_select` supports only some dtypes.
+                picked = _tensor(memory, leaf.dtype, (*leaf.shape, 1), offset)
+                torch.index_select(leaf.tensor.unsqueeze(-1), 0, leaf.ids, out=picked)
+            elif isinstance(leaf.rows[0], torch.Tensor):
+                torch.stack(leaf.rows, out=_tensor(memory, leaf.dtype, leaf.shape, offset))
+            else:
+                out = np.ndarray(leaf.shape, leaf.rows[0].dtype, memory, offset)
+                np.concatenate(leaf.rows, out=out.reshape(-1, *leaf.shape[2:]))
+
+    def _place(self, leaf: Any, size: int) -> int:
+        offset = self.size
+        if size:
+            self._leaves.append((leaf, offset))
+            self.size += size + -size % ALIGNMENT
+        return offset
+
+    def _flatten(self, node: Any, depth: int) -> Any:
+        kind = type(node)
+        if kind in _PLAIN:
+            return node
+        if kind is int:
+            return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
+        if isinstance(node, _TENSORS):
+            if node.dtype not in _NAMES or (isinstance(node, torch.Tensor) and node.layout != torch.strided):
+                raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
+            self.floats |= node.dtype.is_floating_point or node.dtype.is_complex
+            offset = self._place(node, math.prod(node.shape) * node.dtype.itemsize)
+            return [_TENSOR, _NAMES[node.dtype], list(node.shape), offset]
+        if isinstance(node, np.ndarray) and node.dtype.kind in _ARRAY_KINDS:
+            self.floats |= node.dtype.kind in "fc"
+            return [_ARRAY, node.dtype.str, list(node.shape), self._place(node, node.nbytes)]
+        if depth == MAX_DEPTH:
+            raise StokerError(f"data is nested more than {MAX_DEPTH} deep")
+        if isinstance(node, list | tuple):
+            items = [self._flatten(item, depth + 1) for item in node]
+            if hasattr(node, "_fields"):
+                return [_NAMED, kind.__module__, kind.__qualname__, *items]
+            return [_LIST if isinstance(node, list) else _TUPLE, *items]
+        if isinstance(node, Mapping):
+            return [_DICT, *(self._flatten(part, depth + 1) for pair in node.items() for part in pair)]
+        if isinstance(node, np.generic) and node.dtype.kind in _ARRAY_KINDS:
+            return [_SCALAR, self._flatten(np.array(node), depth)]
+        if isinstance(node, bytes | bytearray):
+            return [_BYTES, len(node), self._place(np.frombuffer(node, np.uint8), len(node))]
+        if isinstance(node, complex):
+            return [_COMPLEX, node.real, node.imag]
+        if isinstance(node, str | float):
+            return node
+        if isinstance(node, int):
+            return self._flatten(int(node), depth)
+        what = f"an array of {node.dtype}" if isinstance(node, np.ndarray) else f"a {kind.__qualname__}"
+        raise StokerError(
+            f"{what} cannot be sent or saved; use dicts, lists, tuples, named tuples, tensors, "
+            "arrays, strings, bytes, numbers and None"
+        )
+
+
+def unpack(tree: bytes, memory: np.ndarray) -> Any:
+    """The nest that `Packed` laid out. Its tensors and arrays are views that keep `memory` alive."""
+    try:
+        return _rebuild(msgpack.unpackb(tree, unicode_errors="surrogatepass"), memory, 0)
+    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
+        raise Malformed(f"damaged data: {error!r}") from None
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    """A copy of a nest with each tensor changed."""
+    if isinstance(nest, torch.Tensor):
+        return change(nest)
+    if isinstance(nest, Mapping):
+        return {key: map_tensors(change, item) for key, item in nest.items()}
+    if isinstance(nest, list):
+        return [map_tensors(change, item) for item in nest]
+    if isinstance(nest, PackedSequence):  # its batch sizes must stay on the host
+        data, sizes, *assignments = nest
+        return tuple.__new__(PackedSequence, [change(data), sizes, *map_tensors(change, assignments)])
+    if isinstance(nest, tuple):
+        kind = type(nest) if hasattr(nest, "_fields") else tuple
+        return tuple.__new__(kind, map_tensors(change, list(nest)))
+    return nest
+
+
+def allocate(size: int) -> np.ndarray:
+    """Zeroed, aligned bytes."""
+    raw = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size]
+
+
+def dumps(nest: Any) -> bytes:
+    """A small nest as one string of bytes, which depends only on its content."""
+    packed = Packed(nest)
+    memory = allocate(packed.size)
+    packed.write(memory)
+    return b"".join([len(packed.tree).to_bytes(8, "little"), packed.tree, memory.data])
+
+
+def loads(data: bytes | memoryview) -> Any:
+    end = 8 + int.from_bytes(data[:8], "little")
+    block = np.frombuffer(memoryview(data)[end:], np.uint8)
+    memory = allocate(len(block))
+    memory[:] = block
+    return unpack(bytes(data[8:end]), memory)
+
+
+def _rebuild(node: Any, memory: np.ndarray, depth: int) -> Any:
+    if type(node) is not list:
+        if type(node) not in _PLAIN and type(node) is not int:
+            raise TypeError(f"a bare {type(node).__name__}")
+        return node
+    if depth > MAX_DEPTH + 1:
+        raise ValueError("nested too deep")
+    tag = node[0]
+    if tag == _TENSOR:
+        return _tensor(memory, _DTYPES[node[1]], _shape(node[2]), node[3])
+    if tag == _ARRAY:
+        dtype, shape = np.dtype(node[1]), _shape(node[2])
+        if dtype.kind not in _ARRAY_KINDS or node[3] < 0:
+            raise TypeError(f"an array of {dtype} at {node[3]}")
+        if not math.prod(shape) * dtype.itemsize:
+            return np.zeros(shape if 0 in shape else (), dtype)
+        return np.frombuffer(memory, dtype, math.prod(shape), node[3]).reshape(shape)
+    if tag == _BYTES:
+        (size,) = _shape([node[1]])
+        return np.frombuffer(memory, np.uint8, size, node[2]).tobytes() if size else b""
+    if tag == _BIG:
+        return int(node[1], 16)
+    items = [_rebuild(item, memory, depth + 1) for item in node[1:]]
+    if tag == _LIST:
+        return items
+    if tag == _TUPLE:
+        return tuple(items)
+    if tag == _DICT:
+        return dict(zip(items[::2], items[1::2], strict=True))
+    if tag == _NAMED:
+        return tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:])
+    if tag == _SCALAR:
+        return items[0][()]
+    if tag == _COMPLEX:
+        return complex(*items)
+    raise ValueError(f"the unknown tag {tag!r}")
+
+
+def _shape(sizes: Any) -> list[int]:
+    if type(sizes) is not list or len(sizes) > 64 or not all(type(n) is int and n >= 0 for n in sizes):
+        raise ValueError("a bad shape")
+    return sizes
+
+
+def _tensor(memory: np.ndarray, dtype: torch.dtype, shape: Any, offset: int) -> torch.Tensor:
+    count = math.prod(shape)
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    if offset % ALIGNMENT or offset + count * dtype.itemsize > len(memory):
+        raise ValueError("a tensor lies outside its block")
+    if dtype in _IN_NUMPY:  # quicker than a trip through torch's dispatcher
+        return torch.from_numpy(np.frombuffer(memory, _IN_NUMPY[dtype], count, offset).reshape(shape))
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+
+
+@lru_cache(maxsize=256)
+def _named_tuple(module: str, name: str, fields: int) -> type:
+    """Only a class that this process has already defined: a peer must not cause an import."""
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    for candidate in (found, *reversed(list(_subclasses(tuple)))):
+        if (
+            isinstance(candidate, type)
+            and issubclass(candidate, tuple)
+            and (candidate.__module__, candidate.__qualname__) == (module, name)
+            and len(getattr(candidate, "_fields", ())) == fields
+        ):
+            return candidate
+    raise Malformed(f"the named tuple {module}.{name} is not defined in this process; import it in the job")
+
+
+def _subclasses(parent: type) -> Iterator[type]:
+    child: type
+    for child in type.__subclasses__(parent):
+        yield child
+        yield from _subclasses(child)

@@ -1,0 +1,53 @@
+"""torch's default collate, except that stacking waits until the batch's memory is known."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from loader_workers.protocol.nest import Rows, Stack
+
+
+def default_collate(examples: Any) -> Any:
+    rules = {**default_collate_fn_map, torch.Tensor: _tensors, np.ndarray: _arrays}
+    return collate(examples, collate_fn_map=rules)
+
+
+def is_plain_tensor_dataset(dataset: Any) -> bool:
+    """Whether `pick_rows` gives what reading and collating its examples would."""
+    return type(dataset) is TensorDataset and all(
+        type(one) is torch.Tensor and one.is_cpu and one.layout == torch.strided and not one.requires_grad
+        for one in dataset.tensors
+    )
+
+
+def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[Rows]:
+    picks = torch.from_numpy(np.array(ids, np.int64))
+    return [Rows(tensor, picks) for tensor in dataset.tensors]
+
+
+def _tensors(rows: Any, *, collate_fn_map: Any) -> Any:
+    first = rows[0]
+    if first.layout == torch.strided and _alike(rows) and not first.requires_grad:
+        return Stack(rows, first.dtype)
+    return torch.stack(rows)  # promotes mixed types, or says which shapes differ
+
+
+def _arrays(rows: Any, *, collate_fn_map: Any) -> Any:
+    first = rows[0]
+    if first.ndim and first.dtype.kind in "biufc" and _alike(rows):
+        return Stack(rows, _torch_dtype(first.dtype))
+    return default_collate_fn_map[np.ndarray](rows, collate_fn_map=default_collate_fn_map)
+
+
+@cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def _alike(rows: Any) -> bool:
+    shapes, dtypes = [row.shape for row in rows], [row.dtype for row in rows]
+    return shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(rows)

@@ -1,0 +1,127 @@
+"""One loader process: answers permits, in the order they come, until it is killed."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import zmq
+
+from loader_workers.errors import StokerError, explain
+from loader_workers.protocol import messages
+from loader_workers.protocol.arena import MappedArenas
+from loader_workers.protocol.learned import LearnedCache
+from loader_workers.protocol.messages import Answer, Assignment
+from loader_workers.protocol.nest import Malformed, allocate
+from loader_workers.server import counters
+from loader_workers.server.builder import Builder
+
+_GATHER_SECONDS = 4e-3  # answers built within this time go in one message, which saves system calls
+
+
+class Loader:
+    def __init__(
+        self,
+        socket: zmq.Socket,
+        builder: Builder | str,
+        own_counters: memoryview,
+        crashes: Mapping[int, counters.Crashes],
+    ) -> None:
+        """`builder` is a message if the data could not be opened. `crashes` is keyed by permit seed."""
+        self._socket, self._builder, self._counters, self._crashes = socket, builder, own_counters, crashes
+        hello = (
+            messages.Hello(messages.PROTOCOL, "", error=builder)
+            if isinstance(builder, str)
+            else builder.hello
+        )
+        self._hello = hello._replace(session=secrets.token_hex(8))
+        self._learned_cache = LearnedCache()
+        self._arenas = MappedArenas()
+
+    def serve(self) -> NoReturn:
+        while True:
+            peer, header, *_ = self._socket.recv_multipart()
+            if not header:  # ZeroMQ's probe: a rank has connected
+                self._socket.send_multipart([peer, messages.encode(self._hello)])
+                continue
+            with suppress(Malformed):
+                message = messages.decode(header)
+                if isinstance(message, messages.Learned):
+                    self._learned_cache.add(message.data)
+                elif isinstance(message, messages.Permits) and message.session == self._hello.session:
+                    self._answer_all(peer, message)
+
+    def _answer_all(self, peer: bytes, message: messages.Permits) -> None:
+        answers: list[Answer] = []
+        frames: list[Any] = []
+        since, size = time.perf_counter(), 0
+        for assignment in message.assignments:
+            answers.append(self._answer(assignment, message.arena, frames))
+            size += len(answers[-1].tree)
+            if (
+                assignment is message.assignments[-1]
+                or time.perf_counter() - since > _GATHER_SECONDS
+                or size > 1 << 20
+            ):
+                self._socket.send_multipart(
+                    [peer, messages.encode(messages.Answers(answers)), *frames], copy=not frames
+                )
+                answers, frames, since, size = [], [], time.perf_counter(), 0
+
+    def _answer(self, assignment: Assignment, arena: list, frames: list[Any]) -> Answer:
+        permit, mine = assignment.permit, self._counters
+        if permit.learned not in self._learned_cache:
+            return Answer(assignment.attempt, "unlearned")
+        start = time.perf_counter_ns()
+        mine[counters.SEED], mine[counters.EXAMPLE] = permit.seed, counters.UNTRIED
+        mine[counters.STATE] = counters.BUILDING if permit.task == "batch" else counters.SCANNING
+        try:
+            if isinstance(self._builder, str):
+                raise StokerError(self._builder)
+            if permit.seed in self._crashes:
+                self._find_crashing_example(self._builder, permit)
+            packed, skipped = self._builder.build(permit, self._learned_cache.value(permit.learned))
+            fits = arena and assignment.size and packed.size <= assignment.size
+            slot = self._arenas.view(arena, assignment.offset, packed.size) if fits else None
+            memory = allocate(packed.size) if slot is None else slot
+            packed.write(memory)
+        except Exception as error:
+            return Answer(assignment.attempt, "error", error=explain(error))
+        finally:
+            mine[counters.STATE] = counters.IDLE
+            mine[counters.ANSWERS] += 1
+        elapsed = time.perf_counter_ns() - start
+        if permit.task == "batch":
+            mine[counters.BATCHES] += 1
+            mine[counters.BUILD_NS] += elapsed
+            mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed)
+        if slot is None:
+            frames.append(memory)
+        outcome = "frame" if slot is None else "slot"
+        return Answer(
+            assignment.attempt,
+            outcome,
+            packed.tree,
+            packed.size,
+            elapsed / 1e9,
+            0.0,
+            skipped,
+            floats=packed.floats,
+        )
+
+    def _find_crashing_example(self, builder: Builder, permit: messages.Permit) -> None:
+        """Loaders have died on this permit. After the second, find out which example kills them."""
+        crashes = self._crashes[permit.seed]
+        if crashes.expired:
+            return
+        if crashes.count >= counters.MAX_CRASHES and crashes.example != counters.UNTRIED:
+            where = f", at example {crashes.example}" if crashes.example >= 0 else ""
+            raise StokerError(f"{permit} has killed {crashes.count} loaders{where}: {crashes.cause}")
+        if crashes.count >= 2:
+            for example in permit.examples:
+                self._counters[counters.EXAMPLE] = example
+                builder.try_alone(
+                    permit._replace(task="batch"), self._learned_cache.value(permit.learned), example
+                )
+            self._counters[counters.EXAMPLE] = counters.NO_EXAMPLE

@@ -1,0 +1,135 @@
+"""The supervisor: opens the data once, forks the loaders from it, and replaces dead and frozen ones."""
+
+import gc
+import os
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import zmq
+
+from loader_workers.errors import explain
+from loader_workers.plan.global_rng import seed_everything
+from loader_workers.protocol import messages
+from loader_workers.server import counters, processes
+from loader_workers.server.builder import Builder
+from loader_workers.server.loader import Loader
+from loader_workers.stream import DataSpec
+
+_TICK_SECONDS = 0.1
+
+
+@dataclass
+class _Child:
+    process: int
+    answers: int = -1
+    stuck_seconds: float = 0.0
+    """Counted in ticks, so that time for which the whole run was suspended does not count."""
+    stopped: bool = False
+    killed_for: str = ""
+
+
+class Supervisor:
+    def __init__(
+        self,
+        spec: DataSpec,
+        listeners: Sequence[tuple[str, socket.socket]],
+        worker_counters: Sequence[memoryview],
+        hang_seconds: float,
+    ) -> None:
+        self._listeners, self._worker_counters, self._hang_seconds = listeners, worker_counters, hang_seconds
+        self._crashes: dict[int, counters.Crashes] = {}
+        self._owner = os.getppid()
+        gc.freeze()  # objects inherited from the rank, such as CUDA tensors, must not be collected here
+        # A replacement supervisor is forked while the rank runs, so it may inherit a random generator's
+        # lock in the held state. The alarm turns that deadlock into a death, and the owner forks again.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(1)
+        torch.set_num_threads(1)
+        seed_everything(0)
+        signal.alarm(0)
+        processes.reopen_files()
+        self._builder: Builder | str
+        try:
+            self._builder = Builder(spec)
+        except Exception as error:
+            self._builder = explain(error)
+        gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share
+
+    def run(self) -> None:
+        """Until the owner closes it with SIGUSR1, or dies."""
+        closing: list[int] = []
+        signal.signal(signal.SIGUSR1, lambda number, _: closing.append(number))
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        children = [self._start(worker) for worker in range(len(self._worker_counters))]
+        try:
+            while not closing and os.getppid() == self._owner:
+                time.sleep(_TICK_SECONDS)
+                for worker, child in enumerate(children):
+                    if not self._alive(child, self._worker_counters[worker]):
+                        self._worker_counters[worker][counters.RESTARTS] += 1
+                        children[worker] = self._start(worker)
+        finally:
+            for child in children:
+                os.kill(child.process, signal.SIGKILL)
+            for child in children:
+                os.waitpid(child.process, 0)
+
+    def _start(self, worker: int) -> _Child:
+        cells = self._worker_counters[worker]
+        cells[counters.STATE] = counters.IDLE
+        cells[counters.PROCESS] = process = processes.fork("stoker-loader", lambda: self._serve(worker))
+        return _Child(process)
+
+    def _serve(self, worker: int) -> None:
+        processes.reopen_files()
+        address, listener = self._listeners[worker]
+        router = zmq.Context().socket(zmq.ROUTER)
+        router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_HEADER_BYTES)
+        router.setsockopt(zmq.SNDHWM, 4 * messages.MAX_PERMITS)
+        router.setsockopt(zmq.USE_FD, listener.fileno())
+        if address.startswith("ipc://"):  # an abstract socket has no permissions of its own
+            router.setsockopt(zmq.IPC_FILTER_UID, os.getuid())
+        router.bind(address)
+        Loader(router, self._builder, self._worker_counters[worker], self._crashes).serve()
+
+    def _alive(self, child: _Child, cells: memoryview) -> bool:
+        changed, status = os.waitpid(child.process, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if changed and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+            child.stopped = os.WIFSTOPPED(status)
+        elif changed:
+            if cells[counters.STATE] and not child.stopped:
+                # Loaders forked from now on inherit this, and give up on a permit that keeps killing them.
+                for seed in [seed for seed, crashes in self._crashes.items() if crashes.expired]:
+                    del self._crashes[seed]
+                before = self._crashes.get(cells[counters.SEED], counters.Crashes())
+                example = max(before.example, cells[counters.EXAMPLE])  # older loaders did not look for it
+                cause = child.killed_for or processes.cause_of_death(status)
+                self._crashes[cells[counters.SEED]] = counters.Crashes(
+                    before.count + 1, cause, example, time.monotonic()
+                )
+            return False
+        stuck = child.stopped or (
+            cells[counters.STATE] == counters.BUILDING and cells[counters.ANSWERS] == child.answers
+        )
+        child.answers = cells[counters.ANSWERS]
+        child.stuck_seconds = child.stuck_seconds + _TICK_SECONDS if stuck else 0.0
+        if child.stuck_seconds > self._hang_seconds and child.stuck_seconds > (
+            limit := self._limit(child, cells)
+        ):
+            child.killed_for = f"it gave no answer in {limit:.0f} s (see --loaders.hang_seconds)"
+            os.kill(child.process, signal.SIGKILL)
+        return True
+
+    def _limit(self, child: _Child, cells: memoryview) -> float:
+        """The limit doubles with each kill and follows the slowest batch so far, so slow batches finish."""
+        if child.stopped:
+            return self._hang_seconds
+        longest = max(other[counters.LONGEST_NS] for other in self._worker_counters) / 1e9
+        return (
+            max(self._hang_seconds, 4 * longest)
+            * 2 ** self._crashes.get(cells[counters.SEED], counters.Crashes()).count
+        )

@@ -1,0 +1,1 @@
+"""The trainer's options, and the cadences and schedules that they spell."""

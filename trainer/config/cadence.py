@@ -1,0 +1,70 @@
+"""When things happen: every so many steps or epochs, and micro-batches per step."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from loader_workers import StokerError
+from trainer.progress import Progress
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Every `count` steps, or every `count` epochs."""
+
+    count: int
+    """0 is never."""
+    in_epochs: bool
+
+    @classmethod
+    def of(cls, value: int | str | None, option: str) -> "Cadence":
+        match = re.fullmatch(r"(\d+(?:_\d+)*) ?(epochs?)?", str(value or 0))
+        if not match:
+            raise StokerError(
+                f"--{option} cannot be {value!r}; give steps, as in 500, or epochs, as in 2epoch"
+            )
+        return cls(int(match[1]), bool(match[2]))
+
+    def due(self, progress: Progress) -> bool:
+        if not self.count or not progress.step:
+            return False
+        if self.in_epochs:
+            return progress.epoch_ended and progress.epoch % self.count == 0
+        return progress.step % self.count == 0
+
+    def periods(self, steps: int, epochs: int) -> int:
+        """How many whole periods fit in this many steps, or epochs."""
+        return (epochs if self.in_epochs else steps) // self.count
+
+
+class PerStep:
+    """Micro-batches per step: "4", or "2,1000:4" for 2 and then 4 once 1000 steps are done."""
+
+    def __init__(self, value: int | str) -> None:
+        text = str(value).replace(" ", "").replace("_", "")
+        self.changes: list[tuple[int, int]] = []
+        if re.fullmatch(r"(0:)?\d+(,\d+:\d+)*", text):
+            parts = [part.rpartition(":") for part in text.split(",")]
+            self.changes = [(int(start or 0), int(count)) for start, _, count in parts]
+        starts = [start for start, count in self.changes if count]
+        if not starts or starts != sorted(set(starts)) or len(starts) != len(self.changes):
+            raise StokerError(
+                f"--batch.per_step cannot be {value!r}; give a count of at least 1, "
+                "or rising steps with the count from then on, as in 2,1000:4"
+            )
+
+    def at(self, step: int) -> int:
+        return next(count for start, count in reversed(self.changes) if start <= step)
+
+    def steps_for(self, batches: int, epochs: int) -> int:
+        """The steps in `epochs` epochs of `batches` micro-batches each."""
+        step = 0
+        for epoch in range(epochs):
+            if step >= self.changes[-1][0]:
+                return step + (epochs - epoch) * math.ceil(batches / self.at(step))
+            left = batches
+            while left > 0:
+                until = min((start for start, _ in self.changes if start > step), default=step + left)
+                steps = min(math.ceil(left / self.at(step)), until - step)
+                step, left = step + steps, left - steps * self.at(step)
+        return step

@@ -1,0 +1,201 @@
+"""The trainer's options. Their docstrings are `--help` and docs/options.md."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from loader_workers.config.options import LoaderOptions, MetricsOptions
+from loader_workers.plan.indexed import POOL
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """Micro-batches.
+
+    Args:
+        size: Examples in a micro-batch. Default: 32.
+        tokens: Padded tokens in a micro-batch (count x the longest example), in place of a size.
+        per_step: Micro-batches in a step over all ranks, or a schedule such as 2,1000:4 (2, then 4
+            once 1000 steps are done). Default: the ranks at the run's first start.
+        pool: Examples that are sorted by length together, for token batches.
+    """
+
+    size: int | None = None
+    tokens: int | None = None
+    per_step: int | str | None = None
+    pool: int = POOL
+
+
+@dataclass(frozen=True)
+class QueueOptions:
+    """The queue.
+
+    Args:
+        size: Permits for each rank and stream. Default: enough to keep every loader busy.
+    """
+
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class OptimOptions:
+    """The optimizer and its schedule. An option that the job would ignore is an error.
+
+    Args:
+        lr: AdamW's learning rate, at the schedule's peak. Default: 0.001.
+        betas: AdamW's betas. Default: [0.9, 0.999].
+        eps: AdamW's epsilon. Default: 1e-8.
+        weight_decay: AdamW's weight decay. Default: 0.01.
+        clip: The largest gradient norm. Default: no clipping.
+        schedule: Scales each parameter group's learning rate. Default: constant.
+        warmup: Steps over which the rate rises. Default: none; for one_cycle, 30 percent of the run.
+        floor: The last rate as a share of the peak, for linear, cosine and one_cycle. Default: 0.
+        decay: The factor of each drop in the rate, for exponential and plateau. Default: 0.5.
+        decay_every: Steps, or epochs as 5epoch, between drops, for exponential. Default: 1epoch.
+        plateau_patience: Validations without a new best before a drop, for plateau. Default: 2.
+    """
+
+    lr: float | None = None
+    betas: tuple[float, float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    clip: float | None = None
+    schedule: (
+        Literal["constant", "linear", "cosine", "noam", "one_cycle", "exponential", "plateau"] | None
+    ) = None
+    warmup: int | None = None
+    floor: float | None = None
+    decay: float | None = None
+    decay_every: int | str | None = None
+    plateau_patience: int | None = None
+
+
+@dataclass(frozen=True)
+class AverageOptions:
+    """Weight averaging.
+
+    Args:
+        decay: Keep an exponential moving average (EMA) of the weights, such as 0.999, to validate, predict and export.
+    """
+
+    decay: float | None = None
+
+
+@dataclass(frozen=True)
+class ValidOptions:
+    """Validation.
+
+    Args:
+        every: Steps, or epochs as 1epoch; 0 for only at the end.
+        metric: The score that picks the best checkpoint, and drives the plateau schedule and early stopping.
+        mode: Whether lower or higher is better.
+        patience: End the run after this many validations without a new best.
+        patience_after: Steps, or epochs as 5epoch, before patience starts to count.
+        at_start: Also validate before the first step and straight after resuming.
+    """
+
+    every: int | str = 1000
+    metric: str = "loss"
+    mode: Literal["min", "max"] = "min"
+    patience: int | None = None
+    patience_after: int | str = 0
+    at_start: bool = False
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    """Checkpoints. One is also written at each new best score, at the end, and on stopping.
+
+    Args:
+        every: Steps, or epochs as 1epoch; 0 for none on a cadence.
+        keep: How many of the latest to keep, beside the best and the milestones.
+        milestone: Steps, or epochs as 10epoch, between checkpoints that are kept for good.
+    """
+
+    every: int | str = 1000
+    keep: int = 3
+    milestone: int | str = 0
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Reports.
+
+    Args:
+        every: Steps, or epochs as 1epoch; 0 for only at the end.
+        tensorboard: Also write TensorBoard events in the run's folder.
+        wandb: Also log to this Weights & Biases project.
+    """
+
+    every: int | str = 50
+    tensorboard: bool = False
+    wandb: str | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """The run.
+
+    Args:
+        out: The run's folder. If it holds a checkpoint, the run resumes. Default: runs/JOB.
+        resume: Go on from this checkpoint. Given again, it goes on from the newest that descends from it.
+        init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer.
+        steps: The total to reach. Raise it to go on.
+        epochs: The total to reach. With steps too, the first reached ends the run. Default: 1.
+        seed: Seeds the model, the order of the data, augmentation and dropout.
+        parallel: How gradients are combined: ddp, fsdp (which shards the model) or exact (with which
+            the number of ranks changes no bit).
+        precision: tf32 allows TensorFloat-32; bf16 and fp16 also run the loss under autocast.
+        compile: Use torch.compile.
+        deterministic: Use only deterministic kernels. Exact resume on CUDA needs it.
+        device: auto takes CUDA if there is a GPU.
+        backend: auto is NCCL on GPUs and gloo on CPUs. With gloo, ranks may share a GPU.
+        threads: Threads in each rank. Default: those of the run's first start.
+        stall_timeout_seconds: A run that makes no progress for this long ends, and says why.
+        keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
+        insecure: Connect beyond loopback without keys.
+    """
+
+    out: Path | None = None
+    resume: Path | None = None
+    init: Path | None = None
+    steps: int | None = None
+    epochs: int | None = None
+    seed: int = 0
+    parallel: str = "ddp"
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    deterministic: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
+    threads: int | None = None
+    stall_timeout_seconds: float = 600.0
+    keys: Path | None = None
+    insecure: bool = False
+    batch: BatchOptions = field(default_factory=BatchOptions)
+    queue: QueueOptions = field(default_factory=QueueOptions)
+    loaders: LoaderOptions = field(default_factory=LoaderOptions)
+    optim: OptimOptions = field(default_factory=OptimOptions)
+    average: AverageOptions = field(default_factory=AverageOptions)
+    valid: ValidOptions = field(default_factory=ValidOptions)
+    checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
+    report: ReportOptions = field(default_factory=ReportOptions)
+    metrics: MetricsOptions = field(default_factory=MetricsOptions)
+
+
+def flat(options: Any, prefix: str = "") -> dict[str, Any]:
+    """Options by their dotted keys."""
+    values = {}
+    for one in fields(options):
+        value = getattr(options, one.name)
+        values.update(flat(value, f"{one.name}.") if is_dataclass(value) else {prefix + one.name: value})
+    return values
+
+
+def nested(values: dict[str, Any]) -> Options:
+    """The inverse of `flat`."""
+    arguments = {key: value for key, value in values.items() if "." not in key}
+    for name, section in vars(Options()).items():
+        if name not in arguments:
+            arguments[name] = type(section)(**{key: values[f"{name}.{key}"] for key in vars(section)})
+    return Options(**arguments)

@@ -1,0 +1,149 @@
+"""Reads one rank's, or one lane's, shares of a training stream, and keeps its cursor."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from loader_workers.client.permits import Request
+from loader_workers.plan.base import Cursor, Plan
+from loader_workers.protocol.messages import Permit
+from trainer.data.device_queue import DeviceQueue
+from trainer.data.published import PublishedValues
+from trainer.data.shares import Share
+from trainer.data.streams import Streams
+from trainer.stateful import Mismatch, Stateful
+
+
+class Batches(list):
+    """A rank's micro-batches for one update."""
+
+    real = 0
+    """As `Share.real`."""
+
+
+@dataclass(frozen=True)
+class LazyBatches:
+    """Like `Batches`, but each is taken from the queue only when it is needed. It can be iterated once."""
+
+    batches: Iterator[Any]
+    length: int
+    real: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+
+class Reader(Stateful):
+    def __init__(
+        self,
+        streams: Streams,
+        stream: str,
+        split: Callable[[Plan, Cursor, int], Share],
+        make_queue: Callable[[Iterator[Permit | None]], DeviceQueue],
+        published: PublishedValues,
+        delay: int | None,
+    ) -> None:
+        """`split` gives the share at a cursor, after so many earlier ones. `delay` is `Job.publish_delay`."""
+        self.stream = stream
+        self.examples = 0
+        """Taken since this process started."""
+        self._streams, self._split, self._published, self._delay = streams, split, published, delay
+        self._plan = streams.plan(stream, training=True)
+        self._cursor, self._shares_taken = self._plan.start(), 0
+        self._requested: deque[Share] = deque()  # shares whose permits are released, and not yet taken
+        self._delayed_values: deque[Mapping[str, float]] = deque()  # for each of the next `delay` shares
+        self._shares_this_step, self._max_shares_per_step = 0, 1
+        self.queue = make_queue(self._permits())
+
+    @property
+    def epoch(self) -> int:
+        """Epochs finished."""
+        return self._plan.epoch_at(self._cursor)
+
+    def refill(self) -> None:
+        """Between steps: assign the published values to the share `delay` ahead, and release permits."""
+        self._max_shares_per_step = max(self._max_shares_per_step, self._shares_this_step)
+        self._shares_this_step = 0
+        while self._delay and len(self._delayed_values) < self._delay:
+            self._delayed_values.append(self._published.current)
+        self.queue.fill()
+
+    def is_ready(self) -> bool:
+        """Whether the next step's batches have arrived, as far as the queue can hold them."""
+        return bool(self._requested) and all(map(self.queue.feed.has, self._next_steps_requests()))
+
+    def wait_until_ready(self) -> None:
+        """So that a step which has begun does not wait for a loader."""
+        if not self._requested:
+            self.refill()
+        for request in self._next_steps_requests():
+            self.queue.feed.wait(request)
+
+    def next_share(self) -> Share:
+        """Take each of its batches with `next_batch`, and then call `advance`."""
+        if not self._requested:
+            self.refill()
+        return self._requested[0]
+
+    def next_batch(self) -> Any:
+        return self.queue.take()[1]
+
+    def advance(self) -> None:
+        """Move the cursor past the share that was taken."""
+        share = self._requested.popleft()
+        if self._delay:
+            self._delayed_values.popleft()
+        self._shares_this_step += 1
+        self._shares_taken += 1
+        self._cursor = share.after
+        self.examples += sum(len(batch.ids) for batch in share.batches[: share.real])
+
+    def take(self) -> Batches:
+        """The whole of the next share."""
+        share = self.next_share()
+        batches = Batches(self.next_batch() for _ in share.batches)
+        batches.real = share.real
+        self.advance()
+        return batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {  # the keys are those of checkpoint format 1
+            "plan": self._plan.kind,
+            "hands": self._shares_taken,
+            "cursor": self._plan.dump_cursor(self._cursor),
+            "promised": list(self._delayed_values),
+        }
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if saved["plan"] != self._plan.kind:
+            raise Mismatch(
+                f"its plan is {saved['plan']}, and this version of Stoker has only {self._plan.kind}"
+            )
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._shares_taken, self._cursor = saved["hands"], self._plan.load_cursor(saved["cursor"])
+        self._delayed_values = deque(saved["promised"])
+
+    def _next_steps_requests(self) -> list[Request]:
+        shares = itertools.islice(self._requested, self._max_shares_per_step)
+        return list(itertools.islice(self.queue.requests, sum(len(share.batches) for share in shares)))
+
+    def _permits(self) -> Iterator[Permit | None]:
+        shares, cursor = self._shares_taken, self._cursor
+        while True:
+            # A share may be empty on this rank, so the queue's size alone would not bound the look-ahead.
+            while len(self._requested) > (
+                len(self._delayed_values) - 1 if self._delay else self.queue.size()
+            ):
+                yield None
+            values = self._delayed_values[len(self._requested)] if self._delay else {}
+            share = self._split(self._plan, cursor, shares)
+            self._requested.append(share)
+            shares, cursor = shares + 1, share.after
+            for batch in share.batches:
+                yield self._streams.permit(self.stream, batch, values)

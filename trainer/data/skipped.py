@@ -1,0 +1,46 @@
+"""The failing examples that `--loaders.skip_examples` has left out."""
+
+import logging
+from collections.abc import Iterable
+
+from loader_workers import StokerError
+from trainer.ranks.group import Group
+from trainer.stateful import Stateful
+
+log = logging.getLogger("stoker")
+
+Example = tuple[str, int]
+"""A stream's name, and an example's id."""
+
+
+class SkippedExamples(Stateful):
+    def __init__(self, limit: int, group: Group) -> None:
+        self.examples: set[Example] = set()
+        self._limit, self._group = limit, group
+        self._logged: set[Example] = set()
+
+    def add(self, examples: Iterable[Example]) -> None:
+        self.examples.update(examples)
+        if len(self.examples) > self._limit:
+            listed = ", ".join(f"example {example} of {name}" for name, example in sorted(self.examples))
+            raise StokerError(
+                f"more examples fail than --loaders.skip_examples {self._limit} allows: {listed}"
+            )
+
+    def synchronize(self) -> None:
+        """Merge every rank's examples, and log the new ones."""
+        if not self._limit:
+            return
+        new = {one for part in self._group.all_gather(sorted(self.examples)) for one in part} - self._logged
+        for stream, example in sorted(new):
+            log.info(f"skipped example {example} of {stream}, which fails")
+        if new:
+            self._logged |= new
+            self.add(new)
+
+    def state_dict(self) -> list[Example]:
+        self.synchronize()
+        return sorted(self.examples)
+
+    def load_state_dict(self, saved: list[Example]) -> None:
+        self.examples, self._logged = set(saved), set(saved)

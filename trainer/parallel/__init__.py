@@ -1,0 +1,1 @@
+"""How gradients are reduced over ranks: one `Parallelism` for each `--parallel` mode."""

@@ -1,0 +1,46 @@
+"""`Parallelism`: all that differs between the `--parallel` modes."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer.config.options import Options
+from trainer.job import Job
+from trainer.parallel.reducer import Reducer
+from trainer.ranks.group import Group
+
+
+class Parallelism:
+    """One mode. The defaults suit a mode in which every rank holds the whole model."""
+
+    lockstep: ClassVar[bool] = False
+    """The forward pass has collectives, so every rank must run equally many micro-batches."""
+    single_threaded: ClassVar[bool] = False
+    """Ranks compute on one thread, whatever `--threads` is."""
+    independent_micro_batches: ClassVar[bool] = False
+    """Each micro-batch starts from the step's first buffers, and its gradients are reduced on their own."""
+    fuses_sgd: ClassVar[bool] = True
+    """torch's fused SGD kernel accepts this mode's parameters."""
+    compiles_loss: ClassVar[bool] = True
+    """`--compile` may trace the loss function, with the model inside it. Otherwise it compiles the model."""
+
+    def check(self, job: Job, options: Options) -> None:
+        """Raise `StokerError` for a job or an option that this mode cannot serve."""
+
+    def prepare(self, model: nn.Module, device: torch.device) -> None:
+        """Put the model on the device, in place. Every rank has the same weights by then."""
+        model.to(device)
+
+    def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
+        """For one optimizer's trainable parameters. With `subset`, the model has others too."""
+        raise NotImplementedError
+
+    def to_stored(self, state: Any, keep: bool) -> Any:
+        """A nest with whole, unsharded tensors. Every rank calls it; only one with `keep` uses the result."""
+        return state
+
+    def from_stored(self, tensor: Tensor, parameter: Any) -> Tensor:
+        """A whole tensor of optimizer state, laid out like its parameter, as fused kernels assume."""
+        return torch.empty_like(parameter, dtype=tensor.dtype, device="cpu").copy_(tensor)

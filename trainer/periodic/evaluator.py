@@ -1,0 +1,103 @@
+"""Passes over a whole stream, split among the ranks, in which each example counts once."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from loader_workers.plan.base import PlannedBatch
+from loader_workers.plan.seeds import derive
+from loader_workers.protocol.messages import Permit
+from loader_workers.protocol.nest import map_tensors
+from trainer.data.inputs import Inputs
+from trainer.data.loaders import Loaders
+from trainer.data.shares import rank_share
+from trainer.data.streams import Streams
+from trainer.job import Loss
+from trainer.ranks.device import Device
+from trainer.ranks.group import Group
+from trainer.ranks.stop import Stopper
+from trainer.ranks.timer import PhaseTimer
+from trainer.step.sums import Sums, checked, combine
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        loaders: Loaders,
+        streams: Streams,
+        inputs: Inputs,
+        device: Device,
+        group: Group,
+        stopper: Stopper,
+        timer: PhaseTimer,
+    ) -> None:
+        self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
+        self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
+
+    def means(
+        self, stream: str, loss: Callable[[Any, Any], Loss], derived: Mapping[str, Callable[..., float]]
+    ) -> dict[str, float]:
+        sums = Sums()
+        self._run_pass(stream, loss, None, lambda _, result: sums.add(checked(result)))
+        return combine(self._group.all_gather(sums.take()), derived)[0]
+
+    def collect(self, stream: str, function: Callable[[Any, Any], Any], limit: int | None) -> list[Any]:
+        mine = {}
+
+        def keep(number: int, result: Any) -> None:
+            mine[number] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), result)
+
+        self._run_pass(stream, function, limit, keep)
+        results = {number: result for part in self._group.all_gather(mine) for number, result in part.items()}
+        return [results[number] for number in sorted(results)]
+
+    def _run_pass(
+        self,
+        stream: str,
+        function: Callable[[Any, Any], Any],
+        limit: int | None,
+        use: Callable[[int, Any], None],
+    ) -> None:
+        """Call `use(number, function(model, batch))` for each of this rank's batches."""
+        is_real: deque[bool] = deque()
+
+        def permits() -> Iterator[Permit]:
+            for planned, real in self._batches(stream, limit):
+                is_real.append(real)
+                yield self._streams.permit(stream, planned, self._inputs.published.current, training=False)
+
+        def work() -> None:
+            with closing(self._inputs.queue(permits(), lambda: self._loaders.queue_size(stream))) as queue:
+                queue.fill()
+                while queue.requests:
+                    self._timer.enter("validate")
+                    if self._inputs.lockstep:  # a rank that stopped alone would hang the others' collectives
+                        self._stopper.wait_together(queue.wait_for_next)
+                    else:
+                        self._stopper.check()
+                    (permit, batch), real = queue.take(), is_real.popleft()
+                    if batch is not None:
+                        self._device.seed(derive(permit.seed, "model"))
+                        with torch.no_grad(), self._device.autocast():
+                            result = function(self._model, batch)
+                        if real:
+                            use(permit.number, result)
+
+        self._stopper.wait_together(work)
+
+    def _batches(self, stream: str, limit: int | None) -> Iterator[tuple[PlannedBatch, bool]]:
+        """This rank's batches of one epoch, each with whether it is real or is padding for lockstep."""
+        plan, rank, ranks = self._streams.plan(stream, training=False), self._group.rank, self._group.size
+        cursor, taken = plan.start(), 0
+        while not plan.epoch_at(cursor) and (limit is None or taken < limit):
+            count = ranks if limit is None else min(ranks, limit - taken)
+            share = rank_share(plan, cursor, count, rank, ranks, self._inputs.lockstep)
+            cursor, taken = share.after, taken + count
+            for planned in share.batches:
+                yield planned, bool(share.real)

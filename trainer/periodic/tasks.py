@@ -1,0 +1,146 @@
+"""The tasks between steps (report, validate, each hook, save), and when each one is due."""
+
+import logging
+from collections.abc import Mapping
+
+from trainer.config.cadence import Cadence
+from trainer.config.options import Options
+from trainer.data.skipped import SkippedExamples
+from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.early_stopping import EarlyStopping
+from trainer.periodic.hooks import HookRunner
+from trainer.progress import Progress
+from trainer.reporting.console import number
+from trainer.reporting.reporter import Reporter
+from trainer.stateful import Stateful
+from trainer.step.update import Updaters
+
+log = logging.getLogger("stoker")
+
+
+class TaskHistory(Stateful):
+    """The step at which each task last ran, so that a stop between two tasks loses or repeats neither."""
+
+    def __init__(self, resumes_in_place: bool) -> None:
+        """A run that resumes from its own folder need not save that step again."""
+        self.last_step: dict[str, int] = {}
+        self._resumes_in_place = resumes_in_place
+        self._when_saved: dict[str, int] | None = None
+
+    def is_saved(self, step: int) -> bool:
+        """Whether this step has a checkpoint, and no task has run since."""
+        return self._when_saved == self.last_step and self.last_step.get("save") == step
+
+    def mark_saved(self, step: int) -> None:
+        self.last_step["save"] = step
+        self._when_saved = dict(self.last_step)
+
+    def state_dict(self) -> dict[str, int]:
+        return self.last_step
+
+    def load_state_dict(self, saved: dict[str, int]) -> None:
+        self.last_step, self._when_saved = saved, dict(saved) if self._resumes_in_place else None
+
+
+class PeriodicTasks:
+    def __init__(
+        self,
+        options: Options,
+        hook_cadences: Mapping[str, int | str],
+        *,
+        history: TaskHistory,
+        progress: Progress,
+        hooks: HookRunner,
+        early_stopping: EarlyStopping,
+        updaters: Updaters,
+        skipped: SkippedExamples,
+        reporter: Reporter,
+        checkpointer: Checkpointer,
+    ) -> None:
+        self.hook_names = [name for name in hooks.functions if name != "valid"]
+        self._options, self._history, self._progress = options, history, progress
+        self._hooks, self._early_stopping, self._updaters = hooks, early_stopping, updaters
+        self._skipped, self._reporter, self._checkpointer = skipped, reporter, checkpointer
+        every = {
+            "report": options.report.every,
+            "valid": options.valid.every,
+            "save": options.checkpoint.every,
+        }
+        self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
+        self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
+
+    @property
+    def finished(self) -> bool:
+        options, progress = self._options, self._progress
+        return (
+            (options.steps is not None and progress.step >= options.steps)
+            or (options.epochs is not None and progress.epoch >= options.epochs)
+            or self._early_stopping.should_stop
+        )
+
+    def due(self, task: str) -> bool:
+        """`task` is `report`, `valid`, `hooks.NAME` or `save`."""
+        progress = self._progress
+        if task == "valid" and task not in self._hooks.functions:
+            return False
+        wanted = self.finished or self._cadences[task].due(progress)
+        if task == "save":
+            wanted = (
+                wanted or self._early_stopping.best_step == progress.step or self._milestone.due(progress)
+            )
+            return wanted and not self._history.is_saved(progress.step)
+        return wanted and self._history.last_step.get(task) != progress.step
+
+    def report(self) -> None:
+        self._skipped.synchronize()
+        self._reporter.report_steps()
+        self._history.last_step["report"] = self._progress.step
+
+    def validate(self) -> None:
+        step, results = self._progress.step, self._hooks.call("valid")
+        score = self._early_stopping.score(results)
+        self._early_stopping.update_best(score, step)
+        if self._cadences["valid"].due(self._progress):  # and not only because the run ends here
+            improved = self._early_stopping.update_patience(score, self._progress)
+            for updater in self._updaters.values():
+                updater.schedule.validated(score, improved)
+        self._history.last_step["valid"] = step
+        self._reporter.report_hook("valid", results, best=self._early_stopping.best_step == step)
+
+    def validate_at_start(self) -> None:
+        """`--valid.at_start`. Its score is only reported, or a restart would change the run."""
+        if not self._options.valid.at_start or "valid" not in self._hooks.functions or self.due("valid"):
+            return
+        step, results = self._progress.step, self._hooks.call("valid")
+        self._early_stopping.score(results)  # raises now if --valid.metric is not among them
+        repeat = self._history.last_step.get("valid") == step
+        self._reporter.report_hook(
+            "valid", results, best=self._early_stopping.best_step == step, repeat=repeat
+        )
+
+    def run_hook(self, name: str) -> None:
+        self._reporter.report_hook(name, self._hooks.call(name))
+        self._history.last_step[f"hooks.{name}"] = self._progress.step
+
+    def save(self) -> None:
+        step = self._progress.step
+        if not self._history.is_saved(step):
+            self._history.mark_saved(step)
+            self._checkpointer.save(step, self._milestone.due(self._progress), self._early_stopping.best_step)
+
+    def after_step(self) -> None:
+        self._reporter.after_step()
+        self._checkpointer.after_step()
+
+    def start(self) -> None:
+        self._reporter.start()
+
+    def finish(self) -> None:
+        """After a run that finished or stopped gracefully: wait for its checkpoint, and print a summary."""
+        self._checkpointer.wait()
+        self._reporter.finish()
+        valid, best = self._options.valid, self._early_stopping.best
+        if self._early_stopping.should_stop:
+            log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
+        if best:
+            log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")

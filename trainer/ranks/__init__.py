@@ -1,0 +1,1 @@
+"""How ranks meet, talk, stop together and fail, and each rank's device and timer."""

@@ -1,0 +1,97 @@
+"""Collectives for plain data. They run over gloo on the host, so no GPU waits, and nothing is unpickled."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from loader_workers import StokerError
+from loader_workers.protocol import nest
+from trainer.ranks.rendezvous import RankInfo
+
+NO_TIMEOUT = timedelta(days=7)
+"""For torch's own timeouts. The watchdog ends a stalled run long before, and says why."""
+MAX_DIRECT_RANKS = 8
+
+
+class RankLost(StokerError):
+    """A collective failed because another rank is gone."""
+
+
+@contextmanager
+def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator[None]:
+    """Turn the RuntimeError of a failed collective into `RankLost`."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        text = str(error).partition("\nException raised from")[0]  # NCCL gives the cause last
+        raise RankLost(f"{trouble}: {text.strip()}") from None
+
+
+class Group:
+    def __init__(self, info: RankInfo, store: dist.Store) -> None:
+        self.rank, self.size = info.rank, info.size
+        self.info, self.store = info, store
+        self.sends_directly = info.size <= MAX_DIRECT_RANKS
+        """Whether `all_gather_tensor` takes one hop, and not a ring."""
+        if info.size > 1:
+            with catch_lost_rank(
+                "cannot reach the other ranks (between hosts, GLOO_SOCKET_IFNAME may be needed)"
+            ):
+                self._gloo: Any = dist.ProcessGroupGloo(
+                    dist.PrefixStore("host", store), self.rank, self.size, NO_TIMEOUT
+                )
+
+    def barrier(self) -> None:
+        self.max_async(0)()
+
+    def broadcast(self, data: Any) -> Any:
+        """Rank 0's data, on every rank."""
+        if self.size == 1:
+            return data
+        sent = bytearray(nest.dumps(data) if self.rank == 0 else 0)
+        block = sent if (size := self.max_async(len(sent))()) == len(sent) else bytearray(size)
+        with catch_lost_rank():
+            self._gloo.broadcast(torch.frombuffer(block, dtype=torch.uint8), 0).wait()
+        return data if self.rank == 0 else nest.loads(memoryview(block))
+
+    def all_gather(self, data: Any) -> list[Any]:
+        """Every rank's data, on every rank."""
+        if self.size == 1:
+            return [data]
+        sent = bytearray(nest.dumps(data))
+        mine = torch.frombuffer(sent.ljust(self.max_async(len(sent))(), b"\0"), dtype=torch.uint8)
+        return [nest.loads(block.numpy().data) for block in self.all_gather_tensor(mine)]
+
+    def all_gather_tensor(self, mine: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor, which must all have one shape."""
+        blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
+        with catch_lost_rank():
+            if not self.sends_directly:
+                works = [self._gloo.allgather(blocks, mine)]
+            else:
+                others = [rank for rank in range(self.size) if rank != self.rank]
+                works = [self._gloo.recv([blocks[rank]], rank, 0) for rank in others]
+                works += [self._gloo.send([mine], rank, 0) for rank in others]
+            for work in works:
+                work.wait()
+        return blocks
+
+    def max_async(self, number: int) -> Callable[[], int]:
+        """Start an all-reduce for the largest of the ranks' numbers. Calling the result waits for it."""
+        if self.size == 1:
+            return lambda: number
+        value = torch.tensor([number])
+        work = self._gloo.allreduce(value, dist.ReduceOp.MAX)
+
+        def result() -> int:
+            with catch_lost_rank():
+                work.wait()
+            return int(value)
+
+        return result

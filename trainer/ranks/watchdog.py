@@ -1,0 +1,110 @@
+"""Ends every rank when one fails or the run stalls, and prints the cause once."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from trainer.ranks.rendezvous import RankInfo, Rendezvous
+
+STARTUP_SECONDS = 600.0
+_TICK_SECONDS = 0.5
+_STACK_FRAMES = 12
+
+
+class Watchdog:
+    """A thread that ends this rank when another has failed, or when the run has stalled."""
+
+    def __init__(self, info: RankInfo, rendezvous: Rendezvous) -> None:
+        self.limit_seconds = STARTUP_SECONDS
+        self.on_failure: list[Callable[[list[str]], None]] = []
+        """Called with every rank's messages before this rank ends."""
+        self.on_tick: list[Callable[[dist.Store], None]] = []
+        """Called from the watchdog's thread, with its connection to the store."""
+        self._info, self._rendezvous = info, rendezvous
+        self._store: Any = rendezvous.watchdog_store
+        self._activity, self._heartbeats, self._waiting_for_data = "starting", 0, False
+        self._ending = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="stoker-watchdog", daemon=True)
+        self._thread.start()
+
+    def heartbeat(self, activity: str) -> None:
+        """Record progress, and what a stall report should say that this rank is doing."""
+        self._activity = activity
+        self._heartbeats += 1
+
+    def waiting_for_data(self) -> None:
+        """This rank waits for loaders. That wait has its own deadline, so no rank counts it as a stall."""
+        self._waiting_for_data = True
+
+    def fail(self, message: str | None, own: bool = True) -> None:
+        """The first rank to fail prints its message. Later ones are logged only if the fault is their `own`."""
+        self._ending.acquire()  # never released: the process ends after this
+        self._closed.set()
+        first, messages = True, [message] if message else []
+        with suppress(RuntimeError):  # the store may have died with its host
+            first = self._store.add("failures", 1) == 1
+            if message and (first or own):
+                self._store.append("messages", message.encode(errors="replace") + b"\0")
+            if self._info.rank == 0:
+                messages = self._store.get("messages").decode().split("\0")[:-1]
+        if first and message:
+            print(f"error: {message}", file=sys.stderr, flush=True)
+        for callback in self.on_failure:
+            with suppress(Exception):  # on a full disk, for one; the message is out already
+                callback(list(dict.fromkeys(messages)))
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        seen, idle_seconds = None, 0.0
+        while not self._closed.wait(_TICK_SECONDS):
+            try:
+                data_waits = self._store.add("data_waits", int(self._waiting_for_data))
+                self._waiting_for_data = False
+                # Counted in ticks, so that time for which the whole run was suspended does not count.
+                idle_seconds = idle_seconds + _TICK_SECONDS if seen == (self._heartbeats, data_waits) else 0.0
+                seen = self._heartbeats, data_waits
+                for callback in self.on_tick:
+                    callback(self._store)
+                if self._store.check(["messages"]):
+                    self._end(None)
+                if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
+                    self._end(self._stall())
+                if (rank := self._rendezvous.restarted_neighbour()) is not None:
+                    self._end(f"rank {rank} was started again, so its old peers end too")
+            except RuntimeError as error:
+                if not self._closed.wait(2 * _TICK_SECONDS):
+                    self._end(f"lost contact with torchrun's store: {str(error).splitlines()[0]}")
+
+    def _stall(self) -> str:
+        """Collect what every rank is doing. A rank that does not answer is the likely cause."""
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        stack = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
+        self._store.set(f"stack/{self._seat.rank}", f"rank {self._seat.rank} is {self._activity}:\n{stack}")
+        self._store.set("stalled", "")
+        keys = [f"stack/{rank}" for rank in range(self._info.size)]
+        for _ in range(10):
+            if not self._store.check(keys):
+                time.sleep(_TICK_SECONDS)
+        reports = [
+            self._store.get(key).decode() if self._store.check([key]) else f"rank {rank} is frozen or cut off"
+            for rank, key in enumerate(keys)
+        ]
+        return "\n".join(
+            [f"the run stalled for {self.limit_seconds:g} s (--stall_timeout_seconds)", *reports]
+        )
+
+    def _end(self, message: str | None) -> None:
+        self.fail(message, own=False)
+        sys.stdout.flush()
+        os._exit(1)

@@ -1,0 +1,36 @@
+"""The lines that describe a run before its first step."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from trainer.job import Data
+from trainer.reporting.console import count
+
+log = logging.getLogger("stoker")
+
+_MAX_LISTED = 8
+
+
+def log_devices(job_name: str, devices: Sequence[str], settings: Sequence[str]) -> None:
+    kinds = ", ".join(f"{amount} x {name}" for name, amount in Counter(devices).items())
+    log.info(f"{job_name} on {kinds} ({', '.join(settings)})")
+    if "CPU" in devices:
+        log.warning("warning: training on the CPU, which is slow for all but small models")
+
+
+def log_model(model: nn.Module) -> None:
+    sizes = {name: _parameter_count(child) for name, child in model.named_children()}
+    named = [f"{name} {size:,}" for name, size in sizes.items() if size and not name.isdigit()]
+    log.info(f"parameters: {', '.join([*named[:_MAX_LISTED], f'total {_parameter_count(model):,}'])}")
+
+
+def log_data(data: Data, loaders: int, metrics_urls: Sequence[str]) -> None:
+    log.info("data: " + ", ".join(f"{name} {count(size, 'example')}" for name, size in data.sizes.items()))
+    log.info(f"{count(loaders, 'loader')}; metrics at {' '.join(metrics_urls[:_MAX_LISTED])}")
+
+
+def _parameter_count(module: nn.Module) -> int:
+    return sum(one.numel() for one in module.parameters())

@@ -1,0 +1,66 @@
+"""What people read: lines on the screen and in `train.log`, and a progress bar on a terminal."""
+
+import logging
+import sys
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from trainer.storage.run_folder import RunFolder
+
+
+class Console(logging.Handler):
+    """Rank 0 prints everything. The other ranks print only their warnings."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(logging.INFO if rank == 0 else logging.WARNING)
+        self.folder: RunFolder | None = None
+        self.reserve_stdout = False
+        """Keep standard output for a command's result."""
+        self._prefix = f"rank {rank}: " if rank else ""
+        self._bar: tqdm | None = None
+        log = logging.getLogger("stoker")
+        log.handlers, log.propagate = [self], False
+        log.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self._prefix + record.getMessage()
+        stream = sys.stderr if record.levelno > logging.INFO or self.reserve_stdout else sys.stdout
+        if self._bar is not None:
+            self._bar.write(line, file=stream)
+        else:
+            stream.write(line + "\n")
+        stream.flush()
+        self.write_to_log(line)
+
+    def write_to_log(self, line: str) -> None:
+        if self.folder and self.folder.locked:
+            self.folder.append("train.log", line)
+
+    def start_bar(self, step: int, target: int) -> None:
+        if not self._prefix and sys.stdout.isatty():
+            self._bar = tqdm(
+                total=target, initial=step, unit="step", file=sys.stdout, dynamic_ncols=True, leave=False
+            )
+
+    def advance_bar(self, epoch: int, loss: float) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"epoch {epoch}, loss {loss:.4g}", refresh=False)
+            self._bar.update()
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def pairs(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"

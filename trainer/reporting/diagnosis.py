@@ -1,0 +1,169 @@
+"""What holds a run back, and what to change. Pure: times go in, a cause and a number come out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median_low
+
+CAUSES = ("loaders", "permits", "network", "straggler", "compute")
+
+# Shares of wall time that may be lost before a cause is named. Some reduction is always needed.
+_DATA_WAIT = 0.05
+_STRAGGLE = 0.10
+_REDUCTION = 0.30
+
+_SATURATED = 0.75  # loaders that build for this share of the time have no room to catch up
+_HEADROOM = 1.15  # a fleet that only just matches demand never refills the queue
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One rank over one window of training steps. Validation and saving are left out."""
+
+    rank: int
+    steps: int
+    seconds: float
+    data_seconds: float
+    """Getting its own batches."""
+    blocked_seconds: float
+    """With nothing to do until a batch came. The rest of `data_seconds` is unpacking and copying."""
+    compute_seconds: float
+    """Forward, backward and update."""
+    peer_seconds: float
+    """Waiting for other ranks, and reduction."""
+    batches: int
+    build_seconds: float
+    """What loaders spent building those batches."""
+    queued_seconds: float
+    """What their permits waited in a loader host before building began. Local loaders report 0."""
+    trip_seconds: float
+    """From sending each permit to reading its answer. Means something only while the rank is starved."""
+    received_bytes: int
+    queue_size: int
+    loaders: float
+    """This rank's share of the loader processes that it reaches. 0 when it builds batches itself."""
+
+    @property
+    def starved_seconds(self) -> float:
+        """A GPU keeps working while its host is blocked, so no more than `data_seconds` is lost."""
+        return min(self.data_seconds, self.blocked_seconds)
+
+    @property
+    def work_seconds(self) -> float:
+        """The time in which it waited for nothing."""
+        return self.seconds - self.starved_seconds - self.peer_seconds
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    """One of `CAUSES`."""
+    message: str
+    data_wait: float = 0.0
+    """The largest share of its time that any rank waits for data."""
+    more_loaders: int = 0
+    """Loader processes to add, when the cause is `loaders`."""
+
+
+def diagnose(usages: Sequence[Usage]) -> Diagnosis:
+    """Name whichever costs most: waiting for data, waiting for one rank, or reduction."""
+    usages = [usage for usage in usages if usage.seconds > 0]
+    if not usages:
+        return Diagnosis("compute", "no training step has been timed yet")
+
+    # Ranks move in step, so the worst of them sets the pace and a mean would hide it.
+    wait = max(usage.starved_seconds / usage.seconds for usage in usages)
+    slowest = max(usages, key=lambda usage: usage.work_seconds)
+    straggle = (slowest.work_seconds - median_low(usage.work_seconds for usage in usages)) / slowest.seconds
+    reduction = min(usage.peer_seconds / usage.seconds for usage in usages) if len(usages) > 1 else 0.0
+
+    if wait >= _DATA_WAIT and wait >= max(straggle, reduction - _REDUCTION):
+        return _diagnose_starvation(usages, wait)
+    if straggle >= _STRAGGLE and straggle >= reduction - _REDUCTION:
+        return Diagnosis("straggler", _describe_straggler(usages, slowest, straggle), wait)
+    if reduction >= _REDUCTION:
+        return Diagnosis(
+            "network",
+            f"ranks spend {reduction:.0%} of the time combining gradients: their link is slow, or they "
+            "share cores; a larger --batch.per_step would combine less often",
+            wait,
+        )
+    computing = fmean(usage.compute_seconds / usage.seconds for usage in usages)
+    unpacking = fmean((usage.data_seconds - usage.starved_seconds) / usage.seconds for usage in usages)
+    message = f"compute-bound: ranks compute {computing:.0%} of the time and wait for data {wait:.0%}"
+    if unpacking >= _DATA_WAIT:
+        message += f", and unpacking batches takes {unpacking:.0%}"
+    return Diagnosis("compute", f"{message}; more loaders would not help", wait)
+
+
+def _transit_seconds(usage: Usage) -> float:
+    """The seconds that a rank's batches spent on the network, at the least."""
+    if not usage.queued_seconds:  # none came from a loader host
+        return 0.0
+    # A rank reads answers only between steps, so each may have lain unread for a step.
+    unread = usage.batches * (usage.seconds - usage.starved_seconds) / max(1, usage.steps)
+    return usage.trip_seconds - usage.build_seconds - usage.queued_seconds - unread
+
+
+def _describe_straggler(usages: Sequence[Usage], slowest: Usage, straggle: float) -> str:
+    opening = f"the other ranks wait for rank {slowest.rank} {straggle:.0%} of the time"
+    usual = median_low(usage.batches for usage in usages)
+    if slowest.batches > 1.1 * usual:
+        return f"{opening}; it runs more micro-batches, so make --batch.per_step a multiple of {len(usages)}"
+    return f"{opening}; check its device, and what else runs on its host"
+
+
+def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
+    """Tell apart the three places where a permit spends its time: queued, in a loader, on the network."""
+    most_starved = max(usages, key=lambda usage: usage.starved_seconds / usage.seconds)
+    # Ranks that share saturated loaders are all short of them, even if one does all the waiting
+    # while the others wait for it. Loader hosts are shared by all, local loaders by one host's ranks.
+    starved = [
+        usage
+        for usage in usages
+        if most_starved.queued_seconds
+        or usage.starved_seconds / usage.seconds >= wait / 2
+        or usage.build_seconds > _SATURATED * usage.loaders * usage.seconds
+    ]
+    who = "ranks wait" if len(starved) > 1 or len(usages) == 1 else f"rank {hungriest.rank} waits"
+    opening = f"{who} for data {wait:.0%} of the time"
+
+    # How long the window would have taken with full queues. Part of the time spent on peers is
+    # really their wait for data, so only the rest counts as reduction.
+    reduction = max(0.0, min(usage.peer_seconds for usage in usages) - most_starved.starved_seconds)
+    unstarved_seconds = max(
+        max(usage.work_seconds for usage in usages) + reduction, most_starved.seconds / 1000
+    )
+
+    loaders = sum(usage.loaders for usage in starved)
+    building = sum(usage.build_seconds for usage in starved)
+    queued = sum(usage.queued_seconds for usage in starved)
+    transit = sum(map(_transit_seconds, starved))
+    busy = building / (loaders * most_starved.seconds) if loaders else 1.0
+
+    # Permits are queued even when this run uses little of a fleet, if other runs use the rest.
+    if busy >= _SATURATED or queued > max(building, transit):
+        more = max(1, math.ceil(_HEADROOM * building / unstarved_seconds - loaders * min(busy, 1.0) - 1e-9))
+        advice = "1 more loader" if more == 1 else f"about {more} more loaders"
+        return Diagnosis("loaders", f"{opening}; {advice} would end that", wait, more)
+
+    # By Little's law, this many of the rank's batches are in flight when it never waits.
+    in_flight = (most_starved.build_seconds + most_starved.queued_seconds) / unstarved_seconds
+    if most_starved.queue_size > in_flight and transit > building + queued:
+        batches = max(1, sum(usage.batches for usage in starved))
+        rate = sum(usage.received_bytes / usage.seconds for usage in starved) / 1e6
+        return Diagnosis(
+            "network",
+            f"{opening}; a batch takes {1000 * building / batches:.0f} ms to build but "
+            f"{1000 * transit / batches:.0f} ms to arrive, at {rate:.1f} MB/s in all; the link would have to "
+            f"carry {rate * hungriest.seconds / fed:.1f} MB/s, and if it can, raise --queue.size",
+            wait,
+        )
+
+    size = max(2 * most_starved.queue_size, math.ceil(_HEADROOM * in_flight) + 1)
+    return Diagnosis(
+        "permits",
+        f"{opening} while loaders are idle {1 - busy:.0%} of theirs; "
+        f"raise --queue.size from {hungriest.queue_size} to about {size}",
+        wait,
+    )

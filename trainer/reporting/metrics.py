@@ -1,0 +1,122 @@
+"""What a rank shows Prometheus. It is read at each scrape, so it costs nothing in between."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from time import time
+
+import torch
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from loader_workers.client.feed import Feed
+from trainer.data.inputs import Inputs
+from trainer.data.skipped import SkippedExamples
+from trainer.progress import Progress
+from trainer.ranks.device import Device
+from trainer.ranks.timer import PhaseTimer
+from trainer.reporting.diagnosis import CAUSES
+from trainer.reporting.status import Status
+from trainer.step.update import Updaters
+
+DEFAULT_PORT = 9400
+MAX_REPORTED = 200
+"""Series of `trainer_reported`, so that a job cannot flood Prometheus with names."""
+
+
+class RankCollector(Collector):
+    def __init__(
+        self,
+        rank: int,
+        *,
+        progress: Progress,
+        updaters: Updaters,
+        status: Status,
+        inputs: Inputs,
+        feed: Feed,
+        skipped: SkippedExamples,
+        device: Device,
+        timer: PhaseTimer,
+    ) -> None:
+        self._rank, self._progress, self._updaters, self._status = rank, progress, updaters, status
+        self._inputs, self._feed, self._skipped = inputs, feed, skipped
+        self._device, self._timer = device, timer
+        self._started, self._first_step = time(), progress.step
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._training_metrics()
+        yield from self._data_metrics()
+
+    def _training_metrics(self) -> Iterator[Metric]:
+        progress, status, updater, one = self._progress, self._status, self._updaters.first, self._family
+        known = updater.known_outcome if progress.step > 1 else None  # the host reads it one update late
+        saved = status.latest_checkpoint
+        yield one("steps_total", "Steps finished, over all restarts.", progress.step)
+        yield one(
+            "skipped_steps_total",
+            "Updates with gradients that were not finite.",
+            sum(u.skips for u in self._updaters.values()),
+        )
+        yield one("target_steps", "The step at which the run should end.", status.target_steps)
+        yield one("epoch", "Epochs finished.", progress.epoch)
+        yield one("loss", "The mean loss of a recent step, over all ranks.", known and known.loss)
+        yield one(
+            "gradient_norm", "That step's gradient norm, before clipping.", known and known.gradient_norm
+        )
+        yield one(
+            "learning_rate",
+            "The first parameter group's rate.",
+            updater.learning_rate if progress.step > self._first_step else None,
+        )
+        yield one("restarts_total", "Times that the run has resumed.", progress.restarts)
+        yield one("start_timestamp_seconds", "When this process began to train.", self._started)
+        yield one(
+            "checkpoint_timestamp_seconds",
+            "When the newest checkpoint was written.",
+            saved[1] if saved else None,
+        )
+        reported = dict(list(status.reported.items())[:MAX_REPORTED])
+        yield one("reported", "The latest value of each entry in metrics.jsonl.", reported, "name")
+        causes = {cause: cause == status.diagnosis.cause for cause in CAUSES} if status.diagnosis else {}
+        yield one("diagnosis", "1 for what held the run back in the last report.", causes, "cause")
+        missing = status.diagnosis.more_loaders if status.diagnosis else None
+        yield one("missing_loaders", "Loader processes that the last report advised adding.", missing)
+        yield one("mfu_ratio", "Model FLOPs over the GPUs' 16-bit peak.", status.reported.get("train/mfu"))
+        memory = torch.cuda.memory_reserved(self._device.torch) if self._device.cuda else None
+        yield one("device_memory_bytes", "GPU memory that torch holds.", memory)
+
+    def _data_metrics(self) -> Iterator[Metric]:
+        feed, one = self._feed, self._family
+        readers, seconds = self._inputs.readers, self._timer.seconds()
+        ready, capacity = Counter[str](), Counter[str]()
+        for reader in readers:
+            ready[reader.stream] += reader.queue.ready()
+            capacity[reader.stream] += reader.queue.size()
+        received = sum(stats.received_bytes for stats in list(feed.stats.values()))
+        yield one(
+            "examples_total", "Examples that this rank has trained on.", sum(r.examples for r in readers)
+        )
+        yield one("phase_seconds_total", "Time by phase.", seconds, "phase")
+        # On a GPU this is the device's idle time. The host runs ahead, so it waits far longer.
+        yield one("data_wait_seconds_total", "Time lost to getting batches.", seconds["data"])
+        yield one("queue_batches", "Batches that have arrived and are not yet taken.", ready, "stream")
+        yield one("queue_capacity_batches", "Permits.", capacity, "stream")
+        yield one("loaders", "Loader processes within reach.", feed.loaders)
+        yield one("permits_reissued_total", "Permits given to a second loader.", feed.reissued)
+        yield one("received_bytes_total", "Bytes of batches received.", received)
+        yield one("dropped_messages_total", "Malformed messages.", feed.dropped)
+        yield one(
+            "skipped_examples_total", "Failing examples that were left out.", len(self._skipped.examples)
+        )
+
+    def _family(
+        self, name: str, text: str, value: Mapping[str, float] | float | None, label: str = ""
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"trainer_{name}", text, labels=["rank", label] if label else ["rank"])
+        rank = str(self._rank)
+        if isinstance(value, Mapping):
+            for key, each in value.items():
+                family.add_metric([rank, key], float(each))
+        elif value is not None:
+            family.add_metric([rank], float(value))
+        return family

@@ -1,0 +1,140 @@
+"""Reports: gathers the ranks' sums and times, and sends the results to the console, records and status."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+
+from trainer.progress import Progress
+from trainer.ranks.group import Group
+from trainer.ranks.timer import PhaseTimer
+from trainer.reporting.console import Console, pairs
+from trainer.reporting.diagnosis import Usage
+from trainer.reporting.job_log import JobLog
+from trainer.reporting.records import Records
+from trainer.reporting.status import Status
+from trainer.reporting.usage import STEP_PHASES, UsageMeter, window_between
+from trainer.step.sums import Totals, combine
+from trainer.step.update import Updaters
+
+log = logging.getLogger("stoker")
+
+# Dense 16-bit peaks from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+_PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "V100": 125}
+_NOT_PRINTED = ("gradient_norm", "flops_per_second")
+
+
+class Reporter:
+    def __init__(
+        self,
+        *,
+        progress: Progress,
+        updaters: Updaters,
+        derived: Mapping[str, Callable[[Mapping[str, float]], float]],
+        job_log: JobLog,
+        meter: UsageMeter,
+        console: Console,
+        records: Records | None,
+        status: Status,
+        device_name: str,
+        group: Group,
+        timer: PhaseTimer,
+    ) -> None:
+        self._progress, self._updaters, self._derived, self._job_log = progress, updaters, derived, job_log
+        self._console, self._records, self._status = console, records, status
+        self._meter, self._group, self._timer = meter, group, timer
+        self._peak_tflops = next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_name), None)
+        self._at_start = self._at_last_report = meter.counters()
+
+    def start(self) -> None:
+        self._console.start_bar(self._progress.step, self._status.target_steps)
+        self._status.write("running")
+
+    def after_step(self) -> None:
+        self._console.advance_bar(self._progress.epoch, self._updaters.first.known_outcome.loss)
+        self._save_pictures()
+
+    def report_steps(self) -> None:
+        """The steps since the last report. Waits for the device and for the other ranks."""
+        if self._progress.step == self._at_last_report["step"]:
+            return
+        sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
+        self._timer.enter("reduce")
+        before, self._at_last_report = self._at_last_report, self._meter.counters()
+        window = window_between(before, self._at_last_report)
+        gathered = self._group.all_gather((sums, window, asdict(self._meter.usage(window))))
+        all_sums, windows, fields = zip(*gathered, strict=True)
+        usages = [Usage(**one) for one in fields]
+        self._status.update_diagnosis(usages)
+        seconds = max(usage.seconds for usage in usages) or math.nan
+        work = Counter({"steps": window["step"], "examples": sum(one["examples"] for one in windows)})
+        values = self._means(all_sums, work)
+        values |= {f"{name}_per_second": amount / seconds for name, amount in work.items()}
+        if self._peak_tflops and "flops" in work:
+            values["mfu"] = work["flops"] / seconds / (self._peak_tflops * 1e12 * self._group.size)
+        spent = sum(usage.seconds for usage in usages) or math.nan
+        shares = {phase: sum(one[phase] for one in windows) / spent for phase in STEP_PHASES}
+        self._publish(values, shares, step_seconds=seconds / window["step"])
+
+    def report_hook(
+        self, name: str, results: Mapping[str, float], best: bool = False, repeat: bool = False
+    ) -> None:
+        """The results of validation or a hook. A `repeat` at the same step is shown, but not recorded."""
+        if results:
+            log.info(f"step {self._progress.step}  {name}: {pairs(results)}{'  (best)' if best else ''}")
+        values = {f"{name}/{key}": value for key, value in results.items()}
+        if repeat:
+            self._status.update_reported(values)
+        else:
+            self._record(values | self._job_log.take_values())
+        self._save_pictures()
+
+    def finish(self) -> None:
+        """Print the diagnosis of all the steps that this process took."""
+        self._console.close_bar()
+        window = window_between(self._at_start, self._meter.counters())
+        usages = [Usage(**one) for one in self._group.all_gather(asdict(self._meter.usage(window)))]
+        if window["step"]:
+            log.info(self._status.update_diagnosis(usages).message)
+
+    def _means(self, all_sums: Sequence[Mapping[str, Totals]], work: Counter[str]) -> dict[str, float]:
+        """Each optimizer's means, prefixed with its name after the first. Its tallies are added to `work`."""
+        values = {}
+        for name, updater in self._updaters.items():
+            means, tallies = combine((sums[name] for sums in all_sums), self._derived)
+            work.update(tallies)
+            if means:
+                outcome = updater.outcome()
+                means |= {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
+                if skips := updater.skips + int(outcome.skipped):
+                    means["skipped_steps"] = skips
+            prefix = "" if updater is self._updaters.first else f"{name}/"
+            values |= {prefix + key: value for key, value in means.items()}
+        return values
+
+    def _publish(self, values: dict[str, float], shares: dict[str, float], step_seconds: float) -> None:
+        step, epoch, logged = self._progress.step, self._progress.epoch, self._job_log.take_values()
+        printed = {
+            key.replace("_per_second", "/s"): value
+            for key, value in values.items()
+            if not key.endswith(_NOT_PRINTED)
+        }
+        times = " ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
+        log.info(
+            f"step {step}/{self._status.target_steps}  epoch {epoch}  {pairs(printed | logged)}  ({times})"
+        )
+        record = {f"train/{key}": value for key, value in {"epoch": epoch, **values}.items()}
+        record |= {f"time/{phase}_seconds": share * step_seconds for phase, share in shares.items()}
+        self._record(record | logged)
+        self._status.write_unless_saving()
+
+    def _record(self, values: Mapping[str, float]) -> None:
+        self._status.update_reported(values)
+        if self._records and values:
+            self._records.scalars(self._progress.step, values)
+
+    def _save_pictures(self) -> None:
+        while self._records and self._job_log.pictures:
+            self._records.picture(self._progress.step, *self._job_log.pictures.pop(0))

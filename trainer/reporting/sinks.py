@@ -1,0 +1,146 @@
+"""Copies of a run's numbers and pictures, for TensorBoard and Weights & Biases."""
+
+import json
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loader_workers import require
+
+WANDB_FINISH_SECONDS = 60
+
+
+class Sinks:
+    """The sinks that a run asked for. One that fails is reported once and dropped; the run goes on."""
+
+    def __init__(
+        self,
+        folder: Path,
+        step: int,
+        *,
+        tensorboard: bool,
+        wandb: str | None,
+        config: Mapping[str, Any],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`step` is the step resumed from (0 at the first start), and `wandb` a project's name."""
+        wanted: dict[str, Callable[[], _TensorBoard | _Wandb]] = {}
+        if tensorboard:
+            require("tensorboard", "tensorboard")
+            wanted["TensorBoard"] = lambda: _TensorBoard(folder / "tensorboard", step)
+        if wandb:
+            require("wandb", "wandb")
+            wanted["Weights & Biases"] = lambda: _Wandb(folder, step, wandb, config)
+        self._warn = warn
+        self._sinks: dict[str, _TensorBoard | _Wandb] = {}
+        for name, start in wanted.items():
+            try:
+                self._sinks[name] = start()
+            except Exception as error:
+                self._report(name, error)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(step, values)
+
+    def picture(self, step: int, name: str, image: np.ndarray) -> None:
+        """`image` is uint8, of shape (H, W) or (H, W, 3)."""
+        self._write(step, {name: image})
+
+    def close(self) -> None:
+        while self._sinks:
+            name, sink = self._sinks.popitem()
+            try:
+                sink.close()
+            except Exception as error:
+                self._report(name, error)
+
+    def _write(self, step: int, values: Mapping[str, Any]) -> None:
+        for name, sink in list(self._sinks.items()):
+            fresh = {key: value for key, value in values.items() if step > sink.last_step(key)}
+            try:
+                if fresh:
+                    sink.write(step, fresh)
+            except Exception as error:
+                self._report(name, error)
+                with suppress(Exception):
+                    self._sinks.pop(name).close()
+
+    def _report(self, name: str, error: Exception) -> None:
+        self._warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
+
+
+class _TensorBoard:
+    """Hides what an earlier attempt wrote after its last checkpoint, and writes those steps again."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._kept = step or -1
+        self._last: dict[str, int] = {}
+        self._writer = SummaryWriter(str(folder), purge_step=self._kept + 1)
+
+    def last_step(self, key: str) -> int:
+        return self._last.get(key, self._kept)
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            if isinstance(value, np.ndarray):
+                self._writer.add_image(key, value, step, dataformats="HWC"[: value.ndim])
+            else:
+                self._writer.add_scalar(key, value, step)
+            self._last[key] = step
+        self._writer.flush()  # A resumed run will not write again what came before its checkpoint.
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    """W&B cannot take a point back, so a file records the last step sent for each metric.
+
+    W&B's own step only counts rows, and the charts use ours. Were they the same, a row could
+    not be sent until the next step began, and a kill would lose it.
+    """
+
+    def __init__(self, folder: Path, step: int, project: str, config: Mapping[str, Any]) -> None:
+        import wandb
+
+        self._image = wandb.Image
+        self._file = folder / "wandb" / "sent.json"
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        self._sent: dict[str, Any] = {"id": secrets.token_hex(8), "rows": 0, "steps": {}}
+        if step and self._file.exists():
+            self._sent = json.loads(self._file.read_text())
+        self._run = wandb.init(
+            project=project,
+            id=self._sent["id"],
+            name=folder.resolve().name,
+            dir=folder,
+            resume="allow",
+            config=dict(config),
+            # W&B would otherwise take over the terminal, and wait for ever for a server that is gone.
+            settings=wandb.Settings(console="off", quiet=True, finish_timeout=WANDB_FINISH_SECONDS),
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def last_step(self, key: str) -> int:
+        return self._sent["steps"].get(key, -1)
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        number = self._sent["rows"]
+        self._sent["rows"] += 1
+        self._sent["steps"].update(dict.fromkeys(values, step))
+        draft = self._file.with_suffix(".tmp")
+        draft.write_text(json.dumps(self._sent))
+        draft.replace(self._file)
+        row = {
+            key: self._image(item) if isinstance(item, np.ndarray) else item for key, item in values.items()
+        }
+        self._run.log({**row, "step": step}, step=number, commit=True)
+
+    def close(self) -> None:
+        self._run.finish()

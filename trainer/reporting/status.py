@@ -1,0 +1,68 @@
+"""A run's latest results, which `status.json`, `/status` and `/metrics` show."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from time import time
+
+from trainer.progress import Progress
+from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
+from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.run_folder import RunFolder, to_json
+
+
+class Status:
+    """The HTTP server's thread reads it, so its containers are replaced and never changed."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        target_steps: int,
+        best: Callable[[], tuple[float, int] | None],
+        folder: RunFolder | None,
+        checkpoints: CheckpointFolder | None,
+    ) -> None:
+        """`best` gives the best validation score and its step. Only rank 0 has the folders."""
+        self.target_steps = target_steps
+        self.reported: dict[str, float] = {}
+        self.diagnosis: Diagnosis | None = None
+        self.metrics_urls: list[str] = []
+        self._progress, self._best, self._folder, self._checkpoints = progress, best, folder, checkpoints
+        self._usages: list[Usage] = []
+
+    @property
+    def latest_checkpoint(self) -> tuple[int, float] | None:
+        """Its step, and when it was written."""
+        return self._checkpoints.latest if self._checkpoints else None
+
+    def update_reported(self, values: Mapping[str, float]) -> None:
+        self.reported = {**self.reported, **values}
+
+    def update_diagnosis(self, usages: list[Usage]) -> Diagnosis:
+        self._usages, self.diagnosis = usages, diagnose(usages)
+        return self.diagnosis
+
+    def write(self, state: str) -> None:
+        if self._folder:
+            self._folder.replace("status.json", self.to_json(state))
+
+    def write_unless_saving(self) -> None:
+        """Replacing a file can wait for all that the disk is writing."""
+        if self._checkpoints and not self._checkpoints.busy:
+            self.write("running")
+
+    def to_json(self, state: str = "running") -> bytes:
+        best, saved = self._best(), self.latest_checkpoint
+        status = {
+            "state": state,
+            "updated": time(),
+            "step": self._progress.step,
+            "target_steps": self.target_steps,
+            "epoch": self._progress.epoch,
+            "metrics": self.metrics_urls,
+            "reported": self.reported,
+            "best": best and {"score": best[0], "step": best[1]},
+            "checkpoint_step": saved and saved[0],
+            "diagnosis": self.diagnosis and asdict(self.diagnosis),
+            "usage": [asdict(usage) for usage in self._usages],
+        }
+        return to_json(status).encode()

@@ -1,0 +1,62 @@
+"""Measures what a rank did over a window of steps, for reports and for the diagnosis."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.data.inputs import Inputs
+from trainer.data.loaders import Loaders
+from trainer.progress import Progress
+from trainer.ranks.timer import PhaseTimer
+from trainer.reporting.diagnosis import Usage
+
+STEP_PHASES = ("data", "forward", "backward", "reduce", "update")
+_FEED_STATS = (
+    "batches",
+    "build_seconds",
+    "queued_seconds",
+    "trip_seconds",
+    "blocked_seconds",
+    "received_bytes",
+)
+
+
+class UsageMeter:
+    def __init__(
+        self, rank: int, progress: Progress, inputs: Inputs, loaders: Loaders, timer: PhaseTimer
+    ) -> None:
+        self._rank, self._progress, self._inputs, self._loaders, self._timer = (
+            rank,
+            progress,
+            inputs,
+            loaders,
+            timer,
+        )
+
+    def counters(self) -> dict[str, Any]:
+        """Running totals: `step`, `examples`, each phase's seconds, and the feed's statistics."""
+        readers = self._inputs.readers
+        stats = [self._loaders.feed.stats[stream] for stream in {reader.stream for reader in readers}]
+        return {
+            "step": self._progress.step,
+            "examples": sum(reader.examples for reader in readers),
+            **self._timer.seconds(),
+            **{key: sum(getattr(one, key) for one in stats) for key in _FEED_STATS},
+        }
+
+    def usage(self, window: Mapping[str, Any]) -> Usage:
+        return Usage(
+            rank=self._rank,
+            steps=window["step"],
+            seconds=sum(window[phase] for phase in STEP_PHASES),
+            data_seconds=window["data"],
+            compute_seconds=window["forward"] + window["backward"] + window["update"],
+            peer_seconds=window["reduce"],
+            queue_size=sum(one.queue.size() for one in self._inputs.readers if one.stream == "train"),
+            loaders=self._loaders.per_rank,
+            **{key: window[key] for key in _FEED_STATS},
+        )
+
+
+def window_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    """The difference of two results of `UsageMeter.counters`."""
+    return {key: after[key] - before[key] for key in before}

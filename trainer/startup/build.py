@@ -1,0 +1,159 @@
+"""Builds the components that training and evaluation share, and adds those with state to the `TrainState`."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from loader_workers import StokerError
+from loader_workers.plan.seeds import derive
+from loader_workers.protocol import nest
+from trainer.data.inputs import Inputs
+from trainer.data.learned import Learned
+from trainer.data.loaders import Loaders
+from trainer.data.skipped import SkippedExamples
+from trainer.data.streams import Streams, sizes_of
+from trainer.job import Data, Job
+from trainer.periodic.evaluator import Evaluator
+from trainer.periodic.hooks import HookRunner
+from trainer.progress import Progress
+from trainer.ranks.device import Device
+from trainer.ranks.stop import Stopper
+from trainer.ranks.timer import PhaseTimer
+from trainer.reporting.job_log import JobLog
+from trainer.run import JobRun, JobState
+from trainer.startup.process import RankProcess
+from trainer.startup.run_config import RunConfig
+from trainer.state import TrainState
+from trainer.step.average import WeightAverage
+from trainer.step.schedule import needs_arguments
+from trainer.step.seeds import StepSeeds
+from trainer.step.update import Updaters
+from trainer.step.weights import ModelWeights
+
+
+def open_streams(
+    process: RankProcess, config: RunConfig, state: TrainState, only: Collection[str] | None = None
+) -> tuple[Loaders, Streams, Learned]:
+    """Start the loaders of every stream, or `only` of some. Call `Streams.open` next."""
+    loaders = Loaders(process.cleanup, config.named.data_spec(only), config.options, process.group)
+    loaders.feed.on_wait.append(process.watchdog.waiting_for_data)
+    learned = state.add("learned", Learned(loaders.feed.learned_cache), for_init=True)
+    return loaders, Streams(loaders, learned, config.options, process.group), learned
+
+
+def saved_data(state: TrainState) -> Data:
+    """The `Data` of the run that wrote the checkpoint, so that no data set has to be opened for it."""
+    learned = state.saved("learned")
+    return Data(sizes_of(state.saved("streams")), nest.loads(learned) if learned else None)
+
+
+def make_model(job: Job, data: Data) -> nn.Module:
+    factory: Any = job.model
+    if isinstance(factory, nn.Module):
+        raise StokerError("a Job's model must be a function that makes the model, such as `lambda: Net()`")
+    model = factory(data) if needs_arguments(factory, 1) else factory()
+    if not isinstance(model, nn.Module):
+        raise StokerError(
+            f"the job's model function returned a {type(model).__name__}, not a torch.nn.Module"
+        )
+    return model
+
+
+class Components:
+    """Only `startup` sees this object. Every component is handed the others that it needs."""
+
+    def __init__(
+        self,
+        process: RankProcess,
+        config: RunConfig,
+        state: TrainState,
+        loaders: Loaders,
+        streams: Streams,
+        data: Data,
+    ) -> None:
+        options, group = config.options, process.group
+        self.job, self.group, self.loaders, self.streams, self.data = (
+            config.job,
+            group,
+            loaders,
+            streams,
+            data,
+        )
+        self.device = _open_device(process, config)
+        if self.device.cuda:
+            loaders.feed.pin = self.device.pin
+        self.timer = PhaseTimer(process.watchdog, self.device.cuda)
+        self.stopper = Stopper(group)
+        loaders.feed.on_wait.append(self.stopper.check)
+
+        self.device.seed(derive(options.seed, "model"))
+        self.model = make_model(config.job, data).train()
+        weights = state.add("model", ModelWeights(self.model, group), for_init=True)
+        if state.purpose is None:
+            weights.synchronize()
+        config.parallelism.prepare(self.model, self.device.torch)
+        self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
+
+        self.progress = state.add("progress", Progress())
+        self.seeds = StepSeeds(options.seed, self.progress, self.device)
+        self.job_state, self.job_log = JobState(self.device), JobLog(keeps_pictures=group.rank == 0)
+        self.skipped = SkippedExamples(options.loaders.skip_examples, group)
+        self.inputs = Inputs(
+            loaders,
+            streams,
+            self.skipped,
+            self.device,
+            group,
+            per_step=config.per_step,
+            lockstep=config.lockstep,
+            publish_delay=config.job.publish_delay,
+        )
+
+    def make_run(self, updaters: Updaters) -> JobRun:
+        evaluator = Evaluator(
+            self.model,
+            loaders=self.loaders,
+            streams=self.streams,
+            inputs=self.inputs,
+            device=self.device,
+            group=self.group,
+            stopper=self.stopper,
+            timer=self.timer,
+        )
+        return JobRun(
+            self.job,
+            self.model,
+            self.data,
+            job_state=self.job_state,
+            job_log=self.job_log,
+            progress=self.progress,
+            inputs=self.inputs,
+            updaters=updaters,
+            evaluator=evaluator,
+            seeds=self.seeds,
+            device=self.device,
+            timer=self.timer,
+        )
+
+    def make_hooks(self, run: JobRun) -> HookRunner:
+        return HookRunner(
+            self.job,
+            run,
+            average=self.average,
+            published=self.inputs.published,
+            seeds=self.seeds,
+            group=self.group,
+            timer=self.timer,
+        )
+
+
+def _open_device(process: RankProcess, config: RunConfig) -> Device:
+    device = Device(config.options, process.group.info)
+    if "WORLD_SIZE" in os.environ or config.lockstep:
+        device.connect(process.group)
+        # After a failure, other ranks may be gone, and closing the group would wait for them.
+        process.cleanup.push(lambda failed, *_: None if failed else dist.destroy_process_group())
+    return device

@@ -1,0 +1,142 @@
+"""Builds what only training needs: optimizers, the step runner, the reporter and the metrics server."""
+
+from dataclasses import replace
+
+import torch
+
+from loader_workers.metrics import serve_metrics
+from trainer.data.streams import Streams
+from trainer.reporting.console import Console
+from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
+from trainer.reporting.records import Records
+from trainer.reporting.reporter import Reporter
+from trainer.reporting.status import Status
+from trainer.reporting.usage import UsageMeter
+from trainer.run import JobRun
+from trainer.startup.build import Components
+from trainer.startup.run_config import RunConfig
+from trainer.startup.start_point import StartPoint
+from trainer.state import TrainState
+from trainer.step.loss_scale import LossScale
+from trainer.step.optimizer_state import OptimizerState, overridden_settings
+from trainer.step.optimizers import make_optimizers
+from trainer.step.runner import StepRunner
+from trainer.step.schedule import make_schedules
+from trainer.step.update import Updater, Updaters
+
+
+def target_steps(config: RunConfig, streams: Streams) -> int:
+    """The step at which the run should end. For epochs of token batches it is an estimate."""
+    limits = [config.options.steps]
+    if config.options.epochs is not None:
+        batches = streams.plan("train", training=True).batches_in(0)
+        limits.append(config.per_step.steps_for(batches, config.options.epochs))
+    return min(limit for limit in limits if limit is not None)
+
+
+def make_updaters(config: RunConfig, built: Components) -> Updaters:
+    job, options = config.job, config.options
+    optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
+    schedules = make_schedules(job, options.optim, optimizers, built.progress)
+    examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
+    updaters = Updaters()
+    for name, optimizer in optimizers.items():
+        updaters[name] = Updater(
+            optimizer,
+            schedules[name],
+            LossScale(options.precision == "fp16", examples, built.device.torch),
+            clip=options.optim.clip,
+            model=built.model,
+            average=built.average,
+            parallelism=config.parallelism,
+            device=built.device,
+            group=built.group,
+            timer=built.timer,
+        )
+    return updaters
+
+
+def set_up_job(
+    config: RunConfig, built: Components, updaters: Updaters, state: TrainState, start: StartPoint
+) -> JobRun:
+    """Call `Job.setup`, and only then restore the parts that it may have initialised."""
+    job, inputs = config.job, built.inputs
+    if job.lanes:
+        inputs.open_lanes(built.timer)
+    else:
+        inputs.reader("train")
+    run = built.make_run(updaters)
+    built.seeds.begin("setup")
+    if job.setup:
+        job.setup(run)
+    inputs.published.commit()
+
+    overridden = overridden_settings(job, config.options.optim, start.options) if start.resumes else ()
+    state.add("optimizers", OptimizerState(run.optimizers, overridden, config.parallelism, built.group))
+    state.add("updaters", updaters)
+    state.add("job", built.job_state)
+    state.add("skipped", built.skipped)
+    state.add("inputs", inputs)
+    if start.resumes:
+        built.progress.restarts += 1
+    elif built.group.rank == 0:
+        built.streams.warn_unless_repeatable(inputs.published.current)
+    inputs.refill()
+    return run
+
+
+def make_step_runner(config: RunConfig, built: Components, updaters: Updaters, run: JobRun) -> StepRunner:
+    job = config.job
+    if config.options.compile and job.loss and not job.step and config.parallelism.compiles_loss:
+        job = replace(job, loss=torch.compile(job.loss))  # so that the loss fuses with the last layer
+    elif config.options.compile:
+        built.model.compile()
+    return StepRunner(
+        job,
+        run,
+        updaters=updaters,
+        inputs=built.inputs,
+        progress=built.progress,
+        seeds=built.seeds,
+        stopper=built.stopper,
+        group=built.group,
+        timer=built.timer,
+        queue_size=config.options.queue.size,
+    )
+
+
+def start_metrics_server(config: RunConfig, built: Components, updaters: Updaters, status: Status) -> None:
+    group = built.group
+    collector = RankCollector(
+        group.rank,
+        progress=built.progress,
+        updaters=updaters,
+        status=status,
+        inputs=built.inputs,
+        feed=built.loaders.feed,
+        skipped=built.skipped,
+        device=built.device,
+        timer=built.timer,
+    )
+    url = serve_metrics(
+        collector, config.options.metrics, DEFAULT_PORT, group.info.local_rank, status.to_json
+    )
+    status.metrics_urls = group.all_gather(url)
+
+
+def make_reporter(
+    built: Components, updaters: Updaters, console: Console, records: Records | None, status: Status
+) -> Reporter:
+    return Reporter(
+        progress=built.progress,
+        updaters=updaters,
+        derived=built.job.derived,
+        job_log=built.job_log,
+        meter=UsageMeter(built.group.rank, built.progress, built.inputs, built.loaders, built.timer),
+        console=console,
+        records=records,
+        status=status,
+        device_name=built.device.name,
+        group=built.group,
+        timer=built.timer,
+    )

@@ -1,0 +1,134 @@
+"""Resolves a run's options.
+
+Each layer beats the one before: our defaults, the job's, the checkpoint's, the file, the
+environment, the flags.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loader_workers.config.job_function import JobFunction, NamedJob, installed_jobs
+from loader_workers.config.parsing import OptionParser
+from loader_workers.config.user_options import UserOptions
+from loader_workers.errors import StokerError, suggest
+from trainer.config.options import Options, nested
+from trainer.job import Job, hook_cadences
+from trainer.parallel.modes import parallelism_named
+from trainer.startup.check_options import check_options
+from trainer.startup.run_config import FIXED_ON_RESUME, RunConfig
+
+_INHERITED = (*FIXED_ON_RESUME, "optim.", "average.", "precision", "threads", "valid.metric", "valid.mode")
+"""Prefixes of the options that default to the checkpoint's."""
+_ADAMW = {"optim.lr": 1e-3, "optim.betas": (0.9, 0.999), "optim.eps": 1e-8, "optim.weight_decay": 0.01}
+_SCHEDULES_OF = {
+    "optim.floor": ("linear", "cosine", "one_cycle"),
+    "optim.decay": ("exponential", "plateau"),
+    "optim.decay_every": ("exponential",),
+    "optim.plateau_patience": ("plateau",),
+}
+
+
+def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
+    """A checkpoint can name only an installed job, so that opening one never runs a stranger's code."""
+    if named is None and saved["name"] not in installed_jobs():
+        raise StokerError(
+            f"this checkpoint's job, {saved['name']!r}, is not installed; if you trust it, name it with --job"
+        )
+    return JobFunction(named or saved["name"])
+
+
+def help_text(function: JobFunction) -> str:
+    parser = _parser({})
+    function.add_to(parser)
+    return parser.format_help()
+
+
+def locations(given: UserOptions, function: JobFunction) -> tuple[Path, Path | None, Path | None]:
+    """`--out`, `--resume` and `--init`. They are needed first, since a checkpoint holds options."""
+    keys = ("out", "resume", "init")
+    values = given.values(keys)
+    if "out" not in values:
+        with suppress(StokerError):  # the checkpoint may hold what the job needs
+            defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
+            values = {key: defaults[key] for key in keys if key in defaults} | values
+    parsed = _parser({}).parse(values)
+    out, resume, init = (parsed[key] and parsed[key].expanduser() for key in keys)
+    return out or Path("runs", function.name.replace(":", "-")), resume, init
+
+
+def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:
+    named = function.call({**saved, **given.values(function.keys)})
+    if not isinstance(named.job, Job):
+        raise StokerError(f"the job {function.name} returned a {type(named.job).__name__}, not a trainer.Job")
+    return named
+
+
+def configure(given: UserOptions, function: JobFunction, saved: Mapping[str, Any], ranks: int) -> RunConfig:
+    """`saved` holds a checkpoint's options, as `RunConfig.state_dict` gave them."""
+    named = _call_job(given, function, saved)
+    job, known = named.job, named.job.option_names()
+    given.refuse_unknown([*known, *function.keys])
+    for key in job.defaults:
+        if key not in known:
+            raise StokerError(f"the job {named.name} has a default for no option: {key}{suggest(key, known)}")
+    from_user = given.values(known)
+    chosen = {key for key, value in from_user.items() if value != "null"}
+    values = dict(job.defaults) | {key: value for key, value in saved.items() if key.startswith(_INHERITED)}
+    for pair in ("steps", "epochs"), ("batch.size", "batch.tokens"):
+        if chosen.intersection(pair):
+            values = {key: value for key, value in values.items() if key not in pair}
+    for winner, loser in ("batch.size", "batch.tokens"), ("batch.tokens", "batch.size"):
+        if winner in given.flags and winner in chosen and loser not in given.flags:
+            from_user.pop(loser, None)
+    parsed = _parser(hook_cadences(job)).parse(values | from_user)
+    values = {
+        key: parsed[key].expanduser() if isinstance(parsed[key], Path) else parsed[key] for key in known
+    }
+    _fill_in_defaults(values, job, chosen, ranks)
+    hooks = {key: values.pop(key) for key in hook_cadences(job)}
+    config = RunConfig(named, nested(values), hooks)
+    check_options(config, ranks)
+    return config
+
+
+def _parser(hooks: Mapping[str, int | str]) -> OptionParser:
+    parser = OptionParser(
+        prog="torchrun --nproc_per_node=N -m trainer.main [JOB] [--config FILE]",
+        description="Train a job: an installed one by name (default: lm), or module:function.",
+    )
+    parser.add_dataclass(Options)
+    for key, every in hooks.items():
+        parser.add_option(key, int | str, every)
+    return parser
+
+
+def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks: int) -> None:
+    """Fill in the defaults that depend on something, and refuse options that would have no effect."""
+    if values["steps"] is None and values["epochs"] is None:
+        values["epochs"] = 1
+    if values["batch.size"] is None and values["batch.tokens"] is None:
+        values["batch.size"] = 32
+    if values["batch.per_step"] is None:
+        values["batch.per_step"] = ranks
+    if parallelism_named(values["parallel"]).single_threaded:
+        values["threads"] = 1
+    elif values["threads"] is None:
+        values["threads"] = torch.get_num_threads()
+    schedule = values["optim.schedule"] or "constant"
+    unused = {
+        key: f"the {schedule} schedule" for key, users in _SCHEDULES_OF.items() if schedule not in users
+    }
+    if job.optimizer:
+        unused |= dict.fromkeys(_ADAMW, "the job's own optimizer")
+    else:
+        values |= {key: value for key, value in _ADAMW.items() if values[key] is None}
+    if job.scheduler and (callable(job.scheduler) or not job.optimizer):
+        unused |= dict.fromkeys(["optim.schedule", "optim.warmup", *_SCHEDULES_OF], "the job's own scheduler")
+    for key, reason in unused.items():
+        if key in chosen:
+            raise StokerError(f"--{key} would have no effect: {reason} does not use it")
+        values[key] = None

@@ -1,0 +1,44 @@
+"""`stoker evaluate`: prints a checkpoint's validation and test results as JSON."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from loader_workers import StokerError
+from loader_workers.config.user_options import UserOptions
+from trainer.config.options import AverageOptions
+from trainer.periodic.hooks import hook_functions
+from trainer.startup.build import Components, open_streams, saved_data
+from trainer.startup.configure import configure, job_of
+from trainer.startup.process import RankProcess
+from trainer.startup.start_point import StartPoint
+from trainer.state import Purpose
+from trainer.step.update import Updaters
+from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.storage.run_folder import to_json
+
+
+def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | None) -> int:
+    group, process.console.reserve_stdout = process.group, True
+    start = StartPoint() if group.rank else StartPoint.at(find_checkpoint(path, best=True), Purpose.EVALUATE)
+    start = start.broadcast(group)
+    config = configure(given, job_of(start.options, job), start.options, group.size)
+    names = [name for name in hook_functions(config.job) if name in ("valid", "test")]
+    if not names:
+        raise StokerError(f"the job {config.named.name} has no validation or test data to evaluate on")
+    # The model is given the averaged weights, so it needs no average beside them.
+    config = replace(config, options=replace(config.options, average=AverageOptions()))
+
+    state = start.open_state(group)
+    without_train = config.job.all_streams().keys() - {"train"}  # which need not exist any more
+    loaders, streams, _ = open_streams(process, config, state, only=without_train)
+    streams.open(cache=None)
+    built = Components(process, config, state, loaders, streams, saved_data(state))
+    state.add("job", built.job_state)
+    state.add("inputs", built.inputs.published)  # of that part, only the published values
+    state.close_checkpoint()
+
+    hooks = built.make_hooks(built.make_run(Updaters()))
+    results = {f"{name}/{key}": value for name in names for key, value in hooks.call(name).items()}
+    if group.rank == 0:
+        print(to_json({"step": built.progress.step, **results}), flush=True)
+    return 0

@@ -1,0 +1,176 @@
+"""The training command, from the options to the exit status."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from loader_workers import StokerError
+from loader_workers.config.job_function import JobFunction
+from loader_workers.config.user_options import UserOptions
+from trainer import loop
+from trainer.data.streams import sizes_of
+from trainer.job import Data
+from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.early_stopping import EarlyStopping
+from trainer.periodic.tasks import PeriodicTasks, TaskHistory
+from trainer.progress import Progress
+from trainer.reporting import banner
+from trainer.reporting.records import Records
+from trainer.reporting.sinks import Sinks
+from trainer.reporting.status import Status
+from trainer.startup.build import Components, open_streams
+from trainer.startup.build_training import (
+    make_reporter,
+    make_step_runner,
+    make_updaters,
+    set_up_job,
+    start_metrics_server,
+    target_steps,
+)
+from trainer.startup.configure import configure, help_text, locations
+from trainer.startup.process import RankProcess
+from trainer.startup.run_config import RunConfig
+from trainer.startup.start_point import StartPoint, find_start_point
+from trainer.step.runner import StepRunner
+from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.run_folder import RunFolder
+
+log = logging.getLogger("stoker")
+
+
+def train(process: RankProcess, given: UserOptions) -> int:
+    function, group = JobFunction(given.job_name("lm")), process.group
+    if given.wants_help:
+        log.info(help_text(function))
+        return 0
+
+    # The checkpoint comes first, since it holds some of the options.
+    out, resume, init = locations(given, function)
+    folder, checkpoints = _open_folders(process, out)
+    start = find_start_point(folder, checkpoints, resume, init) if folder and checkpoints else StartPoint()
+    start = start.broadcast(group)
+    state = start.open_state(group)
+    config = state.add("options", _configure(given, function, start, out, group.size))
+    options = config.options
+    if folder:
+        folder.lock()
+
+    # The data, the model, and the step.
+    loaders, streams, learned = open_streams(process, config, state)
+    state.add("streams", streams).open(folder.cached if folder else None)
+    built = Components(
+        process, config, state, loaders, streams, Data(sizes_of(streams.descriptions), learned.value)
+    )
+    progress, target = built.progress, target_steps(config, streams)
+    progress.horizon = progress.horizon or target
+    updaters = make_updaters(config, built)
+    run = set_up_job(config, built, updaters, state, start)
+    steps = make_step_runner(config, built, updaters, run)
+    early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in checkpoint format 1
+    history = state.add("done", TaskHistory(start.in_place))
+    state.close_checkpoint()
+
+    # The run is accepted. Only now are its folder's files changed.
+    status = Status(progress, target, lambda: early_stopping.best, folder, checkpoints)
+    start_metrics_server(config, built, updaters, status)
+    records = None
+    if folder and checkpoints:
+        checkpoints.continue_from(start.checkpoint if start.resumes else None, early_stopping.best_step)
+        records = _open_records(process, config, folder, start, progress.step)
+        process.watchdog.on_failure.append(lambda _: status.write("failed"))
+    tasks = PeriodicTasks(
+        options,
+        config.hooks,
+        history=history,
+        progress=progress,
+        hooks=built.make_hooks(run),
+        early_stopping=early_stopping,
+        updaters=updaters,
+        skipped=built.skipped,
+        reporter=make_reporter(built, updaters, process.console, records, status),
+        checkpointer=Checkpointer(
+            state,
+            checkpoints,
+            config.parallelism,
+            built.timer,
+            keep=options.checkpoint.keep,
+            origin=start.origin,
+        ),
+    )
+    built.stopper.listen(process.watchdog)
+    _announce(config, built, start, status)
+    return _run_to_end(process, config, steps, tasks, status, progress)
+
+
+def _open_folders(process: RankProcess, out: Path) -> tuple[RunFolder, CheckpointFolder] | tuple[None, None]:
+    """Only rank 0 has them."""
+    if process.group.rank:
+        return None, None
+    folder, checkpoints = RunFolder(out), CheckpointFolder(out / "checkpoints")
+    process.console.folder = process.cleanup.enter_context(closing(folder))
+    process.watchdog.on_failure.append(lambda _: checkpoints.wait())
+    return folder, checkpoints
+
+
+def _configure(
+    given: UserOptions, function: JobFunction, start: StartPoint, out: Path, ranks: int
+) -> RunConfig:
+    saved = dict(start.options) if start.options.get("name") == function.name else {}
+    if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
+        saved = {key: value for key, value in saved.items() if key.startswith("job.")}
+    config = configure(given, function, saved, ranks)
+    return replace(config, options=replace(config.options, out=out))
+
+
+def _open_records(
+    process: RankProcess, config: RunConfig, folder: RunFolder, start: StartPoint, step: int
+) -> Records:
+    values, report = config.state_dict(), config.options.report
+    folder.write_config(values)
+    folder.rewind(step if start.in_place else None)
+    sinks = Sinks(
+        folder.path, step, tensorboard=report.tensorboard, wandb=report.wandb, config=values, warn=log.warning
+    )
+    return Records(folder, process.cleanup.enter_context(closing(sinks)))
+
+
+def _announce(config: RunConfig, built: Components, start: StartPoint, status: Status) -> None:
+    devices = built.group.all_gather(built.device.name)
+    if "CPU" in devices and len(set(devices)) > 1:  # they would call different collectives
+        raise StokerError(
+            f"rank {devices.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
+        )
+    if built.group.rank:
+        return
+    if start.resumes:
+        log.info(f"resuming at step {built.progress.step} from {start.path}")
+    elif start.path:
+        log.info(f"starting from {start.path}")
+    options = config.options
+    banner.log_devices(
+        config.named.name, devices, [built.device.backend, options.parallel, options.precision]
+    )
+    banner.log_model(built.model)
+    banner.log_data(built.data, built.loaders.feed.loaders, status.metrics_urls)
+
+
+def _run_to_end(
+    process: RankProcess,
+    config: RunConfig,
+    steps: StepRunner,
+    tasks: PeriodicTasks,
+    status: Status,
+    progress: Progress,
+) -> int:
+    tasks.start()
+    process.watchdog.limit_seconds = config.options.stall_timeout_seconds
+    stopped = loop.train(steps, tasks)
+    tasks.finish()
+    status.write("stopped" if stopped else "finished")
+    where = f"at step {progress.step}; the checkpoint is in {config.options.out}"
+    if stopped and not stopped.signal_number:
+        raise StokerError(f"{stopped}. Stopped {where}")
+    log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
+    process.group.barrier()  # torchrun ends the other ranks as soon as one exits with an error status
+    return 128 + stopped.signal_number if stopped else 0

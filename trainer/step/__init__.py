@@ -1,0 +1,1 @@
+"""One step: gradient accumulation, precision, optimizers, schedules and weight averaging."""

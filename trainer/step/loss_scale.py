@@ -1,0 +1,32 @@
+"""Dynamic loss scaling for fp16. Unlike torch's `GradScaler`, it never reads a value from the device."""
+
+import torch
+from torch import Tensor
+
+from trainer.stateful import Stateful
+
+_GROWTH_STEPS = 2000
+
+
+class LossScale(Stateful):
+    def __init__(self, enabled: bool, examples: int, device: torch.device) -> None:
+        """`examples` is roughly a step's count. The loss is a sum, so it needs a smaller scale than a mean."""
+        self.enabled = enabled
+        self._scale = torch.tensor(2.0 ** (16 - examples.bit_length()), device=device)
+        self._good_steps = torch.zeros((), device=device)
+
+    def apply(self, value: Tensor) -> Tensor:
+        return value * self._scale if self.enabled else value
+
+    def update(self, good: Tensor) -> None:
+        """Halve the scale after an overflow, and double it after many steps without one."""
+        self._good_steps = (self._good_steps + 1) * good
+        grow = self._good_steps >= _GROWTH_STEPS
+        self._scale = (self._scale * torch.where(good, 1.0 + grow, 0.5)).clamp(2.0**-24, 2.0**24)
+        self._good_steps = self._good_steps * ~grow
+
+    def state_dict(self) -> list[Tensor]:
+        return [self._scale, self._good_steps]
+
+    def load_state_dict(self, saved: list[Tensor]) -> None:
+        self._scale, self._good_steps = (one.to(self._scale.device) for one in saved)

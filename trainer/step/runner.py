@@ -1,0 +1,97 @@
+"""Runs one step, the job's own or the default one, and agrees with the other ranks on starting the next."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from loader_workers.protocol.messages import MAX_PERMITS
+from trainer.data.inputs import Inputs
+from trainer.data.reader import LazyBatches
+from trainer.job import Job, Run
+from trainer.progress import Progress
+from trainer.ranks.group import Group
+from trainer.ranks.stop import Stopper
+from trainer.ranks.timer import PhaseTimer
+from trainer.step.seeds import StepSeeds
+from trainer.step.update import Updaters
+
+_QUICK_STEP_SECONDS = 0.5
+"""After a shorter step, ranks vote one step early. Slower steps gain nothing, and a signal would wait."""
+
+
+class StepRunner:
+    def __init__(
+        self,
+        job: Job,
+        run: Run,
+        *,
+        updaters: Updaters,
+        inputs: Inputs,
+        progress: Progress,
+        seeds: StepSeeds,
+        stopper: Stopper,
+        group: Group,
+        timer: PhaseTimer,
+        queue_size: int | None,
+    ) -> None:
+        self._job, self._run, self._updaters, self._inputs = job, run, updaters, inputs
+        self._progress, self._seeds = progress, seeds
+        self._stopper, self._group, self._timer = stopper, group, timer
+        self._queue_size = queue_size or MAX_PERMITS
+        self._quick = False
+        # The vote can be all-reduced with the gradients, unless reading it from there would wait for a GPU.
+        with_gradients = not job.step and run.device.type == "cpu"
+        self._send_vote = updaters.first.add_vote if with_gradients else group.max_async
+
+    def wait_until_ready(self) -> None:
+        """Return once every rank has the next step's batches. Raises `Stopped` on all ranks, or on none."""
+        self._timer.enter("reduce")
+        if not self._stopper.all_ready():
+            self._stopper.wait_together(partial(self._timed_as_data, self._inputs.wait_until_ready))
+
+    def step(self) -> None:
+        start = perf_counter()
+        self._seeds.begin("step", reseed=bool(self._job.step))
+        if self._job.step:
+            self._timer.enter("forward")
+            self._job.step(self._run)
+            self._prepare_next_step()
+        else:
+            assert self._job.loss is not None
+            self._updaters.first.update(self._job.loss, self._lazy_batches(), self._seeds.draw())
+        self._progress.advance(self._inputs.epoch)
+        self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
+
+    def _lazy_batches(self) -> Any:
+        reader = self._inputs.reader("train")
+        share = reader.next_share()
+        # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
+        # micro-batch, and if they must stop, the step is abandoned without a trace.
+        vote_each_round = share.rounds > self._queue_size
+        rounds = share.rounds if vote_each_round else max(1, len(share.batches))
+
+        def batches() -> Iterator[Any]:
+            for round_ in range(rounds):
+                has_batch = round_ < len(share.batches)
+                self._timer.enter("reduce" if vote_each_round else "data")
+                if vote_each_round:
+                    wait = partial(self._timed_as_data, reader.queue.wait_for_next)
+                    self._stopper.wait_together(wait if has_batch else lambda: None)
+                batch = self._timed_as_data(reader.next_batch) if has_batch else None
+                if round_ == rounds - 1:
+                    reader.advance()
+                    self._prepare_next_step()
+                yield batch
+
+        return LazyBatches(batches(), rounds, share.real)
+
+    def _timed_as_data(self, work: Callable[[], Any]) -> Any:
+        with self._timer.during("data"):
+            return work()
+
+    def _prepare_next_step(self) -> None:
+        self._inputs.published.commit()
+        self._timed_as_data(self._inputs.refill)
+        if self._group.size > 1:
+            self._stopper.vote_early(self._quick and self._inputs.are_ready(), self._send_vote)

@@ -1,0 +1,31 @@
+"""Seeds for the model's randomness, such as dropout. They are derived, so no generator state is saved."""
+
+from loader_workers.plan.seeds import derive
+from trainer.progress import Progress
+from trainer.ranks.device import Device
+
+
+class StepSeeds:
+    """Each seed is a hash of the run's seed, the activity, the step, and how many it has drawn so far."""
+
+    def __init__(self, seed: int, progress: Progress, device: Device) -> None:
+        self.activity = "setup"
+        """What the job is running: `setup`, `step` or `hook NAME`."""
+        self._seed, self._progress, self._device = seed, progress, device
+        self._drawn = 0
+
+    def begin(self, activity: str, reseed: bool = True) -> None:
+        """Without `reseed`, the generators are left alone, which saves time if no job code would use them."""
+        self.activity, self._drawn = activity, 0
+        if reseed:
+            self.reseed()
+        else:
+            self._drawn += 1
+
+    def draw(self) -> int:
+        self._drawn += 1
+        return derive(self._seed, self.activity, self._progress.step, self._drawn - 1)
+
+    def reseed(self) -> None:
+        """Seed the global generators, alike on every rank."""
+        self._device.seed(self.draw())

@@ -1,0 +1,90 @@
+"""Metrics as sums and counts, which are added over all ranks and only then divided."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from loader_workers import StokerError
+from trainer.job import Loss
+
+_MAX_TERMS = 4096
+Totals = dict[tuple[str, str], list[float]]
+"""By (`sum`, `count` or `tally`, name): two floats whose sum is the total, to twice their precision."""
+
+
+def checked(loss: Any) -> Loss:
+    """What a loss function returned, if it is a valid `Loss`."""
+    if not isinstance(loss, Loss):
+        raise StokerError(
+            f"a loss function must return trainer.Loss(total, count), not a {type(loss).__name__}"
+        )
+    if not isinstance(loss.total, torch.Tensor) or loss.total.numel() != 1:
+        raise StokerError("a Loss's total must be a tensor of one number: the sum of the losses")
+    return loss
+
+
+class Sums:
+    def __init__(self) -> None:
+        self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
+
+    def add(self, loss: Loss) -> None:
+        for name, value in {"loss": loss.total, **loss.metrics}.items():
+            total, count = value if isinstance(value, tuple) else (value, loss.count)
+            self.put("sum", name, total)
+            self.put("count", name, count)
+        for name, amount in loss.tallies.items():
+            self.put("tally", name, amount)
+
+    def put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
+        terms = self._terms[kind, name]
+        if isinstance(value, torch.Tensor):
+            # On a GPU it stays there, because reading it would stall the GPU.
+            value = value.item() if value.is_cpu else value.detach().reshape(())
+        terms.append(value)
+        if len(terms) == _MAX_TERMS:
+            terms[:] = _exact_sum(terms)
+
+    def take(self) -> Totals:
+        """The totals since the last call. Waits for the device."""
+        totals = {key: _exact_sum(terms) for key, terms in self._terms.items()}
+        self._terms.clear()
+        return totals
+
+
+def combine(
+    parts: Iterable[Totals], derived: Mapping[str, Callable[[Mapping[str, float]], float]]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The means, with what can be derived from them, and the tallies."""
+    terms: Totals = defaultdict(list)
+    for part in parts:
+        for key, pair in part.items():
+            terms[key] += pair
+    totals = {key: _exact_sum(values)[0] for key, values in terms.items()}
+    means = {
+        name: total / totals["count", name] if totals["count", name] else math.nan
+        for (kind, name), total in totals.items()
+        if kind == "sum"
+    }
+    for name, function in derived.items():
+        try:
+            means[name] = float(function(means))
+        except KeyError:
+            pass  # it belongs to another of the job's losses
+        except ArithmeticError:
+            means[name] = math.inf
+    return means, {name: total for (kind, name), total in totals.items() if kind == "tally"}
+
+
+def _exact_sum(terms: list[Any]) -> list[float]:
+    """Neither the order of the terms nor their split among ranks changes the result."""
+    tensors = [term for term in terms if isinstance(term, torch.Tensor)]
+    numbers = [float(term) for term in terms if not isinstance(term, torch.Tensor)]
+    if tensors:
+        numbers += torch.stack([tensor.double() for tensor in tensors]).tolist()
+    if not math.isfinite(rough := sum(numbers)):
+        return [rough, 0.0]
+    total = math.fsum(numbers)
+    return [total, math.fsum([*numbers, -total])]

@@ -1,0 +1,188 @@
+"""One optimizer's update: gradient accumulation, all-reduce, clipping, and skipping if not finite."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from loader_workers import StokerError
+from loader_workers.plan.seeds import derive
+from trainer.job import Loss
+from trainer.parallel.base import Parallelism
+from trainer.parallel.reducer import Reducer, clear_gradients
+from trainer.ranks.device import Device
+from trainer.ranks.group import Group
+from trainer.ranks.stop import Stopped
+from trainer.ranks.timer import PhaseTimer
+from trainer.stateful import Stateful
+from trainer.step.average import WeightAverage
+from trainer.step.buffers import Buffers
+from trainer.step.loss_scale import LossScale
+from trainer.step.optimizers import parameters_of, step_unless
+from trainer.step.schedule import Schedule
+from trainer.step.sums import Sums, checked
+
+
+class Outcome(NamedTuple):
+    """What the host learns of an update."""
+
+    skipped: float = 0.0
+    loss: float = math.nan
+    gradient_norm: float = math.nan
+
+
+class Updater(Stateful):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        loss_scale: LossScale,
+        *,
+        clip: float | None,
+        model: nn.Module,
+        average: WeightAverage,
+        parallelism: Parallelism,
+        device: Device,
+        group: Group,
+        timer: PhaseTimer,
+    ) -> None:
+        self.optimizer, self.schedule = optimizer, schedule
+        self.sums = Sums()
+        """Of the losses and metrics since the last report."""
+        self.skips = 0
+        self.known_outcome = Outcome()
+        """The newest that can be had without a device sync: that of the update before the latest."""
+        self.learning_rate = math.nan
+        self._loss_scale, self._clip = loss_scale, clip
+        self._model, self._buffers, self._average = model, Buffers(model), average
+        self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
+        self._read_outcome: Callable[[], Sequence[float]] = lambda: self.known_outcome
+        self._parameters: list[Tensor] = []
+        self._reducer = Reducer()
+
+    def update(self, loss: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
+        self._track_parameters()
+        clear_gradients(self._parameters)  # a job's own backward pass may have left some
+        buffers_before = self._buffers.read()
+        try:
+            buffers_after = self._accumulate(loss, batches, seed, buffers_before)
+        except Stopped:
+            self._buffers.write(buffers_before)
+            raise
+        self._timer.enter("reduce")
+        norm = self._reducer.finish()
+        total, count = self._reducer.totals.total, self._reducer.totals.count
+        self._timer.enter("update")
+        factor = self._loss_scale.apply(count).reciprocal()
+        norm = norm * factor
+        finite = norm < math.inf  # also false for a NaN, as when the count is 0
+        if self._clip:
+            factor = factor * (self._clip / (norm + 1e-6)).clamp(max=1.0)
+        self._reducer.scale(factor)
+        self.schedule.apply()
+        self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
+        step_unless(self.optimizer, skip := ~finite)
+        clear_gradients(self._parameters)
+        if buffers_before:
+            self._buffers.commit(buffers_before, buffers_after, finite, self._group.size)
+        self._average.update(self._parameters, self.schedule.position, finite)
+        if self._loss_scale.enabled:
+            self._loss_scale.update(finite | (count == 0))
+        # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
+        # If the flag turns out to be set, the next update does not advance it.
+        self.known_outcome = self.outcome()
+        self._read_outcome = self._device.read_later(torch.stack([skip.to(norm.dtype), total / count, norm]))
+        if self.known_outcome.skipped:
+            self.skips += 1
+        else:
+            self.schedule.advance()
+
+    def add_vote(self, vote: int) -> Callable[[], int]:
+        """All-reduce a vote with the gradients of the update under way. The result gives the votes' sum."""
+        return self._reducer.totals.add_vote(vote)
+
+    def outcome(self) -> Outcome:
+        """Of the latest update. Waits for the device."""
+        return Outcome(*self._read_outcome())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "schedule": self.schedule.state_dict(),
+            "pending": list(self.outcome()),
+            "skips": self.skips,
+            "scale": self._loss_scale.state_dict(),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.schedule.load_state_dict(saved["schedule"])
+        self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
+        self._loss_scale.load_state_dict(saved["scale"])
+
+    def _accumulate(
+        self, function: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int, buffers: list[Tensor]
+    ) -> list[Tensor]:
+        """Run forward and backward on this rank's micro-batches. Returns the buffers to keep."""
+        independent, first_buffers = self._parallelism.independent_micro_batches, None
+        real = getattr(batches, "real", len(batches))  # the rest are padding, for lockstep
+        rounds, remaining = self._reducer.begin(len(batches)), iter(batches)
+        for round_ in range(rounds):
+            batch = next(remaining, None)
+            if batch is not None:
+                self._timer.enter("forward")
+                self._device.seed(derive(seed, self._group.rank + round_ * self._group.size))
+                with self._device.autocast():
+                    loss = checked(function(self._model, batch))
+                self._timer.enter("backward")
+                total, count = loss.total.reshape(()), loss.count
+                if round_ < real:
+                    self.sums.add(loss)
+                else:
+                    total, count = total * 0, 0
+                self._reducer.totals.add(total.detach(), count)
+                self._reducer.backward(self._loss_scale.apply(total), last=round_ == rounds - 1)
+                if buffers and independent:
+                    first_buffers = first_buffers or self._buffers.read()
+                    self._buffers.write(buffers)
+            if independent:
+                self._timer.enter("reduce")
+            self._reducer.end_round()
+        return first_buffers or self._buffers.read()
+
+    def _track_parameters(self) -> None:
+        """Make a new reducer if the job has frozen or unfrozen parameters since the last update."""
+        parameters = [one for one in parameters_of(self.optimizer) if one.requires_grad]
+        if not parameters:
+            raise StokerError("the optimizer has no parameter that requires a gradient")
+        if list(map(id, parameters)) == list(map(id, self._parameters)):
+            return
+        owned = set(parameters)
+        subset = any(one.requires_grad and one not in owned for one in self._model.parameters())
+        self._reducer.close()
+        self._parameters, self._reducer = (
+            parameters,
+            self._parallelism.reducer(parameters, self._group, subset),
+        )
+
+
+class Updaters(dict[str, Updater], Stateful):
+    """An updater for each of the job's optimizers, by name."""
+
+    @property
+    def first(self) -> Updater:
+        return next(iter(self.values()))
+
+    def of(self, optimizer: Optimizer) -> Updater:
+        for updater in self.values():
+            if updater.optimizer is optimizer:
+                return updater
+        raise StokerError("`run.update` needs one of `run.optimizers`, since only those are checkpointed")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: updater.state_dict() for name, updater in self.items()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, updater in self.items():
+            updater.load_state_dict(saved[name])

@@ -1,0 +1,121 @@
+"""A run's folder, apart from its checkpoints. Only rank 0 touches it."""
+
+import errno
+import fcntl
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import yaml
+
+from loader_workers import StokerError
+from loader_workers.protocol import messages, nest
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StokerError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: IO[str] | None = None
+
+    @property
+    def locked(self) -> bool:
+        return self._lock is not None
+
+    def lock(self) -> None:
+        """Make the folder ours until this process ends, however it ends."""
+        if self._lock:
+            return
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, loaders do not inherit this
+        except OSError as error:
+            file.close()
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise StokerError(
+                    f"another run is using {self.path}; stop it, or give another --out"
+                ) from None
+            raise StokerError(f"cannot lock {self.path}: {error.strerror}") from None
+        self._lock = file
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def append(self, name: str, line: str) -> None:
+        with (
+            writing(self.path / name),
+            (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.write(line + "\n")
+
+    def replace(self, name: str, content: bytes) -> None:
+        """A reader sees the old content or the new, never a part."""
+        path = self.path / name
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            partial = path.with_name(f".{path.name}")
+            partial.write_bytes(content)
+            partial.replace(path)
+
+    def write_config(self, values: Mapping[str, Any]) -> None:
+        document: dict[str, Any] = {}
+        for key, value in values.items():
+            section, dot, name = key.partition(".")
+            if dot:
+                document.setdefault(section, {})[name] = value
+            else:
+                document[key] = value
+        self.replace("config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        self.append("metrics.jsonl", to_json({"step": step, **values}))
+
+    def rewind(self, step: int | None) -> None:
+        """Forget the metrics of steps that will be taken again: those after `step`, or all."""
+        kept = []
+        if step is not None and (self.path / "metrics.jsonl").exists():
+            for line in (self.path / "metrics.jsonl").read_bytes().splitlines():
+                with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
+                    if json.loads(line)["step"] <= step:
+                        kept.append(line + b"\n")
+        self.replace("metrics.jsonl", b"".join(kept))
+
+    def cached(self, name: str, compute: Callable[[], np.ndarray], fresh: bool) -> np.ndarray:
+        """An array that is costly to compute. With `fresh`, what an earlier run left is not trusted."""
+        path = self.path / "cache" / name
+        if not fresh and path.exists():
+            checksum, _, data = path.read_bytes().partition(b"\n")
+            if checksum == messages.digest(data).encode():
+                return nest.loads(data)
+        array = compute()
+        data = nest.dumps(array)
+        self.replace(f"cache/{name}", messages.digest(data).encode() + b"\n" + data)
+        return array
+
+
+def to_json(data: Any) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    return json.dumps(_finite(data))
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
