@@ -11,7 +11,7 @@ import numpy as np
 
 from loader_workers.errors import StokerError
 
-__all__ = ["fingerprint", "read_npz"]
+__all__ = ["DAMAGE", "MAX_UNPACKED_BYTES", "fingerprint", "read_npz"]
 
 MAX_UNPACKED_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 

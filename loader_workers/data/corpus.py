@@ -13,6 +13,8 @@ from loader_workers.data.mapped import Mapped
 from loader_workers.data.text import MAX_LINE_BYTES, is_gzip, read_lines
 from loader_workers.errors import StokerError
 
+__all__ = ["Corpus", "Lines"]
+
 _BLOCK_BYTES = 64 << 10
 
 

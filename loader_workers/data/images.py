@@ -18,7 +18,17 @@ from loader_workers.errors import StokerError, require
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["ImageFiles", "class_folders", "read_image"]
+__all__ = [
+    "FORMATS",
+    "HASHED_BYTES",
+    "HASHED_FILES",
+    "MAX_FOLDER_DEPTH",
+    "SUFFIXES",
+    "UNREADABLE_SUFFIXES",
+    "ImageFiles",
+    "class_folders",
+    "read_image",
+]
 
 # Pillow knows many more, and hands one of them (EPS) to another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -10,6 +10,8 @@ from typing import IO, Self
 
 from loader_workers.errors import StokerError
 
+__all__ = ["Mapped"]
+
 
 class Mapped:
     """The bytes of an open file. The pages belong to the kernel's cache, so loaders add no copies."""

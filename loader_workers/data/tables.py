@@ -8,7 +8,7 @@ from pathlib import Path
 from loader_workers.data.text import read_lines
 from loader_workers.errors import StokerError
 
-__all__ = ["read_table"]
+__all__ = ["DELIMITERS", "MAX_TITLE_LINES", "read_table"]
 
 MAX_TITLE_LINES = 100
 # A column's name may well hold a comma, and hardly a TAB.

@@ -14,6 +14,8 @@ from typing import BinaryIO, cast
 
 from loader_workers.errors import StokerError
 
+__all__ = ["MAX_LINE_BYTES", "decode_lines", "is_gzip", "read_lines"]
+
 MAX_LINE_BYTES = 16 << 20
 
 

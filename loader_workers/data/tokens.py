@@ -11,6 +11,8 @@ from loader_workers.data.mapped import Mapped
 from loader_workers.data.text import read_lines
 from loader_workers.errors import StokerError
 
+__all__ = ["Tokens", "Windows", "files_under", "read_ids", "read_text"]
+
 _HASHED_BLOCKS = 1024
 _BLOCK_BYTES = 64 << 10
 
