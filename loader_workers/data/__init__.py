@@ -1,1 +1,1 @@
-"""Readers for the files that people train on."""
+"""Readers for training data: text, token files, tables, images and arrays."""

@@ -15,14 +15,14 @@ __all__ = ["DAMAGE", "MAX_UNPACKED_BYTES", "fingerprint", "read_npz"]
 
 MAX_UNPACKED_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
-# What zipfile and NumPy raise for bytes that are not what they claim to be.
+# What zipfile and NumPy raise for a corrupt or truncated file.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, RuntimeError, OSError)
 
 
 def read_npz(path: Path, *names: str, optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
     """The named arrays, and the `optional` ones that exist, in C order and native byte order.
 
-    They are read whole, so a later change to the file cannot reach them. Numbers are finite.
+    They are read into memory, so later changes to the file have no effect. NaN and infinity are refused.
     """
     try:
         archive = zipfile.ZipFile(path)

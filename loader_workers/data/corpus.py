@@ -1,4 +1,4 @@
-"""Parallel text, indexed once and then read through a mapping: 16 bytes of memory for each pair."""
+"""Parallel text, indexed once and then memory-mapped. The index takes 16 bytes for each sentence pair."""
 
 import codecs
 import hashlib
@@ -19,43 +19,43 @@ _BLOCK_BYTES = 64 << 10
 
 
 class Lines:
-    """What `read_lines` gives, by index. Nothing is written beside the file."""
+    """Random access to the lines that `read_lines` yields. The index is kept in memory, not on disk."""
 
     def __init__(self, path: Path) -> None:
-        self._file = Mapped.spool(_unpacked(path), str(path)) if is_gzip(path) else Mapped.open(path)
+        self._file = Mapped.spool(_decompressed(path), str(path)) if is_gzip(path) else Mapped.open(path)
         start = len(codecs.BOM_UTF8) if self._file.read(0, 3) == codecs.BOM_UTF8 else 0
-        # One flat array: a list's reference counts would make each forked loader copy it.
-        self._edges = array("q", [start])
+        # An array, not a list: reference counting would trigger copy-on-write in every forked loader.
+        self._offsets = array("q", [start])
         digest = hashlib.sha256()
         while start < self._file.size:
             block = self._file.read(start, self._file.line_end(start + _BLOCK_BYTES, MAX_LINE_BYTES + 2))
-            if not _plainly_sound(block):
-                deque(read_lines(path), maxlen=0)  # slow, but it names the line if there is a fault
+            if not _passes_quick_check(block):
+                deque(read_lines(path), maxlen=0)  # slow full check, whose error names the bad line
             ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + start + 1
-            self._edges.frombytes(ends.astype(np.int64).tobytes())
+            self._offsets.frombytes(ends.astype(np.int64).tobytes())
             start += len(block)
             if not block.endswith(b"\n"):
-                self._edges.append(start)
+                self._offsets.append(start)
                 block += b"\n"
             digest.update(block.replace(b"\r\n", b"\n") if b"\r" in block else block)
         self.digest = digest.hexdigest()[:32]
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> str:
-        line = self._file.read(self._edges[index], self._edges[index + 1])
+        line = self._file.read(self._offsets[index], self._offsets[index + 1])
         return line.removesuffix(b"\n").removesuffix(b"\r").decode()
 
 
-def _unpacked(path: Path) -> Iterator[bytes]:
-    # With a mark and CRLF of our own, what indexing strips is never a part of the text.
+def _decompressed(path: Path) -> Iterator[bytes]:
+    # `Lines` strips one byte-order mark and one CRLF a line. Add both, so that it strips none of the text.
     yield codecs.BOM_UTF8
     for line in read_lines(path):
         yield f"{line}\r\n".encode()
 
 
-def _plainly_sound(block: bytes) -> bool:
+def _passes_quick_check(block: bytes) -> bool:
     try:
         return "\n" in block.decode() and len(block) <= MAX_LINE_BYTES
     except UnicodeDecodeError:
@@ -83,7 +83,7 @@ class Corpus:
         return self.sources[index], self.targets[index]
 
     def fingerprint(self) -> str:
-        """Of the text alone, so a corpus may move, be compressed or change its line endings."""
+        """A hash of the text alone, so a corpus may be moved, compressed or given other line endings."""
         return f"{self.sources.digest}:{self.targets.digest}"
 
 

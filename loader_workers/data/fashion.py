@@ -24,6 +24,6 @@ def fashion_mnist(split: Literal["train", "test"]) -> tuple[np.ndarray, np.ndarr
 
 
 def _read(name: str, header_bytes: int) -> np.ndarray:
-    # A bytearray, because torch warns about arrays that it may not write to.
+    # A bytearray, because torch warns about read-only arrays.
     content = bytearray(gzip.decompress((FOLDER / name).read_bytes()))
     return np.frombuffer(content, np.uint8, offset=header_bytes)

@@ -1,4 +1,4 @@
-"""Files that all the loaders of a host read through one shared mapping."""
+"""Read-only memory-mapped files, shared by all the loaders of a host."""
 
 import mmap
 import os
@@ -14,12 +14,12 @@ __all__ = ["Mapped"]
 
 
 class Mapped:
-    """The bytes of an open file. The pages belong to the kernel's cache, so loaders add no copies."""
+    """A memory-mapped file. Its bytes are in the kernel's page cache, so loaders share one copy."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self.name = name
-        self._stamp = _stamp(file.fileno())
-        self.size = self._stamp[0]
+        self._indexed_stat = _size_and_mtime(file.fileno())
+        self.size = self._indexed_stat[0]
         self._descriptor = os.dup(file.fileno())
         self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.size else b""
         weakref.finalize(self, os.close, self._descriptor)
@@ -34,7 +34,7 @@ class Mapped:
 
     @classmethod
     def spool(cls, chunks: Iterable[bytes], name: str) -> Self:
-        """Map what cannot be read in place, through a nameless file that no crash can leave behind."""
+        """Write `chunks` to a temporary file and map it. It is unlinked, so a crash leaves nothing behind."""
         try:
             with tempfile.TemporaryFile() as file:
                 file.writelines(chunks)
@@ -47,20 +47,20 @@ class Mapped:
             ) from None
 
     def read(self, start: int, end: int) -> bytes:
-        self._check()
+        self._check_unchanged()
         return self._bytes[start:end]
 
     def line_end(self, position: int, reach: int) -> int:
-        """Just past the next LF, or `position + reach` if there is none before that."""
-        self._check()
+        """The offset just past the next LF, or `position + reach` if there is none before that."""
+        self._check_unchanged()
         return self._bytes.find(b"\n", position, position + reach) + 1 or position + reach
 
-    def _check(self) -> None:
+    def _check_unchanged(self) -> None:
         # A rewritten file would give other examples, and a shortened one a SIGBUS.
-        if _stamp(self._descriptor) != self._stamp:
+        if _size_and_mtime(self._descriptor) != self._indexed_stat:
             raise StokerError(f"{self.name} has changed since it was indexed; restore it, or start a new run")
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
+def _size_and_mtime(descriptor: int) -> tuple[int, int]:
     status = os.fstat(descriptor)
     return status.st_size, status.st_mtime_ns

@@ -1,4 +1,4 @@
-"""Tables of text, as spreadsheets and scripts save them."""
+"""CSV and TSV tables with a header row."""
 
 import csv
 import itertools
@@ -11,7 +11,7 @@ from loader_workers.errors import StokerError
 __all__ = ["DELIMITERS", "MAX_TITLE_LINES", "read_table"]
 
 MAX_TITLE_LINES = 100
-# A column's name may well hold a comma, and hardly a TAB.
+# In order of preference: a column's name often contains a comma, and rarely a TAB.
 DELIMITERS = "\t;,"
 
 
@@ -20,17 +20,17 @@ def read_table(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells, which stay text and are never empty.
 
-    A column is given as the lower-case names that it may have, and the first is its key in the row.
+    Each column is given as a sequence of lower-case aliases. The first alias is its key in the row.
     The header is the first row that names all of `columns`.
     """
     lines = read_lines(path)
     header_line, delimiter, header = _find_header(lines, columns, path)
-    places = {}
+    indices = {}
     for names in (*columns, *optional):
         if name := next((name for name in names if name in header), None):
             if header.count(name) > 1:
                 raise StokerError(f"{path}, line {header_line}: more than one column is named {name!r}")
-            places[names[0]] = header.index(name)
+            indices[names[0]] = header.index(name)
 
     reader = csv.reader(
         (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -40,7 +40,7 @@ def read_table(
         for row in reader:
             cells = [cell.strip() for cell in row]
             if any(cells):
-                yield number, _pick(cells, places, header, f"{path}, line {number}")
+                yield number, _select_cells(cells, indices, header, f"{path}, line {number}")
             number = header_line + 1 + reader.line_num
     except csv.Error as error:
         raise StokerError(f"{path}, line {number}: {error}; is a quotation mark unmatched?") from None
@@ -56,7 +56,7 @@ def _find_header(
             delimiter = sniffer.sniff(line[:1000], DELIMITERS).delimiter
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
-            continue  # a title
+            continue  # a title line above the header
         header = [cell.strip().casefold() for cell in cells]
         if all(any(name in header for name in names) for names in columns):
             return number, delimiter, header
@@ -67,16 +67,16 @@ def _find_header(
     )
 
 
-def _pick(cells: list[str], places: dict[str, int], header: list[str], where: str) -> dict[str, str]:
+def _select_cells(cells: list[str], indices: dict[str, int], header: list[str], where: str) -> dict[str, str]:
     if any(cells[len(header) :]):
         raise StokerError(
             f"{where}: {len(cells)} cells under {len(header)} columns; quote a cell that holds the separator"
         )
-    for place in places.values():
-        if place >= len(cells) or not cells[place]:
-            raise StokerError(f"{where}: nothing in the column {header[place]!r}")
-        if "\n" in cells[place]:  # two stray quotation marks would swallow the rows between them
+    for index in indices.values():
+        if index >= len(cells) or not cells[index]:
+            raise StokerError(f"{where}: nothing in the column {header[index]!r}")
+        if "\n" in cells[index]:  # two stray quotation marks would swallow the rows between them
             raise StokerError(
-                f"{where}: the {header[place]} runs over several lines; is a quotation mark unmatched?"
+                f"{where}: the {header[index]} runs over several lines; is a quotation mark unmatched?"
             )
-    return {key: cells[place] for key, place in places.items()}
+    return {key: cells[index] for key, index in indices.items()}

@@ -1,7 +1,7 @@
-"""Lines of UTF-8 text, from files as people save them.
+"""Lines of UTF-8 text, from plain or gzipped files.
 
 Only LF ends a line. A TAB, U+0085 or U+2028 inside a sentence stays there, so parallel files
-never slip out of line.
+stay aligned.
 """
 
 import codecs
@@ -35,7 +35,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """The lines of a stream, each as soon as it is whole. `name` is for messages."""
+    """The lines of a stream, each yielded as soon as it is complete. `name` is for error messages."""
     for number, raw in enumerate(iter(partial(stream.readline, MAX_LINE_BYTES + len(b"\r\n")), b""), 1):
         if number == 1 and not raw.endswith(b"\n"):  # perhaps the whole file
             if raw == codecs.BOM_UTF8:

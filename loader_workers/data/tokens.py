@@ -1,4 +1,4 @@
-"""One long run of tokens, from text or from a file of ids, cut into windows for a language model."""
+"""One long sequence of tokens, from text or from a file of ids, cut into windows for a language model."""
 
 import hashlib
 from collections.abc import Sequence
@@ -37,17 +37,17 @@ class Tokens:
         return ids.astype(np.int64)
 
     def fingerprint(self) -> str:
-        """Covers every byte up to 64 MiB, and beyond that the size and 64 MiB from all over the file."""
+        """A hash of the size and the bytes. Of a file over 64 MiB, evenly spaced blocks are hashed."""
         size = self.file.size
         digest = hashlib.sha256(f"{self.dtype} {size}".encode())
-        spread = np.linspace(0, max(size - _BLOCK_BYTES, 0), min(size // _BLOCK_BYTES + 1, _HASHED_BLOCKS))
-        for start in spread.astype(np.int64).tolist():
+        starts = np.linspace(0, max(size - _BLOCK_BYTES, 0), min(size // _BLOCK_BYTES + 1, _HASHED_BLOCKS))
+        for start in starts.astype(np.int64).tolist():
             digest.update(self.file.read(start, start + _BLOCK_BYTES))
         return digest.hexdigest()[:32]
 
 
 def read_ids(path: Path, vocabulary: int) -> Tokens:
-    """A flat file of little-endian uint16 ids, read in place."""
+    """A flat file of little-endian uint16 ids, memory-mapped."""
     if path.suffix.lower() in (".gz", ".npy", ".npz", ".txt"):
         raise StokerError(
             f"{path} must hold bare uint16 ids, as array.astype('<u2').tofile(path) writes them"
@@ -76,7 +76,7 @@ def files_under(path: Path) -> list[Path]:
 
 
 class Windows:
-    """The tokens in `span`, as examples of `context` + 1 in which each token is a target once."""
+    """The tokens in `span`, as windows of `context` + 1 that overlap by one: a token is a target once."""
 
     def __init__(self, tokens: Tokens, span: range, context: int) -> None:
         if len(span) <= context:
