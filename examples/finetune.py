@@ -69,7 +69,7 @@ def job(
         texts: A JSONL file. Every twentieth line is held out.
         model: A name on the Hugging Face Hub, or a folder.
         max_length: Longer texts are cut to this many tokens.
-        lr: AdamW's peak rate.
+        lr: AdamW's peak learning rate.
         weight_decay: For matrices only; biases and norms get none.
     """
 

@@ -6,7 +6,7 @@ from torch.nn.functional import softplus
 
 from trainer import Hook, Job, Loss, Run
 
-NOISE, SPREAD = 8, 0.1
+NOISE, SPREAD = 8, 0.1  # the latent dimension, and each Gaussian's standard deviation
 ANGLES = torch.arange(8) * torch.pi / 4
 CENTRES = 2 * torch.stack([ANGLES.cos(), ANGLES.sin()], dim=1)
 
@@ -42,14 +42,14 @@ def generator_loss(gan, real):
 
 
 def step(run: Run):
-    # Each update moves only its own optimizer's parameters, so nothing needs freezing.
+    # Each update changes only its own optimizer's parameters, so nothing needs freezing.
     batches = run.batches()
     run.update(run.optimizers["discriminator"], discriminator_loss, batches)
     run.update(run.optimizers["generator"], generator_loss, batches)
 
 
 def coverage(run: Run):
-    """The share of samples within three deviations of a centre, and how many centres get 2% or more."""
+    """The share of samples within 3 standard deviations of a centre, and how many centres get 2% or more."""
     near = (torch.cdist(run.model.sample(4096).float().cpu(), CENTRES) < 3 * SPREAD).float().mean(0)
     return {"on_target": near.sum().item(), "modes": (near >= 0.02).sum().item()}
 

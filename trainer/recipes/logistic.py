@@ -10,7 +10,7 @@ __all__ = ["fit_logistic"]
 
 
 def fit_logistic(inputs: Tensor, targets: Tensor, classes: int) -> Callable[[Tensor], Tensor]:
-    """A function from rows to scores, with the usual penalty of half the squared weights.
+    """Fit with L-BFGS and an L2 penalty of half the squared weights. Returns a function from rows to logits.
 
     `targets` holds a class number for each row, or a 0 or 1 for each row and class.
     """

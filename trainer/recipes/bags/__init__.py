@@ -1,6 +1,6 @@
 """Multi-instance multi-label learning, after Gao, Feris and Grauman's Deep MIML.
 
-A bag of vectors carries a set of labels, and nobody says which vector earned which label.
+Each example is a bag of feature vectors (instances) with a set of labels. Instances have no training labels.
 """
 
 import functools
@@ -34,10 +34,11 @@ HOLD_OUT_EVERY = 5
 
 
 class Scorer(nn.Module):
-    """Scores each instance for each label, by the best of the label's sub-concepts."""
+    """Scores each instance for each label, as the maximum over the label's sub-concepts."""
 
     mean: Tensor
     spread: Tensor
+    """Each feature's standard deviation."""
 
     def __init__(self, learned: Mapping[str, Any], width: int, concepts: int) -> None:
         super().__init__()
@@ -71,13 +72,11 @@ def job(
         concepts: Sub-concepts for each label.
     """
     if (valid_bags and not bags) or (bags and generated):
-        raise StokerError(
-            "give --job.bags (with --job.valid_bags, if need be) or --job.generated, or neither"
-        )
+        raise StokerError("give --job.bags (optionally with --job.valid_bags) or --job.generated, or neither")
     if min(width, concepts) < 1:
         raise StokerError(f"--job.width and --job.concepts must be above 0, not {width} and {concepts}")
 
-    read = functools.cache(read_bags)  # both streams may be parts of one file
+    read = functools.cache(read_bags)  # train and valid may be splits of one file
 
     def open_bags(train: bool) -> Bags:
         if bags is None:
@@ -119,15 +118,15 @@ def job(
 
 
 def pool(scores: Tensor, present: Tensor) -> Tensor:
-    """A bag's score for a label is its best instance's."""
+    """Max-pool the scores over each bag's instances, ignoring padding."""
     return scores.masked_fill(~present[..., None], -math.inf).amax(1)
 
 
 def margin_loss(scores: Tensor, labels: Tensor) -> Tensor:
-    """Asks each of a bag's labels to outscore each label that it lacks by 1."""
-    # torch wants the labels' numbers, then -1. Sorting gets there without nonzero(), which stalls the GPU.
-    numbers = torch.arange(labels.shape[1], device=labels.device).where(labels, -1)
-    return functional.multilabel_margin_loss(scores, numbers.sort(descending=True).values, reduction="sum")
+    """Multi-label hinge loss: each of a bag's labels should outscore each absent label by 1."""
+    # torch wants class indices padded with -1. Sorting builds them without nonzero(), which syncs the GPU.
+    indices = torch.arange(labels.shape[1], device=labels.device).where(labels, -1)
+    return functional.multilabel_margin_loss(scores, indices.sort(descending=True).values, reduction="sum")
 
 
 def loss(model: Scorer, batch: Batch) -> Loss:
@@ -137,15 +136,15 @@ def loss(model: Scorer, batch: Batch) -> Loss:
 def validate(run: Run) -> dict[str, float]:
     def score(model: Scorer, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         scores = model(batch.instances)
-        right = (scores.argmax(2) == batch.instance_labels)[batch.instance_labels != UNLABELLED]
-        return pool(scores, batch.present), batch.labels, right
+        correct = (scores.argmax(2) == batch.instance_labels)[batch.instance_labels != UNLABELLED]
+        return pool(scores, batch.present), batch.labels, correct
 
-    scores, labels, right = map(torch.cat, zip(*run.collect("valid", score), strict=True))
+    scores, labels, correct = map(torch.cat, zip(*run.collect("valid", score), strict=True))
     results = {
         "loss": margin_loss(scores, labels).item() / len(labels),
         "mAP": mean_average_precision(scores, labels),
     }
-    return results | ({"instance_accuracy": right.double().mean().item()} if len(right) else {})
+    return results | ({"instance_accuracy": correct.double().mean().item()} if len(correct) else {})
 
 
 def bag_mean_baseline(run: Run) -> dict[str, float]:
@@ -162,20 +161,20 @@ def bag_mean_baseline(run: Run) -> dict[str, float]:
 
 
 def mean_average_precision(scores: Tensor, labels: Tensor) -> float:
-    """Over the labels that some bag has. Bags with equal scores all take the last of their places."""
+    """mAP over the labels that have a positive bag. Tied bags all get the worst of their ranks."""
     averages = []
-    for column, has in zip(-scores.T.double(), labels.T, strict=True):
-        if has.any():
-            everyone, positives = column.sort().values, column[has].sort().values
-            found, seen = (
-                torch.searchsorted(ranked, positives, right=True) for ranked in (positives, everyone)
+    for column, is_positive in zip(-scores.T.double(), labels.T, strict=True):
+        if is_positive.any():
+            all_bags, positives = column.sort().values, column[is_positive].sort().values
+            true_positives, retrieved = (
+                torch.searchsorted(ranked, positives, right=True) for ranked in (positives, all_bags)
             )
-            averages.append((found / seen).mean().item())
+            averages.append((true_positives / retrieved).mean().item())
     return sum(averages) / max(len(averages), 1)
 
 
 def predict(model: Scorer, data: Data, lines: Iterator[str]) -> Iterator[str]:
-    """For each .npz file of one bag: all labels from best to worst, and each instance's best."""
+    """For each .npz file of one bag: all labels from best to worst, and each instance's top label."""
     names = data.learned["names"]
     for line in lines:
         if not line.strip():

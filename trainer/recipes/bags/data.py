@@ -1,4 +1,4 @@
-"""The loaders' side: bags of vectors from an .npz file, from Fashion-MNIST, or generated."""
+"""The loaders' data sets: bags of vectors from an .npz file, from Fashion-MNIST, or generated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     labels: Any
     """(bags, labels), True or False."""
     instance_labels: Any
-    """Shaped as `present`. Only for scoring: training never sees them."""
+    """Shaped as `present`. Used only for validation metrics, never in the loss."""
 
 
 @dataclass(frozen=True)
@@ -60,29 +60,29 @@ def collate(bags: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Batch:
     sizes = np.array([len(bag) for bag in vectors])
     present = np.arange(sizes.max()) < sizes[:, None]
     instances = np.zeros((*present.shape, vectors[0].shape[1]), vectors[0].dtype)
-    known = np.full(present.shape, UNLABELLED)
-    instances[present], known[present] = np.concatenate(vectors), np.concatenate(instance_labels)
-    return Batch(*map(torch.from_numpy, (instances, present, np.stack(labels), known)))
+    padded_labels = np.full(present.shape, UNLABELLED)
+    instances[present], padded_labels[present] = np.concatenate(vectors), np.concatenate(instance_labels)
+    return Batch(*map(torch.from_numpy, (instances, present, np.stack(labels), padded_labels)))
 
 
 def learn(bags: Bags) -> dict[str, Any]:
-    """The labels' names, and how to standardise each feature."""
+    """The labels' names, and each feature's mean and standard deviation (`spread`)."""
     sample = bags.instances[np.concatenate(bags.members[:: 1 + len(bags) // 2000])].astype(np.float64)
-    mean, spread = sample.mean(0), sample.std(0)
-    return {"names": bags.names, "mean": mean.tolist(), "spread": np.where(spread > 0, spread, 1).tolist()}
+    mean, std = sample.mean(0), sample.std(0)
+    return {"names": bags.names, "mean": mean.tolist(), "spread": np.where(std > 0, std, 1).tolist()}
 
 
 def read_bags(path: Path) -> Bags:
     arrays = read_npz(path, "instances", "labels", optional=["sizes", "names", "instance_labels"])
     instances, labels = arrays["instances"], arrays["labels"]
 
-    def demand(condition: object, name: str, what: str) -> None:
+    def check(condition: object, name: str, what: str) -> None:
         if not condition:
             found = f"{arrays[name].dtype} of shape {arrays[name].shape}"
             raise StokerError(f"{path}: {name} ({found}) must be {what}")
 
     binary = labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all()
-    demand(
+    check(
         binary and labels.ndim == 2 and labels[:, 1:].size, "labels", "0 or 1, as (bags, two or more labels)"
     )
     count, classes = labels.shape
@@ -91,26 +91,30 @@ def read_bags(path: Path) -> Bags:
         f"numbers, as ({count} bags, instances, features), or as (instances, features) with an array sizes"
     )
     shaped = padded or (instances.ndim == 2 and "sizes" in arrays)
-    demand(shaped and instances.size and instances.dtype.kind in "biuf", "instances", layout)
+    check(shaped and instances.size and instances.dtype.kind in "biuf", "instances", layout)
 
     sizes = arrays.get("sizes", np.full(count, instances.shape[1]))
-    demand(sizes.shape == (count,) and whole(sizes, 1), "sizes", f"{count} whole numbers, none below 1")
+    check(sizes.shape == (count,) and whole(sizes, 1), "sizes", f"{count} whole numbers, none below 1")
     sizes = sizes.astype(np.int64)
     if padded:
-        demand(sizes.max() <= instances.shape[1], "sizes", f"{instances.shape[1]} at most")
+        check(sizes.max() <= instances.shape[1], "sizes", f"{instances.shape[1]} at most")
         starts = np.arange(count) * instances.shape[1]
     else:
-        demand(sizes.sum() == len(instances), "sizes", f"{len(instances)} in total")
+        check(sizes.sum() == len(instances), "sizes", f"{len(instances)} in total")
         starts = sizes.cumsum() - sizes
 
     names = arrays.get("names", np.arange(classes))
-    demand(names.shape == (classes,) == np.unique(names).shape, "names", f"{classes} different names")
-    known = arrays.get("instance_labels", np.full(instances.shape[:-1], UNLABELLED))
-    fits = known.shape == instances.shape[:-1] and whole(known, UNLABELLED) and known.max() < classes
-    demand(fits, "instance_labels", f"numbers from -1 to {classes - 1}, as {instances.shape[:-1]}")
+    check(names.shape == (classes,) == np.unique(names).shape, "names", f"{classes} different names")
+    instance_labels = arrays.get("instance_labels", np.full(instances.shape[:-1], UNLABELLED))
+    fits = (
+        instance_labels.shape == instances.shape[:-1]
+        and whole(instance_labels, UNLABELLED)
+        and instance_labels.max() < classes
+    )
+    check(fits, "instance_labels", f"numbers from -1 to {classes - 1}, as {instances.shape[:-1]}")
     return Bags(
         instances=as_vectors(instances.reshape(-1, instances.shape[-1])),
-        instance_labels=known.reshape(-1).astype(np.int64),
+        instance_labels=instance_labels.reshape(-1).astype(np.int64),
         members=[np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)],
         labels=labels.astype(bool),
         names=[
@@ -122,7 +126,7 @@ def read_bags(path: Path) -> Bags:
 
 
 def read_bag(path: Path, features: int) -> np.ndarray:
-    """One bag to predict for."""
+    """The instances of one bag, for prediction."""
     instances = read_npz(path, "instances")["instances"]
     if instances.shape[1:] != (features,) or not len(instances) or instances.dtype.kind not in "biuf":
         found = f"{instances.dtype} of shape {instances.shape}"
@@ -133,6 +137,7 @@ def read_bag(path: Path, features: int) -> np.ndarray:
 
 
 def whole(numbers: np.ndarray, least: int) -> bool:
+    """Whether all the values are whole numbers of at least `least`."""
     return numbers.dtype.kind in "iuf" and bool(((numbers >= least) & (numbers % 1 == 0)).all())
 
 
@@ -142,16 +147,16 @@ def as_vectors(numbers: np.ndarray) -> np.ndarray:
 
 def default_bags(train: bool, generated: bool) -> Bags:
     """Bags of two to six random instances, labelled with the set of their classes."""
-    chance = np.random.RandomState(int(train))  # the one generator whose numbers NumPy never changes
+    rng = np.random.RandomState(int(train))  # RandomState gives the same numbers in every NumPy version
     if not generated and (fashion := fashion_mnist("train" if train else "test")):
         instances, classes = fashion[0].reshape(len(fashion[0]), -1), fashion[1]
         names, source = list(CLASSES), "Fashion-MNIST"
     else:  # three clusters to a class, for the sub-concepts to find
         centres = np.random.RandomState(2).randn(30, 32)
-        clusters = chance.randint(30, size=20_000 if train else 4000)
-        instances = (centres[clusters] + chance.randn(len(clusters), 32)).astype(np.float32)
+        clusters = rng.randint(30, size=20_000 if train else 4000)
+        instances = (centres[clusters] + rng.randn(len(clusters), 32)).astype(np.float32)
         classes, names, source = clusters % 10, list("abcdefghij"), "the generated data"
-    ends = chance.randint(2, 7, len(classes)).cumsum()
-    members = np.split(chance.permutation(len(classes)), ends[ends < len(classes)])
+    ends = rng.randint(2, 7, len(classes)).cumsum()
+    members = np.split(rng.permutation(len(classes)), ends[ends < len(classes)])
     labels = np.stack([np.bincount(classes[rows], minlength=len(names)) > 0 for rows in members])
     return Bags(instances, classes, members, labels, names, source)

@@ -1,4 +1,4 @@
-"""Images in class folders. Decoding JPEGs is what starves a GPU, so this job gains most from more loaders."""
+"""Image classification. JPEG decoding is the usual bottleneck, so this job gains most from more loaders."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,9 +55,9 @@ def job(
 
     def loss(model: ResNet, batch: tuple[Tensor, Tensor]) -> Loss:
         pixels, labels = batch
-        scores = model(pixels)
-        total = functional.cross_entropy(scores, labels, reduction="sum", label_smoothing=smoothing)
-        return Loss(total, len(labels), {"accuracy": (scores.argmax(1) == labels).sum()})
+        logits = model(pixels)
+        total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        return Loss(total, len(labels), {"accuracy": (logits.argmax(1) == labels).sum()})
 
     def predict(model: ResNet, data: Data, lines: Iterator[str]) -> Iterator[str]:
         names = list(data.learned["classes"])
@@ -100,7 +100,7 @@ def name_classes(run: Run) -> None:
 
 
 def majority_class(run: Run) -> dict[str, float]:
-    """The accuracy of always answering with the training set's most common class."""
+    """The accuracy of always predicting the training set's most common class."""
     labels = torch.cat(run.collect("valid", lambda _, batch: batch[1]))
     return {"accuracy": (labels == run.data.learned["majority"]).double().mean().item()}
 

@@ -1,4 +1,4 @@
-"""The loaders' side: decode, crop and flip. Pixels stay uint8, a quarter of the bytes of floats."""
+"""Data sets that decode, crop and flip in the loaders. Pixels stay uint8, a quarter the size of float32."""
 
 from __future__ import annotations
 
@@ -43,21 +43,21 @@ class Photos:
 
 
 class RunPhotos(Photos):
-    """Numbers the classes as the run learned them, whichever of them this folder has."""
+    """Uses the run's class indices (from `learn`), so a validation folder may lack some classes."""
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         pixels, label = super().__getitem__(index)
-        name, numbers = self.classes[label], current().learned["classes"]
-        if name not in numbers:
+        name, indices = self.classes[label], current().learned["classes"]
+        if name not in indices:
             raise StokerError(f"{self.files.path(index)}: the run was not started with a class {name!r}")
-        return pixels, numbers[name]
+        return pixels, indices[name]
 
 
 def learn(photos: Photos) -> dict[str, Any]:
     if len(photos.classes) < 2:
         raise StokerError(f"--job.images has only the class folder {photos.classes[0]}; it takes two or more")
-    numbers = {name: number for number, name in enumerate(photos.classes)}
-    return {"classes": numbers, "majority": int(np.bincount(photos.labels).argmax())}
+    indices = {name: index for index, name in enumerate(photos.classes)}
+    return {"classes": indices, "majority": int(np.bincount(photos.labels).argmax())}
 
 
 def read_photo(path: Path, size: int) -> np.ndarray:

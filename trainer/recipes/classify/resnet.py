@@ -12,13 +12,15 @@ def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.S
 
 
 class Bottleneck(nn.Module):
+    """A residual block of three convolutions: `narrow` (1x1), `look` (3x3) and `widen` (1x1)."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.narrow = convolution(inputs, width, 1)
         self.look = convolution(width, width, 3, stride)
         self.widen = convolution(width, 4 * width, 1)
         self.skip = nn.Identity() if inputs == 4 * width else convolution(inputs, 4 * width, 1, stride)
-        nn.init.zeros_(self.widen.get_parameter("1.weight"))  # so a deep network starts as a shallow one
+        nn.init.zeros_(self.widen.get_parameter("1.weight"))  # the residual branch starts at zero
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.widen(self.look(self.narrow(x).relu_()).relu_()) + self.skip(x)).relu_()
@@ -37,7 +39,7 @@ class ResNet(nn.Module):
         self.head = nn.Linear(channels, classes)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Class scores for uint8 pixels of shape (batch, height, width, 3)."""
-        # Permuting moves nothing: it leaves the channels last in memory, where tensor cores want them.
+        """Logits for uint8 pixels of shape (batch, height, width, 3)."""
+        # permute() copies nothing, so the memory format is channels_last, which suits tensor cores.
         x = (pixels.permute(0, 3, 1, 2) - 127.5) / 64
         return self.head(self.blocks(self.stem(x)).mean((2, 3)))

@@ -29,7 +29,7 @@ def job(
         shapes: An .npz file whose array `shapes` is (N, H, W), of 0 and 1. Default: generated outlines.
         width: Channels in the U-Net's first layer.
         radius: How far, in cells, a shape can grow in one transition.
-        pool_batches: A pool is topped up when it holds fewer micro-batches than this.
+        pool_batches: A replay pool is refilled when it holds fewer micro-batches than this.
         max_age: Transitions after which an unfinished shape leaves the pool.
         sample_steps: Transitions in a completion, for scores, pictures and prediction.
     """
@@ -73,7 +73,7 @@ def job(
 
 
 def _predict(model: Automaton, data: Data, lines: Iterator[str], *, steps: int) -> Iterator[str]:
-    """A line is a fragment's cells as JSON, [[row, column], ...], and so is its answer."""
+    """A line is a fragment's cells as JSON, [[row, column], ...], and so is its completion."""
     height, width = data.learned.shape
     for number, line in enumerate(lines, 1):
         fragment = torch.zeros(1, height, width, dtype=torch.bool)

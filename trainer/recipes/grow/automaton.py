@@ -1,4 +1,4 @@
-"""The automaton's rule, and the replay pool that trains it on its own outputs."""
+"""The automaton's transition model, and the replay pool that trains it on its own outputs."""
 
 import itertools
 
@@ -21,7 +21,7 @@ def dilate(cells: Tensor, radius: int) -> Tensor:
     return cells
 
 
-def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+def _conv_block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(1, outputs), nn.ReLU())
 
 
@@ -33,10 +33,12 @@ class Automaton(nn.Module):
         self.radius = radius
         widths = [width, 2 * width, 4 * width, 4 * width]
         pairs = list(itertools.pairwise(widths))
-        self.stem = _layer(1, width)
-        self.down = nn.ModuleList(nn.Sequential(_layer(a, b, stride=2), _layer(b, b)) for a, b in pairs)
+        self.stem = _conv_block(1, width)
+        self.down = nn.ModuleList(
+            nn.Sequential(_conv_block(a, b, stride=2), _conv_block(b, b)) for a, b in pairs
+        )
         self.narrow = nn.ModuleList(nn.Conv2d(b, 4 * a, 1) for a, b in reversed(pairs))
-        self.up = nn.ModuleList(_layer(a, a) for a, _ in reversed(pairs))
+        self.up = nn.ModuleList(_conv_block(a, a) for a, _ in reversed(pairs))
         self.head = nn.Conv2d(width, 1, 1)
 
     def forward(self, state: Tensor) -> Tensor:
@@ -51,45 +53,47 @@ class Automaton(nn.Module):
 
 
 def complete(model: Automaton, state: Tensor, steps: int) -> Tensor:
-    """Sample `steps` successors, then take the likeliest few, which removes stray cells."""
+    """Sample `steps` transitions, then take `SETTLING_STEPS` greedy ones, which remove stray cells."""
     for step in range(steps + SETTLING_STEPS):
-        chance = model(state).sigmoid()
-        threshold = torch.rand_like(chance) if step < steps else 0.5
-        state = (chance > threshold) & dilate(state, model.radius)
+        probability = model(state).sigmoid()
+        threshold = torch.rand_like(probability) if step < steps else 0.5
+        state = (probability > threshold) & dilate(state, model.radius)
     return state
 
 
 def replay(model: Automaton, lane: Lane, *, pool_batches: int, max_age: int) -> Loss:
-    """Draw a micro-batch from the lane's pool, score the rule on it, and put its successors back."""
-    state, target, age = _draw(lane, pool_batches)
+    """Sample a micro-batch from the lane's replay pool, compute its loss, and put its next states back."""
+    state, target, age = _pop_from_pool(lane, pool_batches)
     logits = model(state)
-    near = dilate(state, model.radius)
+    reachable = dilate(state, model.radius)
     losses = F.binary_cross_entropy_with_logits(logits, target.float(), reduction="none")
 
-    # Left alone, a young rule would never reach the target; so ever more cells are copied from it.
+    # An untrained model would never reach the target, so copy a share of cells from it that grows with age.
     copied = torch.rand_like(logits) < (0.1 + 0.005 * age)[:, None, None]
-    successor = near & torch.where(copied, target, torch.rand_like(logits) < logits.sigmoid())
+    successor = reachable & torch.where(copied, target, torch.rand_like(logits) < logits.sigmoid())
     done = (successor & target).sum((1, 2)) >= COMPLETE_SHARE * target.sum((1, 2))
-    alive = successor.any((1, 2)) & (age + 1 < max_age) & ~done
-    _add(lane, successor[alive], target[alive], age[alive] + 1)
+    keep = successor.any((1, 2)) & (age + 1 < max_age) & ~done
+    _add_to_pool(lane, successor[keep], target[keep], age[keep] + 1)
     return Loss(
-        (losses * near).sum(),
-        count=near.sum(),
+        (losses * reachable).sum(),
+        count=reachable.sum(),
         metrics={"age": (age.sum(), len(age)), "completed": (done.sum(), len(done))},
     )
 
 
-def _draw(lane: Lane, pool_batches: int) -> list[Tensor]:
+def _pop_from_pool(lane: Lane, pool_batches: int) -> list[Tensor]:
+    """Refill the pool from the lane's batches, then remove a random micro-batch of (state, target, age)."""
     while not lane.state or len(lane.state["pool"][0]) < pool_batches * lane.state["batch_size"]:
         fragment, target = lane.take()
         lane.state["batch_size"] = len(target)
-        _add(lane, fragment, target, torch.zeros(len(target), dtype=torch.int64, device=target.device))
+        age = torch.zeros(len(target), dtype=torch.int64, device=target.device)
+        _add_to_pool(lane, fragment, target, age)
     pool, size = lane.state["pool"], lane.state["batch_size"]
     order = torch.randperm(len(pool[0]), device=pool[0].device)
     lane.state["pool"] = [column[order[size:]] for column in pool]
     return [column[order[:size]] for column in pool]
 
 
-def _add(lane: Lane, *items: Tensor) -> None:
+def _add_to_pool(lane: Lane, *items: Tensor) -> None:
     pool = lane.state.get("pool") or [column[:0] for column in items]
     lane.state["pool"] = [torch.cat(pair) for pair in zip(pool, items, strict=True)]

@@ -12,18 +12,18 @@ from trainer.recipes.grow.automaton import Automaton, complete, dilate
 
 
 def chamfer(a: Tensor, b: Tensor) -> Tensor:
-    """For each pair of grids, the mean distance in cells to the other's nearest, averaged both ways."""
+    """For each pair of grids, the mean distance from a cell to the other's nearest, averaged both ways."""
     diagonal = math.hypot(*a.shape[1:])
-    there, back = ((_distances(y) * x).sum((1, 2)) / x.sum((1, 2)) for x, y in ((a, b), (b, a)))
-    return torch.where(a.any((1, 2)) & b.any((1, 2)), (there + back) / 2, diagonal)
+    a_to_b, b_to_a = ((_distances(y) * x).sum((1, 2)) / x.sum((1, 2)) for x, y in ((a, b), (b, a)))
+    return torch.where(a.any((1, 2)) & b.any((1, 2)), (a_to_b + b_to_a) / 2, diagonal)
 
 
 def _distances(cells: Tensor) -> Tensor:
     """Each cell's distance to the nearest occupied one. Squared distances separate by axis."""
     squared = torch.where(cells, 0.0, math.inf)
     for _ in range(2):
-        places = torch.arange(squared.shape[2], device=cells.device)
-        squared = (squared[:, :, None] + (places[:, None] - places).square()).amin(3).mT
+        positions = torch.arange(squared.shape[2], device=cells.device)
+        squared = (squared[:, :, None] + (positions[:, None] - positions).square()).amin(3).mT
     return squared.sqrt()
 
 
@@ -36,7 +36,7 @@ def validate(run: Run, *, steps: int) -> dict[str, float]:
 
 
 def test(run: Run, *, steps: int) -> dict[str, float]:
-    """Each baseline gets the setting that suits the test set best, which flatters it."""
+    """Chamfer distances on the test set. Each baseline is tuned on that set, so its score is optimistic."""
     mean = torch.as_tensor(run.data.learned, device=run.device)
     means = run.evaluate("test", partial(_compare, mean=mean, steps=steps))
 
@@ -49,10 +49,10 @@ def test(run: Run, *, steps: int) -> dict[str, float]:
 
 def _compare(model: Automaton, batch: list[Tensor], *, mean: Tensor, steps: int) -> Loss:
     fragment, target = batch
-    guesses = {"input": fragment}
-    guesses |= {f"dilation_{radius}": dilate(fragment, radius) for radius in range(1, max(mean.shape) // 2)}
-    guesses |= {f"mean_shape_{n}": (mean > mean.max() * n / 20).expand_as(target) for n in range(20)}
-    metrics = {name: chamfer(guess, target).sum() for name, guess in guesses.items()}
+    baselines = {"input": fragment}
+    baselines |= {f"dilation_{radius}": dilate(fragment, radius) for radius in range(1, max(mean.shape) // 2)}
+    baselines |= {f"mean_shape_{n}": (mean > mean.max() * n / 20).expand_as(target) for n in range(20)}
+    metrics = {name: chamfer(prediction, target).sum() for name, prediction in baselines.items()}
     first, second = complete(model, fragment, steps), complete(model, fragment, steps)
     metrics["diversity"] = chamfer(first, second).sum()
     return Loss(chamfer(first, target).sum(), len(target), metrics)

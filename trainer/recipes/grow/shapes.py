@@ -54,13 +54,13 @@ def _read(path: Path, split: Split) -> np.ndarray:
 def _generate(split: Split) -> np.ndarray:
     """Outlines of circles, triangles and squares, at any size, place and angle."""
     count = GENERATED[split]
-    random = np.random.default_rng(list(split.encode()))
-    sides = random.choice([3, 4, 64], (count, 1, 1))
-    radius = random.uniform(7, 12, (count, 1, 1)) / np.sqrt(np.cos(np.pi / sides))
+    rng = np.random.default_rng(list(split.encode()))
+    sides = rng.choice([3, 4, 64], (count, 1, 1))
+    radius = rng.uniform(7, 12, (count, 1, 1)) / np.sqrt(np.cos(np.pi / sides))
     radius = np.minimum(radius, 14.5)
-    centre = 15.5 + (15 - radius) * random.uniform(-1, 1, (2, count, 1, 1))
+    centre = 15.5 + (15 - radius) * rng.uniform(-1, 1, (2, count, 1, 1))
     rows, columns = np.mgrid[:32, :32][:, None] - centre
-    turn = np.arctan2(rows, columns) + random.uniform(0, 2 * np.pi, (count, 1, 1))
-    from_normal = turn % (2 * np.pi / sides) - np.pi / sides
+    angle = np.arctan2(rows, columns) + rng.uniform(0, 2 * np.pi, (count, 1, 1))
+    from_normal = angle % (2 * np.pi / sides) - np.pi / sides
     from_edge = np.hypot(rows, columns) * np.cos(from_normal) - radius * np.cos(np.pi / sides)
     return (from_edge > -1.5) & (from_edge <= 0)

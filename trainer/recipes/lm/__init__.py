@@ -52,15 +52,15 @@ def job(
         text: A UTF-8 file, or a folder of them. Default: the source of Python's standard library.
         tokens: A flat file of uint16 token ids, in place of text.
         valid: Text or tokens to validate on. Default: the end of the training data.
-        held_out: The share of the data, at its end, that validates when no other is given.
+        held_out: The share of the data, at its end, used for validation when `valid` is not given.
         vocabulary: How many ids a token file may use. Text always uses 256.
-        context: Tokens that the model sees at once.
+        context: The context length, in tokens.
         layers: Transformer blocks.
-        width: The size of a token's vector.
+        width: The embedding dimension.
         heads: Attention heads, which must divide the width.
-        dropout: The share of each block's outputs that training drops.
+        dropout: The dropout probability on each block's outputs.
         length: Tokens that prediction adds to a prompt.
-        temperature: How freely prediction samples. With 0 it takes the likeliest token.
+        temperature: The sampling temperature for prediction. 0 means greedy decoding.
     """
     if text and tokens:
         raise StokerError("give --job.text or --job.tokens, not both")
@@ -78,22 +78,22 @@ def job(
     classes = vocabulary if tokens else 256
     flops = flops_per_token(classes, context, layers, width)
 
-    @functools.cache  # training and validation share one mapping
+    @functools.cache  # training and validation share one memory-mapped file
     def read(path: Path | None) -> Tokens:
         if path is None:
             return read_text(standard_library(), "the source of Python's standard library")
         return read_ids(path, vocabulary) if tokens else read_text(files_under(path), str(path))
 
     def train_set() -> Windows:
-        whole = read(tokens or text)
-        return Windows(whole, range(len(whole) if valid else boundary(whole)), context)
+        corpus = read(tokens or text)
+        return Windows(corpus, range(len(corpus) if valid else valid_start(corpus)), context)
 
     def valid_set() -> Windows:
-        whole = read(valid or tokens or text)
-        return Windows(whole, range(0 if valid else boundary(whole), len(whole)), context)
+        corpus = read(valid or tokens or text)
+        return Windows(corpus, range(0 if valid else valid_start(corpus), len(corpus)), context)
 
-    def boundary(whole: Tokens) -> int:
-        return max(len(whole) - max(round(len(whole) * held_out), context + 1), 0)
+    def valid_start(corpus: Tokens) -> int:
+        return max(len(corpus) - max(round(len(corpus) * held_out), context + 1), 0)
 
     def loss(model: GPT, windows: Tensor) -> Loss:
         targets = windows[:, 1:].flatten()
@@ -121,6 +121,6 @@ def job(
 
 
 def standard_library() -> list[Path]:
-    """Its top-level modules, about 4 MB, less those that describe one installation."""
+    """Its top-level modules, about 4 MB, except those that differ between installations."""
     modules = Path(sysconfig.get_path("stdlib")).glob("*.py")
     return sorted(path for path in modules if not path.name.startswith(("_sysconfig", "sitecustomize")))

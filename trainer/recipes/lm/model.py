@@ -38,14 +38,14 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
-        spread = 0.02 * math.sqrt(768 / width)  # GPT-2's at its width; a narrow model needs more
+        std = 0.02 * math.sqrt(768 / width)  # GPT-2's 0.02 at width 768, and larger for narrower models
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
             elif name.endswith("_out.weight"):
-                nn.init.normal_(parameter, std=spread / math.sqrt(2 * layers))
+                nn.init.normal_(parameter, std=std / math.sqrt(2 * layers))
             elif parameter.dim() == 2:
-                nn.init.normal_(parameter, std=spread)
+                nn.init.normal_(parameter, std=std)
 
     def forward(self, ids: Tensor) -> Tensor:
         """The logits of the token that follows each of `ids`, which has the shape (batch, time)."""
@@ -56,5 +56,5 @@ class GPT(nn.Module):
 
 
 def flops_per_token(vocabulary: int, context: int, layers: int, width: int) -> int:
-    """Forward and backward: six for each weight in a matrix product, and attention's own products."""
+    """FLOPs of forward and backward: 6 for each matmul weight, plus attention's QK and AV products."""
     return 6 * (12 * layers * width + vocabulary) * width + 12 * layers * width * context

@@ -33,7 +33,7 @@ def continue_ids(model: GPT, prompt: str, length: int, temperature: float) -> st
 def sample(model: GPT, prompt: list[int], length: int, temperature: float) -> list[int]:
     ids = prompt[-model.context :]
     start = len(ids)
-    # Seeded by the prompt, so that an answer does not depend on the lines before it.
+    # Seeded by the prompt, so that a continuation does not depend on the lines before it.
     generator = torch.Generator().manual_seed(zlib.crc32(repr(ids).encode()))
     for _ in range(length):
         window = torch.tensor([ids[-model.context :]], device=model.tokens.weight.device)

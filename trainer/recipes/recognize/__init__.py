@@ -1,4 +1,4 @@
-"""Read the word in an image, after MViT-TR: a budget in steps, drawn with replacement."""
+"""Word recognition, after MViT-TR. Trains for a fixed number of steps, sampling with replacement."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,22 +36,21 @@ def job(
         labels: A table with the columns image and word, and fold if you have folds.
         images: The folder that holds the table's images. Default: the table's own.
         glyphs: In place of labels, a table with the columns word and glyphs, as ocr-letters has.
-        fold: The fold that is held out. A table without folds is dealt into ten, row by row.
+        fold: The fold that is held out. A table without folds is split into ten, round-robin.
         bootstrap: Train on the bootstrap sample with this seed, as one learner of a bagged ensemble.
         image_height: Images are scaled to this many pixels, a multiple of 8.
-        image_width: Images are squeezed or filled to this many pixels, a multiple of 4.
+        image_width: Images are shrunk or padded to this many pixels, a multiple of 4.
         width: The model's channels, a multiple of 4.
         layers: Layers in the encoder, and in the decoder.
         smoothing: Label smoothing.
     """
     shape = image_height, image_width
     if (labels and glyphs) or (images and not labels):
-        raise StokerError(
-            "give --job.labels (with --job.images, if need be) or --job.glyphs, or none of them"
-        )
+        raise StokerError("give --job.labels (optionally with --job.images) or --job.glyphs, or none of them")
     if min(*shape, width, layers) < 1 or image_height % 8 or image_width % 4 or width % 4:
         raise StokerError(
-            "--job.image_height must be 8, 16, ...; image_width and width 4, 8, ...; layers 1, 2, ..."
+            "--job.image_height must be a positive multiple of 8, --job.image_width and --job.width "
+            "positive multiples of 4, and --job.layers at least 1"
         )
 
     def open_words(train: bool) -> words.Words:
@@ -67,18 +66,18 @@ def job(
 
     def loss(model: Reader, batch: tuple[Tensor, Tensor]) -> Loss:
         pixels, targets = batch
-        scores = model(pixels)
+        logits = model(pixels)
         total = functional.cross_entropy(
-            scores.flatten(0, 1),
+            logits.flatten(0, 1),
             targets.flatten(),
             ignore_index=PAD,
             reduction="sum",
             label_smoothing=smoothing,
         )
-        return Loss(total, (targets != PAD).sum(), accuracies(scores.argmax(2), targets))
+        return Loss(total, (targets != PAD).sum(), accuracies(logits.argmax(2), targets))
 
-    def keep_sample(run: Run) -> None:
-        if bootstrap is not None:  # the rows left out are the ones that can score this learner
+    def save_bootstrap_sample(run: Run) -> None:
+        if bootstrap is not None:  # so that the model can be scored on the out-of-bag rows
             run.state["bootstrap"] = Bootstrap(bootstrap).sample(run.data.sizes["train"])
 
     def predict(model: Reader, data: Data, lines: Iterator[str]) -> Iterator[str]:
@@ -97,9 +96,9 @@ def job(
         valid=lambda: open_words(train=False),
         learn=words.learn,
         loss=loss,
-        setup=keep_sample,
+        setup=save_bootstrap_sample,
         predict=predict,
-        # Only glyphs come cut into letters, which the baseline needs.
+        # Only glyph data is segmented into letters, which the baseline needs.
         hooks={"words": Hook(show_words)} | ({"baseline": Hook(per_letter_baseline)} if glyphs else {}),
         defaults={
             "steps": 1500,
@@ -120,11 +119,11 @@ def job(
 
 
 def accuracies(answers: Tensor, targets: Tensor) -> dict[str, tuple[Tensor, Tensor | int]]:
-    """Sums and counts. A word is right if every position through END is; END is no character."""
-    right, characters = answers == targets, targets > END
+    """Sums and counts. A word is correct if every position through END is. Character accuracy omits END."""
+    correct, characters = answers == targets, targets > END
     return {
-        "word_accuracy": ((right | (targets == PAD)).all(1).sum(), len(targets)),
-        "character_accuracy": ((right & characters).sum(), characters.sum()),
+        "word_accuracy": ((correct | (targets == PAD)).all(1).sum(), len(targets)),
+        "character_accuracy": ((correct & characters).sum(), characters.sum()),
     }
 
 
@@ -144,11 +143,11 @@ def per_letter_baseline(run: Run) -> dict[str, float]:
     score = fit_logistic(cells[targets > END], targets[targets > END], classes)
     cells, targets = map(torch.cat, zip(*run.collect("valid", letters), strict=True))
     answers = score(cells).argmax(2).where(targets > END, END)
-    return {name: float(right / count) for name, (right, count) in accuracies(answers, targets).items()}
+    return {name: float(correct / count) for name, (correct, count) in accuracies(answers, targets).items()}
 
 
 def show_words(run: Run) -> None:
-    """The first held-out images as the model sees them, with its readings in the log."""
+    """The first held-out images as the model sees them, with its predictions in the log."""
     [(pixels, classes)] = run.collect(
         "valid", lambda model, batch: (batch[0][:8], model(batch[0][:8]).argmax(2)), limit=1
     )

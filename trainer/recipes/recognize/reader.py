@@ -1,4 +1,4 @@
-"""An image encoder, and one query for each character position. All positions are read at once."""
+"""An image encoder, and one query for each character position. All positions are decoded in parallel."""
 
 from typing import Any
 
@@ -22,19 +22,19 @@ class Reader(nn.Module):
             self.stem.append(nn.ReLU(inplace=True))
         rows, columns = shape[0] // 8, shape[1] // 4
         self.embed = nn.Linear(rows * width, width)
-        self.places = nn.Parameter(waves(torch.arange(columns), width))
-        # Each query starts out like the place where its letter would be, were all letters two columns wide.
+        self.places = nn.Parameter(waves(torch.arange(columns), width))  # learned positional encodings
+        # Initialise each query to its letter's positional encoding, assuming letters two columns wide.
         self.queries = nn.Parameter(waves(2 * torch.arange(positions) + 0.5, width))
-        style: dict[str, Any] = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        layer_options: dict[str, Any] = {"dropout": 0.0, "batch_first": True, "norm_first": True}
         self.encoder, self.decoder = nn.Sequential(), nn.ModuleList()
         for _ in range(layers):
-            self.encoder.append(nn.TransformerEncoderLayer(width, HEADS, 2 * width, **style))
-            self.decoder.append(nn.TransformerDecoderLayer(width, HEADS, 2 * width, **style))
+            self.encoder.append(nn.TransformerEncoderLayer(width, HEADS, 2 * width, **layer_options))
+            self.decoder.append(nn.TransformerDecoderLayer(width, HEADS, 2 * width, **layer_options))
         self.encoder.append(nn.LayerNorm(width))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Scores of shape (batch, positions, classes) for uint8 pixels of shape (batch, height, width)."""
+        """Logits of shape (batch, positions, classes) for uint8 pixels of shape (batch, height, width)."""
         features = self.stem(pixels[:, None] / 127.5 - 1)
         columns = self.encoder(self.embed(features.flatten(1, 2).transpose(1, 2)) + self.places)
         x = self.queries.expand(len(pixels), -1, -1)
@@ -44,5 +44,6 @@ class Reader(nn.Module):
 
 
 def waves(places: Tensor, width: int) -> Tensor:
+    """Sinusoidal encodings of the positions `places`."""
     angles = places[:, None] * torch.logspace(0, -1.5, width // 2)
     return torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -1,4 +1,4 @@
-"""The loaders' side: three sources of words with their images, and the classes that spell them."""
+"""Three data sets of word images, which run in the loaders, and the encoding of words as class indices."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from loader_workers.data.tables import read_table
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-PAD, END, UNKNOWN = -1, 0, 1  # PAD is never an answer, so it has no score. The alphabet follows UNKNOWN
+PAD, END, UNKNOWN = -1, 0, 1  # PAD is never predicted, so it has no logit. The alphabet follows UNKNOWN
 FOLDS = 10
 MAX_WORD_LENGTH = 256
 GLYPH_HEIGHT, GLYPH_WIDTH = 16, 8
@@ -75,15 +75,17 @@ class Glyphs(Words):
     def __init__(self, table: Path, fold: int, train: bool, height: int, width: int) -> None:
         rows = read_fold(table, ("glyphs",), fold, train)
         super().__init__([row["word"] for row in rows.values()], height, width)
-        most = width * GLYPH_HEIGHT // (height * GLYPH_WIDTH)
+        max_glyphs = width * GLYPH_HEIGHT // (height * GLYPH_WIDTH)
         for line, row in rows.items():
             letters = len(row["word"])
             if not re.fullmatch(rf"(?:[0-9a-fA-F]{{32}} *){{{letters}}}", row["glyphs"]):
                 raise StokerError(
                     f"{table}, line {line}: {row['word']!r} needs {letters} glyphs of 32 hex digits"
                 )
-            if letters > most:
-                raise StokerError(f"{table}, line {line}: only {most} glyphs fit; raise --job.image_width")
+            if letters > max_glyphs:
+                raise StokerError(
+                    f"{table}, line {line}: only {max_glyphs} glyphs fit; raise --job.image_width"
+                )
         self.bits = [bytes.fromhex(row["glyphs"]) for row in rows.values()]
 
     def image(self, index: int) -> Image:
@@ -98,34 +100,34 @@ class Rendered(Words):
     """Random letters and digits, so there is no lexicon to learn, drawn in Pillow's own font."""
 
     def __init__(self, count: int, seed: int, height: int, width: int) -> None:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         characters = string.ascii_lowercase + string.digits
-        words = ["".join(chance.choices(characters, k=chance.randint(2, 8))) for _ in range(count)]
+        words = ["".join(rng.choices(characters, k=rng.randint(2, 8))) for _ in range(count)]
         super().__init__(words, height, width)
         self.fonts = [require("PIL.ImageFont", "images").load_default(size) for size in range(22, 27)]
 
     def image(self, index: int) -> Image:
         word = self.words[index]
-        chance = random.Random(f"{index} {word}")
-        font, left, top = chance.choice(self.fonts), chance.randint(0, 4), chance.randint(-2, 1)
-        ink, paper = chance.randint(0, 90), chance.randint(170, 255)
+        rng = random.Random(f"{index} {word}")
+        font, left, top = rng.choice(self.fonts), rng.randint(0, 4), rng.randint(-2, 1)
+        ink, paper = rng.randint(0, 90), rng.randint(170, 255)
         image = require("PIL.Image", "images").new("L", (left + int(font.getlength(word)) + 4, 32), paper)
         require("PIL.ImageDraw", "images").Draw(image).text((left, top), word, ink, font)
-        return image.rotate(chance.uniform(-2, 2), fillcolor=paper)
+        return image.rotate(rng.uniform(-2, 2), fillcolor=paper)
 
 
 def read_fold(table: Path, column: Sequence[str], fold: int, train: bool) -> dict[int, dict[str, str]]:
-    """The rows outside `fold` for training, else those in it, by line. Without folds, rows take turns."""
+    """Rows by line number: outside `fold` if `train`, else in it. Folds default to round-robin."""
     rows = {}
-    everything = read_table(table, column, ("word", "label", "text"), optional=[("fold",)])
-    for number, (line, row) in enumerate(everything):
+    all_rows = read_table(table, column, ("word", "label", "text"), optional=[("fold",)])
+    for number, (line, row) in enumerate(all_rows):
         row["word"] = unicodedata.normalize("NFC", row["word"])
         if len(row["word"]) > MAX_WORD_LENGTH:
             raise StokerError(f"{table}, line {line}: a word may have {MAX_WORD_LENGTH} characters at most")
-        its_fold = re.fullmatch(r"([0-9]{1,9})(?:[.,]0+)?", row.get("fold", str(number % FOLDS)))
-        if not its_fold:
+        fold_match = re.fullmatch(r"([0-9]{1,9})(?:[.,]0+)?", row.get("fold", str(number % FOLDS)))
+        if not fold_match:
             raise StokerError(f"{table}, line {line}: the fold {row['fold']!r} is not a whole number")
-        if (int(its_fold[1]) != fold) == train:
+        if (int(fold_match[1]) != fold) == train:
             rows[line] = row
     if not rows:
         raise StokerError(f"{table} has no row {'outside' if train else 'in'} fold {fold} (--job.fold)")
@@ -133,7 +135,7 @@ def read_fold(table: Path, column: Sequence[str], fold: int, train: bool) -> dic
 
 
 def fit(image: Image, height: int, width: int) -> np.ndarray:
-    """Scale to the height, then squeeze into the width or fill it with black on the right."""
+    """Scale to `height`, then shrink to `width` or pad with black on the right."""
     used = min(max(round(image.width * height / image.height), 1), width)
     pixels = np.zeros((height, width), np.uint8)
     pixels[:, :used] = np.asarray(image.resize((used, height)))
@@ -148,7 +150,7 @@ def learn(words: Words) -> dict[str, Any]:
 
 
 def encode(word: str, alphabet: str, positions: int) -> np.ndarray:
-    """What training never saw, a character or a length, is UNKNOWN, and so counts as a mistake."""
+    """An unseen character, or the end of a word that is too long, becomes UNKNOWN and counts as a mistake."""
     classes = [UNKNOWN + 1 + alphabet.find(character) for character in word[: positions - 1]]
     classes.append(END if len(word) < positions else UNKNOWN)
     return np.array(classes + [PAD] * (positions - len(classes)), np.int64)

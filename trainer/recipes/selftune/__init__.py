@@ -29,9 +29,9 @@ def job(
     Args:
         images: An .npz file with uint8 `images` and their `labels`. Default: part of Fashion-MNIST.
         width: Units in each of the two hidden layers.
-        lr: Adam's rate for the weights.
-        hyper_lr: Adam's rate for the hyperparameters.
-        warmup_epochs: Epochs before the hyperparameters start to move.
+        lr: Adam's learning rate for the weights.
+        hyper_lr: Adam's learning rate for the hyperparameters.
+        warmup_epochs: Epochs before the first update of the hyperparameters.
         baseline: Also train a copy of the network that keeps the starting hyperparameters.
     """
     if width < 1:
@@ -47,7 +47,7 @@ def job(
 
     def step(run: Run) -> None:
         method.step(run, network.training_loss, network.held_out_loss, warmup_epochs)
-        _publish(run)
+        _publish_augmentation(run)
 
     return Job(
         model=model,
@@ -57,13 +57,13 @@ def job(
         streams={"tune": lambda: Images(images, "valid")},
         learn=Images.describe,
         optimizer=partial(method.optimizers, lr=lr, hyper_lr=hyper_lr),
-        setup=_publish,
+        setup=_publish_augmentation,
         step=step,
         publish_delay=10,
         loss=network.evaluation_loss,
         hooks={
             "test": Hook(lambda run: run.evaluate("test"), every="1epoch"),
-            "pictures": Hook(_draw, every="10epoch"),
+            "pictures": Hook(_show_augmentation, every="10epoch"),
         },
         predict=_predict,
         data_options=(),
@@ -84,25 +84,27 @@ def job(
     )
 
 
-def _publish(run: Run) -> None:
+def _publish_augmentation(run: Run) -> None:
     hyper = run.model.hyper
     for name, u, sigma in zip(hyper.ranges, hyper.u.detach(), hyper.log_sigma.detach().exp(), strict=True):
         if name in AUGMENTATIONS:
             run.publish(**{name: u, f"{name}_sigma": sigma})
 
 
-def _draw(run: Run) -> None:
-    """Held-out images, above the same images augmented as the run would now have them."""
+def _show_augmentation(run: Run) -> None:
+    """Held-out images, above the same images augmented with the current hyperparameters."""
     images = run.collect("valid", lambda model, batch: batch[0][:12].cpu(), limit=1)[0]
     values = run.model.hyper.values()
-    grain, place = torch.randn(images.shape), torch.rand(2, len(images), 1, 1, 1)
-    augmented = augment(images, grain, place, **{name: values[name].cpu() for name in AUGMENTATIONS})
+    unit_noise, cutout_centres = torch.randn(images.shape), torch.rand(2, len(images), 1, 1, 1)
+    augmented = augment(
+        images, unit_noise, cutout_centres, **{name: values[name].cpu() for name in AUGMENTATIONS}
+    )
     tiles = torch.stack([images, (augmented.clamp(0, 1) * 255).byte()])
     run.picture("augmented", tiles.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2).squeeze(0))
 
 
 def _predict(model: network.Classifier, data: Data, lines: Iterator[str]) -> Iterator[str]:
-    """A line is the path of an image, and its answer is a label."""
+    """For each line, the path of an image, yield the predicted label."""
     pillow = require("PIL.Image", "images")
     channels, rows, columns = data.learned["shape"]
     for number, line in enumerate(lines, 1):

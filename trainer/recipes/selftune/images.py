@@ -47,7 +47,10 @@ class Images:
 
 
 def augmented_views(examples: Sequence[tuple[np.ndarray, int]]) -> dict[str, Any]:
-    """The images at the starting values, at u, and at u + σε; and the u + σε of each image."""
+    """Collate three views of the images: augmented at the starting values, at u, and at u + σε.
+
+    u and σ are as in `method.Hyperparameters`. The key `drawn` holds each image's u + σε.
+    """
     images, labels = default_collate(list(examples))
     published = current().values
     centre = {name: torch.tensor(published[name]) for name in AUGMENTATIONS}
@@ -58,13 +61,18 @@ def augmented_views(examples: Sequence[tuple[np.ndarray, int]]) -> dict[str, Any
         "perturbed": {name: span.value(drawn[name]) for name, span in AUGMENTATIONS.items()},
     }
     # The views share their random numbers, so they differ by the hyperparameters alone.
-    grain, place = torch.randn(images.shape), torch.rand(2, len(labels), 1, 1, 1)
-    views = {view: augment(images, grain, place, **values) for view, values in strengths.items()}
+    unit_noise, cutout_centres = torch.randn(images.shape), torch.rand(2, len(labels), 1, 1, 1)
+    views = {
+        view: augment(images, unit_noise, cutout_centres, **values) for view, values in strengths.items()
+    }
     return {**views, "labels": labels, "drawn": drawn}
 
 
 def augment(images: Tensor, grain: Tensor, place: Tensor, noise: Tensor, cutout: Tensor) -> Tensor:
-    """Add Gaussian noise, and blank a square whose side is the share `cutout` of the image's."""
+    """Add Gaussian noise, and blank a square whose side is the share `cutout` of the image's.
+
+    `grain` is standard normal noise, which `noise` scales. `place` is each square's centre, from 0 to 1.
+    """
     rows, columns = (torch.linspace(0, 1, size) for size in images.shape[2:])
     distance = torch.maximum((rows[:, None] - place[0]).abs(), (columns - place[1]).abs())
     noisy = images / 255 + noise.view(-1, 1, 1, 1) * grain
@@ -92,7 +100,7 @@ def _default() -> tuple[np.ndarray, np.ndarray]:
     """Fashion-MNIST if it is installed, or else ten random patterns under heavy noise."""
     if fashion := fashion_mnist("test"):
         return fashion[0][:DEFAULT_SIZE], np.array(CLASSES)[fashion[1][:DEFAULT_SIZE]]
-    random = np.random.default_rng(0)
-    labels = random.integers(10, size=DEFAULT_SIZE)
-    patterns = np.kron(random.normal(128, 4, (10, 7, 7)), np.ones((4, 4)))
-    return random.normal(patterns[labels], 48).clip(0, 255).astype(np.uint8), labels
+    rng = np.random.default_rng(0)
+    labels = rng.integers(10, size=DEFAULT_SIZE)
+    patterns = np.kron(rng.normal(128, 4, (10, 7, 7)), np.ones((4, 4)))
+    return rng.normal(patterns[labels], 48).clip(0, 255).astype(np.uint8), labels

@@ -1,4 +1,4 @@
-"""Self-tuning networks, after Bae and Grosse's Δ-STN: the parts that suit any model."""
+"""Self-tuning networks, after Bae and Grosse's Δ-STN: the model-independent parts."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Range(NamedTuple):
 
 
 class Hyperparameters(nn.Module):
-    """For each one, an unconstrained value u and the scale σ of the noise that explores around it."""
+    """For each hyperparameter, an unconstrained value u and the standard deviation σ of its perturbation."""
 
     def __init__(self, ranges: Mapping[str, Range], sigma: float = 1.0) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class Hyperparameters(nn.Module):
         self.log_sigma = nn.Parameter(torch.full_like(self.u, sigma).log())
 
     def perturbation(self, count: int) -> Tensor:
-        """δ for `count` examples. It equals σε, yet has a gradient with respect to u."""
+        """The perturbation δ for `count` examples. It equals σε, but has a gradient with respect to u."""
         epsilon = torch.randn(count, len(self.u), device=self.u.device)
         return self.u - self.u.detach() + self.log_sigma.exp() * epsilon
 
@@ -44,7 +44,7 @@ class Hyperparameters(nn.Module):
 
 
 class Responsive(nn.Module):
-    """Wx + b + (Aδ) ⊙ (W′x) + (Bδ) ⊙ b′: a layer, and how it would change if u moved by δ."""
+    """Wx + b + (Aδ) ⊙ (W′x) + (Bδ) ⊙ b′: a linear layer plus its response to a change of δ in u."""
 
     def __init__(self, inputs: int, outputs: int, hyperparameters: int) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Responsive(nn.Module):
     def forward(self, x: Tensor, delta: Tensor | None) -> Tensor:
         if delta is None:
             return self.base(x)
-        # W and b learn only at δ = 0, so that they stay the best weights for u itself.
+        # Detach W and b: they are trained only at δ = 0, so that they stay optimal for u itself.
         y = F.linear(x, self.base.weight.detach(), self.base.bias.detach())
         a, b = F.linear(delta, self.gates).chunk(2, dim=1)
         return y + a * F.linear(x, self.response.weight) + b * self.response.bias
@@ -76,7 +76,7 @@ def step(
     held_out_loss: Callable[[Any, Any, Tensor], Loss],
     warmup_epochs: int,
 ) -> None:
-    """Move the weights on `train`; after the warm-up, every fifth step moves u and σ on `tune` too."""
+    """Update the weights on `train`. After the warm-up, every fifth step also updates u and σ on `tune`."""
 
     def tuning_loss(model: Any, batch: Any) -> Loss:
         loss = held_out_loss(model, batch, model.hyper.perturbation(len(batch[0])))

@@ -34,7 +34,7 @@ class Classifier(nn.Module):
 
 
 def _classify(layers: Any, images: Tensor, rates: Mapping[str, Tensor] | None) -> Tensor:
-    """Dropout applies only if there are `rates`, which may differ from one image to the next."""
+    """Logits. `rates` holds the dropout probabilities, which may differ by image. None means no dropout."""
     x = images.flatten(1)
     for depth, (layer, name) in enumerate(zip(layers, DROPOUTS, strict=True)):
         if rates is not None:
@@ -45,11 +45,15 @@ def _classify(layers: Any, images: Tensor, rates: Mapping[str, Tensor] | None) -
 
 
 def training_loss(model: Classifier, batch: dict[str, Any]) -> Loss:
-    """Three losses that share no parameter: W and b at u, the responses at u + δ, and the baseline."""
+    """The sum of up to three cross-entropies, which train disjoint parameters.
+
+    `centre` trains the base layers at the hyperparameters u. `perturbed` trains the response terms at u + δ
+    (see `method.Responsive`). `baseline` trains the copy that keeps the starting hyperparameters.
+    """
     hyper, labels = model.hyper, batch["labels"]
     delta = hyper.perturbation(len(labels)).detach()
     for name, drawn in batch["drawn"].items():
-        # The batch was built from an older u, so δ is measured from what the loader really used.
+        # The loader augmented this batch with an older u, so compute δ from the values that it used.
         column = list(RANGES).index(name)
         delta[:, column] = drawn - hyper.u.detach()[column]
     logits = {
@@ -73,7 +77,7 @@ def evaluation_loss(model: Classifier, batch: Sequence[Tensor]) -> Loss:
     logits = model(images / 255)
     metrics = {"accuracy": (logits.argmax(1) == labels).sum()}
     if model.baseline is not None:
-        fixed = _classify(model.baseline, images / 255, None)
-        metrics["baseline_loss"] = F.cross_entropy(fixed, labels, reduction="sum")
-        metrics["baseline_accuracy"] = (fixed.argmax(1) == labels).sum()
+        baseline_logits = _classify(model.baseline, images / 255, None)
+        metrics["baseline_loss"] = F.cross_entropy(baseline_logits, labels, reduction="sum")
+        metrics["baseline_accuracy"] = (baseline_logits.argmax(1) == labels).sum()
     return Loss(F.cross_entropy(logits, labels, reduction="sum"), len(labels), metrics)

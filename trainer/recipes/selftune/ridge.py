@@ -16,16 +16,16 @@ EXAMPLES, FEATURES, HIGHEST_PENALTY = 64, 16, 20.0
 
 def problem(split: int) -> TensorDataset:
     """Whitened inputs and noisy targets, both centred, so that the best bias is zero."""
-    truth = torch.randn(FEATURES, generator=torch.Generator().manual_seed(0)) / FEATURES**0.5
-    random = torch.Generator().manual_seed(1 + split)
-    x = torch.randn(EXAMPLES, FEATURES, generator=random)
+    true_weights = torch.randn(FEATURES, generator=torch.Generator().manual_seed(0)) / FEATURES**0.5
+    generator = torch.Generator().manual_seed(1 + split)
+    x = torch.randn(EXAMPLES, FEATURES, generator=generator)
     x = torch.linalg.qr(x - x.mean(0)).Q * EXAMPLES**0.5
-    y = x @ truth + 2 * torch.randn(EXAMPLES, generator=random)
+    y = x @ true_weights + 2 * torch.randn(EXAMPLES, generator=generator)
     return TensorDataset(x, y - y.mean())
 
 
 def best_penalty(train: TensorDataset) -> float:
-    """The weights are a / (1 + λ), and validation wants them nearest to b."""
+    """The λ that brings the ridge weights, a / (1 + λ), closest to b, the validation set's optimum."""
     a, b = (x.T @ y / len(y) for x, y in (train.tensors, problem(1).tensors))
     return float(a @ a / (a @ b) - 1)
 

@@ -60,14 +60,14 @@ def job(
         vocabulary: The most SentencePiece pieces to learn, for both languages together.
         coverage: The share of characters that get a piece. Use 0.9995 for Chinese or Japanese.
         layers: Layers in the encoder, and in the decoder.
-        width: The size of a piece's vector.
+        width: The embedding dimension.
         heads: Attention heads, which must divide the width.
         feed_forward: The size of a feed-forward block's hidden layer.
-        dropout: The share of the embeddings and of each block's outputs that training drops.
-        smoothing: The share of each label's probability that is spread over all pieces.
-        beam: Hypotheses that translation keeps for each sentence.
-        read_ahead: Lines that prediction sorts into batches. With 1 it answers each line as it comes.
-        hidden_dropout: The share of a feed-forward block's hidden units that training drops.
+        dropout: The dropout probability on the embeddings and on each block's outputs.
+        smoothing: Label smoothing.
+        beam: The beam size.
+        read_ahead: Lines that prediction sorts into batches. With 1 it translates each line as it comes.
+        hidden_dropout: The dropout probability on a feed-forward block's hidden units.
     """
     sizes = {"layers": layers, "width": width, "heads": heads, "feed_forward": feed_forward}
     for name, size in {**sizes, "vocabulary": vocabulary, "beam": beam, "read_ahead": read_ahead}.items():
@@ -89,7 +89,7 @@ def job(
         )
     require("sentencepiece", "translation")
     if test:
-        require("sacrebleu", "translation")  # now, not after hours of training
+        require("sacrebleu", "translation")  # fail now, not after hours of training
 
     def stream(prefixes: list[Path], sampler: Mix | None = None) -> Stream:
         return Stream(partial(Corpora, prefixes, src, tgt), collate, lengths=lengths, sampler=sampler)
@@ -97,18 +97,22 @@ def job(
     def loss(model: Transformer, batch: Batch) -> Loss:
         sums = model(batch, smoothing)
         tokens = {"source_tokens": batch.source_tokens, "target_tokens": len(batch.labels)}
-        room = batch.source.numel() + batch.target.numel()
-        padding = room - sum(tokens.values()), room
+        padded_size = batch.source.numel() + batch.target.numel()
+        padding = padded_size - sum(tokens.values()), padded_size
         metrics = {"nll": sums.nll, "accuracy": sums.right, "padding": padding}
         return Loss(sums.smoothed, len(batch.labels), metrics, tokens)
 
     def bleu(run: Run) -> dict[str, float]:
         def pairs(model: Transformer, batch: Batch) -> list[tuple[str, str]]:
-            found = [decode(run.data.learned, pieces) for pieces in beam_search(model, batch.source, beam)]
-            return list(zip(found, batch.references, strict=True))
+            hypotheses = [
+                decode(run.data.learned, pieces) for pieces in beam_search(model, batch.source, beam)
+            ]
+            return list(zip(hypotheses, batch.references, strict=True))
 
-        found, wanted = zip(*(pair for batch in run.collect("test", pairs) for pair in batch), strict=True)
-        score = require("sacrebleu", "translation").corpus_bleu(found, [wanted]).score
+        hypotheses, references = zip(
+            *(pair for batch in run.collect("test", pairs) for pair in batch), strict=True
+        )
+        score = require("sacrebleu", "translation").corpus_bleu(hypotheses, [references]).score
         return {**run.evaluate("test"), "bleu": score}
 
     return Job(

@@ -15,7 +15,7 @@ from trainer.recipes.translation.vocabulary import PAD
 
 KeysValues = tuple[Tensor, Tensor]
 
-_SPREAD = 0.6  # of the usual first weights: smaller ones learn faster in a short run
+_INIT_GAIN = 0.6  # scales the usual initialisation: smaller weights learn faster in a short run
 
 
 class Attention(nn.Module):
@@ -33,6 +33,7 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, seen: KeysValues, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
+        """Attend from the queries of `x` to `seen`, the output of `keys_values`."""
         attended = F.scaled_dot_product_attention(self._split(self.query(x)), *seen, mask, is_causal=causal)
         return self.out(attended.transpose(1, 2).flatten(2))
 
@@ -70,15 +71,18 @@ class DecoderLayer(EncoderLayer):
     def advance(
         self, x: Tensor, mask: Tensor, source: KeysValues, past: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        """Whole targets, or one more piece after `past`. A source may have several targets, side by side."""
+        """Decode whole targets, or one more piece given the KV cache `past`. Also returns the new cache.
+
+        In beam search each source has several targets, in consecutive rows of `x`.
+        """
         normed = self.attention_norm(x)
-        seen = self.attention.keys_values(normed)
+        cache = self.attention.keys_values(normed)
         if past:
-            seen = torch.cat([past[0], seen[0]], 2), torch.cat([past[1], seen[1]], 2)
-        x = x + self.dropout(self.attention(normed, seen, causal=not past))
+            cache = torch.cat([past[0], cache[0]], 2), torch.cat([past[1], cache[1]], 2)
+        x = x + self.dropout(self.attention(normed, cache, causal=not past))
         by_source = self.source_norm(x).view(len(mask), -1, x.shape[-1])
         x = x + self.dropout(self.source_attention(by_source, source, mask).view(x.shape))
-        return x + self.dropout(self.feed_forward(x)), seen
+        return x + self.dropout(self.feed_forward(x)), cache
 
 
 class Stack(nn.Module):
@@ -111,10 +115,10 @@ class Transformer(nn.Module):
         self.embedding = nn.Embedding(vocabulary, width)
         self.encoder = Stack((EncoderLayer(*shape) for _ in range(layers)), width, dropout)
         self.decoder = Stack((DecoderLayer(*shape) for _ in range(layers)), width, dropout)
-        nn.init.normal_(self.embedding.weight, std=_SPREAD / math.sqrt(width))
+        nn.init.normal_(self.embedding.weight, std=_INIT_GAIN / math.sqrt(width))
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(module.weight, _SPREAD)
+                nn.init.xavier_uniform_(module.weight, _INIT_GAIN)
 
     def forward(self, batch: Batch, smoothing: float) -> Sums:
         memory, mask = self.encode(batch.source)
@@ -127,10 +131,10 @@ class Transformer(nn.Module):
         return self.encoder(self.embed(source), mask), mask
 
     def embed(self, pieces: Tensor, start: int = 0) -> Tensor:
-        """Embeddings plus sinusoids, which no length outgrows."""
+        """Token embeddings plus sinusoidal positional encodings, which have no maximum length."""
         width = self.embedding.embedding_dim
-        rates = 10_000 ** (-torch.arange(0, width, 2, device=pieces.device) / width)
-        angles = torch.arange(start, start + pieces.shape[1], device=pieces.device)[:, None] * rates
+        frequencies = 10_000 ** (-torch.arange(0, width, 2, device=pieces.device) / width)
+        angles = torch.arange(start, start + pieces.shape[1], device=pieces.device)[:, None] * frequencies
         return (
             self.embedding(pieces) * math.sqrt(width) + torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
         )

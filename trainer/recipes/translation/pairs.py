@@ -1,4 +1,4 @@
-"""What the loaders do: open corpora, measure their pairs, and pad them into batches."""
+"""The data set of sentence pairs, their lengths, and the collate function. All run in the loaders."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,9 +22,9 @@ class Batch(NamedTuple):
     target: Tensor
     """(sentences, time): START, the pieces, padding."""
     places: Tensor
-    """Where the flattened target is not padding. Finding that on a GPU would stall it."""
+    """Indices of the flattened target that are not padding. On a GPU, nonzero() would force a sync."""
     labels: Tensor
-    """The piece that follows each of those places."""
+    """The next piece at each of those indices."""
     source_tokens: int
     references: list[str]
 
@@ -40,7 +40,7 @@ class Corpora(ConcatDataset):
 
 
 def lengths(corpora: Corpora) -> np.ndarray:
-    """A column for each side. A pair is as long as the longer one."""
+    """Source and target lengths in pieces, as (pairs, 2). Token batching uses the longer of the two."""
     learned = current().learned
     sides = (len(encode(learned, side)) for index in range(len(corpora)) for side in corpora[index])
     return np.fromiter(sides, np.int32, 2 * len(corpora)).reshape(-1, 2)

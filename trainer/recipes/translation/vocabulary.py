@@ -46,7 +46,7 @@ def encode(learned: Mapping[str, Any], sentence: str) -> list[int]:
 
 
 def decode(learned: Mapping[str, Any], pieces: list[int]) -> str:
-    """Text on one line: a piece that holds a rare kind of line break becomes a space."""
+    """The pieces as one line of text. Any whitespace, including Unicode line breaks, becomes one space."""
     return " ".join(_load(learned["sentencepiece"]).decode(pieces).split())
 
 
