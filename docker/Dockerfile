@@ -21,7 +21,7 @@ RUN pip install --no-cache-dir torch==2.13.0
 FROM ${VARIANT}
 WORKDIR /usr/src/stoker
 
-# Installing the project without its code gets its dependencies a layer that edits do not rebuild.
+# Install the dependencies before copying the code, so that this layer stays cached when the code changes.
 ARG EXTRAS=translation,images
 COPY pyproject.toml requirements-dev.txt ./
 # hadolint ignore=DL3013

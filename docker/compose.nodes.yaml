@@ -1,4 +1,4 @@
-# Two trainer nodes on one Docker host: a rehearsal for a run that spans machines.
+# Two trainer nodes on one Docker host: a local test of a multi-node run.
 #
 # docker compose -f docker/compose.yaml -f docker/compose.nodes.yaml up
 x-rendezvous: &rendezvous
@@ -6,7 +6,7 @@ x-rendezvous: &rendezvous
   PET_RDZV_BACKEND: c10d
   PET_RDZV_ENDPOINT: trainer:29400
   PET_RDZV_ID: stoker
-  TORCH_DISABLE_SHARE_RDZV_TCP_STORE: 1 # or torchrun cannot take back a node that was restarted
+  TORCH_DISABLE_SHARE_RDZV_TCP_STORE: 1 # or a restarted node cannot rejoin the rendezvous
 
 services:
   # With compose.gpu.yaml the nodes need different GPUs, since NCCL refuses two ranks on one.

@@ -47,7 +47,7 @@ x-trainer: &trainer
   depends_on:
     keygen:
       condition: service_completed_successfully
-    loader: # also makes the trainer stop first, while it can still be fed
+    loader: # also makes the trainer stop first, while the loaders are still up
       condition: service_started
   healthcheck:
     <<: *health

@@ -85,7 +85,7 @@ spec:
               - { key: loader.key_secret, path: loader.key_secret }
               - { key: trainer.key, path: trainer.key }
 ---
-# Names each trainer pod, as stoker-trainer-INDEX.stoker-trainer.
+# Gives each trainer pod a DNS name: stoker-trainer-INDEX.stoker-trainer.
 apiVersion: v1
 kind: Service
 metadata:
@@ -104,7 +104,7 @@ spec:
   completions: 2 # with parallelism and PET_NNODES, the number of trainer nodes
   parallelism: 2
   backoffLimit: 6
-  podReplacementPolicy: Failed # a pod that is still saving holds the run's folder
+  podReplacementPolicy: Failed # a pod that is still saving holds the lock on the run's folder
   podFailurePolicy:
     rules:
       - action: Ignore # being pre-empted or drained uses up no retry
@@ -144,7 +144,7 @@ spec:
             - { name: PET_RDZV_BACKEND, value: c10d }
             - { name: PET_RDZV_ENDPOINT, value: "stoker-trainer-0.stoker-trainer:29400" }
             - { name: PET_RDZV_ID, value: stoker }
-            # Without this, torchrun cannot take back a pod that was replaced.
+            # Without this, a replaced pod cannot rejoin torchrun's rendezvous.
             - { name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE, value: "1" }
             - { name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "110" }
           resources:

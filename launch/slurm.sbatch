@@ -15,12 +15,12 @@ shift
 keys=${STOKER_KEYS:-$HOME/.config/stoker/keys}
 stoker keygen "$keys"
 
-# Ports follow the job's number, because other jobs may share these nodes.
+# Ports are derived from the Slurm job id, because other jobs may share these nodes.
 rendezvous_port=$((20000 + SLURM_JOB_ID % 5000))
 loader_port=$((rendezvous_port + 5000))
 loaders=$(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1" | sed "s|.*|tcp://&:$loader_port|" | paste -sd,)
 
-# Signals go to the ranks and never to srun, which would answer SIGTERM by killing them unsaved.
+# Signals go to the ranks and never to srun, which on SIGTERM would kill them before they save.
 # shellcheck disable=SC2317  # the traps call it
 stop_ranks() {
     squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format="%i %j" | awk '$2 == "ranks" { print $1 }' |

@@ -1,4 +1,4 @@
-"""`stoker status`: how a run is doing and what holds it back, from its folder or from a live rank."""
+"""`stoker status`: a run's progress and its bottleneck, from its folder or from a live rank."""
 
 import json
 import os
@@ -20,10 +20,10 @@ _MAX_RANKS_SHOWN = 16
 
 def show_status(target: str | None) -> None:
     """`target` is a run's folder or a rank's metrics URL. Default: the run in runs/ that reported last."""
-    target = target or str(_newest(Path("runs")))
+    target = target or str(_newest_run(Path("runs")))
     try:
         live = target.startswith(("http://", "https://"))
-        lines = list(_describe(_fetch(target) if live else _read(Path(target).expanduser())))
+        lines = list(_describe(_fetch_status(target) if live else _read_status(Path(target).expanduser())))
     except (ValueError, LookupError, TypeError):
         raise StokerError(
             f"{target} gives no status that can be read; name a run's folder or a rank's URL"
@@ -31,14 +31,14 @@ def show_status(target: str | None) -> None:
     print(f"{target}: " + "\n".join(lines))
 
 
-def _newest(runs: Path) -> Path:
+def _newest_run(runs: Path) -> Path:
     found = list(runs.glob("*/status.json"))
     if not found:
         raise StokerError(f"there is no run in {runs.absolute()}; name a run's folder or a rank's URL")
     return max(found, key=lambda path: path.stat().st_mtime).parent
 
 
-def _fetch(url: str) -> dict[str, Any]:
+def _fetch_status(url: str) -> dict[str, Any]:
     try:
         with urllib.request.urlopen(urljoin(url, "status"), timeout=_TIMEOUT_SECONDS) as answer:
             return json.load(answer)
@@ -47,8 +47,8 @@ def _fetch(url: str) -> dict[str, Any]:
         raise StokerError(f"cannot read {url}: {reason}; if the run has ended, name its folder") from None
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    locked = _is_locked(folder)  # first, since a run that ends well writes its status and then lets go
+def _read_status(folder: Path) -> dict[str, Any]:
+    locked = _is_locked(folder)  # check first: a finishing run writes its status, then unlocks
     try:
         status = json.loads((folder / "status.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -62,7 +62,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _is_locked(folder: Path) -> bool:
-    """Asks without taking the lock, which could turn away a run that is just starting."""
+    """Test the lock without taking it, since holding it could make a run that is just starting fail."""
     with suppress(FileNotFoundError, NotADirectoryError), (folder / ".lock").open() as file:
         try:
             os.lockf(file.fileno(), os.F_TEST, 0)
@@ -75,9 +75,9 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     step, target, reported = status["step"], status["target_steps"], status["reported"]
     headline = f"{status['state']} at step {step:,} of {target:,}, epoch {status['epoch']}"
     if status["state"] == "running" and (rate := reported.get("train/steps_per_second")):
-        headline += f", about {_span((target - step) / rate)} left"
+        headline += f", about {_duration((target - step) / rate)} left"
     age = time.time() - status["updated"]
-    yield headline + (f" (as of {_span(age)} ago)" if age >= 1 else "")
+    yield headline + (f" (as of {_duration(age)} ago)" if age >= 1 else "")
 
     for name, value in reported.items():
         if not name.startswith("time/") and name != "train/epoch":
@@ -87,7 +87,7 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     if status["checkpoint_step"] is not None:
         yield f"  {'checkpoint':<32}step {status['checkpoint_step']:,}"
 
-    # Of many ranks, those that wait least for the others are the ones that set the pace.
+    # Show the slowest ranks, which are those that wait least for the others.
     timed = sorted((one for one in status["usage"] if one["seconds"]), key=lambda one: one["peer_seconds"])
     if timed:
         yield "\n  rank   data  compute  other ranks"
@@ -103,5 +103,5 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     )
 
 
-def _span(seconds: float) -> timedelta:
+def _duration(seconds: float) -> timedelta:
     return timedelta(seconds=round(max(0, seconds)))

@@ -22,7 +22,7 @@ ADVICE = {
 
 
 def query(expression: str, legend: str = "") -> prometheus.Dataquery:
-    """Confines every metric in the expression to the chosen run or fleet."""
+    """Adds a `job` label filter to every metric in the expression: the chosen run, or its loader hosts."""
 
     def confine(metric: re.Match[str]) -> str:
         job = 'job="$fleet"' if metric[1].startswith("loader") else 'job="$run"'
@@ -60,7 +60,7 @@ def shares(title: str, target: prometheus.Dataquery, span: int = 8) -> timeserie
 
 
 def verdict() -> list[stat.Panel]:
-    """The top row of both dashboards: is the run well, what holds it back, and what to change."""
+    """The top row of both dashboards: the run's health, its bottleneck, and what to change."""
     healthy = 'label_replace(0 * count(trainer_steps_total), "alertname", "Healthy", "", "")'
     firing = query(f'max by (alertname) (ALERTS{{alertstate="firing"}}) or on () {healthy}', "{{alertname}}")
     health = graded(number("Health", firing.instant(), span=6), "green", (1, "red"))

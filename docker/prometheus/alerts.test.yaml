@@ -1,6 +1,6 @@
 # promtool test rules docker/prometheus/alerts.test.yaml
 #
-# Each case sets a run that is ill (job "ill") beside one that is near the line but well (job "well").
+# Each case has a run that should fire the alert (job "ill") and one just short of the threshold (job "well").
 rule_files: [alerts.yaml]
 evaluation_interval: 10s
 

@@ -1,4 +1,4 @@
-# One scrape job is one run. Each alert keeps only that label, and the rank where it names one.
+# One scrape job is one run. Each alert keeps only the `job` label, plus `rank` if it is about one rank.
 groups:
   - name: stoker
     rules:
@@ -20,7 +20,7 @@ groups:
           summary: No step has finished for five minutes.
           description: Unless the run is validating, train.log will say which rank waits for what.
 
-      # Only NaN differs from itself. Loss scaling skips a step now and then, but never most of them.
+      # `x != x` tests for NaN. fp16 loss scaling skips a step now and then, but never most of them.
       - alert: LossNotFinite
         expr: >-
           count by (job) (

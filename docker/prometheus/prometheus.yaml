@@ -5,7 +5,7 @@ global:
 rule_files:
   - alerts.yaml
 
-# Docker answers a service's name with the address of each of its containers, so --scale needs no reload.
+# Docker's DNS resolves a service's name to all of its containers, so --scale needs no reload.
 scrape_configs:
   - job_name: trainer
     sample_limit: 5000 # a job that invents a new metric name at each step must not flood the database
