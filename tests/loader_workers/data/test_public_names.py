@@ -63,6 +63,6 @@ def test_every_released_name_is_still_exported():
     assert [name for name in RELEASED if name not in exported] == []
 
 
-@pytest.mark.parametrize("module", map(reader, READERS), ids=READERS)
+@pytest.mark.parametrize("module", [reader(name) for name in READERS], ids=READERS)
 def test_a_reader_exports_exactly_the_public_names_that_it_defines(module):
     assert set(module.__all__) == {name for name in defined_names(module) if not name.startswith("_")}
