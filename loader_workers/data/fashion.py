@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-__all__ = ["CLASSES", "fashion_mnist"]
+__all__ = ["CLASSES", "FOLDER", "fashion_mnist"]
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
@@ -24,6 +24,6 @@ def fashion_mnist(split: Literal["train", "test"]) -> tuple[np.ndarray, np.ndarr
 
 
 def _read(name: str, header_bytes: int) -> np.ndarray:
-    # A bytearray, because torch warns about arrays that it may not write to.
+    # A bytearray, because torch warns about read-only arrays.
     content = bytearray(gzip.decompress((FOLDER / name).read_bytes()))
     return np.frombuffer(content, np.uint8, offset=header_bytes)
