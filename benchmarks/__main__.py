@@ -8,20 +8,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.contest import Effort, Skipped
+from benchmarks.harness.settings import Effort, Skipped
 
 BENCHMARKS = {
-    "dataloader": "throughput:dataloader",
-    "tokens": "throughput:tokens",
-    "images": "throughput:images",
-    "decode": "throughput:decode",
-    "sleep": "sleep:sleep",
-    "step": "step:step",
-    "save": "save:save",
-    "scale": "scale:scale",
-    "simulation": "simulation:simulation",
-    "corpus": "corpus:corpus",
-    "translation": "translation:translation",
+    "dataloader": "loaders.throughput:dataloader",
+    "tokens": "loaders.throughput:tokens",
+    "images": "loaders.throughput:images",
+    "decode": "loaders.throughput:decode",
+    "sleep": "loaders.sleep:sleep",
+    "step": "training.step:step",
+    "save": "training.save:save",
+    "scale": "training.scale:scale",
+    "simulation": "fleet.simulation:simulation",
+    "corpus": "translation.corpus:corpus",
+    "translation": "translation.throughput:translation",
 }
 _ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 64}}
 

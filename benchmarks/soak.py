@@ -1,87 +1,8 @@
-"""`python -m benchmarks.soak`: memory and descriptors of ranks and loaders over a long run.
+"""The entry point of `python -m benchmarks.soak`."""
 
-The ranks read from a local loader and a loader host, and report, validate and save as they go.
-"""
-
-import argparse
 import sys
-import tempfile
-from contextlib import closing
-from pathlib import Path
-from typing import NamedTuple
 
-import psutil
-
-from tests import harness
-from tests.faults.scene import Scene
-
-SAMPLES = 10
-MOST_GROWTH_MIB = 8
-MOST_NEW_DESCRIPTORS = 2  # a save may be under way
-
-
-class Use(NamedTuple):
-    mebibytes: float
-    descriptors: int
-    threads: int
-
-
-def use_of(pid: int) -> Use:
-    process = psutil.Process(pid)
-    return Use(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
-
-
-def soak(scene: Scene, steps: int, ranks: int) -> dict[str, list[Use]]:
-    """Each process's use after every tenth of the steps."""
-    points = [f"step-{steps * (1 + tenth) // SAMPLES - 1}-rank-0" for tenth in range(SAMPLES)]
-    scene.arm(*points)
-    host = scene.host()
-    # Short epochs, so that the plan's cache of 8 is full before the first sample.
-    words = ["--steps", steps, "--batch.per_step", ranks, "--job.size", 2000, "--queue.size", "null"]
-    words += ["--report.every", 100, "--valid.every", 500, "--checkpoint.every", 500]
-    run = scene.start(*words, "--loaders.local", 1, "--loaders.connect", host.address, ranks=ranks)
-    scene.held(points[0])
-    processes = {f"rank {rank}": pid for rank, pid in enumerate(run.pids)} | {"loader host": host.pids[0]}
-    for where, owner in ("local", run.pids[0]), ("host's", host.pids[0]):
-        (processes[f"{where} supervisor"],) = scene.processes("stoker-super", owner)
-        (processes[f"{where} loader"],) = scene.processes("stoker-loader", owner)
-    uses: dict[str, list[Use]] = {name: [] for name in processes}
-    for point in points:
-        scene.held(point)
-        for name, pid in processes.items():
-            uses[name].append(use_of(pid))
-        print(point, *(f"{taken[-1].mebibytes:.1f}" for taken in uses.values()), file=sys.stderr)
-        scene.release(point)
-    run.finish(check=True)
-    return uses
-
-
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--steps", type=int, default=50_000)
-    parser.add_argument("--ranks", type=int, default=1)
-    options = parser.parse_args(arguments)
-    steps = options.steps
-    if steps < SAMPLES or options.ranks < 1:
-        parser.error(f"--steps must be at least {SAMPLES}, and --ranks at least 1")
-    harness.DEADLINE_SECONDS += steps  # a tenth of the run is one wait
-    with tempfile.TemporaryDirectory() as folder, closing(Scene(Path(folder))) as scene:
-        uses = soak(scene, steps, options.ranks)
-    print(f"At step {steps // SAMPLES:,} → at step {steps:,}:\n")
-    print("| process | resident MiB | descriptors | threads |\n| --- | --: | --: | --: |")
-    grown = []
-    for name, (first, *_, last) in uses.items():
-        print(
-            f"| {name} | " + " | ".join(f"{a:.4g} → {b:.4g}" for a, b in zip(first, last, strict=True)) + " |"
-        )
-        if (
-            last.mebibytes - first.mebibytes > MOST_GROWTH_MIB
-            or last.descriptors - first.descriptors > MOST_NEW_DESCRIPTORS
-        ):
-            grown.append(name)
-    print(f"\nThese GREW: {', '.join(grown)}" if grown else "\nAll stayed flat.")
-    return len(grown)
-
+from benchmarks.faults.soak import main
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

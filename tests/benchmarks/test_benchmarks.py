@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from benchmarks.contest import ROOT, interleave
-from benchmarks.simulation import Cluster, Scenario
-from benchmarks.tables import compare
+from benchmarks.fleet.simulation import Cluster, Scenario
+from benchmarks.harness.sampling import interleave
+from benchmarks.harness.settings import ROOT
+from benchmarks.harness.tables import compare
 
 
 def benchmarks(*words):

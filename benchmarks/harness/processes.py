@@ -7,59 +7,20 @@ measured. It gets each request, and gives each answer, as a line of JSON on a Un
 import json
 import os
 import socket
-import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
 import psutil
 
-ROOT = Path(__file__).parent.parent
+from benchmarks.harness.sampling import Sample
+from benchmarks.harness.settings import ROOT
+
 _DEADLINE_SECONDS = 270  # compiling included
-
-Sample = dict[str, float]
-Samples = dict[str, list[Sample]]
-
-
-class Skipped(Exception):
-    """This machine lacks what a benchmark needs."""
-
-
-@dataclass(frozen=True)
-class Effort:
-    rounds: int = 5
-    seconds: float = 1.0
-    """The length of one sample."""
-    toy: bool = False
-    """Shrink the work until it shows only that the benchmark runs."""
-    data: Path = Path("data")
-    """The folder that holds `flowers` and `multi30k`."""
-
-    def folder(self, name: str) -> Path:
-        if not (self.data / name).is_dir():
-            raise Skipped(f"there is no {self.data / name}; name the folder that holds {name}/ with --data")
-        return (self.data / name).resolve()
-
-    def times(self, factor: float) -> "Effort":
-        return replace(self, seconds=self.seconds * factor)
-
-
-def interleave(contenders: Mapping[str, Callable[[], Sample]], rounds: int) -> Samples:
-    """One sample from each contender in each round. Every other round runs backwards, to cancel drift."""
-    samples: Samples = {name: [] for name in contenders}
-    for round_ in range(rounds):
-        for name in list(contenders)[:: -1 if round_ % 2 else 1]:
-            samples[name].append(contenders[name]())
-    return samples
-
-
-def median(samples: Sequence[Sample], key: str) -> float:
-    return statistics.median(sample[key] for sample in samples)
 
 
 class Contender:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from benchmarks.contest import Samples, median
+from benchmarks.harness.sampling import Samples, median
 
 
 def number(value: float) -> str:

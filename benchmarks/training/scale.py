@@ -7,16 +7,18 @@ import tempfile
 import time
 from functools import partial
 
-from benchmarks.contest import ROOT, Effort, Judge, Sample, Samples, contenders, interleave
-from benchmarks.tables import compare, show
-from benchmarks.workloads import Numbers
+from benchmarks.harness.processes import Judge, contenders
+from benchmarks.harness.sampling import Sample, Samples, interleave
+from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.tables import compare, show
+from benchmarks.loaders.datasets import Numbers
 
 _SIZES = {"10^6": 10**6, "10^9": 10**9}
 
 
 def scale(effort: Effort) -> dict[str, Samples]:
     """The queue alone, where milliseconds would show, and then the whole command."""
-    with contenders({"queue": [sys.executable, "-m", "benchmarks.scale"]}) as started:
+    with contenders({"queue": [sys.executable, "-m", "benchmarks.training.scale"]}) as started:
         turns = {name: partial(started["queue"].ask, size=size) for name, size in _SIZES.items()}
         queue = interleave(turns, 2 * effort.rounds)
     trainer = interleave({name: partial(_trainer, size) for name, size in _SIZES.items()}, effort.rounds)
@@ -31,7 +33,7 @@ def scale(effort: Effort) -> dict[str, Samples]:
 
 def _trainer(size: int) -> Sample:
     """A run of ten steps, and the same run resumed for ten more."""
-    command = [sys.executable, "-m", "trainer.main", "benchmarks.jobs:numbers", f"--job.size={size}"]
+    command = [sys.executable, "-m", "trainer.main", "benchmarks.training.jobs:numbers", f"--job.size={size}"]
     sample = {"memory_mb": 0.0}
     with tempfile.TemporaryDirectory(prefix="bench-") as out:
         for key, steps in ("start_ms", 10), ("resume_ms", 20):

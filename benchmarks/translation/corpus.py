@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.contest import Sample, Samples, interleave
-from benchmarks.tables import compare, show
+from benchmarks.harness.sampling import Sample, Samples, interleave
+from benchmarks.harness.tables import compare, show
 from loader_workers import BatchQueue
 from loader_workers.data.corpus import Corpus
 

@@ -8,7 +8,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers import PRODUCERS
+from benchmarks.loaders.peers import PRODUCERS
 from loader_workers import BatchQueue
 from loader_workers.keys import make_keys
 

@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.contest import Effort, Sample, Samples
-from benchmarks.tables import show
+from benchmarks.harness.sampling import Sample, Samples
+from benchmarks.harness.settings import Effort
+from benchmarks.harness.tables import show
 from loader_workers.feed import Feed
 from loader_workers.permits import Attempt, Ledger, Ticket
 from loader_workers.socket_feed import Patience

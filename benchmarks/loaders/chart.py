@@ -6,8 +6,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.contest import ROOT, Samples, median
-from benchmarks.tables import number
+from benchmarks.harness.sampling import Samples, median
+from benchmarks.harness.settings import ROOT
+from benchmarks.harness.tables import number
 
 _WORKLOADS = {"tokens": "tokens, 32×256 int64", "images": "images, 64×3×224×224 uint8"}
 

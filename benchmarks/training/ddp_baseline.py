@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from benchmarks.stopwatch import Stopwatch
+from benchmarks.harness.step_timer import Stopwatch
 
 _FEATURES, _CLASSES = 256, 10
 

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.contest import ROOT, Samples, contenders, interleave
-from benchmarks.tables import compare, show
-from benchmarks.translators import TURN_STEPS
+from benchmarks.harness.processes import contenders
+from benchmarks.harness.sampling import Samples, interleave
+from benchmarks.harness.settings import ROOT
+from benchmarks.harness.tables import compare, show
+from benchmarks.translation.trainers import TURN_STEPS
 from trainer.recipes.translation.pairs import Corpora
 from trainer.recipes.translation.vocabulary import END, encode, learn_vocabulary
 
@@ -85,7 +87,8 @@ def install_opennmt() -> None:
     packages = next(_ENVIRONMENT.glob("lib/python*/site-packages"))
     (packages / "shared.pth").write_text(sysconfig.get_path("purelib"))
     install = [str(_PYTHON), "-m", "pip", "install", "--quiet"]
-    subprocess.run([*install, "-r", ROOT / "benchmarks/requirements-opennmt.txt"], check=True)
+    requirements = ROOT / "benchmarks/translation/requirements-opennmt.txt"
+    subprocess.run([*install, "-r", requirements], check=True)
     subprocess.run([*install, "--no-deps", "OpenNMT-py==3.5.1"], check=True)
 
 
@@ -101,7 +104,12 @@ def _write_pieces(multi30k: Path, folder: Path) -> Path:
 
 def _stoker(multi30k: Path, out: Path, hidden_dropout: float) -> list[object]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={_CORES}"]
-    job = ["-m", "trainer.main", "benchmarks.translators:stoker", f"--job.train={multi30k.resolve()}/train"]
+    job = [
+        "-m",
+        "trainer.main",
+        "benchmarks.translation.trainers:stoker",
+        f"--job.train={multi30k.resolve()}/train",
+    ]
     job += [f"--job.hidden_dropout={hidden_dropout}"]
     return [*torchrun, *job, "--device=cpu", f"--out={out}", f"--batch.tokens={_STEP_TOKENS // _CORES}"]
 
@@ -116,5 +124,5 @@ def _opennmt(pieces: Path, hidden_dropout: bool) -> list[object]:
     }
     path = pieces / "config.yaml"
     path.write_text(yaml.safe_dump(config))
-    command = [_PYTHON, "-m", "benchmarks.translators", hidden_dropout, "-config", path]
+    command = [_PYTHON, "-m", "benchmarks.translation.trainers", hidden_dropout, "-config", path]
     return ["env", f"OMP_NUM_THREADS={_CORES}", *command]

@@ -6,10 +6,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.contest import Effort, Samples, contenders, interleave
-from benchmarks.tables import compare, show
+from benchmarks.harness.processes import contenders
+from benchmarks.harness.sampling import Samples, interleave
+from benchmarks.harness.settings import Effort
+from benchmarks.harness.tables import compare, show
 
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "-m"]
+_BASELINE = [*_TORCHRUN, "benchmarks.training.ddp_baseline"]
 
 
 def step(effort: Effort) -> dict[str, Samples]:
@@ -22,7 +25,7 @@ def step(effort: Effort) -> dict[str, Samples]:
 
 def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds: float) -> Samples:
     with tempfile.TemporaryDirectory(prefix="bench-") as out:
-        job = ["benchmarks.jobs:mlp", f"--job.width={width}", f"--job.wait_seconds={wait_seconds}"]
+        job = ["benchmarks.training.jobs:mlp", f"--job.width={width}", f"--job.wait_seconds={wait_seconds}"]
         work = [width, batch_size, wait_seconds]
         commands = {
             "Stoker": [
@@ -33,9 +36,9 @@ def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds:
                 "--device=cpu",
                 f"--out={out}",
             ],
-            "DDP, DataLoader": [*_TORCHRUN, "benchmarks.bare_loop", "worker", *work],
-            "DDP, DataLoader with no workers": [*_TORCHRUN, "benchmarks.bare_loop", "inline", *work],
-            "DDP, batches ready": [*_TORCHRUN, "benchmarks.bare_loop", "memory", *work],
+            "DDP, DataLoader": [*_BASELINE, "worker", *work],
+            "DDP, DataLoader with no workers": [*_BASELINE, "inline", *work],
+            "DDP, batches ready": [*_BASELINE, "memory", *work],
         }
         with contenders(commands) as started:
             # Long enough for a sample to hold a report, or the median would leave reports out.

@@ -1,4 +1,4 @@
-"""A contender that takes batches as fast as they come: `python -m benchmarks.consumer MODULE:FUNCTION`."""
+"""A candidate that takes batches as fast as they come, from the generator named as MODULE:FUNCTION."""
 
 import json
 import pkgutil
@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import workloads
-from benchmarks.contest import Judge, Sample
+from benchmarks.harness.processes import Judge
+from benchmarks.harness.sampling import Sample
+from benchmarks.loaders import datasets
 
 _PAGE_BYTES = 4096
 
@@ -30,7 +31,7 @@ def consume(batches: Iterator[Any], seconds: float) -> Sample:
 def main(source: str, options: str) -> None:
     settings = json.loads(options)
     warm_seconds = settings.pop("warm_seconds", 0.5)
-    dataset = getattr(workloads, settings.pop("dataset"))(*settings.pop("arguments"))
+    dataset = getattr(datasets, settings.pop("dataset"))(*settings.pop("arguments"))
     with closing(pkgutil.resolve_name(source)(dataset, **settings)) as batches:
         next(batches)
         consume(batches, warm_seconds)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.bare_loop import network, pairs
-from benchmarks.contest import Judge
-from benchmarks.stopwatch import Stopwatch
-from benchmarks.workloads import Numbers
+from benchmarks.harness.processes import Judge
+from benchmarks.harness.step_timer import Stopwatch
+from benchmarks.loaders.datasets import Numbers
+from benchmarks.training.ddp_baseline import network, pairs
 from trainer import Job, Loss
 
 NEVER = 10**9

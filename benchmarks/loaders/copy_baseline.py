@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.contest import Judge
-from benchmarks.peers import PRODUCERS, shuffled_ids
-from benchmarks.workloads import BATCH_SIZES, InMemory
+from benchmarks.harness.processes import Judge
+from benchmarks.loaders.datasets import BATCH_SIZES, InMemory
+from benchmarks.loaders.peers import PRODUCERS, shuffled_ids
 
 _BUFFERS = 2  # the fewest with which a producer can work while its last batch is in use
 

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contest import Effort, Samples, gpu_contenders, interleave, median
-from benchmarks.gpu_loops import GPT2
-from benchmarks.tables import compare, show
+from benchmarks.gpu.loops import GPT2
+from benchmarks.harness.processes import gpu_contenders
+from benchmarks.harness.sampling import Samples, interleave, median
+from benchmarks.harness.settings import Effort
+from benchmarks.harness.tables import compare, show
 
 _CLASSES = 10
 
@@ -34,10 +36,10 @@ def _write_data(folder: Path, toy: bool) -> None:
 
 
 def _race(name: str, rival: str, folder: Path, effort: Effort) -> Samples:
-    job = [f"benchmarks.gpu_loops:{name}", f"--job.data={folder}", f"--job.toy={effort.toy}"]
+    job = [f"benchmarks.gpu.loops:{name}", f"--job.data={folder}", f"--job.toy={effort.toy}"]
     commands = {
         "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / name}"],
-        rival: [sys.executable, "-m", "benchmarks.gpu_loops", name, folder, str(effort.toy)],
+        rival: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(effort.toy)],
     }
     with gpu_contenders(commands) as started:
         turns = {name: partial(one.ask, seconds=effort.seconds) for name, one in started.items()}

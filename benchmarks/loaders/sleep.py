@@ -3,11 +3,12 @@
 from contextlib import closing
 from functools import partial
 
-from benchmarks import feeds
-from benchmarks.consumer import consume
-from benchmarks.contest import Effort, Sample, Samples, interleave
-from benchmarks.tables import compare, show
-from benchmarks.workloads import BATCH_SIZES, Numbers
+from benchmarks.harness.sampling import Sample, Samples, interleave
+from benchmarks.harness.settings import Effort
+from benchmarks.harness.tables import compare, show
+from benchmarks.loaders import batch_queue
+from benchmarks.loaders.consumer import consume
+from benchmarks.loaders.datasets import BATCH_SIZES, Numbers
 
 _SLEEP_SECONDS = 0.025
 
@@ -23,7 +24,7 @@ def sleep(effort: Effort) -> dict[str, Samples]:
 
 def _sample(loaders: int, seconds: float) -> Sample:
     with closing(
-        feeds.local(Numbers(sleep_seconds=_SLEEP_SECONDS), BATCH_SIZES["sleep"], loaders)
+        batch_queue.local(Numbers(sleep_seconds=_SLEEP_SECONDS), BATCH_SIZES["sleep"], loaders)
     ) as batches:
         next(batches)
         consume(batches, seconds / 4)

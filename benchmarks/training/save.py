@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import async_save
 
-from benchmarks.contest import ROOT, Effort, Sample, Samples, contenders, interleave
-from benchmarks.jobs import large_model
-from benchmarks.tables import compare, show
+from benchmarks.harness.processes import contenders
+from benchmarks.harness.sampling import Sample, Samples, interleave
+from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.tables import compare, show
+from benchmarks.training.jobs import large_model
 
 
 def save(effort: Effort) -> dict[str, Samples]:
@@ -23,7 +25,7 @@ def save(effort: Effort) -> dict[str, Samples]:
     megabytes = 8 if effort.toy else 1000
     (ROOT / "runs").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "runs", prefix="bench-") as folder:  # /tmp may be memory
-        command = [sys.executable, "-m", "trainer.main", "benchmarks.jobs:large", "--device=cpu"]
+        command = [sys.executable, "-m", "trainer.main", "benchmarks.training.jobs:large", "--device=cpu"]
         command += [f"--job.megabytes={megabytes}", f"--job.run={folder}/run", f"--out={folder}/run"]
         state = large_model(megabytes).state_dict()
         peers = {

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.contest import ROOT, Effort, Samples, contenders, interleave, median
-from benchmarks.tables import compare, show
-from benchmarks.workloads import BATCH_SIZES
+from benchmarks.harness.processes import contenders
+from benchmarks.harness.sampling import Samples, interleave, median
+from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.tables import compare, show
+from benchmarks.loaders.datasets import BATCH_SIZES
 
 _PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 _PEERS_READY = ROOT / ".venv-peers/.ready"
@@ -39,7 +41,7 @@ def decode(effort: Effort) -> dict[str, Samples]:
     """JPEGs decoded, cropped and flipped, where the loaders' work is the cost."""
     photos = {"dataset": "Photos", "arguments": [str(effort.folder("flowers"))]}
     commands = {
-        "BatchQueue": _consumer("feeds:local", "photos", **photos),
+        "BatchQueue": _consumer("batch_queue:local", "photos", **photos),
         "DataLoader": _consumer("peers:dataloader", "photos", **photos),
     }
     samples = _race("photos", commands, effort.times(2))
@@ -50,12 +52,12 @@ def decode(effort: Effort) -> dict[str, Samples]:
 def _everyone(workload: str, effort: Effort) -> Samples:
     """Local loaders and a loader host, every peer, and the ceilings."""
     _install_peers()
-    served = f"benchmarks.workloads:{workload}"
+    served = f"benchmarks.loaders.datasets:{workload}"
     commands = _with_dataloader(workload) | {
         "SPDL": _consumer("peers:spdl", workload),
         "DataLoader, no workers": _consumer("peers:dataloader_alone", workload, tensors=True),
-        "BatchQueue, TCP": _consumer("feeds:over_tcp", workload, served=served),
-        "BatchQueue, CURVE": _consumer("feeds:over_tcp", workload, served=served, curve=True),
+        "BatchQueue, TCP": _consumer("batch_queue:over_tcp", workload, served=served),
+        "BatchQueue, CURVE": _consumer("batch_queue:over_tcp", workload, served=served, curve=True),
         "OpenNMT's queue": _consumer("peers:opennmt", workload, tensors=True),
         "Grain, processes": _consumer("peers:grain_processes", workload),
         "Grain, threads": _consumer("peers:grain_threads", workload),
@@ -66,8 +68,9 @@ def _everyone(workload: str, effort: Effort) -> Samples:
         print("\nRay Data is left out: it needs a network namespace, made with `unshare` and `ip`")
     peers = [name for name in commands if not name.startswith("BatchQueue")]
     if workload == "images":
-        commands["only the copy"] = [sys.executable, "-m", "benchmarks.ceiling", workload, "copy"]
-        commands["only the copy and TCP"] = [sys.executable, "-m", "benchmarks.ceiling", workload, "tcp"]
+        baseline = [sys.executable, "-m", "benchmarks.loaders.copy_baseline", workload]
+        commands["only the copy"] = [*baseline, "copy"]
+        commands["only the copy and TCP"] = [*baseline, "tcp"]
     samples = _race(workload, commands, effort)
     _compare_with_dataloader(samples)
     for peer in sorted(peers, key=lambda name: -median(samples[name], "rate"))[:2]:
@@ -102,8 +105,8 @@ def _compare_with_dataloader(samples: Samples) -> None:
 def _with_dataloader(workload: str) -> dict[str, list[object]]:
     """Both on both kinds of example: taking a row of a tensor costs several times what an array's does."""
     return {
-        "BatchQueue, arrays": _consumer("feeds:local", workload),
-        "BatchQueue, tensors": _consumer("feeds:local", workload, tensors=True),
+        "BatchQueue, arrays": _consumer("batch_queue:local", workload),
+        "BatchQueue, tensors": _consumer("batch_queue:local", workload, tensors=True),
         "DataLoader, arrays": _consumer("peers:dataloader", workload),
         "DataLoader, tensors": _consumer("peers:dataloader", workload, tensors=True),
     }
@@ -118,12 +121,18 @@ def _consumer(source: str, workload: str, tensors: bool = False, **options: Any)
     # DataLoader needs nothing but torch, so it can be raced without the peers' environment.
     python = _PEERS_PYTHON if source.startswith("peers:") and _PEERS_READY.exists() else sys.executable
     settings = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}
-    return [python, "-m", "benchmarks.consumer", f"benchmarks.{source}", json.dumps(settings | options)]
+    return [
+        python,
+        "-m",
+        "benchmarks.loaders.consumer",
+        f"benchmarks.loaders.{source}",
+        json.dumps(settings | options),
+    ]
 
 
 def _install_peers() -> None:
     if not _PEERS_READY.exists():
         subprocess.run([sys.executable, "-m", "venv", _PEERS_READY.parent], check=True)
-        requirements = ROOT / "benchmarks/requirements-peers.txt"
+        requirements = ROOT / "benchmarks/loaders/requirements-peers.txt"
         subprocess.run([_PEERS_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
         _PEERS_READY.touch()

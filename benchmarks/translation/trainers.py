@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.contest import Judge
+from benchmarks.harness.processes import Judge
 from trainer import Job, Run
 from trainer.recipes.translation import job
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from benchmarks.jobs import NEVER
-from benchmarks.stopwatch import Stopwatch
+from benchmarks.harness.step_timer import Stopwatch
+from benchmarks.training.jobs import NEVER
 from loader_workers.data.images import class_folders
 from loader_workers.local import cores
 from trainer import Data, Job, Loss

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.contest import Judge
+from benchmarks.harness.processes import Judge
 
 _FIRST_STEPS = 10  # compiling, and whatever else happens once
 

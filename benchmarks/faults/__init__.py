@@ -1,0 +1,1 @@
+"""Long runs that check recovery from injected faults, and look for leaks."""

@@ -1,0 +1,1 @@
+"""The trainer compared with plain PyTorch loops on one GPU."""

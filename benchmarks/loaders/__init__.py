@@ -1,0 +1,1 @@
+"""Throughput of `BatchQueue`, compared with DataLoader and other data loaders."""
