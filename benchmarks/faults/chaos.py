@@ -1,8 +1,8 @@
 """`python -m benchmarks.chaos`: seeded random faults in one run, which must end with the undisturbed weights.
 
-Four ranks read from two local loaders and two loader hosts. Each fault has a stretch of steps longer than
-the queue, and its recovery time is how long that stretch takes. A run that ends is started again with the
-same command. Processes are forked with torch loaded, so no time includes importing it.
+Four ranks read from two local loaders and two loader hosts. A fault's recovery time is how long the next
+six steps take, which is more steps than the queue holds. A run that ends is started again with the same
+command. Processes are forked with torch loaded, so no time includes importing it.
 """
 
 import argparse
@@ -21,43 +21,44 @@ from tests.faults.scene import Scene, kill
 from tests.harness import same_weights, wait_until
 
 RANKS = 4
-STRETCH = 6
+STEPS_PER_FAULT = 6
 SAVE_EVERY = 5
 DEADLINES = "--loaders.reissue_seconds", 0.5, "--loaders.hang_seconds", 2
 
 
-def point(step: int) -> str:
+def pause_point(step: int) -> str:
+    """The name of the place where `tests.jobs.fragile` can pause rank 0 in this step."""
     return f"step-{step}-rank-0"
 
 
 class Chaos:
-    """A fault begins with rank 0 held at `step`, and lets it go."""
+    """One run, with a method for each fault. Each starts with rank 0 paused at `step`, and releases it."""
 
-    def __init__(self, scene: Scene, words: tuple[object, ...], chance: random.Random) -> None:
+    def __init__(self, scene: Scene, flags: tuple[object, ...], rng: random.Random) -> None:
         self.step = 1
-        self._scene, self._chance = scene, chance
+        self._scene, self._rng = scene, rng
         self._hosts = [scene.host(*DEADLINES, bind=scene.address()) for _ in range(2)]
         addresses = ",".join(host.address for host in self._hosts)
-        self._words = *words, *DEADLINES, "--loaders.local", 2, "--loaders.connect", addresses
-        self._afterwards: Callable[[], object] = lambda: None
-        self._struck = 0.0
-        scene.arm(point(self.step))
-        self._run = scene.start(*self._words, ranks=RANKS)
-        scene.held(point(self.step))
+        self._flags = *flags, *DEADLINES, "--loaders.local", 2, "--loaders.connect", addresses
+        self._clean_up: Callable[[], object] = lambda: None
+        self._fault_time = 0.0
+        scene.arm(pause_point(self.step))
+        self._run = scene.start(*self._flags, ranks=RANKS)
+        scene.held(pause_point(self.step))
 
-    def suffer(self, fault: Callable[["Chaos"], None]) -> float:
-        """Returns the seconds from the fault to the end of its stretch."""
-        self._scene.arm(goal := point(self.step + STRETCH))
+    def inject(self, fault: Callable[["Chaos"], None]) -> float:
+        """Returns the seconds from the fault until the run is `STEPS_PER_FAULT` steps further."""
+        self._scene.arm(target := pause_point(self.step + STEPS_PER_FAULT))
         fault(self)
-        wait_until(lambda: self._scene.holder(goal) or any(self._run.codes), lambda: self._run.output)
+        wait_until(lambda: self._scene.holder(target) or any(self._run.codes), lambda: self._run.output)
         assert not any(self._run.codes), f"{fault.__name__} ended the run:\n{self._run.output}"
-        seconds = time.perf_counter() - self._struck
-        self._afterwards()
-        self.step, self._afterwards = self.step + STRETCH, lambda: None
+        seconds = time.perf_counter() - self._fault_time
+        self._clean_up()
+        self.step, self._clean_up = self.step + STEPS_PER_FAULT, lambda: None
         return seconds
 
     def finish(self) -> None:
-        self._scene.release(point(self.step))
+        self._scene.release(pause_point(self.step))
         self._run.finish(check=True)
         for host in self._hosts:
             host.kill(0, signal.SIGTERM)
@@ -65,13 +66,13 @@ class Chaos:
         self._scene.await_empty()
 
     def no_fault(self) -> None:
-        self._go_on()
+        self._release_rank_0()
 
     def loader_killed(self) -> None:
         kill(self._busy_loader())
 
     def all_loaders_killed(self) -> None:
-        self._go_on()
+        self._release_rank_0()
         for loader in self._scene.processes("stoker-loader"):
             kill(loader)
 
@@ -84,12 +85,12 @@ class Chaos:
 
     def supervisor_killed(self) -> None:
         supervisors = wait_until(lambda: self._scene.processes("stoker-super"))
-        self._go_on()
-        kill(supervisors[int(self._chance.random() * len(supervisors))])
+        self._release_rank_0()
+        kill(supervisors[int(self._rng.random() * len(supervisors))])
 
     def loader_host_frozen_then_woken(self) -> None:
-        self._go_on()
-        self._freeze(self._chance.choice(self._hosts).pids[0])
+        self._release_rank_0()
+        self._freeze(self._rng.choice(self._hosts).pids[0])
 
     def loader_host_killed(self) -> None:
         self._replace_host(signal.SIGKILL)
@@ -98,42 +99,43 @@ class Chaos:
         self._replace_host(signal.SIGTERM)
 
     def rank_killed(self) -> None:
-        self._go_on()
-        self._run.kill(self._chance.randrange(RANKS))
-        self._start_again()
+        self._release_rank_0()
+        self._run.kill(self._rng.randrange(RANKS))
+        self._restart()
 
     def rank_0_killed_while_saving(self) -> None:
         self._scene.arm(save := f"save-{self.step + SAVE_EVERY - self.step % SAVE_EVERY}")
-        self._go_on()
+        self._release_rank_0()
         kill(self._scene.held(save))
-        self._struck = time.perf_counter()
-        self._start_again()
+        self._fault_time = time.perf_counter()
+        self._restart()
 
     def rank_sent_sigterm(self) -> None:
-        self._run.kill(self._chance.randrange(RANKS), signal.SIGTERM)
-        self._go_on()
+        self._run.kill(self._rng.randrange(RANKS), signal.SIGTERM)
+        self._release_rank_0()
         assert "stopped by SIGTERM" in self._run.finish().output, self._run.output
-        self._start_again()
+        self._restart()
 
-    def _go_on(self) -> None:
-        """The fault then lands anywhere in a step."""
-        self._scene.release(point(self.step))
-        time.sleep(self._chance.uniform(0, 0.02))
-        self._struck = time.perf_counter()
+    def _release_rank_0(self) -> None:
+        """Release rank 0 and wait a random time, so that the fault can land anywhere in a step."""
+        self._scene.release(pause_point(self.step))
+        time.sleep(self._rng.uniform(0, 0.02))
+        self._fault_time = time.perf_counter()
 
     def _busy_loader(self) -> int:
+        """Release rank 0 until a loader is paused in the middle of a batch, and return its pid."""
         self._scene.release("read-train")
-        loader = self._scene.catch_loader(point(self.step))
-        self._struck = time.perf_counter()
+        loader = self._scene.catch_loader(pause_point(self.step))
+        self._fault_time = time.perf_counter()
         return loader
 
     def _freeze(self, process: int) -> None:
         kill(process, signal.SIGSTOP)
-        self._afterwards = lambda: kill(process, signal.SIGCONT)
+        self._clean_up = lambda: kill(process, signal.SIGCONT)
 
     def _replace_host(self, number: int) -> None:
-        self._go_on()
-        old = self._hosts.pop(self._chance.randrange(len(self._hosts)))
+        self._release_rank_0()
+        old = self._hosts.pop(self._rng.randrange(len(self._hosts)))
         old.kill(0, number)
 
         def replace() -> None:
@@ -141,17 +143,17 @@ class Chaos:
             wait_until(lambda: not self._scene.processes(session=old.pids[0]))
             self._hosts.append(self._scene.host(*DEADLINES, bind=old.address))
 
-        self._afterwards = replace
+        self._clean_up = replace
 
-    def _start_again(self) -> None:
+    def _restart(self) -> None:
         self._run.finish()
-        self._scene.release(goal := point(self.step + STRETCH))
-        self._scene.arm(goal)
-        self._run = self._scene.start(*self._words, ranks=RANKS)
+        self._scene.release(target := pause_point(self.step + STEPS_PER_FAULT))
+        self._scene.arm(target)
+        self._run = self._scene.start(*self._flags, ranks=RANKS)
 
 
-# Restarts are the slowest, so they are the rarest.
-WEIGHTS = {
+# How often each fault is drawn. Those that restart the run take longest, so they are the rarest.
+FAULT_WEIGHTS = {
     Chaos.loader_killed: 20,
     Chaos.all_loaders_killed: 10,
     Chaos.loader_frozen_then_woken: 12,
@@ -168,11 +170,11 @@ WEIGHTS = {
 
 def frozen_at_defaults(scene: Scene, loaders: int) -> float:
     """The seconds that a frozen loader costs when no deadline has been shortened."""
-    scene.arm(point(1), point(1 + STRETCH))
+    scene.arm(pause_point(1), pause_point(1 + STEPS_PER_FAULT))
     scene.start("--loaders.local", loaders)
-    kill(scene.catch_loader(point(1)), signal.SIGSTOP)
+    kill(scene.catch_loader(pause_point(1)), signal.SIGSTOP)
     start = time.perf_counter()
-    scene.held(point(1 + STRETCH))
+    scene.held(pause_point(1 + STEPS_PER_FAULT))
     return time.perf_counter() - start
 
 
@@ -181,24 +183,24 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
-    chance, start = random.Random(options.seed), time.perf_counter()
-    faults = chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=options.faults)
+    rng, start = random.Random(options.seed), time.perf_counter()
+    faults = rng.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()), k=options.faults)
     faults += [Chaos.no_fault] * (options.faults // 20)
-    chance.shuffle(faults)
-    steps = STRETCH * len(faults) + 2
-    words = "--steps", steps, "--checkpoint.every", SAVE_EVERY, "--valid.every", 50, "--report.every", 100
+    rng.shuffle(faults)
+    steps = STEPS_PER_FAULT * len(faults) + 2
+    flags = "--steps", steps, "--checkpoint.every", SAVE_EVERY, "--valid.every", 50, "--report.every", 100
     times = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         with closing(Scene(Path(folder, "chaos"))) as disturbed:
-            chaos = Chaos(disturbed, words, chance)
+            chaos = Chaos(disturbed, flags, rng)
             for fault in faults:
                 name, step = fault.__name__.replace("_", " ").replace("sigterm", "SIGTERM"), chaos.step
-                times[name].append(chaos.suffer(fault))
+                times[name].append(chaos.inject(fault))
                 print(f"step {step}: {name}, {times[name][-1]:.2f} s", file=sys.stderr)
             chaos.finish()
-        with closing(Scene(Path(folder, "calm"))) as calm:
-            calm.train(*words, "--checkpoint.every", 0, "--loaders.local", 0, ranks=RANKS)
-        same = same_weights(disturbed.out, calm.out)
+        with closing(Scene(Path(folder, "undisturbed"))) as undisturbed:
+            undisturbed.train(*flags, "--checkpoint.every", 0, "--loaders.local", 0, ranks=RANKS)
+        same = same_weights(disturbed.out, undisturbed.out)
         for loaders in 2, 1:
             with closing(Scene(Path(folder, f"defaults-{loaders}"))) as scene:
                 name = f"loader frozen, 1 of {loaders}, default deadlines"

@@ -16,44 +16,44 @@ from tests import harness
 from tests.faults.scene import Scene
 
 SAMPLES = 10
-MOST_GROWTH_MIB = 8
-MOST_NEW_DESCRIPTORS = 2  # a save may be under way
+MAX_GROWTH_MIB = 8
+MAX_NEW_DESCRIPTORS = 2  # a save may be under way
 
 
-class Use(NamedTuple):
+class Usage(NamedTuple):
     mebibytes: float
     descriptors: int
     threads: int
 
 
-def use_of(pid: int) -> Use:
+def usage_of(pid: int) -> Usage:
     process = psutil.Process(pid)
-    return Use(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
+    return Usage(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
 
 
-def soak(scene: Scene, steps: int, ranks: int) -> dict[str, list[Use]]:
-    """Each process's use after every tenth of the steps."""
+def soak(scene: Scene, steps: int, ranks: int) -> dict[str, list[Usage]]:
+    """Each process's resource usage after every tenth of the steps."""
     points = [f"step-{steps * (1 + tenth) // SAMPLES - 1}-rank-0" for tenth in range(SAMPLES)]
     scene.arm(*points)
     host = scene.host()
-    # Short epochs, so that the plan's cache of 8 is full before the first sample.
-    words = ["--steps", steps, "--batch.per_step", ranks, "--job.size", 2000, "--queue.size", "null"]
-    words += ["--report.every", 100, "--valid.every", 500, "--checkpoint.every", 500]
-    run = scene.start(*words, "--loaders.local", 1, "--loaders.connect", host.address, ranks=ranks)
+    # Short epochs, so that the plan's cache of 8 epochs is full before the first sample.
+    flags = ["--steps", steps, "--batch.per_step", ranks, "--job.size", 2000, "--queue.size", "null"]
+    flags += ["--report.every", 100, "--valid.every", 500, "--checkpoint.every", 500]
+    run = scene.start(*flags, "--loaders.local", 1, "--loaders.connect", host.address, ranks=ranks)
     scene.held(points[0])
     processes = {f"rank {rank}": pid for rank, pid in enumerate(run.pids)} | {"loader host": host.pids[0]}
     for where, owner in ("local", run.pids[0]), ("host's", host.pids[0]):
         (processes[f"{where} supervisor"],) = scene.processes("stoker-super", owner)
         (processes[f"{where} loader"],) = scene.processes("stoker-loader", owner)
-    uses: dict[str, list[Use]] = {name: [] for name in processes}
+    usages: dict[str, list[Usage]] = {name: [] for name in processes}
     for point in points:
         scene.held(point)
         for name, pid in processes.items():
-            uses[name].append(use_of(pid))
-        print(point, *(f"{taken[-1].mebibytes:.1f}" for taken in uses.values()), file=sys.stderr)
+            usages[name].append(usage_of(pid))
+        print(point, *(f"{taken[-1].mebibytes:.1f}" for taken in usages.values()), file=sys.stderr)
         scene.release(point)
     run.finish(check=True)
-    return uses
+    return usages
 
 
 def main(arguments: list[str]) -> int:
@@ -64,19 +64,19 @@ def main(arguments: list[str]) -> int:
     steps = options.steps
     if steps < SAMPLES or options.ranks < 1:
         parser.error(f"--steps must be at least {SAMPLES}, and --ranks at least 1")
-    harness.DEADLINE_SECONDS += steps  # a tenth of the run is one wait
+    harness.DEADLINE_SECONDS += steps  # a single wait covers a tenth of the run
     with tempfile.TemporaryDirectory() as folder, closing(Scene(Path(folder))) as scene:
-        uses = soak(scene, steps, options.ranks)
+        usages = soak(scene, steps, options.ranks)
     print(f"At step {steps // SAMPLES:,} → at step {steps:,}:\n")
     print("| process | resident MiB | descriptors | threads |\n| --- | --: | --: | --: |")
     grown = []
-    for name, (first, *_, last) in uses.items():
+    for name, (first, *_, last) in usages.items():
         print(
             f"| {name} | " + " | ".join(f"{a:.4g} → {b:.4g}" for a, b in zip(first, last, strict=True)) + " |"
         )
         if (
-            last.mebibytes - first.mebibytes > MOST_GROWTH_MIB
-            or last.descriptors - first.descriptors > MOST_NEW_DESCRIPTORS
+            last.mebibytes - first.mebibytes > MAX_GROWTH_MIB
+            or last.descriptors - first.descriptors > MAX_NEW_DESCRIPTORS
         ):
             grown.append(name)
     print(f"\nThese GREW: {', '.join(grown)}" if grown else "\nAll stayed flat.")

@@ -1,8 +1,8 @@
 """`python -m benchmarks.scrape`: what scraping a rank costs in throughput.
 
-The job is the worst case: steps of about a millisecond, all in Python, so that a scrape takes the
-interpreter's lock straight from training. One scrape a second is lost in a machine's noise, so
-the cost is also worked out from a rate fifty times that.
+The job is the worst case: steps of about a millisecond, all in Python, so that a scrape competes with
+training for the GIL. One scrape a second is lost in a machine's noise, so the cost is also worked out from
+a rate fifty times that.
 """
 
 import json
@@ -19,7 +19,7 @@ from benchmarks.harness.sampling import Sample, interleave
 from benchmarks.harness.settings import ROOT
 
 ROUNDS = 20
-FAST = 50
+FAST_SCRAPES = 50
 
 
 def sample(url: str, scrapes: int) -> Sample:
@@ -30,9 +30,8 @@ def sample(url: str, scrapes: int) -> Sample:
             return json.load(answer)["step"], time.perf_counter()
 
     first, start = steps()
-    request = urllib.request.Request(
-        f"{url}/metrics", headers={"Accept-Encoding": "gzip"}
-    )  # as Prometheus asks
+    headers = {"Accept-Encoding": "gzip"}  # as Prometheus sends
+    request = urllib.request.Request(f"{url}/metrics", headers=headers)
     for index in range(scrapes):
         time.sleep(max(0.0, start + (index + 0.5) / scrapes - time.perf_counter()))
         with urllib.request.urlopen(request) as answer:
@@ -53,13 +52,13 @@ def main() -> None:
                 assert trainer.stdout is not None
                 url = next(filter(None, map(re.compile(r"(http://\S+)/metrics").search, trainer.stdout)))[1]
                 trainer.stdout.readline()  # the first report, after which every metric has a value
-                arms = {str(scrapes): partial(sample, url, scrapes) for scrapes in (0, 1, FAST)}
-                samples = interleave(arms, ROUNDS)
+                samplers = {str(scrapes): partial(sample, url, scrapes) for scrapes in (0, 1, FAST_SCRAPES)}
+                samples = interleave(samplers, ROUNDS)
             finally:
                 trainer.kill()
 
     print(f"unscraped: {statistics.median(one['rate'] for one in samples['0']):.0f} steps a second")
-    for name in ("1", str(FAST)):
+    for name in ("1", str(FAST_SCRAPES)):
         pairs = zip(samples[name], samples["0"], strict=True)
         costs = [(1 - scraped["rate"] / alone["rate"]) / scraped["scrapes"] for scraped, alone in pairs]
         low, middle, high = statistics.quantiles(costs)
