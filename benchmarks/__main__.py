@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]`: Stoker beside its peers. With no name, all of them."""
+"""`python -m benchmarks [NAME...]`: compare Stoker with other tools. With no name, run every benchmark."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.harness.settings import Effort, Skipped
+from benchmarks.harness.settings import Settings, Skipped
 
 BENCHMARKS = {
     "dataloader": "loaders.throughput:dataloader",
@@ -26,14 +26,14 @@ BENCHMARKS = {
 _ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 64}}
 
 
-def run(name: str, effort: Effort, out: Path) -> None:
+def run(name: str, settings: Settings, out: Path) -> None:
     print(f"\n## {name}", flush=True)
     benchmark = pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")
     try:
         if name in _ON_MULTI30K:
-            results = {name: benchmark(effort.folder("multi30k"), **_ON_MULTI30K[name])}
+            results = {name: benchmark(settings.data_folder("multi30k"), **_ON_MULTI30K[name])}
         else:
-            results = benchmark(effort)
+            results = benchmark(settings)
     except Skipped as reason:
         print(f"\nSkipped: {reason}", flush=True)
         return
@@ -44,11 +44,11 @@ def run(name: str, effort: Effort, out: Path) -> None:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-    parser.add_argument("--rounds", type=int, default=Effort.rounds, help="samples of each contender")
-    parser.add_argument("--seconds", type=float, default=Effort.seconds, help="the length of a sample")
-    parser.add_argument("--data", type=Path, default=Effort.data, help="holds flowers/ and multi30k/")
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="for every sample, as JSON")
-    parser.add_argument("--toy", action="store_true", help="shrink the work, to see only that it runs")
+    parser.add_argument("--rounds", type=int, default=Settings.rounds, help="samples of each candidate")
+    parser.add_argument("--seconds", type=float, default=Settings.seconds, help="the length of a sample")
+    parser.add_argument("--data", type=Path, default=Settings.data, help="holds flowers/ and multi30k/")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="where samples are saved")
+    parser.add_argument("--toy", action="store_true", help="use tiny workloads, only to check that it runs")
     options = vars(parser.parse_args(arguments))
     names, out, toy = options.pop("names") or list(BENCHMARKS), options["out"], options.pop("toy")
     if unknown := [name for name in names if name not in BENCHMARKS]:
@@ -56,8 +56,8 @@ def main(arguments: list[str]) -> int:
     if options["rounds"] < 1 or not options["seconds"] > 0:
         parser.error("--rounds and --seconds must be above 0")
     if len(names) == 1:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # frozen contenders must be thawed to end
-        run(names[0], Effort(options["rounds"], options["seconds"], toy, options["data"]), out)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, to end suspended candidates
+        run(names[0], Settings(options["rounds"], options["seconds"], toy, options["data"]), out)
         return 0
     # Each in a process of its own, so that none inherits another's heap or stops the rest by failing.
     flags = [f"--{key}={value}" for key, value in options.items()] + ["--toy"] * toy

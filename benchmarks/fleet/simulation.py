@@ -1,7 +1,7 @@
 """1,024 ranks and 4,096 loaders in simulated time, with a real `Ledger` in every rank and loader host.
 
-The network is a fixed delay and has no limit. The ranks step together, as an all-reduce makes them,
-and each meets the hosts in an order of its own.
+The network has a fixed delay and unlimited bandwidth. The ranks step together, as an all-reduce makes them,
+and each connects to the hosts in a different random order.
 """
 
 import gc
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.harness.sampling import Sample, Samples
-from benchmarks.harness.settings import Effort
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import show
 from loader_workers.feed import Feed
 from loader_workers.permits import Attempt, Ledger, Ticket
@@ -24,8 +24,8 @@ from loader_workers.wire import Permit
 
 _STEP_SECONDS = 0.1
 _DELAY_SECONDS = 0.5e-3
-_SPREAD = 0.25  # of the logarithm of a batch's build time
-_WARM_STEPS = 15
+_SPREAD = 0.25  # the standard deviation of the logarithm of a batch's build time
+_WARMUP_STEPS = 15
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Scenario:
     ranks: int
     hosts: int
     workers: int
-    """On each host."""
+    """Loaders on each host."""
     load: float = 0.8
-    """The share of the loaders' time that ranks which never wait would use."""
+    """The loaders' utilization if no rank ever waited. Above 1, they cannot keep up."""
     deaths: int = 0
     """Hosts that die together, a third of the way through. Their connections close, so ranks know at once."""
     slowdown: float = 1
@@ -52,7 +52,7 @@ class Cluster:
         self._random = random.Random(0)
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
-        self._now = self._deciding_seconds = 0.0
+        self._now = self._scheduling_seconds = 0.0
         hosts, ranks = range(scenario.hosts), range(scenario.ranks)
         self._ranks = [
             _ledger(self._random.sample(hosts, len(hosts)), scenario.workers, turn=rank) for rank in ranks
@@ -60,7 +60,7 @@ class Cluster:
         self._numbers = [itertools.count(rank, scenario.ranks) for rank in ranks]
         self._hosts = {host: _ledger(range(scenario.workers), 1, turn=0) for host in hosts}
         self._busy_until = [[0.0] * scenario.workers for _ in self._hosts]
-        self._askers: dict[Ticket, tuple[int, Attempt]] = {}
+        self._requesters: dict[Ticket, tuple[int, Attempt]] = {}
         self._queues: list[deque[Ticket]] = [deque() for _ in self._ranks]
         feed = Feed()
         self._queue_size = feed.room("train", scenario.hosts * scenario.workers / scenario.ranks)
@@ -83,10 +83,10 @@ class Cluster:
             while self._events and self._events[0][0] < end:
                 self._next_event()
             self._now = end
-        starts = starts[_WARM_STEPS:]
+        starts = starts[_WARMUP_STEPS:]
         return {
             "busy": 100 * _STEP_SECONDS * (len(starts) - 1) / (starts[-1] - starts[0]),
-            "deciding_us": 1e6 * self._deciding_seconds / scenario.steps / scenario.ranks,
+            "deciding_us": 1e6 * self._scheduling_seconds / scenario.steps / scenario.ranks,
             "reissued": sum(ledger.reissued for ledger in self._ranks),
             "connections": scenario.ranks * scenario.hosts,
         }
@@ -105,13 +105,13 @@ class Cluster:
             queue.append(ledger.release(Permit("batch", "train", next(self._numbers[rank]))))
         ledger.expire(self._now)
         attempts = ledger.issue(self._now)
-        self._deciding_seconds += time.process_time() - start
+        self._scheduling_seconds += time.process_time() - start
         for attempt in attempts:
             self._after(_DELAY_SECONDS, self._receive, attempt.loader.key, rank, attempt)
 
-    def _receive(self, host: int, rank: int, asked: Attempt) -> None:
+    def _receive(self, host: int, rank: int, request: Attempt) -> None:
         if ledger := self._hosts.get(host):
-            self._askers[ledger.release(asked.ticket.permit)] = rank, asked
+            self._requesters[ledger.release(request.ticket.permit)] = rank, request
             for attempt in ledger.issue(self._now):
                 seconds = self._build_seconds * self._random.lognormvariate(-(_SPREAD**2) / 2, _SPREAD)
                 seconds *= self._scenario.slowdown if host == 0 else 1
@@ -120,15 +120,15 @@ class Cluster:
                 self._after(busy_until[worker] - self._now, self._built, host, attempt, seconds)
 
     def _built(self, host: int, attempt: Attempt, seconds: float) -> None:
-        rank, asked = self._askers.pop(attempt.ticket)
+        rank, request = self._requesters.pop(attempt.ticket)
         if ledger := self._hosts.get(host):
             ledger.answered(attempt.loader.key, attempt.number, seconds)
             queued = self._now - attempt.issued - seconds
-            self._after(_DELAY_SECONDS, self._answer, host, rank, asked, seconds, queued)
+            self._after(_DELAY_SECONDS, self._answer, host, rank, request, seconds, queued)
 
-    def _answer(self, host: int, rank: int, asked: Attempt, seconds: float, queued: float) -> None:
-        if self._ranks[rank].answered(host, asked.number, seconds, queued):
-            asked.ticket.open = False
+    def _answer(self, host: int, rank: int, request: Attempt, seconds: float, queued: float) -> None:
+        if self._ranks[rank].answered(host, request.number, seconds, queued):
+            request.ticket.open = False
 
     def _kill(self, count: int) -> None:
         for host in self._random.sample(list(self._hosts), count):
@@ -146,7 +146,7 @@ def _ledger(keys: Iterable[int], workers: int, turn: int) -> Ledger:
     return ledger
 
 
-def simulation(effort: Effort) -> dict[str, Samples]:
+def simulation(settings: Settings) -> dict[str, Samples]:
     """1,024 ranks and 4,096 loaders in simulated time, over the real permit logic."""
     scenarios = {
         "64 hosts of 64": Scenario(1024, 64, 64),
@@ -156,9 +156,9 @@ def simulation(effort: Effort) -> dict[str, Samples]:
         "256 hosts of 16": Scenario(1024, 256, 16, steps=45),
         "1,024 hosts of 4": Scenario(1024, 1024, 4, steps=30),
     }
-    if effort.toy:
+    if settings.toy:
         scenarios = {"8 hosts of 8, 1 of which dies": Scenario(16, 8, 8, deaths=1)}
-    gc.disable()  # one heap holds every rank, and walking it would be charged to whichever was deciding
+    gc.disable()  # all ranks share this heap, so a collection would inflate one rank's CPU time
     samples = {name: [Cluster(scenario).run()] for name, scenario in scenarios.items()}
     columns = {
         "busy": "ranks' time in steps, %",

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu`: the trainer beside bare loops on one GPU, on data that it generates."""
+"""`python -m benchmarks.gpu`: the trainer against plain PyTorch loops on one GPU, with generated data."""
 
 import argparse
 import json
@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from benchmarks.gpu.loops import GPT2
-from benchmarks.harness.processes import gpu_contenders
+from benchmarks.harness.processes import start_gpu_candidates
 from benchmarks.harness.sampling import Samples, interleave, median
-from benchmarks.harness.settings import Effort
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
 
 _CLASSES = 10
@@ -28,54 +28,58 @@ def _write_data(folder: Path, toy: bool) -> None:
     for label in range(_CLASSES):
         images = folder / "images" / str(label)
         images.mkdir(parents=True)
-        # Enlarged noise compresses about as a photo does. Links make an epoch long at no cost.
+        # Enlarged noise compresses about as a photo does. Hard links make an epoch long at no cost.
         noise = Image.fromarray(generator.integers(256, size=(120, 160, 3), dtype=np.uint8))
         noise.resize((500, 375), Image.Resampling.BICUBIC).save(images / "0.jpg", quality=90)
         for number in range(1, 2 if toy else 5000):
             (images / f"{number}.jpg").hardlink_to(images / "0.jpg")
 
 
-def _race(name: str, rival: str, folder: Path, effort: Effort) -> Samples:
-    job = [f"benchmarks.gpu.loops:{name}", f"--job.data={folder}", f"--job.toy={effort.toy}"]
+def _measure(name: str, baseline: str, folder: Path, settings: Settings) -> Samples:
+    job = [f"benchmarks.gpu.loops:{name}", f"--job.data={folder}", f"--job.toy={settings.toy}"]
     commands = {
         "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / name}"],
-        rival: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(effort.toy)],
+        baseline: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(settings.toy)],
     }
-    with gpu_contenders(commands) as started:
-        turns = {name: partial(one.ask, seconds=effort.seconds) for name, one in started.items()}
-        samples = interleave(turns, effort.rounds)
+    with start_gpu_candidates(commands) as started:
+        samplers = {
+            name: partial(process.measure, seconds=settings.seconds) for name, process in started.items()
+        }
+        samples = interleave(samplers, settings.rounds)
     show(name, samples, {"rate": "steps/s", "step_ms": "ms a step"})
     return samples
 
 
 def _show_mfu(run: Path, samples: Samples) -> None:
-    """The run's own reports count the time it stood still, so they give only the MFU of one step a second."""
+    """The run's own MFU includes the pauses between samples, so rescale it to the measured step rates."""
     metrics = run / "metrics.jsonl"
     reports = map(json.loads, metrics.read_text().splitlines() if metrics.exists() else [])
     report = next((report for report in reports if "train/mfu" in report), None)
     if report is None:
         print("- MFU: unknown, since the trainer does not know this device's peak")
         return
-    each_step = report["train/mfu"] / report["train/steps_per_second"]
+    mfu_at_one_step_a_second = report["train/mfu"] / report["train/steps_per_second"]
     for name, taken in samples.items():
-        print(f"- MFU of {name}: {median(taken, 'rate') * each_step:.1%}")
+        print(f"- MFU of {name}: {median(taken, 'rate') * mfu_at_one_step_a_second:.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="samples of each contender")
+    parser.add_argument("--rounds", type=int, default=5, help="samples of each candidate")
     parser.add_argument("--seconds", type=float, default=6.0, help="the length of a sample")
-    parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, to see only that it runs")
-    effort = Effort(**vars(parser.parse_args()))
-    if not effort.toy and not torch.cuda.is_available():
+    parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, only to check it runs")
+    settings = Settings(**vars(parser.parse_args()))
+    if not settings.toy and not torch.cuda.is_available():
         raise SystemExit("torch finds no GPU; --toy runs the same code with tiny models on the CPU")
-    print("toy models on the CPU: these figures mean nothing" if effort.toy else torch.cuda.get_device_name())
+    print(
+        "toy models on the CPU: these figures mean nothing" if settings.toy else torch.cuda.get_device_name()
+    )
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         folder = Path(scratch)
-        _write_data(folder, effort.toy)
-        compare(_race("resnet", "DataLoader", folder, effort), "Stoker", "DataLoader", least=1)
-        samples = _race("gpt", "bare loop", folder, effort)
-        compare(samples, "Stoker", "bare loop", least=0.98)
+        _write_data(folder, settings.toy)
+        compare(_measure("resnet", "DataLoader", folder, settings), "Stoker", "DataLoader", least=1)
+        samples = _measure("gpt", "plain loop", folder, settings)
+        compare(samples, "Stoker", "plain loop", least=0.98)
         _show_mfu(folder / "gpt", samples)
 
 

@@ -1,4 +1,4 @@
-"""The contenders of `benchmarks.gpu`: two recipes as jobs, and as the bare loops that they race."""
+"""The candidates of `benchmarks.gpu`: two recipes, each as a job and as a plain PyTorch loop."""
 
 import itertools
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from benchmarks.harness.step_timer import Stopwatch
+from benchmarks.harness.step_timer import StepTimer
 from benchmarks.training.jobs import NEVER
 from loader_workers.data.images import class_folders
 from loader_workers.local import cores
@@ -38,7 +38,7 @@ def resnet(data: Path = Path(), toy: bool = False) -> Job:
 
 def _timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
     """The recipe's model, data and loss, training without end."""
-    tick = torch.compiler.disable(Stopwatch().tick)
+    tick = torch.compiler.disable(StepTimer().tick)
 
     def loss(model: Any, batch: Any) -> Loss:
         tick()
@@ -47,12 +47,12 @@ def _timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
 
     options |= {"device": "cpu", "precision": "fp32"} if toy else {"device": "cuda", "precision": "bf16"}
     options |= {"steps": NEVER, "checkpoint.every": NEVER, "report.every": 50, "optim.lr": 3e-4}
-    train = replace(job.all_streams()["train"], drop_last=True)  # a new shape would be compiled for
+    train = replace(job.all_streams()["train"], drop_last=True)  # a short batch would recompile
     endless = replace(job, train=train, loss=loss, valid=None, hooks={})
     return replace(endless, defaults=options, data_options=None, free_options=())
 
 
-def bare_gpt(data: Path, toy: bool) -> None:
+def plain_gpt(data: Path, toy: bool) -> None:
     """One batch, which is already on the device."""
     job = gpt(data, toy)
     windows = job.all_streams()["train"].factory()
@@ -60,14 +60,14 @@ def bare_gpt(data: Path, toy: bool) -> None:
     _train(job, job.model(), itertools.repeat(batch.to(job.defaults["device"])))  # type: ignore[call-arg]
 
 
-def bare_resnet(data: Path, toy: bool) -> None:
+def plain_resnet(data: Path, toy: bool) -> None:
     """DataLoader with pinned memory, and as many workers as the job has loaders."""
     job = resnet(data, toy)
     photos = Photos(class_folders(data / "images"), (_TOY_RESNET if toy else _RESNET50)["size"], augment=True)
     loader = DataLoader(
         photos,  # type: ignore[arg-type]
         job.defaults["batch.size"],
-        sampler=RandomSampler(photos, replacement=True, num_samples=NEVER),  # no epoch ends to wait at
+        sampler=RandomSampler(photos, replacement=True, num_samples=NEVER),  # no stall between epochs
         num_workers=job.defaults["loaders.local"],
         pin_memory=not toy,
     )
@@ -94,4 +94,4 @@ def _train(job: Job, model: torch.nn.Module, batches: Iterable[Any]) -> None:
 
 
 if __name__ == "__main__":
-    {"gpt": bare_gpt, "resnet": bare_resnet}[sys.argv[1]](Path(sys.argv[2]), sys.argv[3] == "True")
+    {"gpt": plain_gpt, "resnet": plain_resnet}[sys.argv[1]](Path(sys.argv[2]), sys.argv[3] == "True")

@@ -1,7 +1,7 @@
-"""Contenders take turns, so that a machine's slow minute falls on all of them alike.
+"""Runs each candidate, one of the implementations that a benchmark compares, as a process tree of its own.
 
-A contender is a process tree that lives through the whole contest and is frozen while another is
-measured. It gets each request, and gives each answer, as a line of JSON on a Unix socket.
+A candidate lives through the whole benchmark, and is suspended with SIGSTOP while another is measured.
+The harness requests a sample and the candidate replies, each with a line of JSON on a Unix socket.
 """
 
 import json
@@ -20,68 +20,69 @@ import psutil
 from benchmarks.harness.sampling import Sample
 from benchmarks.harness.settings import ROOT
 
-_DEADLINE_SECONDS = 270  # compiling included
+_DEADLINE_SECONDS = 270  # long enough for torch.compile
 
 
-class Contender:
-    """The judge's end of a contender."""
+class CandidateProcess:
+    """The harness's handle on one running candidate."""
 
-    def __init__(self, command: Sequence[object], stack: ExitStack, freeze: bool) -> None:
-        self._freeze = freeze
-        self._command = [str(word) for word in command]
+    def __init__(self, command: Sequence[object], stack: ExitStack, suspend_when_idle: bool) -> None:
+        self._suspend_when_idle = suspend_when_idle
+        self._command = [str(argument) for argument in command]
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         self._log = folder / "log"
         self._listener = stack.enter_context(
-            socket.create_server(str(folder / "judge"), family=socket.AF_UNIX)
+            socket.create_server(str(folder / "socket"), family=socket.AF_UNIX)
         )
         self._listener.settimeout(0.1)
         self._process = subprocess.Popen(
             self._command,
             cwd=ROOT,
-            env=os.environ | {"BENCHMARK_JUDGE": str(folder / "judge"), "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"BENCHMARK_SOCKET": str(folder / "socket"), "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
             stdout=stack.enter_context(self._log.open("w")),
             stderr=subprocess.STDOUT,
         )
         self._stack = stack
-        stack.callback(self._end)
+        stack.callback(self._stop)
 
-    def await_ready(self) -> None:
+    def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _DEADLINE_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(TimeoutError):
                 connection = self._stack.enter_context(self._listener.accept()[0])
                 connection.settimeout(_DEADLINE_SECONDS)
                 self._lines = self._stack.enter_context(connection.makefile("rw"))
-                self._rest()
+                self._suspend()
                 return
         raise self._failure("did not start")
 
-    def ask(self, **request: Any) -> Sample:
-        self.thaw()
+    def measure(self, **request: Any) -> Sample:
+        """Let the candidate run until it has taken one sample."""
+        self.resume()
         print(json.dumps(request), file=self._lines, flush=True)
         try:
             answer = json.loads(self._lines.readline())
         except (TimeoutError, json.JSONDecodeError):
             raise self._failure("did not answer") from None
-        self._rest()
+        self._suspend()
         return answer
 
-    def thaw(self) -> None:
-        self._each(psutil.Process.resume)
+    def resume(self) -> None:
+        self._for_each_process(psutil.Process.resume)
 
-    def _rest(self) -> None:
-        if self._freeze:
-            self._each(psutil.Process.suspend)
+    def _suspend(self) -> None:
+        if self._suspend_when_idle:
+            self._for_each_process(psutil.Process.suspend)
 
-    def _end(self) -> None:
-        """The socket has closed, which a contender takes as the word to clean up and go."""
+    def _stop(self) -> None:
+        """A candidate exits once its socket has closed. Kill it if that takes too long."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._each(psutil.Process.kill)
+        self._for_each_process(psutil.Process.kill)
         self._process.wait()
 
-    def _each(self, action: Callable[[psutil.Process], None]) -> None:
+    def _for_each_process(self, action: Callable[[psutil.Process], None]) -> None:
         if self._process.poll() is None:
             root = psutil.Process(self._process.pid)
             for process in [root, *root.children(recursive=True)]:
@@ -93,44 +94,49 @@ class Contender:
 
 
 @contextmanager
-def contenders(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Contender]]:
-    """Start the commands, and wait until each has connected to its `Judge`."""
+def start_candidates(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, CandidateProcess]]:
+    """Start the commands, and wait until each has connected with a `HarnessClient`."""
     with ExitStack() as stack:
-        started = {name: Contender(command, stack, freeze=True) for name, command in commands.items()}
-        for contender in started.values():
-            stack.callback(contender.thaw)  # all before any is waited for, so that they end together
-        for contender in started.values():
-            contender.await_ready()
+        started = {
+            name: CandidateProcess(command, stack, suspend_when_idle=True)
+            for name, command in commands.items()
+        }
+        for candidate in started.values():
+            stack.callback(candidate.resume)  # resume all first, so that they exit in parallel
+        for candidate in started.values():
+            candidate.wait_until_ready()
         yield started
 
 
 @contextmanager
-def gpu_contenders(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Contender]]:
-    """The same, one after the other, so that none disturbs another's choice of kernels.
+def start_gpu_candidates(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, CandidateProcess]]:
+    """Start the commands one at a time, so that none disturbs another's kernel autotuning.
 
-    They are not frozen: their loaders soon rest anyway, and a batch frozen half built would count as slow.
+    They are not suspended between samples: their loaders go idle once the queue is full, and a batch that
+    was suspended half built would be recorded as slow.
     """
     with ExitStack() as stack:
         started = {}
         for name, command in commands.items():
-            started[name] = Contender(command, stack, freeze=False)
-            started[name].await_ready()
+            started[name] = CandidateProcess(command, stack, suspend_when_idle=False)
+            started[name].wait_until_ready()
         yield started
 
 
-class Judge:
-    """A contender's end. Connecting says that the contender is ready."""
+class HarnessClient:
+    """A candidate's connection to the harness. Connecting signals that the candidate is ready."""
 
     def __init__(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
-        connection.connect(os.environ["BENCHMARK_JUDGE"])
+        connection.connect(os.environ["BENCHMARK_SOCKET"])
         self._lines: TextIO = connection.makefile("rw")
 
-    def request(self) -> dict[str, Any]:
+    def next_request(self) -> dict[str, Any]:
+        """Block until the harness wants a sample. Exit if it has closed the socket."""
         line = self._lines.readline()
         if not line:
             raise SystemExit
         return json.loads(line)
 
-    def answer(self, **sample: float) -> None:
+    def reply(self, **sample: float) -> None:
         print(json.dumps(sample), file=self._lines, flush=True)

@@ -7,12 +7,12 @@ Sample = dict[str, float]
 Samples = dict[str, list[Sample]]
 
 
-def interleave(contenders: Mapping[str, Callable[[], Sample]], rounds: int) -> Samples:
-    """One sample from each contender in each round. Every other round runs backwards, to cancel drift."""
-    samples: Samples = {name: [] for name in contenders}
+def interleave(candidates: Mapping[str, Callable[[], Sample]], rounds: int) -> Samples:
+    """One sample from each candidate in each round. Every other round runs backwards, to cancel drift."""
+    samples: Samples = {name: [] for name in candidates}
     for round_ in range(rounds):
-        for name in list(contenders)[:: -1 if round_ % 2 else 1]:
-            samples[name].append(contenders[name]())
+        for name in list(candidates)[:: -1 if round_ % 2 else 1]:
+            samples[name].append(candidates[name]())
     return samples
 
 

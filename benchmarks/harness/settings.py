@@ -12,19 +12,20 @@ class Skipped(Exception):
 
 
 @dataclass(frozen=True)
-class Effort:
+class Settings:
     rounds: int = 5
+    """The number of samples of each candidate."""
     seconds: float = 1.0
     """The length of one sample."""
     toy: bool = False
-    """Shrink the work until it shows only that the benchmark runs."""
+    """Use tiny workloads, only to check that the benchmark runs."""
     data: Path = Path("data")
     """The folder that holds `flowers` and `multi30k`."""
 
-    def folder(self, name: str) -> Path:
+    def data_folder(self, name: str) -> Path:
         if not (self.data / name).is_dir():
             raise Skipped(f"there is no {self.data / name}; name the folder that holds {name}/ with --data")
         return (self.data / name).resolve()
 
-    def times(self, factor: float) -> "Effort":
+    def with_longer_samples(self, factor: float) -> "Settings":
         return replace(self, seconds=self.seconds * factor)

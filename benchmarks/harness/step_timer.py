@@ -1,4 +1,4 @@
-"""Makes a contender of any training loop that ticks it once a step."""
+"""Turns any training loop into a candidate: call `StepTimer.tick` once a step."""
 
 import itertools
 import os
@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness.processes import Judge
+from benchmarks.harness.processes import HarnessClient
 
-_FIRST_STEPS = 10  # compiling, and whatever else happens once
+_WARMUP_STEPS = 10  # not timed: they include compilation and other one-time costs
 
 
-class Stopwatch:
-    """Rank 0 times the steps, and stands still between samples. The other ranks wait for it."""
+class StepTimer:
+    """Rank 0 times the steps, and blocks between samples. The other ranks then block in their all-reduce."""
 
     def __init__(self) -> None:
         self._ticks = _samples() if os.environ.get("RANK", "0") == "0" else itertools.repeat(None)
@@ -23,19 +23,19 @@ class Stopwatch:
 
 
 def _samples() -> Iterator[None]:
-    yield from itertools.repeat(None, _FIRST_STEPS)
-    judge = Judge()
+    yield from itertools.repeat(None, _WARMUP_STEPS)
+    harness = HarnessClient()
     while True:
-        seconds = judge.request()["seconds"]
-        warm = _now() + seconds / 4  # uses up the batches that were built ahead
-        while time.perf_counter() < warm:
+        seconds = harness.next_request()["seconds"]
+        warmup_end = _now() + seconds / 4  # drain the prefetched batches
+        while time.perf_counter() < warmup_end:
             yield
         steps, start = 0, _now()
         while time.perf_counter() < start + seconds:
             yield
             steps += 1
         elapsed = _now() - start
-        judge.answer(rate=steps / elapsed, step_ms=1e3 * elapsed / steps)
+        harness.reply(rate=steps / elapsed, step_ms=1e3 * elapsed / steps)
 
 
 def _now() -> float:

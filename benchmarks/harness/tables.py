@@ -6,12 +6,12 @@ from benchmarks.harness.sampling import Samples, median
 
 
 def number(value: float) -> str:
-    """Three figures, and no exponent."""
+    """Three significant digits, or a whole number from 100 up."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def show(title: str, samples: Samples, columns: Mapping[str, str]) -> None:
-    """Each contender's medians. The first column also gets its lowest and highest sample."""
+    """Print each candidate's medians. The first column also gets its lowest and highest sample."""
     first, *others = columns
     repeated = any(len(taken) > 1 for taken in samples.values())
     print()
@@ -34,7 +34,7 @@ def compare(
     least: float | None = None,
     most: float | None = None,
 ) -> None:
-    """The ratio of two medians, beside its goal if it has one."""
+    """Print the ratio of two medians, and whether it meets the goal `least` or `most`."""
     ratio = median(samples[ours], key) / median(samples[theirs], key)
     goal = ""
     if least is not None:

@@ -22,7 +22,7 @@ def local(
 
 
 def over_tcp(dataset: Any, batch_size: int, served: str, curve: bool = False) -> Generator[Any, None, None]:
-    """From a loader host on loopback. `served` is the function that opens `dataset` there."""
+    """From a loader host on loopback. `served` names the function that opens `dataset` on the host."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, "-m", "loader_workers", served, "--bind", address, "--workers", str(PRODUCERS)]

@@ -1,4 +1,4 @@
-"""Draw docs/performance.png from the samples that `python -m benchmarks tokens images` left."""
+"""Draws docs/performance.png from the samples that `python -m benchmarks tokens images` saved."""
 
 import json
 import sys

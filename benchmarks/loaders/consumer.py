@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness.processes import Judge
+from benchmarks.harness.processes import HarnessClient
 from benchmarks.harness.sampling import Sample
 from benchmarks.loaders import datasets
 
@@ -18,7 +18,7 @@ _PAGE_BYTES = 4096
 
 
 def consume(batches: Iterator[Any], seconds: float) -> Sample:
-    """Read a number from every page of every batch, so that no contender gains by mapping lazily."""
+    """Read a number from every page of every batch, so that lazily mapped memory is paid for too."""
     count, start, cpu_start = 0, time.perf_counter(), time.process_time()
     while (elapsed := time.perf_counter() - start) < seconds:
         batch = next(batches)
@@ -28,18 +28,18 @@ def consume(batches: Iterator[Any], seconds: float) -> Sample:
     return {"rate": count / elapsed, "cpu_ms": (time.process_time() - cpu_start) / count * 1e3}
 
 
-def main(source: str, options: str) -> None:
-    settings = json.loads(options)
-    warm_seconds = settings.pop("warm_seconds", 0.5)
-    dataset = getattr(datasets, settings.pop("dataset"))(*settings.pop("arguments"))
-    with closing(pkgutil.resolve_name(source)(dataset, **settings)) as batches:
+def main(source: str, options_json: str) -> None:
+    options = json.loads(options_json)
+    warm_seconds = options.pop("warm_seconds", 0.5)
+    dataset = getattr(datasets, options.pop("dataset"))(*options.pop("arguments"))
+    with closing(pkgutil.resolve_name(source)(dataset, **options)) as batches:
         next(batches)
         consume(batches, warm_seconds)
-        judge = Judge()
+        harness = HarnessClient()
         while True:
-            seconds = judge.request()["seconds"]
-            consume(batches, seconds / 4)  # uses up what was built ahead, and warms the caches
-            judge.answer(**consume(batches, seconds))
+            seconds = harness.next_request()["seconds"]
+            consume(batches, seconds / 4)  # drain the prefetched batches, and warm the caches
+            harness.reply(**consume(batches, seconds))
 
 
 if __name__ == "__main__":

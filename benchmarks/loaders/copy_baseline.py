@@ -1,5 +1,6 @@
-"""Contenders with no queue and no consumer. Two processes `copy` shuffled rows into reused shared memory.
+"""An upper bound on throughput, with no queue and no consumer.
 
+With `copy`, two processes copy shuffled rows into reused shared memory.
 With `tcp`, each then sends its batch over a plain socket on loopback, to be received into reused memory.
 """
 
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness.processes import Judge
+from benchmarks.harness.processes import HarnessClient
 from benchmarks.loaders.datasets import BATCH_SIZES, InMemory
 from benchmarks.loaders.peers import PRODUCERS, shuffled_ids
 
@@ -48,8 +49,8 @@ def _buffers(dataset: InMemory, batch_size: int) -> Iterator[np.ndarray]:
 def main(workload: str, kind: str) -> None:
     context = multiprocessing.get_context("fork")
     counts = context.RawArray("q", PRODUCERS)
-    judge = Judge()
-    seconds = judge.request()["seconds"]  # until then the others are starting, and need the cores
+    harness = HarnessClient()
+    seconds = harness.next_request()["seconds"]  # stay idle while the other candidates start
     for producer in range(PRODUCERS):
         arguments = InMemory(workload), BATCH_SIZES[workload], kind == "tcp", counts, producer
         context.Process(target=_produce, args=arguments, daemon=True).start()
@@ -57,8 +58,8 @@ def main(workload: str, kind: str) -> None:
         time.sleep(seconds / 4)
         before, start = sum(counts), time.perf_counter()
         time.sleep(seconds)
-        judge.answer(rate=(sum(counts) - before) / (time.perf_counter() - start))
-        seconds = judge.request()["seconds"]
+        harness.reply(rate=(sum(counts) - before) / (time.perf_counter() - start))
+        seconds = harness.next_request()["seconds"]
 
 
 if __name__ == "__main__":

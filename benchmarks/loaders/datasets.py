@@ -1,4 +1,4 @@
-"""The data sets that every contender reads. The peers' environment imports this, so it knows no Stoker."""
+"""The benchmarks' data sets. This also runs in `.venv-peers`, so it must not import Stoker."""
 
 import functools
 import random
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 BATCH_SIZES = {"tokens": 32, "images": 64, "photos": 32, "sleep": 4}
-_LONG = 1 << 20  # few samples meet an epoch's end, where some contenders drain their pipelines
+# Long, so that few samples include the end of an epoch, where some loaders drain their pipelines.
+_EPOCH_EXAMPLES = 1 << 20
 
 
 @functools.cache
 def _rows(name: str, tensors: bool) -> Any:
-    """Several times a processor's cache, as a real data set is."""
+    """Several times larger than a processor's cache, as a real data set is."""
     shape, dtype = {"tokens": ((1 << 16, 256), np.int64), "images": ((1024, 3, 224, 224), np.uint8)}[name]
     rows = np.resize(np.arange(251, dtype=dtype), shape)
     if tensors:
@@ -26,7 +27,7 @@ def _rows(name: str, tensors: bool) -> Any:
 
 
 class InMemory:
-    """Rows of one array, or of one tensor. A peer that pickles it sends only its name."""
+    """Rows of one array, or of one tensor. Pickling it sends only its name, not the rows."""
 
     def __init__(self, name: str, tensors: bool = False) -> None:
         self._key = name, tensors
@@ -37,7 +38,7 @@ class InMemory:
         return InMemory, self._key
 
     def __len__(self) -> int:
-        return _LONG
+        return _EPOCH_EXAMPLES
 
     def __getitem__(self, index: int) -> Any:
         return self._rows[index % self._count]
@@ -50,7 +51,7 @@ class Photos:
         self._paths = sorted(Path(folder).rglob("*.jpg"))
 
     def __len__(self) -> int:
-        return _LONG
+        return _EPOCH_EXAMPLES
 
     def __getitem__(self, index: int) -> np.ndarray:
         from PIL import Image
@@ -69,7 +70,7 @@ class Photos:
 class Numbers:
     """Example i is i, and takes `sleep_seconds` to arrive, as from a slow store."""
 
-    size: int = _LONG
+    size: int = _EPOCH_EXAMPLES
     sleep_seconds: float = 0
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
-"""The peers, each as an endless stream of shuffled batches from two producers.
+"""The peers: other data loaders, each as an endless stream of shuffled batches from two producers.
 
 The settings are the fastest of those that we tried from each project's documentation.
+This also runs in `.venv-peers`, so it must not import Stoker.
 """
 
 import functools
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 PRODUCERS = 2
-_AHEAD = 8  # batches, over both producers
+_PREFETCH = 8  # batches, over both producers
 _RAY_BLOCKS = 2000
 
 
@@ -33,13 +34,13 @@ def dataloader(dataset: Any, batch_size: int) -> Iterator[Any]:
         shuffle=True,
         num_workers=PRODUCERS,
         persistent_workers=True,
-        prefetch_factor=_AHEAD // PRODUCERS,
+        prefetch_factor=_PREFETCH // PRODUCERS,
     )
     while True:
         yield from loader
 
 
-def dataloader_alone(dataset: Any, batch_size: int) -> Iterator[Any]:
+def dataloader_no_workers(dataset: Any, batch_size: int) -> Iterator[Any]:
     """With no workers, which is its default. The consumer builds each batch, so nothing overlaps."""
     from torch.utils.data import DataLoader
 
@@ -53,7 +54,7 @@ def opennmt(dataset: Any, batch_size: int) -> Iterator[Any]:
     import torch.multiprocessing
 
     context = torch.multiprocessing.get_context("fork")
-    queue, semaphore = context.Queue(), context.Semaphore(_AHEAD)
+    queue, semaphore = context.Queue(), context.Semaphore(_PREFETCH)
 
     def produce(seed: int) -> None:
         for ids in shuffled_ids(len(dataset), batch_size, seed):
@@ -72,7 +73,7 @@ def opennmt(dataset: Any, batch_size: int) -> Iterator[Any]:
 def grain_processes(dataset: Any, batch_size: int) -> Iterator[Any]:
     import grain
 
-    options = grain.MultiprocessingOptions(PRODUCERS, per_worker_buffer_size=_AHEAD // PRODUCERS)
+    options = grain.MultiprocessingOptions(PRODUCERS, per_worker_buffer_size=_PREFETCH // PRODUCERS)
     no_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)  # its advice for data in memory
     yield from _grain(dataset, batch_size).to_iter_dataset(no_threads).mp_prefetch(options)
 
@@ -80,7 +81,7 @@ def grain_processes(dataset: Any, batch_size: int) -> Iterator[Any]:
 def grain_threads(dataset: Any, batch_size: int) -> Iterator[Any]:
     import grain
 
-    yield from _grain(dataset, batch_size).to_iter_dataset(grain.ReadOptions(PRODUCERS, _AHEAD))
+    yield from _grain(dataset, batch_size).to_iter_dataset(grain.ReadOptions(PRODUCERS, _PREFETCH))
 
 
 def spdl(dataset: Any, batch_size: int) -> Iterator[Any]:
@@ -91,7 +92,7 @@ def spdl(dataset: Any, batch_size: int) -> Iterator[Any]:
         PipelineBuilder()
         .add_source(shuffled_ids(len(dataset), batch_size))
         .pipe(functools.partial(_stack, dataset), concurrency=2 * PRODUCERS)
-        .add_sink(buffer_size=_AHEAD)
+        .add_sink(buffer_size=_PREFETCH)
         .build(num_threads=PRODUCERS, task_hook_factory=lambda stage: [])
     )
     with pipeline.auto_stop():
@@ -127,14 +128,14 @@ def _grain(dataset: Any, batch_size: int) -> Any:
 def _start_ray() -> Any:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         raise SystemExit("Ray runs only in a network namespace that has nothing but loopback")
-    home = Path(os.environ["BENCHMARK_JUDGE"]).parent
+    home = Path(os.environ["BENCHMARK_SOCKET"]).parent
     # Without this file Ray asks the cloud's metadata service where it runs, even with its statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"], os.environ["RAY_USAGE_STATS_ENABLED"] = str(home), "0"
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, it then keeps to loopback
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes Ray bind to loopback, on Linux too
     import ray
 
-    # A small store is soon all mapped, and fresh pages would cost it more than the copies.
+    # A small object store reuses its pages. A large one spends more on page faults than on copying.
     ray.init(num_cpus=PRODUCERS, include_dashboard=False, object_store_memory=768 << 20, _temp_dir=str(home))
     ray.data.DataContext.get_current().enable_progress_bars = False
     return ray

@@ -4,7 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from benchmarks.harness.sampling import Sample, Samples, interleave
-from benchmarks.harness.settings import Effort
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
 from benchmarks.loaders import batch_queue
 from benchmarks.loaders.consumer import consume
@@ -13,10 +13,10 @@ from benchmarks.loaders.datasets import BATCH_SIZES, Numbers
 _SLEEP_SECONDS = 0.025
 
 
-def sleep(effort: Effort) -> dict[str, Samples]:
-    counts = (1, 2) if effort.toy else (1, 2, 4, 8, 16, 32)
-    turns = {str(count): partial(_sample, count, 5 * effort.seconds) for count in counts}
-    samples = interleave(turns, effort.rounds)
+def sleep(settings: Settings) -> dict[str, Samples]:
+    counts = (1, 2) if settings.toy else (1, 2, 4, 8, 16, 32)
+    samplers = {str(count): partial(_sample, count, 5 * settings.seconds) for count in counts}
+    samples = interleave(samplers, settings.rounds)
     show("loaders", samples, {"rate": "batches/s"})
     compare(samples, str(counts[-1]), "1", least=0.9 * counts[-1])
     return {"sleep": samples}

@@ -7,55 +7,55 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks.harness.processes import contenders
+from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Samples, interleave, median
-from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.settings import ROOT, Settings
 from benchmarks.harness.tables import compare, show
 from benchmarks.loaders.datasets import BATCH_SIZES
 
 _PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
 _PEERS_READY = ROOT / ".venv-peers/.ready"
 _LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-_STARTS = 3  # two starts of one contender can differ by a fifth, for as long as they live
+_STARTS = 3  # two starts of one candidate can differ in speed by a fifth, and stay so
 _COLUMNS = {"rate": "batches/s", "cpu_ms": "consumer's CPU, ms a batch"}
 
 
-def dataloader(effort: Effort) -> dict[str, Samples]:
+def dataloader(settings: Settings) -> dict[str, Samples]:
     """BatchQueue and DataLoader on tokens and images that are already in memory."""
     results = {}
     for workload in ("tokens", "images"):
-        samples = results[workload] = _race(workload, _with_dataloader(workload), effort)
+        samples = results[workload] = _measure(workload, _with_dataloader(workload), settings)
         _compare_with_dataloader(samples)
     return results
 
 
-def tokens(effort: Effort) -> dict[str, Samples]:
-    return {"tokens": _everyone("tokens", effort)}
+def tokens(settings: Settings) -> dict[str, Samples]:
+    return {"tokens": _compare_all("tokens", settings)}
 
 
-def images(effort: Effort) -> dict[str, Samples]:
-    return {"images": _everyone("images", effort)}
+def images(settings: Settings) -> dict[str, Samples]:
+    return {"images": _compare_all("images", settings)}
 
 
-def decode(effort: Effort) -> dict[str, Samples]:
+def decode(settings: Settings) -> dict[str, Samples]:
     """JPEGs decoded, cropped and flipped, where the loaders' work is the cost."""
-    photos = {"dataset": "Photos", "arguments": [str(effort.folder("flowers"))]}
+    photos = {"dataset": "Photos", "arguments": [str(settings.data_folder("flowers"))]}
     commands = {
         "BatchQueue": _consumer("batch_queue:local", "photos", **photos),
         "DataLoader": _consumer("peers:dataloader", "photos", **photos),
     }
-    samples = _race("photos", commands, effort.times(2))
+    samples = _measure("photos", commands, settings.with_longer_samples(2))
     compare(samples, "BatchQueue", "DataLoader", least=1)
     return {"photos": samples}
 
 
-def _everyone(workload: str, effort: Effort) -> Samples:
-    """Local loaders and a loader host, every peer, and the ceilings."""
+def _compare_all(workload: str, settings: Settings) -> Samples:
+    """Local loaders and a loader host, every peer, and the copy-only baselines."""
     _install_peers()
     served = f"benchmarks.loaders.datasets:{workload}"
     commands = _with_dataloader(workload) | {
         "SPDL": _consumer("peers:spdl", workload),
-        "DataLoader, no workers": _consumer("peers:dataloader_alone", workload, tensors=True),
+        "DataLoader, no workers": _consumer("peers:dataloader_no_workers", workload, tensors=True),
         "BatchQueue, TCP": _consumer("batch_queue:over_tcp", workload, served=served),
         "BatchQueue, CURVE": _consumer("batch_queue:over_tcp", workload, served=served, curve=True),
         "OpenNMT's queue": _consumer("peers:opennmt", workload, tensors=True),
@@ -71,7 +71,7 @@ def _everyone(workload: str, effort: Effort) -> Samples:
         baseline = [sys.executable, "-m", "benchmarks.loaders.copy_baseline", workload]
         commands["only the copy"] = [*baseline, "copy"]
         commands["only the copy and TCP"] = [*baseline, "tcp"]
-    samples = _race(workload, commands, effort)
+    samples = _measure(workload, commands, settings)
     _compare_with_dataloader(samples)
     for peer in sorted(peers, key=lambda name: -median(samples[name], "rate"))[:2]:
         compare(samples, "BatchQueue, arrays", peer, least=1.5)
@@ -84,14 +84,15 @@ def _everyone(workload: str, effort: Effort) -> Samples:
     return samples
 
 
-def _race(title: str, commands: Mapping[str, Sequence[object]], effort: Effort) -> Samples:
+def _measure(title: str, commands: Mapping[str, Sequence[object]], settings: Settings) -> Samples:
     samples: Samples = {name: [] for name in commands}
-    for _ in range(1 if effort.toy else _STARTS):
-        with contenders(commands) as started:
-            turns = {
-                name: functools.partial(one.ask, seconds=effort.seconds) for name, one in started.items()
+    for _ in range(1 if settings.toy else _STARTS):
+        with start_candidates(commands) as started:
+            samplers = {
+                name: functools.partial(process.measure, seconds=settings.seconds)
+                for name, process in started.items()
             }
-            for name, taken in interleave(turns, effort.rounds).items():
+            for name, taken in interleave(samplers, settings.rounds).items():
                 samples[name] += taken
     show(title, samples, _COLUMNS)
     return samples
@@ -103,7 +104,7 @@ def _compare_with_dataloader(samples: Samples) -> None:
 
 
 def _with_dataloader(workload: str) -> dict[str, list[object]]:
-    """Both on both kinds of example: taking a row of a tensor costs several times what an array's does."""
+    """Both loaders on arrays and on tensors, since indexing a tensor is several times slower."""
     return {
         "BatchQueue, arrays": _consumer("batch_queue:local", workload),
         "BatchQueue, tensors": _consumer("batch_queue:local", workload, tensors=True),
@@ -118,15 +119,15 @@ def _ray(workload: str) -> list[object]:
 
 
 def _consumer(source: str, workload: str, tensors: bool = False, **options: Any) -> list[object]:
-    # DataLoader needs nothing but torch, so it can be raced without the peers' environment.
+    # DataLoader needs nothing but torch, so it can be measured without the peers' environment.
     python = _PEERS_PYTHON if source.startswith("peers:") and _PEERS_READY.exists() else sys.executable
-    settings = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}
+    defaults = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}
     return [
         python,
         "-m",
         "benchmarks.loaders.consumer",
         f"benchmarks.loaders.{source}",
-        json.dumps(settings | options),
+        json.dumps(defaults | options),
     ]
 
 

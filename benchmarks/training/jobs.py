@@ -10,20 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.harness.processes import Judge
-from benchmarks.harness.step_timer import Stopwatch
+from benchmarks.harness.processes import HarnessClient
+from benchmarks.harness.step_timer import StepTimer
 from benchmarks.loaders.datasets import Numbers
-from benchmarks.training.ddp_baseline import network, pairs
+from benchmarks.training.ddp_baseline import mlp_model, random_dataset
 from trainer import Job, Loss
 
 NEVER = 10**9
 _SAVE_STEPS = 2000
 _STEP_SECONDS = 0.02
-_USUAL_STEPS = 50
+_BASELINE_STEPS = 50  # timed before each save, to learn what an undisturbed step takes
 
 
 def numbers(size: int = 1000) -> Job:
-    """Next to no work, on any number of examples."""
+    """A trivial model, on a data set of any size."""
 
     def loss(model: nn.Module, batch: Tensor) -> Loss:
         return Loss(model(batch[:, None] / size).square().sum(), len(batch))
@@ -32,16 +32,18 @@ def numbers(size: int = 1000) -> Job:
 
 
 def mlp(width: int = 512, wait_seconds: float = 0.0) -> Job:
-    """What `bare_loop` trains."""
-    stopwatch = Stopwatch()
+    """The same model and data as `ddp_baseline`."""
+    timer = StepTimer()
 
     def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Loss:
-        stopwatch.tick()
+        timer.tick()
         inputs, labels = batch
         return Loss(F.cross_entropy(model(inputs), labels, reduction="sum"), len(labels))
 
     defaults = {"steps": NEVER, "checkpoint.every": NEVER}
-    return Job(model=lambda: network(width, wait_seconds), train=pairs, loss=loss, defaults=defaults)
+    return Job(
+        model=lambda: mlp_model(width, wait_seconds), train=random_dataset, loss=loss, defaults=defaults
+    )
 
 
 def large_model(megabytes: int) -> nn.Module:
@@ -51,7 +53,7 @@ def large_model(megabytes: int) -> nn.Module:
 
 
 def large(megabytes: int = 1000, run: Path = Path()) -> Job:
-    """Times its own saves into the folder `run`."""
+    """Measures how long its own checkpoints delay it. `run` must be the run's `--out`."""
     ticks = _time_saves(run)
 
     def loss(model: nn.ModuleDict, batch: Tensor) -> Loss:
@@ -63,18 +65,21 @@ def large(megabytes: int = 1000, run: Path = Path()) -> Job:
 
 
 def _time_saves(run: Path) -> Iterator[None]:
-    """Advanced once a step. It hurries to just before a save, and times steps until that is on disk."""
-    judge, step = Judge(), 0
+    """Advanced once a step. Each sample is one checkpoint.
+
+    Steps run without sleeping until shortly before the save. They are then timed until it is on disk.
+    """
+    harness, step = HarnessClient(), 0
     for saved in itertools.count(_SAVE_STEPS, _SAVE_STEPS):
-        judge.request()
-        yield from itertools.repeat(None, saved - step - _USUAL_STEPS - 1)
+        harness.next_request()
+        yield from itertools.repeat(None, saved - step - _BASELINE_STEPS - 1)
         times: list[float] = []
         while not (run / f"checkpoints/step-{saved:08d}").exists():
             times.append((yield from _timed_step()))
-        usual, saving = statistics.mean(times[:_USUAL_STEPS]), times[_USUAL_STEPS:]
+        baseline, saving = statistics.mean(times[:_BASELINE_STEPS]), times[_BASELINE_STEPS:]
         step = saved - 1 + len(saving)
-        judge.answer(
-            stall_ms=saving[0] - usual, lost_ms=sum(saving) - usual * len(saving), disk_ms=sum(saving)
+        harness.reply(
+            stall_ms=saving[0] - baseline, lost_ms=sum(saving) - baseline * len(saving), disk_ms=sum(saving)
         )
 
 

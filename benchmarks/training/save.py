@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import async_save
 
-from benchmarks.harness.processes import contenders
+from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Sample, Samples, interleave
-from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.settings import ROOT, Settings
 from benchmarks.harness.tables import compare, show
 from benchmarks.training.jobs import large_model
 
 
-def save(effort: Effort) -> dict[str, Samples]:
-    """The trainer's saves, the first included, beside `torch.save` with a sync, and torch's `async_save`."""
-    megabytes = 8 if effort.toy else 1000
+def save(settings: Settings) -> dict[str, Samples]:
+    """The trainer's saves, the first included, compared with `torch.save` plus fsync and `async_save`."""
+    megabytes = 8 if settings.toy else 1000
     (ROOT / "runs").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ROOT / "runs", prefix="bench-") as folder:  # /tmp may be memory
+    with tempfile.TemporaryDirectory(dir=ROOT / "runs", prefix="bench-") as folder:  # /tmp may be a tmpfs
         command = [sys.executable, "-m", "trainer.main", "benchmarks.training.jobs:large", "--device=cpu"]
         command += [f"--job.megabytes={megabytes}", f"--job.run={folder}/run", f"--out={folder}/run"]
         state = large_model(megabytes).state_dict()
@@ -32,8 +32,8 @@ def save(effort: Effort) -> dict[str, Samples]:
             "torch.save and a sync": partial(_torch_save, state, Path(folder, "state.pt")),
             "async_save": partial(_async_save, state, Path(folder, "shards")),
         }
-        with contenders({"Stoker": command}) as started:
-            samples = interleave({"Stoker": started["Stoker"].ask, **peers}, effort.rounds)
+        with start_candidates({"Stoker": command}) as started:
+            samples = interleave({"Stoker": started["Stoker"].measure, **peers}, settings.rounds)
     samples["Stoker's first save"] = samples["Stoker"][:1]
     columns = {
         "stall_ms": "stall, ms",

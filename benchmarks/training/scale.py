@@ -7,21 +7,21 @@ import tempfile
 import time
 from functools import partial
 
-from benchmarks.harness.processes import Judge, contenders
+from benchmarks.harness.processes import HarnessClient, start_candidates
 from benchmarks.harness.sampling import Sample, Samples, interleave
-from benchmarks.harness.settings import ROOT, Effort
+from benchmarks.harness.settings import ROOT, Settings
 from benchmarks.harness.tables import compare, show
 from benchmarks.loaders.datasets import Numbers
 
 _SIZES = {"10^6": 10**6, "10^9": 10**9}
 
 
-def scale(effort: Effort) -> dict[str, Samples]:
-    """The queue alone, where milliseconds would show, and then the whole command."""
-    with contenders({"queue": [sys.executable, "-m", "benchmarks.training.scale"]}) as started:
-        turns = {name: partial(started["queue"].ask, size=size) for name, size in _SIZES.items()}
-        queue = interleave(turns, 2 * effort.rounds)
-    trainer = interleave({name: partial(_trainer, size) for name, size in _SIZES.items()}, effort.rounds)
+def scale(settings: Settings) -> dict[str, Samples]:
+    """Time `BatchQueue` alone, where milliseconds would show, and then the whole training command."""
+    with start_candidates({"queue": [sys.executable, "-m", "benchmarks.training.scale"]}) as started:
+        samplers = {name: partial(started["queue"].measure, size=size) for name, size in _SIZES.items()}
+        queue = interleave(samplers, 2 * settings.rounds)
+    trainer = interleave({name: partial(_trainer, size) for name, size in _SIZES.items()}, settings.rounds)
     columns = {"start_ms": "start, ms", "resume_ms": "resume, ms"}
     results = {"BatchQueue": queue, "trainer": trainer}
     for title, shown in ("BatchQueue", columns), ("trainer", columns | {"memory_mb": "peak memory, MB"}):
@@ -38,11 +38,11 @@ def _trainer(size: int) -> Sample:
     with tempfile.TemporaryDirectory(prefix="bench-") as out:
         for key, steps in ("start_ms", 10), ("resume_ms", 20):
             start = time.perf_counter()
-            words = [*command, f"--steps={steps}", f"--out={out}"]
-            with subprocess.Popen(words, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+            arguments = [*command, f"--steps={steps}", f"--out={out}"]
+            with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
-                raise SystemExit(f"{' '.join(words)} failed")
+                raise SystemExit(f"{' '.join(arguments)} failed")
             sample[key] = 1e3 * (time.perf_counter() - start)
             sample["memory_mb"] = max(sample["memory_mb"], usage.ru_maxrss * 1024 / 1e6)
     return sample
@@ -50,7 +50,7 @@ def _trainer(size: int) -> Sample:
 
 def _queue(size: int) -> Sample:
     """The time to the first batch: from nothing, and from late in the third epoch."""
-    # Not at the top: a child's peak memory counts its parent's, so the judge must stay without torch.
+    # Imported here to keep torch out of the harness, whose memory counts in its children's peak RSS.
     from loader_workers import BatchQueue
 
     sample = {}
@@ -65,6 +65,6 @@ def _queue(size: int) -> Sample:
 
 if __name__ == "__main__":
     _queue(1)
-    judge = Judge()
+    harness = HarnessClient()
     while True:
-        judge.answer(**_queue(**judge.request()))
+        harness.reply(**_queue(**harness.next_request()))

@@ -6,24 +6,24 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness.processes import contenders
+from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Samples, interleave
-from benchmarks.harness.settings import Effort
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
 
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "-m"]
 _BASELINE = [*_TORCHRUN, "benchmarks.training.ddp_baseline"]
 
 
-def step(effort: Effort) -> dict[str, Samples]:
-    """Two ranks, with loaders, reports and metrics at their defaults, beside a hand-written DDP loop."""
+def step(settings: Settings) -> dict[str, Samples]:
+    """Two ranks, with loaders, reports and metrics at their defaults, against a hand-written DDP loop."""
     return {
-        "computing": _race("computing", effort, width=512, batch_size=64, wait_seconds=0),
-        "waiting": _race("waiting", effort, width=32, batch_size=32, wait_seconds=0.017),
+        "computing": _measure("computing", settings, width=512, batch_size=64, wait_seconds=0),
+        "waiting": _measure("waiting", settings, width=32, batch_size=32, wait_seconds=0.017),
     }
 
 
-def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds: float) -> Samples:
+def _measure(title: str, settings: Settings, width: int, batch_size: int, wait_seconds: float) -> Samples:
     with tempfile.TemporaryDirectory(prefix="bench-") as out:
         job = ["benchmarks.training.jobs:mlp", f"--job.width={width}", f"--job.wait_seconds={wait_seconds}"]
         work = [width, batch_size, wait_seconds]
@@ -40,11 +40,15 @@ def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds:
             "DDP, DataLoader with no workers": [*_BASELINE, "inline", *work],
             "DDP, batches ready": [*_BASELINE, "memory", *work],
         }
-        with contenders(commands) as started:
-            # Long enough for a sample to hold a report, or the median would leave reports out.
-            turns = {name: partial(one.ask, seconds=1.2 * effort.seconds) for name, one in started.items()}
-            samples = interleave(turns, 3 * effort.rounds)
-            started["Stoker"].ask(seconds=3 * effort.seconds)  # holds all the steps of one report
+        with start_candidates(commands) as started:
+            # Each sample is long enough to include a report, or the median would omit their cost.
+            samplers = {
+                name: partial(process.measure, seconds=1.2 * settings.seconds)
+                for name, process in started.items()
+            }
+            samples = interleave(samplers, 3 * settings.rounds)
+            # Run one whole report interval without being suspended, for `_phases` to read.
+            started["Stoker"].measure(seconds=3 * settings.seconds)
         phases = _phases(Path(out))
     show(title, samples, {"rate": "steps/s", "step_ms": "ms a step"})
     for loop in list(commands)[1:]:
@@ -54,7 +58,7 @@ def _race(title: str, effort: Effort, width: int, batch_size: int, wait_seconds:
 
 
 def _phases(run: Path) -> str:
-    """From the run's quickest report: the others include time for which it stood still."""
+    """The time in each phase of a step, from the fastest report. The others include time spent suspended."""
     metrics = run / "metrics.jsonl"
     reports = map(json.loads, metrics.read_text().splitlines() if metrics.exists() else [])
     quickest = max(reports, key=lambda report: report["train/steps_per_second"], default={})

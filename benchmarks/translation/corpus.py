@@ -43,7 +43,7 @@ def _index(prefix: Path) -> Sample:
 
 
 def _memory(prefix: Path) -> Sample:
-    """The most that any loader holds for itself, once an epoch has read every pair."""
+    """The largest private memory of any loader, after an epoch has read every pair."""
     with BatchQueue(Corpus(prefix, "de", "en"), 64, shuffle=True, loaders=_LOADERS) as queue:
         for _ in queue:
             pass

@@ -1,6 +1,6 @@
 """Target tokens a second of the `translation` recipe and of OpenNMT-py 3.5.1, on two cores.
 
-Both get the same pieces, model size, tokens a step and torch. The first run makes `.venv-opennmt`.
+Both get the same subwords, model size, tokens a step and torch. The first run makes `.venv-opennmt`.
 """
 
 import subprocess
@@ -11,11 +11,11 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.harness.processes import contenders
+from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Samples, interleave
 from benchmarks.harness.settings import ROOT
 from benchmarks.harness.tables import compare, show
-from benchmarks.translation.trainers import TURN_STEPS
+from benchmarks.translation.trainers import SAMPLE_STEPS
 from trainer.recipes.translation.pairs import Corpora
 from trainer.recipes.translation.vocabulary import END, encode, learn_vocabulary
 
@@ -24,7 +24,7 @@ _PYTHON = _ENVIRONMENT / "bin/python"
 _CORES = 2
 _STEP_TOKENS = 2048
 
-# Where OpenNMT-py has a choice, it gets the faster: text that is already in pieces, no dropout on
+# Where OpenNMT-py has a choice, it gets the faster: text that is already tokenized, no dropout on
 # attention (the recipe has none), one batch a step, no loader process, and no saving.
 _OPENNMT = {
     "share_vocab": True,
@@ -60,19 +60,19 @@ _OPENNMT = {
 
 
 def translation(multi30k: Path, rounds: int, steps: int) -> Samples:
-    """Times `rounds` x `steps` steps of each, in short turns: a shared host's speed drifts within seconds."""
+    """Times `rounds` x `steps` steps of each, in short samples, since a shared host's speed drifts."""
     install_opennmt()
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        pieces = _write_pieces(multi30k, Path(scratch))
+        tokenized = _write_tokenized(multi30k, Path(scratch))
         commands = {
             "Stoker": _stoker(multi30k, Path(scratch, "with"), hidden_dropout=0.1),
-            "OpenNMT-py": _opennmt(pieces, hidden_dropout=True),
+            "OpenNMT-py": _opennmt(tokenized, hidden_dropout=True),
             "Stoker, no hidden dropout": _stoker(multi30k, Path(scratch, "without"), hidden_dropout=0.0),
-            "OpenNMT-py, no hidden dropout": _opennmt(pieces, hidden_dropout=False),
+            "OpenNMT-py, no hidden dropout": _opennmt(tokenized, hidden_dropout=False),
         }
-        with contenders(commands) as started:
-            turns = {name: contender.ask for name, contender in started.items()}
-            samples = interleave(turns, max(rounds * steps // TURN_STEPS, 1))
+        with start_candidates(commands) as started:
+            samplers = {name: candidate.measure for name, candidate in started.items()}
+            samples = interleave(samplers, max(rounds * steps // SAMPLE_STEPS, 1))
     show("translation", samples, {"rate": "target tokens/s"})
     for model in "", ", no hidden dropout":
         compare(samples, f"Stoker{model}", f"OpenNMT-py{model}", least=1.5)
@@ -92,7 +92,7 @@ def install_opennmt() -> None:
     subprocess.run([*install, "--no-deps", "OpenNMT-py==3.5.1"], check=True)
 
 
-def _write_pieces(multi30k: Path, folder: Path) -> Path:
+def _write_tokenized(multi30k: Path, folder: Path) -> Path:
     corpus = Corpora([multi30k / "train"], "de", "en")
     learned = learn_vocabulary(corpus, size=4000, coverage=1.0)
     for side, language in enumerate(("de", "en")):
@@ -114,15 +114,15 @@ def _stoker(multi30k: Path, out: Path, hidden_dropout: float) -> list[object]:
     return [*torchrun, *job, "--device=cpu", f"--out={out}", f"--batch.tokens={_STEP_TOKENS // _CORES}"]
 
 
-def _opennmt(pieces: Path, hidden_dropout: bool) -> list[object]:
+def _opennmt(tokenized: Path, hidden_dropout: bool) -> list[object]:
     """It has no ranks on CPUs, so one process gets a thread for each core."""
     config = _OPENNMT | {
-        "data": {"train": {"path_src": str(pieces / "de"), "path_tgt": str(pieces / "en")}},
-        "src_vocab": str(pieces / "vocabulary"),
-        "save_model": str(pieces / "model"),
+        "data": {"train": {"path_src": str(tokenized / "de"), "path_tgt": str(tokenized / "en")}},
+        "src_vocab": str(tokenized / "vocabulary"),
+        "save_model": str(tokenized / "model"),
         "batch_size": _STEP_TOKENS,
     }
-    path = pieces / "config.yaml"
+    path = tokenized / "config.yaml"
     path.write_text(yaml.safe_dump(config))
     command = [_PYTHON, "-m", "benchmarks.translation.trainers", hidden_dropout, "-config", path]
     return ["env", f"OMP_NUM_THREADS={_CORES}", *command]

@@ -1,4 +1,4 @@
-"""The contenders of the translation benchmark. Each trains as usual, but a few steps at a time."""
+"""The candidates of the translation benchmark. Each trains as usual, but a few steps at a time."""
 
 import sys
 import time
@@ -10,23 +10,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness.processes import Judge
+from benchmarks.harness.processes import HarnessClient
 from trainer import Job, Run
 from trainer.recipes.translation import job
 
-TURN_STEPS = 4
-_FIRST_STEPS = 4
+SAMPLE_STEPS = 4
+_WARMUP_STEPS = 4
 
 
 def stoker(train: Path, hidden_dropout: float) -> Job:
-    recipe, turns = job(train, "de", "en", hidden_dropout=hidden_dropout), _turns()
-    next(turns)
+    recipe, timer = job(train, "de", "en", hidden_dropout=hidden_dropout), _time_steps()
+    next(timer)
 
     def step(run: Run) -> None:
         assert recipe.loss
         batches = run.batches()
         run.update(run.optimizer, recipe.loss, batches)
-        turns.send(sum(len(batch.labels) for batch in batches))
+        timer.send(sum(len(batch.labels) for batch in batches))
 
     return replace(recipe, step=step, data_options=None, free_options=())
 
@@ -37,13 +37,13 @@ def opennmt(hidden_dropout: bool) -> None:
     from onmt.modules.position_ffn import PositionwiseFeedForward
     from onmt.trainer import Trainer
 
-    accumulate, turns = Trainer._gradient_accumulation, _turns()
-    next(turns)
+    accumulate, timer = Trainer._gradient_accumulation, _time_steps()
+    next(timer)
 
     def step(trainer: Any, batches: Any, normalization: int, total: Any, report: Any) -> None:
         before = total.n_words
         accumulate(trainer, batches, normalization, total, report)
-        turns.send(total.n_words - before)
+        timer.send(total.n_words - before)
 
     def feed_forward(block: Any, *arguments: Any, **named: Any) -> None:
         build(block, *arguments, **named)
@@ -56,22 +56,22 @@ def opennmt(hidden_dropout: bool) -> None:
     main()
 
 
-def _turns() -> Generator[None, int, None]:
-    """Is sent each step's target tokens. Rank 0 stands still between turns, and the others wait for it."""
-    for _ in range(_FIRST_STEPS):
+def _time_steps() -> Generator[None, int, None]:
+    """Send it each step's count of target tokens. Rank 0 blocks between samples; the others wait for it."""
+    for _ in range(_WARMUP_STEPS):
         yield
-    judge = None if dist.is_initialized() and dist.get_rank() else Judge()
+    harness = None if dist.is_initialized() and dist.get_rank() else HarnessClient()
     while True:
-        if judge:
-            judge.request()
-        yield  # one step to fill the caches again
+        if harness:
+            harness.next_request()
+        yield  # one untimed step, to warm the caches
         tokens, start = torch.tensor(0), time.perf_counter()
-        for _ in range(TURN_STEPS):
+        for _ in range(SAMPLE_STEPS):
             tokens += yield
         if dist.is_initialized():
             dist.all_reduce(tokens)
-        if judge:
-            judge.answer(rate=tokens.item() / (time.perf_counter() - start))
+        if harness:
+            harness.reply(rate=tokens.item() / (time.perf_counter() - start))
 
 
 if __name__ == "__main__":

@@ -60,5 +60,5 @@ def test_an_unknown_benchmark_is_refused_by_name():
 def test_the_gpu_benchmark_runs_at_toy_size_on_the_cpu():
     done = benchmarks("benchmarks.gpu", "--toy", "--rounds=1", "--seconds=0.05")
     assert done.returncode == 0, done.stderr
-    assert "rate of Stoker / bare loop" in done.stdout
+    assert "rate of Stoker / plain loop" in done.stdout
     assert "rate of Stoker / DataLoader" in done.stdout
