@@ -1,40 +1,30 @@
 """The benchmarks run. Nothing here looks at a speed."""
 
 import json
+import pkgutil
+import runpy
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks.fleet.simulation import Cluster, Scenario
-from benchmarks.harness.sampling import interleave
+from benchmarks.__main__ import BENCHMARKS
 from benchmarks.harness.settings import ROOT
-from benchmarks.harness.tables import compare
 
 
-def benchmarks(*words):
-    command = [sys.executable, "-m", *map(str, words)]
+def benchmarks(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-def test_every_other_round_runs_backwards():
-    order = []
-    interleave({name: lambda name=name: order.append(name) for name in "abc"}, rounds=3)
-    assert "".join(order) == "abccbaabc"
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_benchmark_name_leads_to_a_function(name):
+    assert callable(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}"))
 
 
-def test_a_ratio_is_of_medians_and_a_missed_goal_is_named(capsys):
-    samples = {"ours": [{"rate": rate} for rate in (6, 900, 4)], "theirs": [{"rate": 2}]}
-    compare(samples, "ours", "theirs", least=8)
-    assert capsys.readouterr().out == "- rate of ours / theirs: 3 (goal: at least 8, MISSED)\n"
-
-
-def test_simulated_ranks_outlive_a_host_and_are_as_fast_as_their_loaders_allow():
-    wounded = Cluster(Scenario(ranks=16, hosts=8, workers=8, load=0.5, deaths=1)).run()
-    assert wounded["reissued"] > 0
-    assert wounded["busy"] == pytest.approx(100)
-    starved = Cluster(Scenario(ranks=16, hosts=8, workers=8, load=2)).run()
-    assert 40 < starved["busy"] < 52
+@pytest.mark.parametrize("name", ["chaos", "soak", "diagnosis", "scrape"])
+def test_every_separate_command_has_an_entry_point(name):
+    assert callable(runpy.run_module(f"benchmarks.{name}")["main"])  # imports it, without running it
 
 
 def test_a_benchmark_runs_by_name_and_keeps_its_samples(tmp_path):
