@@ -74,7 +74,7 @@ class BucketReducer(Reducer):
 
     def backward(self, objective: Tensor, last: bool) -> None:
         self._overlapping = last and len(self._buckets) > 1
-        self._arrived.clear_gradients()
+        self._arrived.clear()
         for bucket in self._buckets:
             bucket.pending = len(bucket.parameters)
         if objective.requires_grad:
@@ -127,7 +127,7 @@ class BucketReducer(Reducer):
                 self._launch()
             for work in self._works:
                 work.wait()
-        self._works.clear_gradients()
+        self._works.clear()
 
     def _on_gradient(self, parameter: Any) -> None:
         if not self._updating or parameter.grad is None:  # a custom autograd function may give it none

@@ -29,7 +29,7 @@ def choose(options: Options, info: RankInfo, gpus: int) -> tuple[torch.device, s
         return torch.device("cpu"), "gloo"
     if info.local_size > gpus and options.backend != "gloo":
         raise StokerError(
-            f"this host has {seat.local_size} ranks but {gpus} GPUs, and NCCL needs one GPU for each; "
+            f"this host has {info.local_size} ranks but {gpus} GPUs, and NCCL needs one GPU for each; "
             f"use --nproc_per_node={gpus}, or --backend gloo to let ranks share"
         )
     return torch.device("cuda", info.local_rank % gpus), "gloo" if options.backend == "gloo" else "nccl"

@@ -23,7 +23,7 @@ class RankInfo:
     local_size: int = 1
 
     @classmethod
-    def from_environment(cls) -> "Seat":
+    def from_environment(cls) -> "RankInfo":
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         return cls(
             rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
@@ -48,12 +48,12 @@ class Rendezvous:
         shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
         self._names = dist.PrefixStore("stoker", shared)
         name = secrets.token_hex(8)
-        self._names.set(f"name/{seat.rank}", name)
+        self._names.set(f"name/{info.rank}", name)
         attempt = self._answer(name) if info.rank == 0 else self._confirm(name)
         # The main thread gets a connection of its own, since its waits would block the watchdog.
         self.watchdog_store = dist.PrefixStore(attempt, self._names)
         self.store = self.watchdog_store.clone()  # type: ignore[attr-defined]
-        self.store.set(f"name/{seat.rank}", name)
+        self.store.set(f"name/{info.rank}", name)
 
     def restarted_neighbour(self) -> int | None:
         """The next rank, if a new process has taken its place. Its old peers must then end too."""

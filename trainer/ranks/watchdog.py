@@ -90,7 +90,7 @@ class Watchdog:
         """Collect what every rank is doing. A rank that does not answer is the likely cause."""
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
-        self._store.set(f"stack/{self._seat.rank}", f"rank {self._seat.rank} is {self._activity}:\n{stack}")
+        self._store.set(f"stack/{self._info.rank}", f"rank {self._info.rank} is {self._activity}:\n{stack}")
         self._store.set("stalled", "")
         keys = [f"stack/{rank}" for rank in range(self._info.size)]
         for _ in range(10):

@@ -125,7 +125,7 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
         or usage.starved_seconds / usage.seconds >= wait / 2
         or usage.build_seconds > _SATURATED * usage.loaders * usage.seconds
     ]
-    who = "ranks wait" if len(starved) > 1 or len(usages) == 1 else f"rank {hungriest.rank} waits"
+    who = "ranks wait" if len(starved) > 1 or len(usages) == 1 else f"rank {most_starved.rank} waits"
     opening = f"{who} for data {wait:.0%} of the time"
 
     # How long the window would have taken with full queues. Part of the time spent on peers is
@@ -156,7 +156,7 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
             "network",
             f"{opening}; a batch takes {1000 * building / batches:.0f} ms to build but "
             f"{1000 * transit / batches:.0f} ms to arrive, at {rate:.1f} MB/s in all; the link would have to "
-            f"carry {rate * hungriest.seconds / fed:.1f} MB/s, and if it can, raise --queue.size",
+            f"carry {rate * most_starved.seconds / fed:.1f} MB/s, and if it can, raise --queue.size",
             wait,
         )
 
@@ -164,6 +164,6 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
     return Diagnosis(
         "permits",
         f"{opening} while loaders are idle {1 - busy:.0%} of theirs; "
-        f"raise --queue.size from {hungriest.queue_size} to about {size}",
+        f"raise --queue.size from {most_starved.queue_size} to about {size}",
         wait,
     )

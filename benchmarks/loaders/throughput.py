@@ -1,0 +1,139 @@
+"""Batches a second into a consumer that does nothing but read them."""
+
+import functools
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from benchmarks.harness.processes import start_candidates
+from benchmarks.harness.sampling import Samples, interleave, median
+from benchmarks.harness.settings import ROOT, Settings
+from benchmarks.harness.tables import compare, show
+from benchmarks.loaders.datasets import BATCH_SIZES
+
+_PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
+_PEERS_READY = ROOT / ".venv-peers/.ready"
+_LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+_STARTS = 3  # two starts of one candidate can differ in speed by a fifth, and stay so
+_COLUMNS = {"rate": "batches/s", "cpu_ms": "consumer's CPU, ms a batch"}
+
+
+def dataloader(settings: Settings) -> dict[str, Samples]:
+    """BatchQueue and DataLoader on tokens and images that are already in memory."""
+    results = {}
+    for workload in ("tokens", "images"):
+        samples = results[workload] = _measure(workload, _with_dataloader(workload), settings)
+        _compare_with_dataloader(samples)
+    return results
+
+
+def tokens(settings: Settings) -> dict[str, Samples]:
+    return {"tokens": _compare_all("tokens", settings)}
+
+
+def images(settings: Settings) -> dict[str, Samples]:
+    return {"images": _compare_all("images", settings)}
+
+
+def decode(settings: Settings) -> dict[str, Samples]:
+    """JPEGs decoded, cropped and flipped, where the loaders' work is the cost."""
+    photos = {"dataset": "Photos", "arguments": [str(settings.data_folder("flowers"))]}
+    commands = {
+        "BatchQueue": _consumer("batch_queue:local", "photos", **photos),
+        "DataLoader": _consumer("peers:dataloader", "photos", **photos),
+    }
+    samples = _measure("photos", commands, settings.with_longer_samples(2))
+    compare(samples, "BatchQueue", "DataLoader", least=1)
+    return {"photos": samples}
+
+
+def _compare_all(workload: str, settings: Settings) -> Samples:
+    """Local loaders and a loader host, every peer, and the copy-only baselines."""
+    _install_peers()
+    served = f"benchmarks.loaders.datasets:{workload}"
+    commands = _with_dataloader(workload) | {
+        "SPDL": _consumer("peers:spdl", workload),
+        "DataLoader, no workers": _consumer("peers:dataloader_no_workers", workload, tensors=True),
+        "BatchQueue, TCP": _consumer("batch_queue:over_tcp", workload, served=served),
+        "BatchQueue, CURVE": _consumer("batch_queue:over_tcp", workload, served=served, curve=True),
+        "OpenNMT's queue": _consumer("peers:opennmt", workload, tensors=True),
+        "Grain, processes": _consumer("peers:grain_processes", workload),
+        "Grain, threads": _consumer("peers:grain_threads", workload),
+    }
+    if subprocess.call(["env", *_LOOPBACK_ONLY, "true"]) == 0:
+        commands["Ray Data"] = _ray(workload)
+    else:
+        print("\nRay Data is left out: it needs a network namespace, made with `unshare` and `ip`")
+    peers = [name for name in commands if not name.startswith("BatchQueue")]
+    if workload == "images":
+        baseline = [sys.executable, "-m", "benchmarks.loaders.copy_baseline", workload]
+        commands["only the copy"] = [*baseline, "copy"]
+        commands["only the copy and TCP"] = [*baseline, "tcp"]
+    samples = _measure(workload, commands, settings)
+    _compare_with_dataloader(samples)
+    for peer in sorted(peers, key=lambda name: -median(samples[name], "rate"))[:2]:
+        compare(samples, "BatchQueue, arrays", peer, least=1.5)
+    if workload == "images":
+        compare(samples, "BatchQueue, arrays", "only the copy", least=0.85)
+        compare(samples, "BatchQueue, TCP", "only the copy and TCP")
+    if "Ray Data" in samples:
+        compare(samples, "BatchQueue, TCP", "Ray Data", least=2.5)
+    compare(samples, "BatchQueue, CURVE", "BatchQueue, TCP")
+    return samples
+
+
+def _measure(title: str, commands: Mapping[str, Sequence[object]], settings: Settings) -> Samples:
+    samples: Samples = {name: [] for name in commands}
+    for _ in range(1 if settings.toy else _STARTS):
+        with start_candidates(commands) as started:
+            samplers = {
+                name: functools.partial(process.measure, seconds=settings.seconds)
+                for name, process in started.items()
+            }
+            for name, taken in interleave(samplers, settings.rounds).items():
+                samples[name] += taken
+    show(title, samples, _COLUMNS)
+    return samples
+
+
+def _compare_with_dataloader(samples: Samples) -> None:
+    for kind in "arrays", "tensors":
+        compare(samples, f"BatchQueue, {kind}", f"DataLoader, {kind}", least=8)
+
+
+def _with_dataloader(workload: str) -> dict[str, list[object]]:
+    """Both loaders on arrays and on tensors, since indexing a tensor is several times slower."""
+    return {
+        "BatchQueue, arrays": _consumer("batch_queue:local", workload),
+        "BatchQueue, tensors": _consumer("batch_queue:local", workload, tensors=True),
+        "DataLoader, arrays": _consumer("peers:dataloader", workload),
+        "DataLoader, tensors": _consumer("peers:dataloader", workload, tensors=True),
+    }
+
+
+def _ray(workload: str) -> list[object]:
+    block = {"tokens": 128, "images": 8}[workload]
+    return [*_LOOPBACK_ONLY, *_consumer("peers:ray_data", workload, batches_in_block=block, warm_seconds=8)]
+
+
+def _consumer(source: str, workload: str, tensors: bool = False, **options: Any) -> list[object]:
+    # DataLoader needs nothing but torch, so it can be measured without the peers' environment.
+    python = _PEERS_PYTHON if source.startswith("peers:") and _PEERS_READY.exists() else sys.executable
+    defaults = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}
+    return [
+        python,
+        "-m",
+        "benchmarks.loaders.consumer",
+        f"benchmarks.loaders.{source}",
+        json.dumps(defaults | options),
+    ]
+
+
+def _install_peers() -> None:
+    if not _PEERS_READY.exists():
+        subprocess.run([sys.executable, "-m", "venv", _PEERS_READY.parent], check=True)
+        requirements = ROOT / "benchmarks/loaders/requirements-peers.txt"
+        subprocess.run([_PEERS_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
+        _PEERS_READY.touch()
