@@ -1,4 +1,4 @@
-"""Who gets in, and what becomes of messages that break the rules. Every peer is this test's own."""
+"""Access control, and what becomes of messages that break the rules. Every peer is this test's own."""
 
 import random
 import signal
@@ -280,6 +280,6 @@ def test_a_rank_connects_again_after_a_frame_over_the_limit(context, monkeypatch
 
 
 def test_another_protocol_version_is_refused_by_number(context):
-    difference = f"the protocol version is 99 on the loader but {wire.PROTOCOL} in this run"
+    difference = f"the protocol version is 99 on the loader but {messages.PROTOCOL} in this run"
     with closing(FakeHost(context, protocol=99)) as host, pytest.raises(StokerError, match=difference):
         epoch([host.address])

@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from loader_workers import Shuffle
-from loader_workers.plan.base import Cursor
 from loader_workers.plan.indexed import SizePlan
 from loader_workers.plan.seeds import derive
 from tests.faults.scene import kill, metric, rank_urls, saved_step
@@ -94,7 +93,8 @@ def test_a_second_ctrl_c_does_not_wait(scene):
 
 
 def test_a_rank_that_waits_for_a_dead_ranks_loaders_ends(scene):
-    draws, _ = SizePlan([200], Shuffle(), derive(0, "train"), 4, False).take(Cursor(), 6)
+    plan = SizePlan([200], Shuffle(), derive(0, "train"), 4, False)
+    draws, _ = plan.take(plan.start(), 6)
     words = "--loaders.local", 1, "--queue.size", 1, "--batch.size", 4, "--batch.per_step", 2
     run = scene.start(*words, ranks=2, env={"FAULT_EXAMPLES": f"hang:{draws[5].ids[0]}"})
     run.wait_for("rank 1: waiting for batch 5")

@@ -101,7 +101,7 @@ class Reporter:
 
     def _means(self, all_sums: Sequence[Mapping[str, Totals]], work: Counter[str]) -> dict[str, float]:
         """Each optimizer's means, prefixed with its name after the first. Its tallies are added to `work`."""
-        values = {}
+        values: dict[str, float] = {}
         for name, updater in self._updaters.items():
             means, tallies = combine((sums[name] for sums in all_sums), self._derived)
             work.update(tallies)

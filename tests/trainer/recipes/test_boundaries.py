@@ -13,7 +13,7 @@ from tests.harness import ROOT
 PUBLIC = {f"{package.__name__}.{name}" for package in (trainer, loader_workers) for name in package.__all__}
 RECIPES = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["stoker.jobs"])
 USERS = sorted([*ROOT.glob("trainer/recipes/**/*.py"), *ROOT.glob("examples/*.py")])
-ENGINE = sorted(path for package in ("trainer", "loader_workers") for path in ROOT.glob(f"{package}/*.py"))
+ENGINE = sorted({*ROOT.glob("trainer/**/*.py"), *ROOT.glob("loader_workers/**/*.py")} - set(USERS))
 
 
 def imports(tree):
@@ -46,15 +46,15 @@ def test_no_recipe_or_example_imports_anything_private():
 
 
 def test_the_engine_names_no_recipe():
-    assert ROOT / "trainer" / "loop.py" in ENGINE
+    assert ROOT / "trainer" / "step" / "update.py" in ENGINE
     named = {(path.name, name) for path in ENGINE for name in recipes_named(path.read_text())}
-    assert named <= {("commands.py", "lm"), ("__main__.py", "lm")}  # The two commands' default job.
+    assert named <= {("train.py", "lm"), ("__main__.py", "lm")}  # The two commands' default job.
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "from trainer.run import LiveRun",
+        "from trainer.run import JobRun",
         "from trainer import run",
         "import loader_workers.plan",
         "from loader_workers.data.arrays import _read",

@@ -32,7 +32,7 @@ answers = st.builds(
     skipped=st.lists(counts),
 )
 FACTS = {"length": 3, "parts": [1, 2], "fingerprint": "f", "collate": "the default"}
-messages = st.one_of(
+any_message = st.one_of(
     st.builds(
         messages.Permits,
         st.text(),
@@ -51,14 +51,14 @@ messages = st.one_of(
 )
 
 
-@given(messages)
+@given(any_message)
 def test_a_message_arrives_as_sent(message):
     decoded = messages.decode(messages.encode(message))
     assert decoded == message and type(decoded) is type(message)
 
 
 @settings(max_examples=400)
-@given(messages, st.lists(st.tuples(counts, st.integers(0, 255)), max_size=3), st.integers(0, 3))
+@given(any_message, st.lists(st.tuples(counts, st.integers(0, 255)), max_size=3), st.integers(0, 3))
 def test_damaged_bytes_give_a_valid_message_or_one_kind_of_error(message, flips, cut):
     damaged = bytearray(messages.encode(message))
     for place, value in flips:
@@ -73,7 +73,7 @@ def test_damaged_bytes_give_a_valid_message_or_one_kind_of_error(message, flips,
     [
         b"\xdd\xff\xff\xff\xff",  # claims four billion items
         b"\x91" * 5000,
-        msgpack.packb(["Permits", ["", [], [[0, 0, 0, ["batch"]]]]]),
+        msgpack.packb(["Permits", ["", [], [[0, 0, 0, ["batch"]]]]]),  # lacks a required field
         msgpack.packb(["Answers", [[list(messages.Answer(0, "slot", size=-1))]]]),
         msgpack.packb(["Answers", [[list(messages.Answer(0, "slot", build_seconds=float("nan")))]]]),
         msgpack.packb(["Hello", list(messages.Hello(messages.PROTOCOL, "", 0))]),
@@ -84,6 +84,13 @@ def test_damaged_bytes_give_a_valid_message_or_one_kind_of_error(message, flips,
 def test_a_malformed_header_is_refused(header):
     with pytest.raises(Malformed):
         messages.decode(header)
+
+
+def test_an_older_peers_missing_fields_take_their_defaults_and_a_newer_peers_are_ignored():
+    permit = messages.Permit("batch", "train", 7)
+    for fields in list(permit)[:3], [*permit, "a later field"]:
+        header = msgpack.packb(["Permits", ["session", [], [[1, 0, 0, fields, "another"]], "a third"]])
+        assert messages.decode(header) == messages.Permits("session", [], [(1, 0, 0, permit)])
 
 
 def test_another_version_is_named_whatever_else_its_hello_holds():

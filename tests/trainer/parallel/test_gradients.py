@@ -7,7 +7,6 @@ import torch
 from torch.utils.data import default_collate
 
 from loader_workers import Shuffle
-from loader_workers.plan.base import Cursor
 from loader_workers.plan.indexed import SizePlan
 from loader_workers.plan.seeds import derive
 from tests.harness import reports, same_weights, train, weights
@@ -22,7 +21,8 @@ def plain_pytorch(per_step, sgd, clip=None):
     torch.manual_seed(derive(0, "model"))
     model, rows, job = regression.Net(8), regression.Rows(23, 0), regression.job(sgd=sgd)
     optimizer = job.optimizer(model) if sgd else torch.optim.AdamW(model.parameters())
-    plan, cursor = SizePlan([23], Shuffle(), derive(0, "train"), 4, False), Cursor()
+    plan = SizePlan([23], Shuffle(), derive(0, "train"), 4, False)
+    cursor = plan.start()
     for step in range(STEPS):
         draws, cursor = plan.take(cursor, per_step(step))
         loss = regression.loss(model, default_collate([rows[i] for draw in draws for i in draw.ids]))

@@ -1,15 +1,18 @@
 """The CUDA paths. One GPU is enough: one rank on NCCL, or several that share it on gloo."""
 
+import gc
+
 import pytest
 import torch
 
+from loader_workers.client.slots import Slots
 from tests.harness import reports, same_weights, torchrun, train, weights
-from tests.trainer.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
-from tests.trainer.test_reducers import by_hand
+from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
+from tests.trainer.parallel.test_reducers import by_hand
 from trainer import Job, Loss
 
 pytestmark = pytest.mark.gpu
-HERE, NOISY = "tests.trainer.test_gpu", "tests.jobs.noisy:job"
+HERE, NOISY = "tests.trainer.ranks.test_gpu", "tests.jobs.noisy:job"
 PLAIN = [JOB, "--steps", STEPS, "--batch.per_step", 5, "--job.sgd", True, "--device", "cuda"]
 
 
@@ -35,7 +38,7 @@ def test_weights_match_plain_pytorch(tmp_path, ranks, options):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_shared_sparse_missing_and_poisoned_gradients_give_the_right_weights(tmp_path, ranks):
     options = ["--device", "cuda", "--backend", "gloo", "--job.bucket_bytes", 1]
-    train("tests.trainer.test_reducers:job", "--out", tmp_path, *options, ranks=ranks)
+    train("tests.trainer.parallel.test_reducers:job", "--out", tmp_path, *options, ranks=ranks)
     torch.testing.assert_close(weights(tmp_path), by_hand(), rtol=0, atol=1e-5)
 
 
@@ -71,14 +74,16 @@ def test_more_ranks_than_gpus_is_one_clear_error(tmp_path):
 
 def busy():
     """The GPU lags far behind the host, so a slot that was used again too early would show."""
-    runs = []
+    runs, pools = [], []
 
     def loss(model, batch):
         rows, number = batch
         step = runs[0].step
+        if not pools:
+            pools.extend(one for one in gc.get_objects() if type(one) is Slots)
         torch.cuda.set_sync_debug_mode("error" if 3 <= step < 39 else "default")
         torch.cuda._sleep(20_000_000)
-        pinned = runs[0].supply.feed.slots("train")._pinned
+        pinned = [slot for slots in pools for slot in slots._pinned]
         wrong = (rows != number[:, None]).sum()
         return Loss(model.weight.sum(), len(rows), metrics={"wrong": wrong, "pinned": (len(pinned), 1)})
 

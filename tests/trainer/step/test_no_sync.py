@@ -5,14 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from trainer.weights import Average, Buffers
 
 from trainer import Loss
-from trainer.config.cadence import Progress
-from trainer.config.options import OptimOptions, Options
+from trainer.config.options import OptimOptions
+from trainer.parallel.modes import MODES
+from trainer.progress import Progress
+from trainer.step.average import WeightAverage
+from trainer.step.loss_scale import LossScale
 from trainer.step.optimizers import step_unless
 from trainer.step.schedule import Schedule
-from trainer.step.update import Rig, Updater
+from trainer.step.update import Updater
 
 
 class Fused(torch.optim.Optimizer):
@@ -31,13 +33,21 @@ def test_an_update_reads_no_value_until_the_next_one(parallel):
         return lambda: events.append((number, len(optimizer.flags))) or [0.0, 1.0, 1.0]
 
     device = SimpleNamespace(torch=meta, seed=lambda seed: None, autocast=nullcontext, read_later=read_later)
-    group = SimpleNamespace(rank=0, size=1, largest=lambda number: lambda: number)
-    options = Options(parallel=parallel, precision="fp16", optim=OptimOptions(clip=1.0, warmup=2))
-    clock = SimpleNamespace(enter=lambda phase: None)
+    group = SimpleNamespace(rank=0, size=1, max_async=lambda number: lambda: number)
     optimizer = Fused(model.parameters(), {"fused": True, "lr": 0.1})
     optimizer.flags = []
-    rig = Rig(model, Buffers(model), Average(model, 0.9), options, device, group, clock)
-    updater = Updater(rig, optimizer, Schedule(optimizer, options.optim, Progress()), 8)
+    updater = Updater(
+        optimizer,
+        Schedule(optimizer, OptimOptions(warmup=2), Progress()),
+        LossScale(True, 8, meta),
+        clip=1.0,
+        model=model,
+        average=WeightAverage(model, 0.9, group),
+        parallelism=MODES[parallel],
+        device=device,
+        group=group,
+        timer=SimpleNamespace(enter=lambda phase: None),
+    )
 
     def loss(model, x):
         return Loss(model(x).sum(), (x > 0).sum(), metrics={"size": x.sum()}, tallies={"rows": len(x)})

@@ -13,7 +13,7 @@ from trainer import Job, Loss, Stream
 from trainer.ranks.device import Device
 from trainer.storage.checkpoint import Checkpoint
 
-JOB = "tests.trainer.test_bad_input:job"
+JOB = "tests.trainer.startup.test_bad_input:job"
 
 
 class Unseeded(list):

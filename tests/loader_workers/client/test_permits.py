@@ -1,4 +1,4 @@
-"""The real ledger and queue, driven through every order of faults, with no socket or clock."""
+"""The real scheduler and queue, driven through every order of faults, with no socket or clock."""
 
 import itertools
 import random
@@ -209,7 +209,7 @@ def test_ranks_that_cannot_see_each_other_fill_hosts_in_proportion_to_their_work
 
 
 @pytest.mark.parametrize("cause", ["seconds", "queued"])
-def test_a_host_that_is_slow_or_has_a_long_line_loses_most_of_its_share(cause):
+def test_a_host_that_is_slow_or_has_a_long_queue_loses_most_of_its_share(cause):
     slowly = {cause: lambda host: 1.0 if host == "a" else 0.1}
     total = sum(deal(8, dict.fromkeys("abcd", 4), 400, **slowly), Counter())
     assert total["a"] < total.total() / 4 / 5
@@ -237,7 +237,7 @@ def test_a_host_has_its_share_again_after_one_stall():
     assert sum(steps[100:], Counter())["a"] == pytest.approx(50, abs=2)
 
 
-def test_a_long_wait_in_a_hosts_line_does_not_stretch_its_next_deadline():
+def test_a_long_wait_in_a_hosts_queue_does_not_stretch_its_next_deadline():
     scheduler = ledger_of("a")
     for number, queued in enumerate([0, 30, 0]):
         scheduler.release(permit(number))
@@ -246,7 +246,7 @@ def test_a_long_wait_in_a_hosts_line_does_not_stretch_its_next_deadline():
         scheduler.answered("a", attempt.number, 0.1, queued)
 
 
-def test_a_permit_is_not_tied_to_the_home_that_failed_it():
+def test_a_permit_is_not_tied_to_the_preferred_loader_that_failed_it():
     scheduler, tried = ledger_of("a", "b"), set()
     request = scheduler.release(permit(0))
     for _ in range(3):
