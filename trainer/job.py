@@ -80,7 +80,7 @@ class Job:
     scheduler: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
     """Given an optimizer (and the horizon in steps, if it takes that), a torch scheduler."""
     setup: Callable[[Run], None] | None = None
-    """Initialises `Run.state`, lanes' state and published values. On resuming, the saved ones replace them."""
+    """Initialises `Run.state`, lanes' state and published values. On resuming, saved ones replace them."""
     step: Callable[[Run], None] | None = None
     """One step. Default: `run.update(run.optimizer, loss, run.batches())`."""
     validate: Callable[[Run], Mapping[str, float]] | None = None

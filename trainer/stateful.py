@@ -10,7 +10,7 @@ class Mismatch(StokerError):
 
 
 class Stateful:
-    """One part of a checkpoint. Every rank calls its methods in the same order, so they may be collectives."""
+    """One part of a checkpoint. All ranks call its methods in one order, so they may be collectives."""
 
     large: ClassVar[bool] = False
     """Its saved state is not broadcast. Only rank 0 calls `check`, and the other ranks' `load_state_dict`

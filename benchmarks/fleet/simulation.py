@@ -1,4 +1,4 @@
-"""1,024 ranks and 4,096 loaders in simulated time, with a real `PermitScheduler` in every rank and loader host.
+"""1,024 ranks and 4,096 loaders in simulated time. Every rank and host has a real `PermitScheduler`.
 
 The network has a fixed delay and unlimited bandwidth. The ranks step together, as an all-reduce makes them,
 and each connects to the hosts in a different random order.
@@ -55,7 +55,8 @@ class Cluster:
         self._now = self._scheduling_seconds = 0.0
         hosts, ranks = range(scenario.hosts), range(scenario.ranks)
         self._ranks = [
-            _scheduler(self._random.sample(hosts, len(hosts)), scenario.workers, tie_break=rank) for rank in ranks
+            _scheduler(self._random.sample(hosts, len(hosts)), scenario.workers, tie_break=rank)
+            for rank in ranks
         ]
         self._numbers = [itertools.count(rank, scenario.ranks) for rank in ranks]
         self._hosts = {host: _scheduler(range(scenario.workers), 1, tie_break=0) for host in hosts}
@@ -63,7 +64,9 @@ class Cluster:
         self._requesters: dict[Request, tuple[int, Attempt]] = {}
         self._queues: list[deque[Request]] = [deque() for _ in self._ranks]
         feed = Feed()
-        self._queue_size = feed.default_queue_size("train", scenario.hosts * scenario.workers / scenario.ranks)
+        self._queue_size = feed.default_queue_size(
+            "train", scenario.hosts * scenario.workers / scenario.ranks
+        )
         feed.close()
 
     def run(self) -> Sample:

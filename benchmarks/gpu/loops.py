@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from loader_workers.server.processes import cores
 from torch.utils.data import DataLoader, RandomSampler
 
 from benchmarks.harness.step_timer import StepTimer
 from benchmarks.training.jobs import NEVER
 from loader_workers.data.images import class_folders
+from loader_workers.server.processes import cores
 from trainer import Data, Job, Loss
 from trainer.recipes import classify, lm
 from trainer.recipes.classify.photos import Photos, learn

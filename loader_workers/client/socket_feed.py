@@ -184,7 +184,8 @@ class SocketFeed(Feed):
                 limit = "--stall_timeout_seconds"
             if limit:
                 raise Starved(
-                    f"gave up waiting for {what} after {now - start:.0f} s ({limit}): {self._describe_loaders()}"
+                    f"gave up waiting for {what} after {now - start:.0f} s ({limit}): "
+                    f"{self._describe_loaders()}"
                 )
             if now >= remind:
                 remind = now + _REMIND_SECONDS

@@ -78,7 +78,7 @@ def _unaccounted_bytes() -> int:
 
 
 class Host:
-    """Relays permits to its own loaders through a `SocketFeed`, which handles their faults as a rank's does."""
+    """Relays permits to its own loaders through a `SocketFeed`, which also handles their faults."""
 
     def __init__(self, feed: SocketFeed, hello: messages.Hello, endpoint: str, keys: Keys | None) -> None:
         self.sent_bytes = self.dropped = 0

@@ -1,4 +1,4 @@
-"""Results of `Job.learn` (vocabularies, class names), cached by hash so that loaders can serve several runs."""
+"""Results of `Job.learn`, such as vocabularies, cached by hash so that loaders can serve several runs."""
 
 from typing import Any
 

@@ -67,7 +67,8 @@ class Builder:
         if packed.size > messages.MAX_BATCH_BYTES or len(packed.tree) > messages.MAX_HEADER_BYTES // 2:
             raise StokerError(
                 f"{permit} has {packed.size} bytes of tensors and {len(packed.tree)} of other data; the "
-                f"limits are {messages.MAX_BATCH_BYTES} and {messages.MAX_HEADER_BYTES // 2}. Use smaller batches"
+                f"limits are {messages.MAX_BATCH_BYTES} and {messages.MAX_HEADER_BYTES // 2}. "
+                "Use smaller batches"
             )
         return packed, skipped
 

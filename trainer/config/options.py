@@ -75,7 +75,8 @@ class AverageOptions:
     """Weight averaging.
 
     Args:
-        decay: Keep an exponential moving average (EMA) of the weights, such as 0.999, to validate, predict and export.
+        decay: Keep an exponential moving average (EMA) of the weights, such as 0.999, to validate,
+            predict and export.
     """
 
     decay: float | None = None

@@ -9,7 +9,7 @@ from loader_workers import StokerError
 
 
 class StepTotals:
-    """The scalars that are all-reduced with the gradients: the loss, the count, the stop vote, and `extra`."""
+    """The scalars all-reduced with the gradients: the loss, the count, the stop vote, and `extra`."""
 
     SIZE = 3
 

@@ -45,7 +45,7 @@ class Watchdog:
         self._waiting_for_data = True
 
     def fail(self, message: str | None, own: bool = True) -> None:
-        """The first rank to fail prints its message. Later ones are logged only if the fault is their `own`."""
+        """The first rank to fail prints its message. Later ones log theirs if it is their `own` fault."""
         self._ending.acquire()  # never released: the process ends after this
         self._closed.set()
         first, messages = True, [message] if message else []

@@ -156,7 +156,8 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
             "network",
             f"{opening}; a batch takes {1000 * building / batches:.0f} ms to build but "
             f"{1000 * transit / batches:.0f} ms to arrive, at {rate:.1f} MB/s in all; the link would have to "
-            f"carry {rate * most_starved.seconds / unstarved_seconds:.1f} MB/s, and if it can, raise --queue.size",
+            f"carry {rate * most_starved.seconds / unstarved_seconds:.1f} MB/s, and if it can, "
+            "raise --queue.size",
             wait,
         )
 

@@ -55,7 +55,8 @@ class RunConfig(Stateful):
             ours, theirs = ({f"--{key}": side[key] for key in keys if key in saved} for side in (now, saved))
         if found := differences(ours, theirs, "now", "in the checkpoint"):
             raise Mismatch(
-                f"{'; '.join(found)}. For a new run give another --out, with --init to start from these weights"
+                f"{'; '.join(found)}. For a new run give another --out, "
+                "with --init to start from these weights"
             )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

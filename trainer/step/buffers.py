@@ -1,4 +1,4 @@
-"""A model's buffers, such as BatchNorm's statistics: kept equal on all ranks, and undone if a step is skipped."""
+"""Buffers, such as BatchNorm's statistics: kept equal on all ranks, and undone if a step is skipped."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ _GROWTH_STEPS = 2000
 
 class LossScale(Stateful):
     def __init__(self, enabled: bool, examples: int, device: torch.device) -> None:
-        """`examples` is roughly a step's count. The loss is a sum, so it needs a smaller scale than a mean."""
+        """`examples` is roughly a step's count. A summed loss needs a smaller scale than a mean."""
         self.enabled = enabled
         self._scale = torch.tensor(2.0 ** (16 - examples.bit_length()), device=device)
         self._good_steps = torch.zeros((), device=device)

@@ -75,7 +75,7 @@ class Checkpoint:
 
 
 class StoredParts(Mapping[str, Any]):
-    """A checkpoint's parts by name, read when they are first asked for. With `averaged`, `model` is the EMA."""
+    """A checkpoint's parts by name, each read when first used. With `averaged`, `model` is the EMA."""
 
     def __init__(self, checkpoint: Checkpoint, averaged: bool) -> None:
         self._checkpoint, self._averaged = checkpoint, averaged

@@ -49,7 +49,7 @@ class CheckpointFolder:
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is not damaged. If there are only damaged ones, starting over would hide the loss."""
+        """The newest that is not damaged. Raises if all are, since starting over would hide the loss."""
         paths = list(self.steps().values())
         while paths:
             try:
