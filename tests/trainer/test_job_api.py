@@ -14,7 +14,7 @@ from torch.distributed.nn.functional import all_reduce
 
 from loader_workers import current
 from tests.harness import reports, same_weights, stoker, train, weights
-from trainer import Hook, Job, Loss, Stream
+from trainer import Hook, Job, Loss, Run, Stream
 from trainer.storage.checkpoint import Checkpoint
 
 HERE = "tests.trainer.test_job_api"
@@ -246,3 +246,42 @@ def test_what_a_run_learned_and_its_tied_weights_travel_with_its_checkpoints(tmp
         "evaluate", tmp_path / "a", "--job", job, "--job.held_out", "b c", "--job.words", "", ranks=2
     )
     assert '"valid/id": 1.5' in other.stdout
+
+
+def inspecting():
+    def setup(run):
+        run.say("public: " + " ".join(name for name in dir(run) if name[0] != "_"))
+
+    return Job(model=lambda: nn.Linear(1, 1), train=lambda: range(4), step=lambda run: None, setup=setup)
+
+
+def test_a_run_offers_what_its_protocol_declares_and_nothing_else(tmp_path):
+    declared = sorted(name for name in {*dir(Run), *Run.__annotations__} if name[0] != "_")
+    assert (
+        f"public: {' '.join(declared)}\n"
+        in train(f"{HERE}:inspecting", "--out", tmp_path, "--steps", 1).output
+    )
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state):
+        self.calls = int(state)
+
+
+def with_extra_state():
+    def loss(model, batch):
+        model.calls += 1
+        return Loss(model.weight.sum(), 1)
+
+    return Job(model=lambda: Counting(1, 1), train=lambda: range(64), loss=loss)
+
+
+def test_a_tensor_from_get_extra_state_is_restored(tmp_path):
+    for steps in 2, 5:
+        train(f"{HERE}:with_extra_state", "--out", tmp_path, "--steps", steps)
+    assert weights(tmp_path)["_extra_state"] == 5

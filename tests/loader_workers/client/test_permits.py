@@ -13,7 +13,7 @@ from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.client.permits import PermitScheduler
 from loader_workers.protocol.messages import Answer, Permit
 
-PATIENCE = 5.0
+REISSUE_SECONDS = 5.0
 
 
 def permit(number):
@@ -24,7 +24,7 @@ class Faults(RuleBasedStateMachine):
     @initialize(size=st.integers(1, 6))
     def start(self, size):
         self.size, self.now, self.taken = size, 0.0, 0
-        self.scheduler = PermitScheduler(PATIENCE)
+        self.scheduler = PermitScheduler(REISSUE_SECONDS)
         self.names = itertools.count()
         self.released = 0
         self.in_transit = []  # answers that may yet come, in any order
@@ -41,7 +41,7 @@ class Faults(RuleBasedStateMachine):
             assert attempt.request.open
             rivals = [one for one in attempt.loader.attempts.values() if one.request is attempt.request]
             assert rivals == [attempt], "issued again to the loader that holds it"
-            assert attempt.allowance >= PATIENCE * 2 ** min(attempt.request.misses, 16)
+            assert attempt.timeout_seconds >= REISSUE_SECONDS * 2 ** min(attempt.request.timeouts, 16)
             self.in_transit.append(attempt)
             self.writable[attempt.number] = attempt
 
@@ -122,7 +122,7 @@ TestFaults.settings = settings(max_examples=150, stateful_step_count=50)
 
 
 def ledger_of(*loaders):
-    scheduler = PermitScheduler(PATIENCE)
+    scheduler = PermitScheduler(REISSUE_SECONDS)
     for name in loaders:
         scheduler.join(name, 1)
     return scheduler
@@ -137,7 +137,7 @@ def test_an_overdue_permit_goes_to_another_loader_with_a_doubled_deadline():
     scheduler.expire(5.1)
     (second,) = scheduler.issue(5.1)
     assert second.request is request and second.loader is not first.loader
-    assert (first.allowance, second.allowance, scheduler.reissued) == (5, 10, 1)
+    assert (first.timeout_seconds, second.timeout_seconds, scheduler.reissued) == (5, 10, 1)
     assert scheduler.answered(first.loader.key, first.number, 6.0) is first  # the slow batch is not lost
 
 
@@ -184,15 +184,15 @@ def test_a_loader_that_has_not_answered_yet_is_not_taken_for_a_fast_one():
     assert sum(attempt.loader is first.loader for attempt in scheduler.issue(0)) == 4
 
 
-def deal(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.0):
+def assign(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.0):
     """Which hosts get each step's permits, from ranks that met them in different orders."""
-    ledgers = [PermitScheduler(PATIENCE, turn=rank) for rank in range(ranks)]
-    for rank, scheduler in enumerate(ledgers):
+    schedulers = [PermitScheduler(REISSUE_SECONDS, tie_break=rank) for rank in range(ranks)]
+    for rank, scheduler in enumerate(schedulers):
         for name in random.Random(rank).sample(list(hosts), len(hosts)):
             scheduler.join(name, hosts[name], name)
     for step in range(steps):
         counts = Counter()
-        for rank, scheduler in enumerate(ledgers):
+        for rank, scheduler in enumerate(schedulers):
             scheduler.release(permit(step * ranks + rank))
             (attempt,) = scheduler.issue(step)
             host = attempt.loader.key
@@ -204,14 +204,14 @@ def deal(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.0)
 def test_ranks_that_cannot_see_each_other_fill_hosts_in_proportion_to_their_workers():
     hosts = {f"host{number}": 8 * (1 + number % 3) for number in range(15)}
     noise = random.Random(0)
-    for counts in deal(sum(hosts.values()), hosts, 10, seconds=lambda host: noise.uniform(0.08, 0.12)):
+    for counts in assign(sum(hosts.values()), hosts, 10, seconds=lambda host: noise.uniform(0.08, 0.12)):
         assert all(abs(counts[name] - workers) <= 2 for name, workers in hosts.items()), counts
 
 
 @pytest.mark.parametrize("cause", ["seconds", "queued"])
 def test_a_host_that_is_slow_or_has_a_long_queue_loses_most_of_its_share(cause):
     slowly = {cause: lambda host: 1.0 if host == "a" else 0.1}
-    total = sum(deal(8, dict.fromkeys("abcd", 4), 400, **slowly), Counter())
+    total = sum(assign(8, dict.fromkeys("abcd", 4), 400, **slowly), Counter())
     assert total["a"] < total.total() / 4 / 5
 
 
@@ -232,7 +232,7 @@ def test_a_loader_that_joins_gets_its_share_and_one_that_left_gets_nothing():
 
 def test_a_host_has_its_share_again_after_one_stall():
     waits = iter([0, 0, 0, 500])
-    steps = list(deal(1, {"a": 4, "b": 4}, 200, queued=lambda host: next(waits, 0) if host == "a" else 0))
+    steps = list(assign(1, {"a": 4, "b": 4}, 200, queued=lambda host: next(waits, 0) if host == "a" else 0))
     assert sum(steps[10:50], Counter())["a"] == 0
     assert sum(steps[100:], Counter())["a"] == pytest.approx(50, abs=2)
 
@@ -242,7 +242,7 @@ def test_a_long_wait_in_a_hosts_queue_does_not_stretch_its_next_deadline():
     for number, queued in enumerate([0, 30, 0]):
         scheduler.release(permit(number))
         (attempt,) = scheduler.issue(0)
-        assert attempt.allowance == PATIENCE
+        assert attempt.timeout_seconds == REISSUE_SECONDS
         scheduler.answered("a", attempt.number, 0.1, queued)
 
 

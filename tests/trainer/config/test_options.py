@@ -31,7 +31,7 @@ def job(
 
 def resolve(*words, saved=None, ranks=2):
     given = UserOptions([str(word) for word in words])
-    return configure(given, JobFunction(f"{__name__}:job"), saved or {}, ranks).values()
+    return configure(given, JobFunction(f"{__name__}:job"), saved or {}, ranks).state_dict()
 
 
 def from_file(tmp_path, content, *words):
