@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,client data plan protocol) \
+	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
+	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test lint docs bench bench-gpu chaos soak
+.PHONY: run test test-quick lint docs bench bench-gpu chaos soak
 
 run: .venv/.run  ## Train the default job on 4 ranks
 	$(BIN)/torchrun --nproc_per_node=4 -m trainer.main $(ARGS)
 
-test: .venv/.dev  ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: .venv/.dev  ## Run all tests. They wait a good deal, so there are more processes than cores
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick: .venv/.dev  ## Run the unit tests and a few short runs
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
 
 lint: .venv/.dev  ## Check style, types, and that imports run one way
 	$(BIN)/ruff check .

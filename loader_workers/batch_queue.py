@@ -74,7 +74,7 @@ class BatchQueue:
         distributed = dist.is_available() and dist.is_initialized()
         self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         only_remote = dataset is None and bool(hosts)
-        facts = {} if only_remote else describe(stream, spec.streams[stream], dataset)
+        description = {} if only_remote else describe(stream, spec.streams[stream], dataset)
         with ExitStack() as stack:
             timeouts = Timeouts(wait_seconds=timeout_seconds, stall_seconds=timeout_seconds)
             secrets = Keys.read(Path(keys).expanduser(), "trainer") if keys else None
@@ -88,17 +88,17 @@ class BatchQueue:
                 insecure=insecure,
                 rank=self._rank,
             )
-            facts = facts or self._feed.describe()[stream]
-            self._feed.expect({stream: facts})
+            description = description or self._feed.describe()[stream]
+            self._feed.expect({stream: description})
             sampler = Shuffle() if shuffle else InOrder()
             self._plan = SizePlan(
-                facts["parts"], sampler, derive(seed, stream), batch_size, drop_last, self._ranks
+                description["parts"], sampler, derive(seed, stream), batch_size, drop_last, self._ranks
             )
             self._close = weakref.finalize(self, _close_in, os.getpid(), stack.pop_all())
         self._identity = {
             "plan": self._plan.kind,
-            "length": facts["length"],
-            "fingerprint": facts["fingerprint"],
+            "length": description["length"],
+            "fingerprint": description["fingerprint"],
         }
         self._identity |= {"batch_size": batch_size, "shuffle": bool(shuffle), "seed": seed}
         self._identity |= {"drop_last": bool(drop_last), "ranks": self._ranks}

@@ -23,7 +23,7 @@ class Stream:
     """A data set, and how its examples become batches."""
 
     factory: Callable[[], Any]
-    """Opens the data set: anything with `__len__` and `__getitem__`. Ranks never call it."""
+    """Opens the data set: anything with `__len__` and `__getitem__`. Only loaders call it."""
     collate: Callable[[Any], Any] | None = None
     """Turns a list of examples into a batch. Default: the job's, else what torch's default gives."""
     batch: int | None = None

@@ -64,17 +64,21 @@ class Job:
     """What to train. Every process builds it, so building it must open no file and make no model."""
 
     model: Callable[[], nn.Module] | Callable[[Data], nn.Module]
+    """Makes the model, and is given the `Data` if it takes an argument."""
     train: StreamLike
+    """A function that opens the training set, or a `Stream`."""
     loss: LossFunction | None = None
     """`loss(model, batch)`, for the default step and for evaluation."""
     valid: StreamLike | None = None
+    """The validation set, given like `train`."""
     test: StreamLike | None = None
     """Evaluated by the hook `test`, which by default reports `loss` on it at the end."""
     streams: Mapping[str, StreamLike] = field(default_factory=dict)
     """Further streams, by name, for `Run.batches` and `Run.evaluate`."""
     collate: Callable[[Any], Any] | None = None
+    """Turns a list of examples into a batch, for each stream that has no `collate` of its own."""
     learn: Callable[[Any], Any] | None = None
-    """Given the training set, a vocabulary, class names or the like. Runs once in a run's life."""
+    """`learn(train_set)` returns a vocabulary, class names or the like. It runs once in a run's life."""
     optimizer: Callable[[Any], Optimizer | Mapping[str, Optimizer]] | None = None
     """Given the model, an optimizer or several by name. Default: AdamW from `--optim.*`."""
     scheduler: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
@@ -86,6 +90,7 @@ class Job:
     validate: Callable[[Run], Mapping[str, float]] | None = None
     """Runs as a hook does. Default: `run.evaluate("valid")`."""
     hooks: Mapping[str, Hook] = field(default_factory=dict)
+    """Further periodic work, such as sampling, by name."""
     derived: Mapping[str, Callable[[Mapping[str, float]], float]] = field(default_factory=dict)
     """Functions of the reported means, such as perplexity."""
     predict: Callable[[Any, Data, Iterator[str]], Iterable[str]] | None = None
@@ -93,7 +98,7 @@ class Job:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults for the trainer's options, such as `{"steps": 400, "optim.lr": 3e-3}`."""
     data_options: Collection[str] | None = None
-    """The job's options that shape the data, which loaders must share. Default: all but the free."""
+    """The job's options that shape the data, which loaders must share. Default: all but `free_options`."""
     free_options: Collection[str] = ()
     """The job's options that may change when a run resumes, such as a beam width or a path."""
     lockstep: bool = False

@@ -17,7 +17,7 @@ class Stateful:
     gets None, so that the part can send its tensors one at a time."""
 
     def state_dict(self) -> Any:
-        """The state, as a nest."""
+        """The state, as a nest. Only rank 0's is written, so gather whatever differs between ranks."""
         raise NotImplementedError
 
     def check(self, saved: Any) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from tests.faults.scene import Scene, kill
+from tests.faults.injector import FaultInjector, kill
 from tests.harness import same_weights, wait_until
 
 RANKS = 4
@@ -34,23 +34,23 @@ def pause_point(step: int) -> str:
 class Chaos:
     """One run, with a method for each fault. Each starts with rank 0 paused at `step`, and releases it."""
 
-    def __init__(self, scene: Scene, flags: tuple[object, ...], rng: random.Random) -> None:
+    def __init__(self, injector: FaultInjector, flags: tuple[object, ...], rng: random.Random) -> None:
         self.step = 1
-        self._scene, self._rng = scene, rng
-        self._hosts = [scene.host(*DEADLINES, bind=scene.address()) for _ in range(2)]
+        self._injector, self._rng = injector, rng
+        self._hosts = [injector.host(*DEADLINES, bind=injector.address()) for _ in range(2)]
         addresses = ",".join(host.address for host in self._hosts)
         self._flags = *flags, *DEADLINES, "--loaders.local", 2, "--loaders.connect", addresses
         self._clean_up: Callable[[], object] = lambda: None
         self._fault_time = 0.0
-        scene.arm(pause_point(self.step))
-        self._run = scene.start(*self._flags, ranks=RANKS)
-        scene.held(pause_point(self.step))
+        injector.arm(pause_point(self.step))
+        self._run = injector.start(*self._flags, ranks=RANKS)
+        injector.held(pause_point(self.step))
 
     def inject(self, fault: Callable[["Chaos"], None]) -> float:
         """Returns the seconds from the fault until the run is `STEPS_PER_FAULT` steps further."""
-        self._scene.arm(target := pause_point(self.step + STEPS_PER_FAULT))
+        self._injector.arm(target := pause_point(self.step + STEPS_PER_FAULT))
         fault(self)
-        wait_until(lambda: self._scene.holder(target) or any(self._run.codes), lambda: self._run.output)
+        wait_until(lambda: self._injector.holder(target) or any(self._run.codes), lambda: self._run.output)
         assert not any(self._run.codes), f"{fault.__name__} ended the run:\n{self._run.output}"
         seconds = time.perf_counter() - self._fault_time
         self._clean_up()
@@ -58,12 +58,12 @@ class Chaos:
         return seconds
 
     def finish(self) -> None:
-        self._scene.release(pause_point(self.step))
+        self._injector.release(pause_point(self.step))
         self._run.finish(check=True)
         for host in self._hosts:
             host.kill(0, signal.SIGTERM)
             host.finish(check=True)
-        self._scene.await_empty()
+        self._injector.await_empty()
 
     def no_fault(self) -> None:
         self._release_rank_0()
@@ -73,18 +73,18 @@ class Chaos:
 
     def all_loaders_killed(self) -> None:
         self._release_rank_0()
-        for loader in self._scene.processes("stoker-loader"):
+        for loader in self._injector.processes("stoker-loader"):
             kill(loader)
 
     def loader_frozen_then_woken(self) -> None:
         self._freeze(self._busy_loader())
-        self._scene.release("read-train")
+        self._injector.release("read-train")
 
     def loader_hung(self) -> None:
         self._busy_loader()
 
     def supervisor_killed(self) -> None:
-        supervisors = wait_until(lambda: self._scene.processes("stoker-super"))
+        supervisors = wait_until(lambda: self._injector.processes("stoker-super"))
         self._release_rank_0()
         kill(supervisors[int(self._rng.random() * len(supervisors))])
 
@@ -104,9 +104,9 @@ class Chaos:
         self._restart()
 
     def rank_0_killed_while_saving(self) -> None:
-        self._scene.arm(save := f"save-{self.step + SAVE_EVERY - self.step % SAVE_EVERY}")
+        self._injector.arm(save := f"save-{self.step + SAVE_EVERY - self.step % SAVE_EVERY}")
         self._release_rank_0()
-        kill(self._scene.held(save))
+        kill(self._injector.held(save))
         self._fault_time = time.perf_counter()
         self._restart()
 
@@ -118,14 +118,14 @@ class Chaos:
 
     def _release_rank_0(self) -> None:
         """Release rank 0 and wait a random time, so that the fault can land anywhere in a step."""
-        self._scene.release(pause_point(self.step))
+        self._injector.release(pause_point(self.step))
         time.sleep(self._rng.uniform(0, 0.02))
         self._fault_time = time.perf_counter()
 
     def _busy_loader(self) -> int:
         """Release rank 0 until a loader is paused in the middle of a batch, and return its pid."""
-        self._scene.release("read-train")
-        loader = self._scene.catch_loader(pause_point(self.step))
+        self._injector.release("read-train")
+        loader = self._injector.catch_loader(pause_point(self.step))
         self._fault_time = time.perf_counter()
         return loader
 
@@ -140,16 +140,16 @@ class Chaos:
 
         def replace() -> None:
             old.finish(check=number == signal.SIGTERM)
-            wait_until(lambda: not self._scene.processes(session=old.pids[0]))
-            self._hosts.append(self._scene.host(*DEADLINES, bind=old.address))
+            wait_until(lambda: not self._injector.processes(session=old.pids[0]))
+            self._hosts.append(self._injector.host(*DEADLINES, bind=old.address))
 
         self._clean_up = replace
 
     def _restart(self) -> None:
         self._run.finish()
-        self._scene.release(target := pause_point(self.step + STEPS_PER_FAULT))
-        self._scene.arm(target)
-        self._run = self._scene.start(*self._flags, ranks=RANKS)
+        self._injector.release(target := pause_point(self.step + STEPS_PER_FAULT))
+        self._injector.arm(target)
+        self._run = self._injector.start(*self._flags, ranks=RANKS)
 
 
 # How often each fault is drawn. Those that restart the run take longest, so they are the rarest.
@@ -168,13 +168,13 @@ FAULT_WEIGHTS = {
 }
 
 
-def frozen_at_defaults(scene: Scene, loaders: int) -> float:
+def frozen_at_defaults(injector: FaultInjector, loaders: int) -> float:
     """The seconds that a frozen loader costs when no deadline has been shortened."""
-    scene.arm(pause_point(1), pause_point(1 + STEPS_PER_FAULT))
-    scene.start("--loaders.local", loaders)
-    kill(scene.catch_loader(pause_point(1)), signal.SIGSTOP)
+    injector.arm(pause_point(1), pause_point(1 + STEPS_PER_FAULT))
+    injector.start("--loaders.local", loaders)
+    kill(injector.catch_loader(pause_point(1)), signal.SIGSTOP)
     start = time.perf_counter()
-    scene.held(pause_point(1 + STEPS_PER_FAULT))
+    injector.held(pause_point(1 + STEPS_PER_FAULT))
     return time.perf_counter() - start
 
 
@@ -191,20 +191,20 @@ def main(arguments: list[str]) -> int:
     flags = "--steps", steps, "--checkpoint.every", SAVE_EVERY, "--valid.every", 50, "--report.every", 100
     times = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        with closing(Scene(Path(folder, "chaos"))) as disturbed:
+        with closing(FaultInjector(Path(folder, "chaos"))) as disturbed:
             chaos = Chaos(disturbed, flags, rng)
             for fault in faults:
                 name, step = fault.__name__.replace("_", " ").replace("sigterm", "SIGTERM"), chaos.step
                 times[name].append(chaos.inject(fault))
                 print(f"step {step}: {name}, {times[name][-1]:.2f} s", file=sys.stderr)
             chaos.finish()
-        with closing(Scene(Path(folder, "undisturbed"))) as undisturbed:
+        with closing(FaultInjector(Path(folder, "undisturbed"))) as undisturbed:
             undisturbed.train(*flags, "--checkpoint.every", 0, "--loaders.local", 0, ranks=RANKS)
         same = same_weights(disturbed.out, undisturbed.out)
         for loaders in 2, 1:
-            with closing(Scene(Path(folder, f"defaults-{loaders}"))) as scene:
+            with closing(FaultInjector(Path(folder, f"defaults-{loaders}"))) as injector:
                 name = f"loader frozen, 1 of {loaders}, default deadlines"
-                times[name].append(frozen_at_defaults(scene, loaders))
+                times[name].append(frozen_at_defaults(injector, loaders))
     print("| fault | times | median, s | longest, s |\n| --- | --: | --: | --: |")
     for name, seconds in sorted(times.items(), key=lambda row: statistics.median(row[1])):
         print(f"| {name} | {len(seconds)} | {statistics.median(seconds):.2f} | {max(seconds):.2f} |")

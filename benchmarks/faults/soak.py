@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from tests import harness
-from tests.faults.scene import Scene
+from tests.faults.injector import FaultInjector
 
 SAMPLES = 10
 MAX_GROWTH_MIB = 8
@@ -31,27 +31,27 @@ def usage_of(pid: int) -> Usage:
     return Usage(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
 
 
-def soak(scene: Scene, steps: int, ranks: int) -> dict[str, list[Usage]]:
+def soak(injector: FaultInjector, steps: int, ranks: int) -> dict[str, list[Usage]]:
     """Each process's resource usage after every tenth of the steps."""
     points = [f"step-{steps * (1 + tenth) // SAMPLES - 1}-rank-0" for tenth in range(SAMPLES)]
-    scene.arm(*points)
-    host = scene.host()
+    injector.arm(*points)
+    host = injector.host()
     # Short epochs, so that the plan's cache of 8 epochs is full before the first sample.
     flags = ["--steps", steps, "--batch.per_step", ranks, "--job.size", 2000, "--queue.size", "null"]
     flags += ["--report.every", 100, "--valid.every", 500, "--checkpoint.every", 500]
-    run = scene.start(*flags, "--loaders.local", 1, "--loaders.connect", host.address, ranks=ranks)
-    scene.held(points[0])
+    run = injector.start(*flags, "--loaders.local", 1, "--loaders.connect", host.address, ranks=ranks)
+    injector.held(points[0])
     processes = {f"rank {rank}": pid for rank, pid in enumerate(run.pids)} | {"loader host": host.pids[0]}
     for where, owner in ("local", run.pids[0]), ("host's", host.pids[0]):
-        (processes[f"{where} supervisor"],) = scene.processes("stoker-super", owner)
-        (processes[f"{where} loader"],) = scene.processes("stoker-loader", owner)
+        (processes[f"{where} supervisor"],) = injector.processes("stoker-super", owner)
+        (processes[f"{where} loader"],) = injector.processes("stoker-loader", owner)
     usages: dict[str, list[Usage]] = {name: [] for name in processes}
     for point in points:
-        scene.held(point)
+        injector.held(point)
         for name, pid in processes.items():
             usages[name].append(usage_of(pid))
         print(point, *(f"{taken[-1].mebibytes:.1f}" for taken in usages.values()), file=sys.stderr)
-        scene.release(point)
+        injector.release(point)
     run.finish(check=True)
     return usages
 
@@ -65,8 +65,8 @@ def main(arguments: list[str]) -> int:
     if steps < SAMPLES or options.ranks < 1:
         parser.error(f"--steps must be at least {SAMPLES}, and --ranks at least 1")
     harness.DEADLINE_SECONDS += steps  # a single wait covers a tenth of the run
-    with tempfile.TemporaryDirectory() as folder, closing(Scene(Path(folder))) as scene:
-        usages = soak(scene, steps, options.ranks)
+    with tempfile.TemporaryDirectory() as folder, closing(FaultInjector(Path(folder))) as injector:
+        usages = soak(injector, steps, options.ranks)
     print(f"At step {steps // SAMPLES:,} → at step {steps:,}:\n")
     print("| process | resident MiB | descriptors | threads |\n| --- | --: | --: | --: |")
     grown = []

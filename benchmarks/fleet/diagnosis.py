@@ -38,7 +38,7 @@ SCENARIOS = {
 
 def run(scenario: Scenario) -> dict[str, Any]:
     """The diagnosis of a whole run, in steps of 50 ms on two ranks that one loader host feeds."""
-    job = ["tests.cluster.staged:job", "--insecure", "--job.step_seconds=0.05"]
+    job = ["tests.cluster.bottleneck_job:job", "--insecure", "--job.step_seconds=0.05"]
     job += [
         f"--job.{name}={getattr(scenario, name)}"
         for name in ("build_seconds", "straggle_seconds", "batch_bytes")
@@ -75,7 +75,7 @@ def apply_advice(scenario: Scenario, diagnosis: dict[str, Any]) -> Scenario | No
 
 def main() -> int:
     misses = 0
-    print("| staged | named | data wait | message |\n| --- | --- | --: | --- |")
+    print("| injected | named | data wait | message |\n| --- | --- | --: | --- |")
 
     def check(name: str, scenario: Scenario) -> dict[str, Any]:
         nonlocal misses

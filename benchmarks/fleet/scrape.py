@@ -43,7 +43,7 @@ def sample(url: str, scrapes: int) -> Sample:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "trainer.main", "tests.cluster.staged:job", f"--out={out}"]
+        command = [sys.executable, "-m", "trainer.main", "tests.cluster.bottleneck_job:job", f"--out={out}"]
         command += ["--device=cpu", "--threads=1", "--loaders.local=0", "--metrics.port=0"]
         command += [f"--{name}=100000000" for name in ("steps", "valid.every", "checkpoint.every")]
         command += ["--report.every=5000"]

@@ -18,7 +18,7 @@ from benchmarks.harness.sampling import Sample, Samples
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import show
 from loader_workers.client.feed import Feed
-from loader_workers.client.permits import Attempt, PermitScheduler, Request
+from loader_workers.client.permit_scheduler import Attempt, PermitScheduler, Request
 from loader_workers.client.socket_feed import Timeouts
 from loader_workers.protocol.messages import Permit
 

@@ -145,7 +145,7 @@ class Connections:
                 notes.append(
                     "local loaders are opening the data"
                     if connection.local
-                    else f"{connection.endpoint} is silent"
+                    else f"{connection.endpoint} has not answered"
                 )
         return "; ".join(dict.fromkeys(notes))
 

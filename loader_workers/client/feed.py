@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers.client.permits import Request
+from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.slots import Slots
 from loader_workers.errors import StokerError
 from loader_workers.protocol import messages, nest
@@ -58,7 +58,7 @@ class Feed:
         """From now on, take batches only from loaders whose streams agree with these."""
 
     def release(self, permit: Permit) -> Request:
-        """Ask for a permit's batch, without waiting for it."""
+        """Release a permit to the loaders, as a semaphore's would be: ask for its batch, without waiting."""
         raise NotImplementedError
 
     def wait(self, request: Request) -> None:

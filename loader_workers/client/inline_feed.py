@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loader_workers.client.feed import Feed
-from loader_workers.client.permits import Request
+from loader_workers.client.permit_scheduler import Request
 from loader_workers.protocol.messages import Answer, Permit
 from loader_workers.server.builder import Builder
 from loader_workers.stream import DataSpec

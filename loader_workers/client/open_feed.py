@@ -22,17 +22,17 @@ def open_feed(
     keys: Keys | None = None,
     insecure: bool = False,
     rank: int = 0,
-    share: Callable[[list[str]], list[str]] = lambda addresses: addresses,
+    exchange: Callable[[list[str]], list[str]] = lambda addresses: addresses,
 ) -> Feed:
     """Fork `workers` local loaders, and connect to them and to `hosts`. With neither, build in this process.
 
-    Closing `stack` ends it all. `share` lets the processes of one machine use the same local loaders: it is
-    given the addresses of those forked here, and returns the addresses to connect to.
+    Closing `stack` ends it all. `exchange` lets the processes of one machine use the same local loaders:
+    it is given the addresses of those forked here, and returns the addresses to connect to.
     """
     local = None
     if workers:
         local = stack.enter_context(closing(LocalLoaders(spec, workers, timeouts.hang_seconds)))
-    addresses = share(local.addresses if local else [])
+    addresses = exchange(local.addresses if local else [])
     if not addresses and not hosts:
         return stack.enter_context(closing(InlineFeed(spec)))
     feed = SocketFeed(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)

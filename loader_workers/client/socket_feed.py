@@ -16,7 +16,7 @@ import zmq
 from loader_workers.client.connections import Connection, Connections
 from loader_workers.client.feed import Feed
 from loader_workers.client.handshake import mismatches
-from loader_workers.client.permits import Attempt, PermitScheduler, Request
+from loader_workers.client.permit_scheduler import Attempt, PermitScheduler, Request
 from loader_workers.config.options import LoaderOptions
 from loader_workers.errors import Starved, StokerError
 from loader_workers.protocol import messages
@@ -296,7 +296,7 @@ class SocketFeed(Feed):
         self._disconnect(connection)
         connection.hello, connection.greeted = hello, True
         if found and connection.local:
-            raise StokerError(f"this host's data is not the run's: {'; '.join(found)}")
+            raise StokerError(f"the data on this host differs from the run's: {'; '.join(found)}")
         if found:
             connection.refusal = f"refused the loader at {connection.endpoint}: {'; '.join(found)}"
             if self.loaders or self._expected:  # at the start, it may become the run's one error

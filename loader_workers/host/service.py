@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from loader_workers.client.permits import Request
+from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.errors import StokerError
 from loader_workers.protocol import messages

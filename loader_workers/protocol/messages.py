@@ -193,9 +193,9 @@ def _hello(fields: Any) -> Hello:
     return hello
 
 
-def _is_stream(facts: Mapping[str, Any]) -> bool:
+def _is_stream(description: Mapping[str, Any]) -> bool:
     return (
-        type(facts["fingerprint"]) is type(facts["collate"]) is str
-        and all(type(size) is int and size >= 0 for size in facts["parts"])
-        and facts["length"] == sum(facts["parts"])
+        type(description["fingerprint"]) is type(description["collate"]) is str
+        and all(type(size) is int and size >= 0 for size in description["parts"])
+        and description["length"] == sum(description["parts"])
     )

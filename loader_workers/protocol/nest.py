@@ -142,8 +142,8 @@ def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
     if isinstance(nest, list):
         return [map_tensors(change, item) for item in nest]
     if isinstance(nest, PackedSequence):  # its batch sizes must stay on the host
-        data, sizes, *assignments = nest
-        return tuple.__new__(PackedSequence, [change(data), sizes, *map_tensors(change, assignments)])
+        data, sizes, *indices = nest
+        return tuple.__new__(PackedSequence, [change(data), sizes, *map_tensors(change, indices)])
     if isinstance(nest, tuple):
         kind = type(nest) if hasattr(nest, "_fields") else tuple
         return tuple.__new__(kind, map_tensors(change, list(nest)))

@@ -86,7 +86,7 @@ class Builder:
             return found.astype(np.min_scalar_type(found.max()))
         if permit.task == "repeatable":
             return self._content(permit) == self._content(permit)
-        raise StokerError(f"this loader's job has no {permit}")
+        raise StokerError(f"this loader's job cannot run the task {permit}")
 
     def _content(self, permit: Permit) -> bytes:
         packed, _ = self._batch(permit)

@@ -67,7 +67,7 @@ def test_a_job_saves_when_time_runs_out_and_when_preempted_and_then_finishes(slu
     (tmp_path / "job.sbatch").write_text(script.replace("cpu --nodes=2", "cpu --nodes=1"))
     config, run = tmp_path / "run.yaml", tmp_path / "run"
     config.write_text("{steps: 600, report: {every: 5}, checkpoint: {every: 1000}}")
-    options = ["tests.cluster.staged:job", "--config", config, "--job.step_seconds", 0.05]
+    options = ["tests.cluster.bottleneck_job:job", "--config", config, "--job.step_seconds", 0.05]
     job = slurm("sbatch", "--parsable", "job.sbatch", run, *options)
 
     def status():

@@ -29,7 +29,7 @@ def test_a_starved_run_is_seen_and_a_new_loader_is_used_and_scraped(tmp_path):
     hurry = tmp_path / "hurry"
     services = compose_services(
         STOKER_CODE=str(ROOT / "tests/cluster"),
-        STOKER_JOB=f"staged:job --job.step_seconds 0.1 --job.build_seconds 0.25 --job.hurry {hurry}",
+        STOKER_JOB=f"bottleneck_job:job --job.step_seconds 0.1 --job.build_seconds 0.25 --job.hurry {hurry}",
         STOKER_OPTIONS="--steps 600 --queue.size 2 --report.every 10 --valid.every 50 --checkpoint.every 50",
     )
     with Network() as network:

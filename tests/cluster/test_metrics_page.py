@@ -12,7 +12,7 @@ from tests.cluster.programs import ROOT, program
 from tests.harness import loader_host, start
 from trainer.reporting.diagnosis import CAUSES
 
-JOB = ("tests.cluster.staged:job", "--job.step_seconds", 0.02, "--metrics.port", 0)
+JOB = ("tests.cluster.bottleneck_job:job", "--job.step_seconds", 0.02, "--metrics.port", 0)
 GPU_ONLY = {"trainer_device_memory_bytes": set(), "trainer_mfu_ratio": set()}
 
 

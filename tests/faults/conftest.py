@@ -3,14 +3,14 @@ from contextlib import closing
 
 import pytest
 
-from tests.faults.scene import Scene
+from tests.faults.injector import FaultInjector
 from tests.harness import weights
 
 
 @pytest.fixture
-def scene(tmp_path):
-    with closing(Scene(tmp_path)) as scene:
-        yield scene
+def injector(tmp_path):
+    with closing(FaultInjector(tmp_path)) as injector:
+        yield injector
 
 
 @pytest.fixture(scope="session")
@@ -19,8 +19,8 @@ def undisturbed(tmp_path_factory):
 
     @functools.cache
     def train(*words, ranks=1):
-        with closing(Scene(tmp_path_factory.mktemp("undisturbed"))) as scene:
-            scene.train("--loaders.local", 0, *words, ranks=ranks)
-            return weights(scene.out)
+        with closing(FaultInjector(tmp_path_factory.mktemp("undisturbed"))) as injector:
+            injector.train("--loaders.local", 0, *words, ranks=ranks)
+            return weights(injector.out)
 
     return train

@@ -19,7 +19,7 @@ from loader_workers.protocol.addresses import split_address
 from loader_workers.protocol.keys import Keys, make_keys
 from loader_workers.server.builder import Builder
 from loader_workers.stream import DataSpec
-from tests.faults.scene import metric
+from tests.faults.injector import metric
 from tests.harness import DEADLINE_SECONDS, same_weights, stoker, wait_until
 from tests.jobs import fragile
 
@@ -60,22 +60,22 @@ def assert_serves(context, host):
     assert messages.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
 
 
-def test_keys_admit_a_run_and_reach_no_log_or_file(scene, undisturbed):
-    keys = scene.folder / "keys"
+def test_keys_admit_a_run_and_reach_no_log_or_file(injector, undisturbed):
+    keys = injector.folder / "keys"
     printed = stoker("keygen", keys).output
-    host = scene.host("--keys", keys)
-    scene.train("--loaders.connect", host.address, "--keys", keys, ranks=2)
-    assert same_weights(scene.out, undisturbed(ranks=2))
-    written = [(printed + scene.output).encode()]
-    written += [one.read_bytes() for one in scene.out.rglob("*") if one.is_file()]
+    host = injector.host("--keys", keys)
+    injector.train("--loaders.connect", host.address, "--keys", keys, ranks=2)
+    assert same_weights(injector.out, undisturbed(ranks=2))
+    written = [(printed + injector.output).encode()]
+    written += [one.read_bytes() for one in injector.out.rglob("*") if one.is_file()]
     secrets = [one.read_bytes().strip() for one in keys.iterdir()]
     assert len(secrets) == 4 and not any(secret in text for secret in secrets for text in written)
     assert {one.stat().st_mode & 0o777 for one in keys.glob("*_secret")} == {0o600}
 
 
-def test_a_client_without_the_key_gets_nothing(scene, context):
-    make_keys(keys := scene.folder / "keys")
-    host, right = scene.host("--keys", keys), Keys.read(keys, "trainer")
+def test_a_client_without_the_key_gets_nothing(injector, context):
+    make_keys(keys := injector.folder / "keys")
+    host, right = injector.host("--keys", keys), Keys.read(keys, "trainer")
     admitted = dial(context, host.address, right)
     session = messages.decode(admitted.recv()).session
     knows_the_hosts_public_key = Keys(zmq.curve_keypair()[1], right.peer)
@@ -88,11 +88,11 @@ def test_a_client_without_the_key_gets_nothing(scene, context):
 
 
 @pytest.mark.parametrize(("hosts", "runs"), [("a", "b"), ("a", None), (None, "a")])
-def test_a_run_with_the_wrong_keys_is_told_so(scene, hosts, runs):
+def test_a_run_with_the_wrong_keys_is_told_so(injector, hosts, runs):
     for name in "ab":
-        make_keys(scene.folder / name)
-    host = scene.host(*["--keys", hosts] * bool(hosts))
-    run = scene.start(
+        make_keys(injector.folder / name)
+    host = injector.host(*["--keys", hosts] * bool(hosts))
+    run = injector.start(
         "--loaders.connect", host.address, "--loaders.wait_seconds", 3, *["--keys", runs] * bool(runs)
     )
     assert (
@@ -100,8 +100,8 @@ def test_a_run_with_the_wrong_keys_is_told_so(scene, hosts, runs):
     )
 
 
-def test_a_host_drops_and_counts_bad_messages_and_goes_on(scene, context):
-    host = scene.host()
+def test_a_host_drops_and_counts_bad_messages_and_goes_on(injector, context):
+    host = injector.host()
     client = dial(context, host.address)
     session = messages.decode(client.recv()).session
     good = permits(session, PERMIT)
@@ -127,8 +127,8 @@ def test_a_host_drops_and_counts_bad_messages_and_goes_on(scene, context):
     assert dropped(host) == len(bad)
 
 
-def test_damaged_permits_harm_neither_a_host_nor_its_loaders(scene, context):
-    host, chance = scene.host(), random.Random(0)
+def test_damaged_permits_harm_neither_a_host_nor_its_loaders(injector, context):
+    host, chance = injector.host(), random.Random(0)
     client = dial(context, host.address)
     session = messages.decode(client.recv()).session
     good = permits(session, PERMIT._replace(values={"x": "here"}))
@@ -144,15 +144,15 @@ def test_damaged_permits_harm_neither_a_host_nor_its_loaders(scene, context):
     assert dropped(host) > 100 and metric(host.url, "loader_restarts_total") == 0
 
 
-def test_a_draining_host_answers_the_permits_that_it_has_taken(scene, context):
-    host = scene.host()
-    scene.arm("read-train")
+def test_a_draining_host_answers_the_permits_that_it_has_taken(injector, context):
+    host = injector.host()
+    injector.arm("read-train")
     client = dial(context, host.address)
     client.send(permits(messages.decode(client.recv()).session, PERMIT, PERMIT))
-    scene.held("read-train")
+    injector.held("read-train")
     host.kill(0, signal.SIGTERM)
     assert metric(host.url, "loader_batches_total") == 0
-    scene.release("read-train")
+    injector.release("read-train")
     host.finish(check=True)
     answers = []
     while len(answers) < 2:  # they may travel together
@@ -160,9 +160,9 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(scene, context):
     assert [answer.attempt for answer in answers] == [0, 1]
 
 
-def test_a_flood_of_permits_costs_a_host_few_descriptors(scene, context):
-    host = scene.host()
-    scene.arm("read-train")
+def test_a_flood_of_permits_costs_a_host_few_descriptors(injector, context):
+    host = injector.host()
+    injector.arm("read-train")
     client = dial(context, host.address)
     flood = permits(messages.decode(client.recv()).session, *[PERMIT] * messages.MAX_PERMITS)
     for _ in range(70):
@@ -186,8 +186,8 @@ def frame_start(size, more):
     return bytes([2 + more]) + size.to_bytes(8, "big")
 
 
-def test_a_frame_far_over_the_limit_ends_its_connection(scene, context):
-    host = scene.host()
+def test_a_frame_far_over_the_limit_ends_its_connection(injector, context):
+    host = injector.host()
     with raw_connection(host.address) as raw:
         raw.sendall(frame_start(1 << 40, more=False))
         with suppress(ConnectionError):
@@ -196,11 +196,11 @@ def test_a_frame_far_over_the_limit_ends_its_connection(scene, context):
     assert_serves(context, host)
 
 
-def test_a_message_without_end_is_cut_off_and_runs_go_on(scene, undisturbed):
-    host = scene.host(env={"FAULT_BUFFERED_BYTES": 64 << 20})
-    scene.arm("step-2-rank-0")
-    run = scene.start("--loaders.connect", host.address, "--loaders.reissue_seconds", 1000)
-    scene.catch_loader("step-2-rank-0")
+def test_a_message_without_end_is_cut_off_and_runs_go_on(injector, undisturbed):
+    host = injector.host(env={"FAULT_BUFFERED_BYTES": 64 << 20})
+    injector.arm("step-2-rank-0")
+    run = injector.start("--loaders.connect", host.address, "--loaders.reissue_seconds", 1000)
+    injector.catch_loader("step-2-rank-0")
     memory = lambda: psutil.Process(host.pids[0]).memory_info().rss  # noqa: E731
     before, frame = memory(), frame_start(1 << 20, more=True) + bytes(1 << 20)
     for _ in range(2):
@@ -209,9 +209,9 @@ def test_a_message_without_end_is_cut_off_and_runs_go_on(scene, undisturbed):
                 raw.sendall(frame)
         wait_until(lambda: memory() < before + (64 << 20))
     assert dropped(host) == 2
-    scene.release("read-train")
+    injector.release("read-train")
     run.finish(check=True)
-    assert same_weights(scene.out, undisturbed())
+    assert same_weights(injector.out, undisturbed())
 
 
 class FakeHost:

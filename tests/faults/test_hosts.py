@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from loader_workers.protocol.keys import make_keys
-from tests.faults.scene import kill, total
+from tests.faults.injector import kill, total
 from tests.harness import same_weights, wait_until
 from tests.network import Network
 
@@ -14,25 +14,25 @@ CONNECT = "--loaders.connect", "tcp://loader:5555"
 
 
 @pytest.fixture
-def network(scene):
-    make_keys(scene.folder / "keys")
+def network(injector):
+    make_keys(injector.folder / "keys")
     with Network() as network:
         yield network
 
 
-def serve(scene, machine, *words):
-    return scene.host(*words, "--metrics.port", 9500, bind="tcp://0.0.0.0:5555", on=machine)
+def serve(injector, machine, *words):
+    return injector.host(*words, "--metrics.port", 9500, bind="tcp://0.0.0.0:5555", on=machine)
 
 
 def built(machine):
     return total(machine.fetch(9500), "loader_batches_total")
 
 
-def test_two_trainer_hosts_survive_a_partitioned_loader_host_and_a_restart(scene, network, undisturbed):
+def test_two_trainer_hosts_survive_a_partitioned_loader_host_and_a_restart(injector, network, undisturbed):
     loaders = [network.add(f"loader-{number}", "loader") for number in (1, 2)]
     trainers = [network.add(f"trainer-{number}") for number in (1, 2)]
     for machine in loaders:
-        serve(scene, machine, *KEYS)
+        serve(injector, machine, *KEYS)
 
     def launch(machine):
         launcher = [
@@ -45,50 +45,50 @@ def test_two_trainer_hosts_survive_a_partitioned_loader_host_and_a_restart(scene
         words = *CONNECT, *KEYS, "--loaders.reissue_seconds", 0.5
         # With a shared store, torchrun never tells a host that rejoins where that store is.
         env = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
-        return scene.torchrun(*words, ranks=2, launcher=launcher, on=machine, env=env)
+        return injector.torchrun(*words, ranks=2, launcher=launcher, on=machine, env=env)
 
-    scene.arm("step-3-rank-0", "step-7-rank-0", "step-12-rank-0")
+    injector.arm("step-3-rank-0", "step-7-rank-0", "step-12-rank-0")
     first, _ = map(launch, trainers)
-    busy = scene.catch_loader("step-3-rank-0")
+    busy = injector.catch_loader("step-3-rank-0")
     (lost,) = [machine for machine in loaders if busy in machine.pids()]
     lost.cut()
-    scene.release("read-train")
-    scene.held("step-7-rank-0")
+    injector.release("read-train")
+    injector.held("step-7-rank-0")
     lost.heal()
-    scene.release("step-7-rank-0")
-    scene.held("step-12-rank-0")
-    wait_until(lambda: (scene.out / "checkpoints/step-00000010").exists())
+    injector.release("step-7-rank-0")
+    injector.held("step-12-rank-0")
+    wait_until(lambda: (injector.out / "checkpoints/step-00000010").exists())
     trainers[1].crash()
-    scene.release("step-12-rank-0")
+    injector.release("step-12-rank-0")
     second = launch(trainers[1])
     first.finish(check=True)
     second.finish(check=True)
-    assert "resuming at step 10" in scene.output and all(map(built, loaders))
-    assert same_weights(scene.out, undisturbed(ranks=4))
+    assert "resuming at step 10" in injector.output and all(map(built, loaders))
+    assert same_weights(injector.out, undisturbed(ranks=4))
 
 
-def test_a_name_is_followed_as_its_addresses_change(scene, network, undisturbed):
+def test_a_name_is_followed_as_its_addresses_change(injector, network, undisturbed):
     trainer = network.add("trainer")
-    scene.arm("step-2-rank-0")
-    run = scene.start(*CONNECT, "--insecure", on=trainer)
-    wait_until(lambda: (scene.out / ".lock").exists())
+    injector.arm("step-2-rank-0")
+    run = injector.start(*CONNECT, "--insecure", on=trainer)
+    wait_until(lambda: (injector.out / ".lock").exists())
     old = network.add("old", "loader")
-    host = serve(scene, old, "--insecure")
-    scene.catch_loader("step-2-rank-0")
+    host = serve(injector, old, "--insecure")
+    injector.catch_loader("step-2-rank-0")
     new = network.add("new", "loader")
-    serve(scene, new, "--insecure")
+    serve(injector, new, "--insecure")
     run.wait_for(f"loader host tcp://{new.address}:5555 joined")
     old.names.remove("loader")
     kill(host.pids[0], signal.SIGKILL)
     run.finish(check=True)
-    assert built(new) and same_weights(scene.out, undisturbed())
+    assert built(new) and same_weights(injector.out, undisturbed())
 
 
-def test_beyond_loopback_each_side_needs_keys_or_to_be_told_it_may_go_without(scene, network):
+def test_beyond_loopback_each_side_needs_keys_or_to_be_told_it_may_go_without(injector, network):
     machine = network.add("loader")
     for started in (
-        scene.start_host(bind="tcp://0.0.0.0:5555", on=machine),
-        scene.start(*CONNECT, on=network.add("trainer")),
+        injector.start_host(bind="tcp://0.0.0.0:5555", on=machine),
+        injector.start(*CONNECT, on=network.add("trainer")),
     ):
         result = started.finish()
         assert result.code == 1 and "is beyond loopback, so it needs keys" in result.output

@@ -1,7 +1,7 @@
 """A job whose weights show any slip, with points at which a test can hold a process and harm it.
 
 It has dropout, BatchNorm, several gradient buckets, a learned value, and augmentation from all three
-global generators. `tests.faults.scene` holds the other end of the points.
+global generators. `tests.faults.injector` holds the other end of the points.
 """
 
 import os

@@ -8,7 +8,7 @@ import pytest
 from launch.cli import main
 from tests.harness import start, train
 
-JOB = "tests.cluster.staged:job"
+JOB = "tests.cluster.bottleneck_job:job"
 
 
 @pytest.fixture

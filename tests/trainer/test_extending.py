@@ -12,10 +12,10 @@ from trainer.main import main
 from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
-from trainer.state import Purpose, TrainState
 from trainer.step.average import WeightAverage
 from trainer.step.weights import ModelWeights
 from trainer.storage.checkpoint import Checkpoint, Snapshot
+from trainer.train_state import Purpose, TrainState
 
 ALONE = Group(RankInfo(), dist.HashStore())
 JOB = ["tests.jobs.regression:job", "--steps", 4, "--batch.per_step", 2]
@@ -64,16 +64,15 @@ def test_a_part_that_an_earlier_release_did_not_save_keeps_its_initial_state(tmp
 
 
 def main_with_the_new_mode(words):
-    MODES["plain"] = from_the_manual("Plain")()
+    MODES["no_overlap"] = from_the_manual("NoOverlap")()
     return main(words)
 
 
 def test_a_new_parallel_mode_trains_and_resumes(tmp_path):
     train(*JOB, "--out", tmp_path / "ddp")
     for out, steps in ("whole", 4), ("parts", 2), ("parts", 4):
-        words = [*JOB, "--out", tmp_path / out, "--steps", steps, "--parallel", "plain"]
+        words = [*JOB, "--out", tmp_path / out, "--steps", steps, "--parallel", "no_overlap"]
         entry = "tests.trainer.test_extending:main_with_the_new_mode"
-        assert "(gloo, plain" in Started(entry, words, ranks=2).finish(check=True).output
+        assert "(gloo, no_overlap" in Started(entry, words, ranks=2).finish(check=True).output
     assert same_weights(tmp_path / "whole", tmp_path / "parts")
-    used = lambda out: {key: one for key, one in weights(tmp_path / out).items() if "unused" not in key}  # noqa: E731
-    torch.testing.assert_close(used("whole"), used("ddp"))
+    torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "ddp"))

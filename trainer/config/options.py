@@ -139,13 +139,14 @@ class Options:
 
     Args:
         out: The run's folder. If it holds a checkpoint, the run resumes. Default: runs/JOB.
-        resume: Go on from this checkpoint. Given again, it goes on from the newest that descends from it.
+        resume: Resume from this checkpoint. Running the same command again resumes from the newest
+            checkpoint written since.
         init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer.
-        steps: The total to reach. Raise it to go on.
-        epochs: The total to reach. With steps too, the first reached ends the run. Default: 1.
+        steps: Total steps to train for. Raise it to continue a finished run.
+        epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
         seed: Seeds the model, the order of the data, augmentation and dropout.
-        parallel: How gradients are combined: ddp, fsdp (which shards the model) or exact (with which
-            the number of ranks changes no bit).
+        parallel: How gradients are combined: ddp, fsdp (which shards the model) or exact (whose
+            weights are bit-identical for any number of ranks).
         precision: tf32 allows TensorFloat-32; bf16 and fp16 also run the loss under autocast.
         compile: Use torch.compile.
         deterministic: Use only deterministic kernels. Exact resume on CUDA needs it.

@@ -5,7 +5,7 @@ from typing import Any
 
 from loader_workers.client.feed import Feed
 from loader_workers.client.ordered_queue import OrderedQueue
-from loader_workers.client.permits import Request
+from loader_workers.client.permit_scheduler import Request
 from loader_workers.protocol.messages import Permit
 from trainer.data.skipped import SkippedExamples
 from trainer.ranks.device import Device

@@ -113,11 +113,11 @@ class Inputs(Stateful):
             lane.position: {"state": lane.state, "reader": self._lane_readers[lane.position].state_dict()}
             for lane in self.lanes
         }
-        parts = self._group.all_gather(mine) if self._has_lanes else []
+        per_rank = self._group.all_gather(mine) if self._has_lanes else []
         return {
             **self.published.state_dict(),
             "streams": {name: reader.state_dict() for name, reader in self._stream_readers.items()},
-            "lanes": dict(sorted(item for part in parts for item in part.items())),
+            "lanes": dict(sorted(item for lanes in per_rank for item in lanes.items())),
         }
 
     def check(self, saved: Mapping[str, Any]) -> None:

@@ -38,7 +38,7 @@ class Loaders:
             keys=Keys.read(options.keys, "trainer") if options.keys and hosts else None,
             insecure=options.insecure,
             rank=group.rank,
-            share=self._share_addresses,
+            exchange=self._exchange_addresses,
         )
         if self.local and _exists(self._owner_process):  # in another container, it cannot be seen
             self.feed.on_wait.append(partial(_check_owner, self._owner_rank, self._owner_process))
@@ -55,7 +55,7 @@ class Loaders:
             return self._queue_size
         return min(max(self.feed.default_queue_size(stream, self.per_rank), 2 * at_once), MAX_PERMITS)
 
-    def _share_addresses(self, forked: list[str]) -> list[str]:
+    def _exchange_addresses(self, forked: list[str]) -> list[str]:
         self._owner_process, addresses = self._group.all_gather([os.getpid(), forked])[self._owner_rank]
         self.local = len(addresses)
         return addresses

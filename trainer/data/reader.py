@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loader_workers.client.permits import Request
+from loader_workers.client.permit_scheduler import Request
 from loader_workers.plan.base import Cursor, Plan
 from loader_workers.protocol.messages import Permit
 from trainer.data.device_queue import DeviceQueue
@@ -20,7 +20,7 @@ class Batches(list):
     """A rank's micro-batches for one update."""
 
     real = 0
-    """As `Share.real`."""
+    """How many of them are not padding."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Reader(Stateful):
         published: PublishedValues,
         delay: int | None,
     ) -> None:
-        """`split` gives the share at a cursor, after so many earlier ones. `delay` is `Job.publish_delay`."""
+        """`split(plan, cursor, shares_taken)` gives the next share. `delay` is `Job.publish_delay`."""
         self.stream = stream
         self.examples = 0
         """Taken since this process started."""

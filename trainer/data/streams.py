@@ -43,7 +43,7 @@ class Streams(Stateful):
         return self._group.broadcast(self._feed.describe() if self._group.rank == 0 else None)
 
     def open(self, cache: ArrayCache | None) -> None:
-        """Hold every rank's loaders to the same data, run `Job.learn`, and find the examples' lengths."""
+        """Require the same data of all loaders, run `Job.learn`, and find the examples' lengths."""
         first = self._group.rank == 0
         self._feed.expect(self.descriptions)
         self._feed.describe()
@@ -90,7 +90,7 @@ class Streams(Stateful):
 
     def check(self, saved: Mapping[str, Any]) -> None:
         expected = {name: _identity(one) for name, one in saved.items() if name in self._spec.streams}
-        if not self._loaders.local:  # a loader host with other data is passed over, and is no error
+        if not self._loaders.local:  # a loader host with other data is ignored, and is no error
             self._feed.expect(expected)
         for name, identity in expected.items():
             if found := differences(_identity(self.descriptions[name]), identity, "now", "in the checkpoint"):

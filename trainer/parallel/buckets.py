@@ -1,7 +1,7 @@
 """All-reducing gradients in buckets, in an order that a restart cannot change.
 
 torch's DDP regroups its buckets after the first step, so a resumed run would sum in another order;
-and it cannot serve a rank that has no micro-batch. These buckets are fixed.
+and it does not support a rank that has no micro-batch. These buckets are fixed.
 """
 
 import functools
@@ -139,7 +139,8 @@ class BucketReducer(Reducer):
             return
         if index < len(self._works):
             raise StokerError(
-                "a parameter got two gradients in one backward pass; checkpoint with use_reentrant=False"
+                "a parameter got two gradients in one backward pass; "
+                "pass use_reentrant=False to torch.utils.checkpoint"
             )
         if id(parameter) not in self._arrived:
             self._arrived.add(id(parameter))

@@ -22,7 +22,7 @@ class Exact(Parallelism):
     def check(self, job: Job, options: Options) -> None:
         if job.lockstep:
             raise StokerError(
-                "--parallel exact cannot serve a lockstep job, whose result depends on the ranks"
+                "--parallel exact does not support a lockstep job, whose result depends on the ranks"
             )
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:

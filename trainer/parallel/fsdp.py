@@ -32,7 +32,7 @@ class FullySharded(Parallelism):
             "--average.decay": options.average.decay,
         }.items():
             if used:
-                raise StokerError(f"--parallel fsdp cannot serve {what}")
+                raise StokerError(f"--parallel fsdp does not support {what}")
 
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         """Each block of an `nn.ModuleList` is all-gathered on its own, and all the rest together."""

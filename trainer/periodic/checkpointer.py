@@ -2,8 +2,8 @@
 
 from trainer.parallel.base import Parallelism
 from trainer.ranks.timer import PhaseTimer
-from trainer.state import TrainState
 from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.train_state import TrainState
 
 
 class Checkpointer:
@@ -28,8 +28,8 @@ class Checkpointer:
         self._has_memory = True
         parts = self._parallelism.to_stored(self._state.state_dict(), keep=self._folder is not None)
         if self._folder:
-            facts = {"step": step, "milestone": milestone, "origin": self._origin}
-            self._folder.add(parts, facts, best_step, self._keep)
+            metadata = {"step": step, "milestone": milestone, "origin": self._origin}
+            self._folder.add(parts, metadata, best_step, self._keep)
 
     def after_step(self) -> None:
         """Raise if a background write has failed.

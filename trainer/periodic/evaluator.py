@@ -21,7 +21,7 @@ from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
-from trainer.step.sums import Sums, checked, combine
+from trainer.step.metric_sums import Sums, checked, combine
 
 
 class Evaluator:

@@ -35,7 +35,7 @@ class Rendezvous:
 
     torchrun's store outlives a restart, and its restart count differs between hosts. So each rank
     posts a random name, and rank 0 answers each name with the key prefix of this attempt, until every rank
-    has written under that prefix. A name that a dead rank left is answered in vain.
+    has written under that prefix. A stale name from a dead rank does no harm.
     """
 
     def __init__(self, info: RankInfo, timeout_seconds: float) -> None:

@@ -44,14 +44,14 @@ class Watchdog:
         """This rank waits for loaders. That wait has its own deadline, so no rank counts it as a stall."""
         self._waiting_for_data = True
 
-    def fail(self, message: str | None, own: bool = True) -> None:
-        """The first rank to fail prints its message. Later ones log theirs if it is their `own` fault."""
+    def fail(self, message: str | None, secondary: bool = False) -> None:
+        """The first rank to fail prints its message. Later ones log theirs, unless `secondary`."""
         self._ending.acquire()  # never released: the process ends after this
         self._closed.set()
         first, messages = True, [message] if message else []
         with suppress(RuntimeError):  # the store may have died with its host
             first = self._store.add("failures", 1) == 1
-            if message and (first or own):
+            if message and (first or not secondary):
                 self._store.append("messages", message.encode(errors="replace") + b"\0")
             if self._info.rank == 0:
                 messages = self._store.get("messages").decode().split("\0")[:-1]
@@ -105,6 +105,6 @@ class Watchdog:
         )
 
     def _end(self, message: str | None) -> None:
-        self.fail(message, own=False)
+        self.fail(message, secondary=True)
         sys.stdout.flush()
         os._exit(1)

@@ -15,7 +15,7 @@ from trainer.reporting.job_log import JobLog
 from trainer.reporting.records import Records
 from trainer.reporting.status import Status
 from trainer.reporting.usage import STEP_PHASES, UsageMeter, window_between
-from trainer.step.sums import Totals, combine
+from trainer.step.metric_sums import Totals, combine
 from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")

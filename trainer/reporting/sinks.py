@@ -14,6 +14,14 @@ from loader_workers import require
 WANDB_FINISH_SECONDS = 60
 
 
+def require_sinks(tensorboard: bool, wandb: str | None) -> None:
+    """Raise if a sink that was asked for is not installed."""
+    if tensorboard:
+        require("tensorboard", "tensorboard")
+    if wandb:
+        require("wandb", "wandb")
+
+
 class Sinks:
     """The sinks that a run asked for. One that fails is reported once and dropped; the run goes on."""
 
@@ -28,12 +36,11 @@ class Sinks:
         warn: Callable[[str], None],
     ) -> None:
         """`step` is the step resumed from (0 at the first start), and `wandb` a project's name."""
+        require_sinks(tensorboard, wandb)
         wanted: dict[str, Callable[[], _TensorBoard | _Wandb]] = {}
         if tensorboard:
-            require("tensorboard", "tensorboard")
             wanted["TensorBoard"] = lambda: _TensorBoard(folder / "tensorboard", step)
         if wandb:
-            require("wandb", "wandb")
             wanted["Weights & Biases"] = lambda: _Wandb(folder, step, wandb, config)
         self._warn = warn
         self._sinks: dict[str, _TensorBoard | _Wandb] = {}

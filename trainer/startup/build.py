@@ -26,12 +26,12 @@ from trainer.reporting.job_log import JobLog
 from trainer.run import JobRun, JobState
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
-from trainer.state import TrainState
 from trainer.step.average import WeightAverage
 from trainer.step.schedule import needs_arguments
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
 from trainer.step.weights import ModelWeights
+from trainer.train_state import TrainState
 
 
 def open_streams(
@@ -152,6 +152,11 @@ class Components:
 
 def _open_device(process: RankProcess, config: RunConfig) -> Device:
     device = Device(config.options, process.group.info)
+    names = process.group.all_gather(device.name)
+    if "CPU" in names and len(set(names)) > 1:  # they would wait for each other on different backends
+        raise StokerError(
+            f"rank {names.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
+        )
     if "WORLD_SIZE" in os.environ or config.lockstep:
         device.connect(process.group)
         # After a failure, other ranks may be gone, and closing the group would wait for them.

@@ -16,13 +16,13 @@ from trainer.run import JobRun
 from trainer.startup.build import Components
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
-from trainer.state import TrainState
 from trainer.step.loss_scale import LossScale
 from trainer.step.optimizer_state import OptimizerState, overridden_settings
 from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
 from trainer.step.schedule import make_schedules
 from trainer.step.update import Updater, Updaters
+from trainer.train_state import TrainState
 
 
 def target_steps(config: RunConfig, streams: Streams) -> int:

@@ -54,6 +54,7 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
         Cadence.of(value, "").in_epochs
         for value in (*config.hooks.values(), *map(flat(options).get, _CADENCES))
     ]
+    skips = options.loaders.skip_examples
     refusals: dict[str, object] = {
         "give --batch.size or --batch.tokens, not both": options.batch.size and options.batch.tokens,
         "the noam schedule needs --optim.warmup": options.optim.schedule == "noam"
@@ -64,10 +65,10 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
         and (options.epochs is not None or any(in_epochs)),
         "a job with lanes needs a --batch.per_step that does not change": job.lanes
         and len(per_step.changes) > 1,
-        f"a lockstep job needs a --batch.per_step that its {ranks} ranks divide": job.lockstep
+        f"a lockstep job needs a --batch.per_step that is a multiple of its {ranks} ranks": job.lockstep
         and any(count % ranks for _, count in per_step.changes),
-        "--loaders.skip_examples cannot serve a lockstep job": options.loaders.skip_examples and job.lockstep,
-        f"--parallel {options.parallel} cannot serve --loaders.skip_examples": options.loaders.skip_examples
+        "--loaders.skip_examples does not support a lockstep job": skips and job.lockstep,
+        f"--parallel {options.parallel} does not support --loaders.skip_examples": skips
         and config.parallelism.lockstep,
     }
     for message, applies in refusals.items():

@@ -7,14 +7,15 @@ from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from trainer.config.options import AverageOptions
 from trainer.periodic.hooks import hook_functions
+from trainer.ranks.stop import Stopped
 from trainer.startup.build import Components, open_streams, saved_data
 from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
-from trainer.state import Purpose
 from trainer.step.update import Updaters
 from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import to_json
+from trainer.train_state import Purpose
 
 
 def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | None) -> int:
@@ -38,7 +39,10 @@ def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | No
     state.close_checkpoint()
 
     hooks = built.make_hooks(built.make_run(Updaters()))
-    results = {f"{name}/{key}": value for name in names for key, value in hooks.call(name).items()}
+    try:
+        results = {f"{name}/{key}": value for name in names for key, value in hooks.call(name).items()}
+    except Stopped as stopped:  # no loader is left
+        raise StokerError(str(stopped)) from None
     if group.rank == 0:
         print(to_json({"step": built.progress.step, **results}), flush=True)
     return 0

@@ -15,9 +15,9 @@ from trainer.ranks.rendezvous import RankInfo
 from trainer.startup.build import make_model, saved_data
 from trainer.startup.configure import configure, job_of
 from trainer.startup.start_point import StartPoint
-from trainer.state import Purpose
 from trainer.step.weights import ModelWeights
 from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.train_state import Purpose
 
 
 def predict(path: Path, given: UserOptions, job: str | None, lines: Iterator[str]) -> Iterator[str]:

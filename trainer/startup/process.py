@@ -44,7 +44,7 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
                 console.close_bar()
                 is_bug = not isinstance(error, StokerError | OSError)
                 prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
-                watchdog.fail(prefix + explain(error), own=not isinstance(error, RankLost))
+                watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
                 if info.size > 1:  # cleaning up may wait for a GPU that waits for a dead rank
                     signal.signal(signal.SIGALRM, signal.SIG_DFL)
                     signal.alarm(_CLEAN_UP_SECONDS)

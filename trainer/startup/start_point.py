@@ -9,10 +9,10 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.protocol import messages
 from trainer.ranks.group import Group
-from trainer.state import Purpose, TrainState
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.run_folder import RunFolder
+from trainer.train_state import Purpose, TrainState
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from trainer.periodic.tasks import PeriodicTasks, TaskHistory
 from trainer.progress import Progress
 from trainer.reporting import banner
 from trainer.reporting.records import Records
-from trainer.reporting.sinks import Sinks
+from trainer.reporting.sinks import Sinks, require_sinks
 from trainer.reporting.status import Status
 from trainer.startup.build import Components, open_streams
 from trainer.startup.build_training import (
@@ -54,6 +54,7 @@ def train(process: RankProcess, given: UserOptions) -> int:
     config = state.add("options", _configure(given, function, start, out, group.size))
     options = config.options
     if folder:
+        require_sinks(options.report.tensorboard, options.report.wandb)
         folder.lock()
 
     # The data, the model, and the step.
@@ -68,10 +69,10 @@ def train(process: RankProcess, given: UserOptions) -> int:
     run = set_up_job(config, built, updaters, state, start)
     steps = make_step_runner(config, built, updaters, run)
     early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in checkpoint format 1
-    history = state.add("done", TaskHistory(start.in_place))
+    history = state.add("done", TaskHistory(start.in_place))  # likewise
     state.close_checkpoint()
 
-    # The run is accepted. Only now are its folder's files changed.
+    # The run is accepted. Only now are its checkpoints and records changed.
     status = Status(progress, target, lambda: early_stopping.best, folder, checkpoints)
     start_metrics_server(config, built, updaters, status)
     records = None
@@ -137,10 +138,6 @@ def _open_records(
 
 def _announce(config: RunConfig, built: Components, start: StartPoint, status: Status) -> None:
     devices = built.group.all_gather(built.device.name)
-    if "CPU" in devices and len(set(devices)) > 1:  # they would call different collectives
-        raise StokerError(
-            f"rank {devices.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
-        )
     if built.group.rank:
         return
     if start.resumes:

@@ -16,8 +16,8 @@ from trainer.progress import Progress
 from trainer.stateful import Stateful
 
 
-def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, cuts: int = 0) -> float:
-    """The fraction of the peak learning rate after `position` updates, and `cuts` drops on plateaus."""
+def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, drops: int = 0) -> float:
+    """The fraction of the peak learning rate after `position` updates, and `drops` reductions on plateaus."""
     kind, warmup = options.schedule, options.warmup or 0
     decay = 0.5 if options.decay is None else options.decay
     if kind == "noam":
@@ -32,7 +32,7 @@ def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, c
     if kind == "exponential":
         return rise * decay ** Cadence.of(options.decay_every or "1epoch", "").periods(position, epoch)
     if kind == "plateau":
-        return rise * decay**cuts
+        return rise * decay**drops
     if kind in (None, "constant"):
         return rise
     done, floor = max(0, position - warmup) / max(1, horizon - warmup), options.floor or 0.0
@@ -47,30 +47,32 @@ class Schedule(Stateful):
         self.position = 0
         self._optimizer, self._options, self._progress = optimizer, options, progress
         self._peaks = [group["lr"] for group in optimizer.param_groups if "lr" in group]
-        self._cuts = self._stale = 0
+        self._drops = self._bad_validations = 0
 
     def apply(self) -> None:
         """Set the rates for the coming update."""
         if self._options.schedule or self._options.warmup:  # else the job may be setting them itself
-            share = factor(
-                self._options, self.position, self._progress.horizon, self._progress.epoch, self._cuts
+            fraction = factor(
+                self._options, self.position, self._progress.horizon, self._progress.epoch, self._drops
             )
             for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
-                group["lr"] = peak * share
+                group["lr"] = peak * fraction
 
     def advance(self) -> None:
         self.position += 1
 
     def validated(self, score: float, improved: bool) -> None:
-        self._stale = 0 if improved else self._stale + 1
-        if self._options.schedule == "plateau" and self._stale >= (self._options.plateau_patience or 2):
-            self._cuts, self._stale = self._cuts + 1, 0
+        self._bad_validations = 0 if improved else self._bad_validations + 1
+        if self._options.schedule == "plateau" and self._bad_validations >= (
+            self._options.plateau_patience or 2
+        ):
+            self._drops, self._bad_validations = self._drops + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "cuts": self._cuts, "stale": self._stale}
+        return {"position": self.position, "cuts": self._drops, "stale": self._bad_validations}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.position, self._cuts, self._stale = saved["position"], saved["cuts"], saved["stale"]
+        self.position, self._drops, self._bad_validations = saved["position"], saved["cuts"], saved["stale"]
 
 
 class JobSchedule(Schedule):

@@ -21,13 +21,13 @@ from trainer.stateful import Stateful
 from trainer.step.average import WeightAverage
 from trainer.step.buffers import Buffers
 from trainer.step.loss_scale import LossScale
+from trainer.step.metric_sums import Sums, checked
 from trainer.step.optimizers import parameters_of, step_unless
 from trainer.step.schedule import Schedule
-from trainer.step.sums import Sums, checked
 
 
 class Outcome(NamedTuple):
-    """What the host learns of an update."""
+    """The values of an update that are copied back from the device."""
 
     skipped: float = 0.0
     loss: float = math.nan

@@ -67,7 +67,7 @@ class Checkpoint:
         return AVERAGE in self.manifest["sha256"]
 
     def state(self) -> dict[str, Any]:
-        """Every part of the `TrainState` that has no place of its own."""
+        """Every part of the `TrainState` but the options, the model and its average."""
         memory = nest.allocate((self.path / BLOCK).stat().st_size)
         with (self.path / BLOCK).open("rb") as file:
             file.readinto(memory.data)
@@ -90,16 +90,16 @@ class StoredParts(Mapping[str, Any]):
         return self._state[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._placed or name in self._state
+        return name in self._separate or name in self._state
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._placed, *self._state])
+        return iter([*self._separate, *self._state])
 
     def __len__(self) -> int:
-        return len(self._placed) + len(self._state)
+        return len(self._separate) + len(self._state)
 
     @property
-    def _placed(self) -> list[str]:
+    def _separate(self) -> list[str]:
         return ["options", "model", "average"] if self._checkpoint.has_average else ["options", "model"]
 
     @cached_property
@@ -150,8 +150,8 @@ class Snapshot:
             packed.write(memory)
             self._files[name] = packed.tree, memory
 
-    def write(self, path: Path, facts: Mapping[str, Any]) -> None:
-        """Fill a new folder and fsync it. `facts` go into the manifest."""
+    def write(self, path: Path, metadata: Mapping[str, Any]) -> None:
+        """Fill a new folder and fsync it. `metadata` goes into the manifest."""
         path.mkdir()
         for name, (tree, memory) in self._files.items():
             if name == BLOCK:
@@ -160,7 +160,7 @@ class Snapshot:
             else:
                 write_weights(nest.unpack(tree, memory), path / name)
         checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
-        manifest = {"format": FORMAT, **facts, "options": self._options, "sha256": checksums}
+        manifest = {"format": FORMAT, **metadata, "options": self._options, "sha256": checksums}
         (path / MANIFEST).write_text(
             json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1) + "\n"
         )

@@ -97,12 +97,14 @@ class CheckpointFolder:
         self._writer.start()
 
     def add(
-        self, parts: Mapping[str, Any], facts: Mapping[str, Any], best_step: int | None, keep: int
+        self, parts: Mapping[str, Any], metadata: Mapping[str, Any], best_step: int | None, keep: int
     ) -> None:
         """Copy a `TrainState`'s parts, and write them in the background."""
         self.wait()
         self._snapshot.take(parts)
-        self._writer = threading.Thread(target=self._write, args=(facts, best_step, keep), name="stoker-save")
+        self._writer = threading.Thread(
+            target=self._write, args=(metadata, best_step, keep), name="stoker-save"
+        )
         self._writer.start()
 
     @property
@@ -118,19 +120,19 @@ class CheckpointFolder:
             self._writer.join()
         self.check()
 
-    def _write(self, facts: Mapping[str, Any], best_step: int | None, keep: int) -> None:
-        final = self._folder(facts["step"])
+    def _write(self, metadata: Mapping[str, Any], best_step: int | None, keep: int) -> None:
+        final = self._folder(metadata["step"])
         partial, replaced = (self.path / f".{kind}-{final.name}" for kind in ("partial", "replaced"))
         try:
             with writing(final):
-                self._snapshot.write(partial, facts)
+                self._snapshot.write(partial, metadata)
                 if final.exists():
                     final.rename(replaced)
                 partial.rename(final)
-                self._link("latest", facts["step"])
+                self._link("latest", metadata["step"])
                 self._link("best", best_step)
                 sync(self.path)
-                self.latest = facts["step"], time()
+                self.latest = metadata["step"], time()
                 self._prune(best_step, keep)
         except Exception as error:
             self._error = error

@@ -6,7 +6,7 @@ import torch
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer import Job, StokerError
-from trainer.config.options import Options
+from trainer.config.options import Options, flat
 from trainer.ranks.device import choose
 from trainer.ranks.rendezvous import RankInfo
 from trainer.startup.configure import configure
@@ -133,11 +133,11 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
         ("--job.kind scheduler --optim.warmup 5", "--optim.warmup would have no effect"),
         ("--optim.decay 0.5", "the cosine schedule does not use it"),
         ("--valid.patience 3", "need a job that validates"),
-        ("--job.kind lockstep --batch.per_step 3", "that its 2 ranks divide"),
-        ("--job.kind lockstep --parallel exact", "cannot serve a lockstep job"),
+        ("--job.kind lockstep --batch.per_step 3", "a multiple of its 2 ranks"),
+        ("--job.kind lockstep --parallel exact", "does not support a lockstep job"),
         ("--job.kind lanes --epochs 1", "counts in steps"),
-        ("--job.kind lanes --parallel fsdp", "--parallel fsdp cannot serve a job's own step"),
-        ("--average.decay 0.9 --parallel fsdp", "--parallel fsdp cannot serve --average.decay"),
+        ("--job.kind lanes --parallel fsdp", "--parallel fsdp does not support a job's own step"),
+        ("--average.decay 0.9 --parallel fsdp", "--parallel fsdp does not support --average.decay"),
         ("--config nowhere.yaml", "nowhere.yaml: No such file"),
     ],
 )
@@ -158,12 +158,17 @@ def test_a_switch_does_not_swallow_the_job():
     )
 
 
+@pytest.mark.parametrize("key", [key for key, value in flat(Options()).items() if isinstance(value, bool)])
+def test_the_job_may_follow_any_boolean_option(key):
+    assert UserOptions([f"--{key}", "mine:job"]).job_name(None) == "mine:job"
+
+
 def test_each_rank_gets_a_gpu_of_its_own_unless_gloo_is_chosen():
-    seat = RankInfo(rank=7, size=8, local_rank=3, local_size=4)
-    assert choose(Options(), seat, gpus=4) == (torch.device("cuda", 3), "nccl")
-    assert choose(Options(), seat, gpus=0) == (torch.device("cpu"), "gloo")
-    assert choose(Options(backend="gloo"), seat, gpus=2) == (torch.device("cuda", 1), "gloo")
+    info = RankInfo(rank=7, size=8, local_rank=3, local_size=4)
+    assert choose(Options(), info, gpus=4) == (torch.device("cuda", 3), "nccl")
+    assert choose(Options(), info, gpus=0) == (torch.device("cpu"), "gloo")
+    assert choose(Options(backend="gloo"), info, gpus=2) == (torch.device("cuda", 1), "gloo")
     with pytest.raises(StokerError, match=r"4 ranks but 2 GPUs.*--backend gloo"):
-        choose(Options(), seat, gpus=2)
+        choose(Options(), info, gpus=2)
     with pytest.raises(StokerError, match="--device cuda needs a GPU"):
-        choose(Options(device="cuda"), seat, gpus=0)
+        choose(Options(device="cuda"), info, gpus=0)

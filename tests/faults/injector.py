@@ -1,4 +1,4 @@
-"""Where a fault is staged: one run's folder, its processes, and the points of `tests.jobs.fragile`."""
+"""Injects faults into one run: starts its processes, and holds them at the points of `tests.jobs.fragile`."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from tests.harness import wait_until
 JOB = "tests.jobs.fragile:job"
 
 
-class Scene:
+class FaultInjector:
     """Every process works in `folder`, which is how those that outlive their parents are found."""
 
     def __init__(self, folder):
@@ -109,7 +109,7 @@ class Scene:
         """`on` is a host of a `tests.network.Network`."""
         env = {"FAULT_POINTS": self._points, "PYTHONPATH": harness.ROOT, **(env or {})}
         if on:
-            entry, words = "tests.faults.scene:run_on", [on.pid, entry, *words]
+            entry, words = "tests.faults.injector:run_on", [on.pid, entry, *words]
         self._started.append(harness.Started(entry, words, env=env, cwd=self.folder, **how))
         return self._started[-1]
 

@@ -27,7 +27,7 @@ class TrainState:
     """The named parts of a run's state.
 
     A part is restored as it is added, since later parts are built from earlier ones: the model from the
-    vocabulary, and the optimizer from the model. Only rank 0 reads files, so ranks need no shared disk.
+    vocabulary, and the optimizer from the model. Only rank 0 reads files, and it broadcasts what it read.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class TrainState:
         self._group, self._path = group, path
         self._stored = StoredParts(checkpoint, averaged=purpose is not Purpose.RESUME) if checkpoint else {}
         self._parts: dict[str, Stateful] = {}
+        self._closed = False
 
     def add(self, name: str, part: Part, *, for_init: bool = False) -> Part:
         """Save `part` in every checkpoint from now on, and check and restore it from the one that is open.
@@ -45,6 +46,7 @@ class TrainState:
         A part that the checkpoint lacks, because an earlier release wrote it, keeps its initial state.
         """
         assert name not in self._parts, f"two parts are named {name}"
+        assert not self._closed, f"{name} is added after `close_checkpoint`, so it would never be restored"
         self._parts[name] = part
         if self.purpose is None or (self.purpose is Purpose.INIT and not for_init):
             return part
@@ -66,7 +68,7 @@ class TrainState:
 
     def close_checkpoint(self) -> None:
         """Free what was read, once every part has been added."""
-        self.purpose, self._stored = None, {}
+        self.purpose, self._stored, self._closed = None, {}, True
 
     def state_dict(self) -> dict[str, Any]:
         """Every part's state by name. Every rank must call it."""

@@ -39,7 +39,7 @@ class Request:
     retried: bool = False
     """A loader has failed it, so it has no preferred loader any more."""
     timeouts: int = 0
-    holders: list["Loader"] = field(default_factory=list)
+    holders: list["Peer"] = field(default_factory=list)
     answer: Answer | None = None
     memory: Any = None
 
@@ -50,7 +50,7 @@ class Attempt:
 
     number: int
     request: Request
-    loader: "Loader"
+    loader: "Peer"
     issued: float
     timeout_seconds: float
     overdue: bool = False
@@ -58,7 +58,7 @@ class Attempt:
 
 
 @dataclass(eq=False, slots=True)
-class Loader:
+class Peer:
     """A local loader, or a whole loader host."""
 
     key: Any
@@ -91,19 +91,19 @@ class PermitScheduler:
 
     def __init__(self, reissue_seconds: float, tie_break: int = 0) -> None:
         """`tie_break` decides between equally good loaders, so that ranks do not all pick the same."""
-        self.loaders: dict[Hashable, Loader] = {}
+        self.loaders: dict[Hashable, Peer] = {}
         self.waiting: deque[Request] = deque()
         self.reissued = 0
         self._reissue_seconds = reissue_seconds
         self._tie_break = tie_break
         self._numbers = itertools.count()
         self._answer_seconds = 0.0  # the recent mean over all loaders, with the wait in their queues
-        self._sorted: list[Loader] = []
+        self._sorted: list[Peer] = []
         self._worker_totals: list[int] = []  # running totals of their workers
 
     def join(self, key: Hashable, workers: int, name: str = "") -> None:
         usual = min((loader.build_seconds for loader in self.loaders.values()), default=0.0)
-        self.loaders[key] = Loader(key, name, workers, usual)
+        self.loaders[key] = Peer(key, name, workers, usual)
         self._sorted = []
 
     def leave(self, key: Hashable) -> list[Attempt]:
@@ -154,7 +154,7 @@ class PermitScheduler:
                 else on_time or everyone
             )
             if candidates:
-                attempts.append(self._attempt(request, min(candidates, key=Loader.finish_seconds), now))
+                attempts.append(self._attempt(request, min(candidates, key=Peer.finish_seconds), now))
             else:
                 self.waiting.append(request)
         return attempts
@@ -195,7 +195,7 @@ class PermitScheduler:
                     if not request.holders:
                         self.retry(request)
 
-    def _preferred_if_idle(self, request: Request) -> Loader | None:
+    def _preferred_if_idle(self, request: Request) -> Peer | None:
         """Each loader is preferred by a share of the batches in proportion to its workers."""
         if request.retried or request.permit.task != "batch":
             return None
@@ -209,7 +209,7 @@ class PermitScheduler:
             return None
         return None if preferred.attempts or preferred.late else preferred
 
-    def _record(self, loader: Loader, build_seconds: float, queued_seconds: float) -> None:
+    def _record(self, loader: Peer, build_seconds: float, queued_seconds: float) -> None:
         if not loader.build_seconds:  # the first answer: assume the same speed of the others
             for other in self.loaders.values():
                 other.build_seconds = build_seconds
@@ -222,7 +222,7 @@ class PermitScheduler:
         loader.backoff = min(int((seconds / usual) ** 2 / 3), _MAX_BACKOFF)
         self._answer_seconds = usual + 0.1 * (seconds - usual)
 
-    def _attempt(self, request: Request, loader: Loader, now: float) -> Attempt:
+    def _attempt(self, request: Request, loader: Peer, now: float) -> Attempt:
         expected = loader.work_seconds() + loader.build_seconds
         timeout_seconds = max(self._reissue_seconds, _TIMEOUT_FACTOR * expected) * 2 ** min(
             request.timeouts, 16
