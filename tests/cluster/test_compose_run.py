@@ -44,8 +44,9 @@ def test_a_starved_run_is_seen_and_a_new_loader_is_used_and_scraped(tmp_path):
             found = prometheus.ask("query", query=expression)["result"]
             return [float(series["value"][1]) for series in found]
 
-        eventually(lambda: values('ALERTS{alertname="Starved", alertstate="firing"}'))
-        assert values('trainer_diagnosis{cause="loaders"}') == [1, 1]
+        # Pending is enough: alerts.test.yaml checks that it then fires.
+        eventually(lambda: values('ALERTS{alertname="Starved"}'))
+        eventually(lambda: values('trainer_diagnosis{cause="loaders"}') == [1, 1])
         assert all(missing > 1 for missing in values("trainer_missing_loaders"))
         for target in (tmp_path / "runs/default", "http://127.0.0.1:9401/metrics"):
             assert "more loaders would end that" in trainer.exec("stoker", "status", str(target))
