@@ -10,8 +10,8 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 run: .venv/.run  ## Train the default job on 4 ranks
 	$(BIN)/torchrun --nproc_per_node=4 -m trainer.main $(ARGS)
 
-test: .venv/.dev  ## Run all tests. They wait a good deal, so there are more processes than cores
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: .venv/.dev  ## Run all tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/.dev  ## Run the unit tests and a few short runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)

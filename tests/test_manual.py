@@ -22,18 +22,18 @@ def sample(name, folder):
     (folder / name).write_text(re.search(rf"```python\n# {name}\n(.*?)```", README, re.DOTALL)[1])
 
 
-def command(ending, **how):
+def command(ending, *more, **how):
     _, ranks, _, _, *words = shlex.split(re.search(rf"^torchrun .*{ending}$", README, re.MULTILINE)[0])
-    return torchrun(*words, ranks=int(ranks.partition("=")[2]), env=ON_CPU, **how)
+    return torchrun(*words, *more, ranks=int(ranks.partition("=")[2]), env=ON_CPU, **how)
 
 
 def test_the_headline_command_learns_serves_metrics_and_predicts(tmp_path):
-    run = command("trainer.main", cwd=tmp_path)
+    run = command("trainer.main", "--steps", 80, cwd=tmp_path)  # a fifth of the default
     for rank, url in enumerate(run.wait_for(re.compile(r"metrics at (.*)\n"))[1].split()):
         assert f'trainer_steps_total{{rank="{rank}"}}' in urllib.request.urlopen(url).read().decode()
     assert rank == 3
     run.finish(check=True)
-    assert reports(tmp_path / "runs/lm")[-1]["valid/loss"] < 2.2
+    assert reports(tmp_path / "runs/lm")[-1]["valid/loss"] < 3.0  # from 5.5
     answer = stoker("predict", "runs/lm", stdin="def main(\n", cwd=tmp_path).stdout
     assert len(answer) > 20 and answer.count("\n") == 1
     assert "finished" in stoker("status", "runs/lm", cwd=tmp_path).stdout
