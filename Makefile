@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+RANKS ?= $$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or 4)')
 QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,client data plan protocol) \
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
 .PHONY: run test test-quick lint docs bench bench-gpu chaos soak
 
-run: .venv/.run  ## Train the default job on 4 ranks
-	$(BIN)/torchrun --nproc_per_node=4 -m trainer.main $(ARGS)
+run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
+	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
 
 test: .venv/.dev  ## Run all tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

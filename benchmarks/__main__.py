@@ -17,6 +17,7 @@ BENCHMARKS = {
     "decode": "loaders.throughput:decode",
     "sleep": "loaders.sleep:sleep",
     "step": "training.step:step",
+    "overhead": "training.overhead:overhead",
     "save": "training.save:save",
     "scale": "training.scale:scale",
     "simulation": "fleet.simulation:simulation",

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from loader_workers.client.device_copy import copier_for
+from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.open_feed import open_feed
-from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.client.socket_feed import Timeouts
 from loader_workers.errors import StokerError, differences
 from loader_workers.plan.base import Cursor
@@ -44,6 +46,8 @@ class BatchQueue:
         keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
         insecure: Connect beyond loopback without keys.
         timeout_seconds: The longest wait for a batch.
+        device: Where the batches' tensors should be, such as "cuda". They are copied from page-locked
+            memory without blocking, and are ready for the current stream. Default: the CPU.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class BatchQueue:
         keys: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         timeout_seconds: float = 600.0,
+        device: torch.device | str | int | None = None,
     ) -> None:
         if batch_size < 1 or (isinstance(loaders, int) and loaders < 0):
             raise StokerError(
@@ -88,6 +93,9 @@ class BatchQueue:
                 insecure=insecure,
                 rank=self._rank,
             )
+            # Only now, so that the loaders are forked before this starts CUDA.
+            self._copier = None if device is None else copier_for(device)
+            self._feed.pin = self._copier.pin if self._copier else None
             description = description or self._feed.describe()[stream]
             self._feed.expect({stream: description})
             sampler = Shuffle() if shuffle else InOrder()
@@ -108,7 +116,7 @@ class BatchQueue:
         self._taken = 0  # this rank's batches before the next one, over all epochs
         self._begun = False  # a loop has taken a part of this epoch
         self._loop: object = None  # identifies the newest loop, the only one that may take batches
-        self._queue: OrderedQueue | None = None
+        self._queue: DeviceQueue | None = None
 
     @property
     def epoch(self) -> int:
@@ -156,10 +164,11 @@ class BatchQueue:
                     raise StokerError("this BatchQueue is closed")
                 if loop is not self._loop:
                     raise StokerError("a BatchQueue serves one loop at a time, and a newer one has begun")
-                request = (self._queue or self._start()).get()
+                queue = self._queue or self._start()
+                request = queue.get()
                 self._taken += 1
                 self._begun = self._taken < end
-                yield self._feed.unpack(request)
+                yield queue.batch_of(request)
         finally:
             if loop is self._loop:
                 self._loop = None
@@ -169,13 +178,16 @@ class BatchQueue:
             self._queue.close()
         self._taken, self._begun, self._queue = taken, False, None
 
-    def _start(self) -> OrderedQueue:
+    def _start(self) -> DeviceQueue:
         feed, stream, size, sharers = self._feed, self._stream, self._queue_size, self._sharers
         feed.describe()
         cursor = self._plan.cursor_at(self._taken * self._ranks)
         permits = _permits(self._plan, cursor, stream, self._seed, self._rank, self._ranks)
-        self._queue = OrderedQueue(
-            feed, permits, lambda: size or feed.default_queue_size(stream, feed.loaders / sharers)
+        self._queue = DeviceQueue(
+            feed,
+            permits,
+            lambda: size or feed.default_queue_size(stream, feed.loaders / sharers),
+            self._copier,
         )
         return self._queue
 

@@ -18,6 +18,7 @@ ADVICE = {
     "permits": ("Too few permits: raise --queue.size", "orange"),
     "network": ("Slow network: see stoker status", "orange"),
     "straggler": ("One rank holds the others up", "orange"),
+    "host": ("Slow host: larger batches, or --compile", "orange"),
 }
 
 

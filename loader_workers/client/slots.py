@@ -4,6 +4,7 @@ import mmap
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -80,7 +81,8 @@ class Slots:
     def _retire(self, slot: Slot) -> None:
         self._unpin(slot)
         if self._arena.address:
-            slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
+            with suppress(OSError):  # gVisor lacks it, and there the slot keeps its pages until the end
+                slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
 
     def _unpin(self, slot: Slot) -> None:
         if slot.unpin:

@@ -5,6 +5,7 @@ the calls that ask for batches.
 """
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
@@ -71,6 +72,7 @@ class SocketFeed(Feed):
         self._scheduler = PermitScheduler(timeouts.reissue_seconds, tie_break=rank)
         self._expected: Mapping[str, Mapping[str, Any]] = {}
         self._last_poll = self._next_tick = 0.0
+        self._may_warn = local is not None  # so that the ranks of one host warn once
 
     def describe(self) -> dict[str, Any]:
         def ready() -> bool:
@@ -246,6 +248,8 @@ class SocketFeed(Feed):
             if not request.open:
                 return
             if frame is not None:
+                if connection.local and permit.task == "batch":
+                    self._warn_unless_outgrown(attempt, answer)
                 request.memory = self._frame_memory(permit, answer, np.frombuffer(frame.buffer, np.uint8))
             elif answer.outcome == "slot":
                 self.dropped += 1
@@ -275,6 +279,16 @@ class SocketFeed(Feed):
             stats.build_seconds += answer.build_seconds
             stats.queued_seconds += answer.queued_seconds
             stats.trip_seconds += monotonic() - attempt.issued
+
+    def _warn_unless_outgrown(self, attempt: Attempt, answer: Answer) -> None:
+        """A local loader has sent a batch over its socket, as it should only while the slots grow."""
+        if self._may_warn and not (attempt.slot and answer.size > attempt.slot.size):
+            self._may_warn = False
+            cause = self._arena.error or f"the loaders cannot open /proc/{os.getpid()}/fd"
+            log.warning(
+                "warning: batches come through sockets and not through shared memory, which is several "
+                f"times slower for large ones: {cause}"
+            )
 
     def _frame_memory(self, permit: Permit, answer: Answer, frame: np.ndarray) -> np.ndarray:
         """A large batch stays where ZeroMQ put it, unless it must be page-locked or better aligned."""

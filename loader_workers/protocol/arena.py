@@ -1,5 +1,7 @@
 """A rank's shared memory. Loaders on the same machine map it, and build batches straight into it."""
 
+import ctypes
+import errno
 import mmap
 import os
 import secrets
@@ -8,11 +10,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_MFD_CLOEXEC = 1
 _SLOTS_PER_MAPPING = 32  # each mapping costs a file descriptor
 
 
-def can_share() -> bool:
-    return hasattr(os, "memfd_create")
+def memfd_create(name: str) -> int:
+    """libc's, since conda's Python has no `os.memfd_create`. Raises `OSError` if the system has none."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(libc, "memfd_create"):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if (descriptor := libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 @dataclass(eq=False)
@@ -36,12 +45,17 @@ class Arena:
 
     def __init__(self) -> None:
         self.address: list[int | str] = []
+        """Empty if the memory cannot be shared."""
+        self.error = ""
+        """Why not."""
         self._size = 0
         self._descriptor: int | None = None
-        if can_share():
-            name = f"stoker-{secrets.token_hex(8)}"
-            self._descriptor = os.memfd_create(name)
+        name = f"stoker-{secrets.token_hex(8)}"
+        try:
+            self._descriptor = memfd_create(name)
             self.address = [os.getpid(), self._descriptor, name]
+        except OSError as error:
+            self.error = f"memfd_create failed: {error.strerror}"
 
     def extend(self, slot_bytes: int) -> list[Slot]:
         base, length = self._size, slot_bytes * _SLOTS_PER_MAPPING

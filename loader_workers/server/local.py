@@ -4,11 +4,11 @@ import os
 import secrets
 import signal
 import socket
+import sys
 import threading
 from contextlib import suppress
 
 from loader_workers.errors import StokerError
-from loader_workers.protocol.arena import can_share
 from loader_workers.server import counters, processes
 from loader_workers.server.supervisor import Supervisor
 from loader_workers.stream import DataSpec
@@ -79,7 +79,7 @@ class LocalLoaders:
 
 
 def _listen() -> tuple[str, socket.socket]:
-    if can_share():  # Linux: an abstract socket leaves no file behind
+    if sys.platform == "linux":  # an abstract socket leaves no file behind
         name = f"stoker-{secrets.token_hex(8)}"
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("\0" + name)

@@ -105,12 +105,14 @@ def test_skipped_examples_are_listed_once_and_their_limit_holds_across_ranks_and
     assert "example 3 of train, example 5 of train, example 137 of train" in result.output
 
 
-def test_without_memfd_local_loaders_use_sockets(injector, undisturbed):
+def test_without_memfd_local_loaders_use_sockets_and_say_so_once(injector, undisturbed):
     injector.arm("step-2-rank-0")
     run = injector.start("--loaders.local", 2, ranks=2, env={"FAULT_NO_MEMFD": 1})
     loader = psutil.Process(injector.catch_loader("step-2-rank-0"))
     assert not any("memfd" in one.path for one in psutil.Process(run.pids[0]).memory_maps())
-    assert not any("stoker" in one.laddr for one in loader.net_connections("unix"))
     loader.kill()
-    run.finish(check=True)
+    output = run.finish(check=True).output
+    assert (
+        output.count("not through shared memory") == 1 and "memfd_create failed: Invalid argument" in output
+    )
     assert same_weights(injector.out, undisturbed(ranks=2))

@@ -16,6 +16,7 @@ from torch import nn
 
 from loader_workers import current
 from loader_workers.host import service
+from loader_workers.protocol import arena
 from trainer import Job, Loss
 from trainer.parallel import buckets
 from trainer.storage import checkpoint
@@ -77,8 +78,8 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
     rank, live = os.environ.get("RANK", "0"), []
     if "FAULT_BUFFERED_BYTES" in os.environ:
         service.MAX_BUFFERED_BYTES = int(os.environ["FAULT_BUFFERED_BYTES"])
-    if "FAULT_NO_MEMFD" in os.environ and hasattr(os, "memfd_create"):
-        del os.memfd_create
+    if "FAULT_NO_MEMFD" in os.environ:
+        arena._MFD_CLOEXEC = 1 << 20  # no such flag
 
     def model():
         layers = [nn.Linear(8, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.2)]

@@ -7,9 +7,9 @@ from typing import Any
 from loader_workers.plan.base import Cursor, Plan
 from loader_workers.protocol.messages import Permit
 from trainer.config.cadence import PerStep
-from trainer.data.device_queue import DeviceQueue
 from trainer.data.loaders import Loaders
 from trainer.data.published import PublishedValues
+from trainer.data.rank_queue import RankQueue
 from trainer.data.reader import Reader
 from trainer.data.shares import Share, lane_share, rank_share
 from trainer.data.skipped import SkippedExamples
@@ -94,8 +94,8 @@ class Inputs(Stateful):
         self._lane_readers = {position: open_lane(position) for position in positions}
         self.lanes = [RankLane(position, reader, timer) for position, reader in self._lane_readers.items()]
 
-    def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> DeviceQueue:
-        return DeviceQueue(self._loaders.feed, permits, size, self._device, self._skipped)
+    def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> RankQueue:
+        return RankQueue(self._loaders.feed, permits, size, self._device, self._skipped)
 
     def refill(self) -> None:
         for reader in self.readers:

@@ -1,8 +1,6 @@
 """A rank's feed, and the local loaders that the ranks of one host share."""
 
-import os
 from contextlib import ExitStack
-from functools import partial
 
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import Timeouts
@@ -11,7 +9,7 @@ from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.server.processes import cores
 from loader_workers.stream import DataSpec
 from trainer.config.options import Options
-from trainer.ranks.group import Group, RankLost
+from trainer.ranks.group import Group
 
 _MAX_DEFAULT_LOADERS = 8  # for each rank
 
@@ -24,7 +22,7 @@ class Loaders:
         self.local = 0
         """How many loaders run on this host."""
         self._group, self._queue_size = group, options.queue.size
-        self._owner_rank, self._owner_process = group.rank - group.info.local_rank, 0
+        self._owner_rank = group.rank - group.info.local_rank
         hosts, count = options.loaders.addresses, options.loaders.local
         if count is None:
             ranks = group.info.local_size
@@ -40,8 +38,6 @@ class Loaders:
             rank=group.rank,
             exchange=self._exchange_addresses,
         )
-        if self.local and _exists(self._owner_process):  # in another container, it cannot be seen
-            self.feed.on_wait.append(partial(_check_owner, self._owner_rank, self._owner_process))
 
     @property
     def per_rank(self) -> float:
@@ -56,20 +52,6 @@ class Loaders:
         return min(max(self.feed.default_queue_size(stream, self.per_rank), 2 * at_once), MAX_PERMITS)
 
     def _exchange_addresses(self, forked: list[str]) -> list[str]:
-        self._owner_process, addresses = self._group.all_gather([os.getpid(), forked])[self._owner_rank]
+        addresses = self._group.all_gather(forked)[self._owner_rank]
         self.local = len(addresses)
         return addresses
-
-
-def _exists(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except OSError:
-        return False
-    return True
-
-
-def _check_owner(rank: int, process: int) -> None:
-    """Local loaders die with the rank that forked them, and no collective would tell a rank that waits."""
-    if not _exists(process):
-        raise RankLost(f"lost contact with rank {rank}, and so with this host's loaders")

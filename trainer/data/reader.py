@@ -9,8 +9,8 @@ from typing import Any
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.plan.base import Cursor, Plan
 from loader_workers.protocol.messages import Permit
-from trainer.data.device_queue import DeviceQueue
 from trainer.data.published import PublishedValues
+from trainer.data.rank_queue import RankQueue
 from trainer.data.shares import Share
 from trainer.data.streams import Streams
 from trainer.stateful import Mismatch, Stateful
@@ -44,7 +44,7 @@ class Reader(Stateful):
         streams: Streams,
         stream: str,
         split: Callable[[Plan, Cursor, int], Share],
-        make_queue: Callable[[Iterator[Permit | None]], DeviceQueue],
+        make_queue: Callable[[Iterator[Permit | None]], RankQueue],
         published: PublishedValues,
         delay: int | None,
     ) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loader_workers import StokerError
-from trainer.parallel.reducer import Reducer, StepTotals, totals_dtype
+from trainer.parallel.reducer import ReducedTotals, Reducer, norm_of, totals_dtype
 from trainer.ranks.group import Group, catch_lost_rank
 
 BUCKET_BYTES = 16 << 20
@@ -38,12 +38,6 @@ class _Bucket:
         ]
         self.pending = 0
 
-    def squares(self, dtype: torch.dtype) -> Tensor:
-        gradients = self.gradients
-        if gradients.is_cpu and gradients.dtype == dtype:  # BLAS takes half the time
-            return gradients.dot(gradients)
-        return torch.linalg.vector_norm(gradients, dtype=dtype).square()
-
 
 class BucketReducer(Reducer):
     """Reduces each bucket as soon as the step's last backward pass has filled it.
@@ -52,12 +46,14 @@ class BucketReducer(Reducer):
     So an update of a small model is one collective.
     """
 
+    totals: ReducedTotals
+
     def __init__(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> None:
         """With `subset`, the model has other parameters, whose gradients must not be computed."""
         self._parameters, self._group = list(parameters), group
         self._inputs = self._parameters if subset else None
         self._buckets = _make_buckets(self._parameters, self._bucket_bytes(), group.size)
-        self.totals = StepTotals(self._buckets[-1].tail)
+        self.totals = ReducedTotals(self._buckets[-1].tail)
         self._places = {
             id(parameter): (place, view)
             for place, bucket in enumerate(self._buckets)
@@ -90,10 +86,13 @@ class BucketReducer(Reducer):
         for parameter, count in zip(self._parameters, users, strict=True):
             if count and parameter.grad is None:
                 parameter.grad = self._places[id(parameter)][1]
-        squares = [bucket.squares(self.totals.numbers.dtype) for bucket in self._buckets]
+        gradients, dtype = [bucket.gradients for bucket in self._buckets if bucket.views], self.totals.dtype
+        if not all(one.is_cpu and one.dtype == dtype for one in gradients):
+            return norm_of(gradients, dtype)
+        squares = [one.dot(one) for one in gradients]  # BLAS takes half the time
         return (squares[0] if len(squares) == 1 else torch.stack(squares).sum()).sqrt()
 
-    def scale(self, factor: Tensor) -> None:
+    def scale(self, factor: Tensor | float) -> None:
         for bucket in self._buckets:
             if bucket.views:  # not the flat tensor: a NaN in its padding would never be overwritten
                 torch._foreach_mul_(bucket.views, factor)
@@ -134,7 +133,9 @@ class BucketReducer(Reducer):
             return
         index, view = self._places[id(parameter)]
         if parameter.grad is not view:  # a first gradient is copied in, so nothing needs zeroing
-            parameter.grad = view.copy_(parameter.grad.detach().to_dense())
+            parameter.grad = view.copy_(
+                parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+            )
         if not self._overlapping:
             return
         if index < len(self._works):
@@ -167,4 +168,4 @@ def _make_buckets(parameters: list[Tensor], limit: float, multiple: int) -> list
     totals = parameters[0].new_empty(0, dtype=totals_dtype(parameters))
     last = groups.pop() if groups[-1][0].dtype == totals.dtype else []
     buckets = [_Bucket(members, members[0], 0, multiple) for members in groups]
-    return [*buckets, _Bucket(last, totals, StepTotals.SIZE + len(parameters), multiple)]
+    return [*buckets, _Bucket(last, totals, ReducedTotals.SIZE + len(parameters), multiple)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
-from trainer.parallel.reducer import Reducer, StepTotals, totals_dtype
+from trainer.parallel.reducer import Reducer, Totals, norm_of, totals_dtype
 from trainer.ranks.group import Group
 
 
@@ -23,7 +23,7 @@ class SingleRankReducer(Reducer):
 
     def __init__(self, parameters: Sequence[Tensor], subset: bool) -> None:
         """With `subset`, the model has other parameters, whose gradients must not be computed."""
-        self.totals = StepTotals(parameters[0].new_zeros(StepTotals.SIZE, dtype=totals_dtype(parameters)))
+        self.totals = Totals(totals_dtype(parameters))
         self._parameters = parameters
         self._inputs = parameters if subset else None
 
@@ -45,12 +45,11 @@ class SingleRankReducer(Reducer):
                 storages.add(storage)
 
     def finish(self) -> Tensor:
-        norms = torch._foreach_norm(self._gradients(), 2, self.totals.numbers.dtype)
-        return torch.linalg.vector_norm(torch.stack(norms))
+        return norm_of(self._gradients(), self.totals.dtype)
 
-    def scale(self, factor: Tensor) -> None:
+    def scale(self, factor: Tensor | float) -> None:
         torch._foreach_mul_(self._gradients(), factor)
 
     def _gradients(self) -> list[Tensor]:
         gradients = [gradient for one in self._parameters if (gradient := one.grad) is not None]
-        return gradients or [torch.zeros_like(self.totals.total)]  # torch refuses an empty list
+        return gradients or [self._parameters[0].new_zeros(1)]  # torch refuses an empty list

@@ -60,7 +60,7 @@ class ExactReducer(BucketReducer):
                     dist.all_to_all_single(slices, bucket.flat)
             for piece in slices.chunk(self._group.size):
                 total += piece
-        self.totals.numbers.zero_()
+        self.totals.clear()
         clear_gradients(self._parameters)
 
     def _bucket_bytes(self) -> float:

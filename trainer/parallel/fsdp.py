@@ -13,7 +13,7 @@ from loader_workers.protocol.nest import map_tensors
 from trainer.config.options import Options
 from trainer.job import Job
 from trainer.parallel.base import Parallelism
-from trainer.parallel.reducer import Reducer, StepTotals
+from trainer.parallel.reducer import ReducedTotals, Reducer
 from trainer.ranks.group import Group, catch_lost_rank
 
 
@@ -88,10 +88,12 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 class ShardReducer(Reducer):
     """FSDP reduce-scatters the gradients. This all-reduces the totals and the squared gradient norm."""
 
+    totals: ReducedTotals
+
     def __init__(self, parameters: Sequence[Any]) -> None:
         self._parameters = parameters
-        self.totals = StepTotals(
-            torch.zeros(StepTotals.SIZE + 1, dtype=torch.float64, device=parameters[0].device)
+        self.totals = ReducedTotals(
+            torch.zeros(ReducedTotals.SIZE + 1, dtype=torch.float64, device=parameters[0].device)
         )
 
     def backward(self, objective: Tensor, last: bool) -> None:
@@ -103,8 +105,8 @@ class ShardReducer(Reducer):
             dist.all_reduce(self.totals.numbers)
         return squares.sqrt()
 
-    def scale(self, factor: Tensor) -> None:
-        torch._foreach_mul_(self._local(), factor.float())
+    def scale(self, factor: Tensor | float) -> None:
+        torch._foreach_mul_(self._local(), factor.float() if isinstance(factor, Tensor) else factor)
 
     def _local(self) -> list[Tensor]:
         return [one.grad.to_local() for one in self._parameters if one.grad is not None]

@@ -8,21 +8,53 @@ from torch import Tensor
 from loader_workers import StokerError
 
 
-class StepTotals:
-    """The scalars all-reduced with the gradients: the loss, the count, the stop vote, and `extra`."""
+class Totals:
+    """An update's summed loss and count. One micro-batch's are kept as they are, which launches no kernel."""
+
+    total: Tensor | float = 0.0
+    count: Tensor | float = 0.0
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self._empty = dtype, True
+
+    def clear(self) -> None:
+        self.total, self.count, self._empty = 0.0, 0.0, True
+
+    def add(self, total: Tensor, count: Tensor | float) -> None:
+        if self._empty:
+            self.total, self.count, self._empty = total, count, False
+        else:
+            self.total, self.count = self._wide(self.total) + total, self._wide(self.count) + count
+
+    def add_vote(self, vote: int) -> Callable[[], int]:
+        """During an update, add a vote. After it, the result gives the sum of all the ranks' votes."""
+        return lambda: vote
+
+    def _wide(self, value: Tensor | float) -> Tensor | float:
+        return value.to(self.dtype) if isinstance(value, Tensor) else value
+
+
+class ReducedTotals(Totals):
+    """Totals in one tensor that is all-reduced with the gradients, with the stop vote and `extra`."""
+
+    total: Tensor
+    count: Tensor
 
     SIZE = 3
 
     def __init__(self, numbers: Tensor) -> None:
+        super().__init__(numbers.dtype)
         self.numbers, self.extra = numbers, numbers[self.SIZE :]
         self.total, self.count, self._votes = numbers[: self.SIZE]
+
+    def clear(self) -> None:
+        self.numbers.zero_()
 
     def add(self, total: Tensor, count: Tensor | float) -> None:
         self.total.add_(total)
         self.count.add_(count)
 
     def add_vote(self, vote: int) -> Callable[[], int]:
-        """During an update, add a vote. After it, the result gives the sum of all the ranks' votes."""
         if vote:
             self._votes.add_(vote)
         return lambda: int(self._votes)
@@ -35,11 +67,11 @@ class Reducer:
     round, then `finish` and `scale`.
     """
 
-    totals: StepTotals
+    totals: Totals
 
     def begin(self, batches: int) -> int:
         """Start an update in which this rank has this many micro-batches. Returns the number of rounds."""
-        self.totals.numbers.zero_()
+        self.totals.clear()
         return batches
 
     def backward(self, objective: Tensor, last: bool) -> None:
@@ -52,7 +84,7 @@ class Reducer:
         """Leave the sums over all ranks in `.grad` and in `totals`. Returns the norm of the gradients."""
         raise NotImplementedError
 
-    def scale(self, factor: Tensor) -> None:
+    def scale(self, factor: Tensor | float) -> None:
         """Multiply the gradients."""
         raise NotImplementedError
 
@@ -66,6 +98,13 @@ def totals_dtype(parameters: Sequence[Tensor]) -> torch.dtype:
             "complex parameters are not supported; keep them as real pairs with torch.view_as_real"
         )
     return torch.float64 if any(one.dtype == torch.float64 for one in parameters) else torch.float32
+
+
+def norm_of(gradients: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """In three operations at most, however many gradients there are."""
+    if len(gradients) == 1:
+        return torch.linalg.vector_norm(gradients[0], dtype=dtype)
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients), 2, dtype)))
 
 
 def clear_gradients(parameters: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Collectives for plain data. They run over gloo on the host, so no GPU waits, and nothing is unpickled."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainer.ranks.rendezvous import RankInfo
 NO_TIMEOUT = timedelta(days=7)
 """For torch's own timeouts. The watchdog ends a stalled run long before, and says why."""
 MAX_DIRECT_RANKS = 8
+_NEVER_SENT = 1  # a tag that no message has
 
 
 class RankLost(StokerError):
@@ -49,6 +50,17 @@ class Group:
 
     def barrier(self) -> None:
         self.max_async(0)()
+
+    def wait_for_disconnect(self, rank: int) -> None:
+        """Block until the connection to a rank closes. Another thread may use the group meanwhile."""
+        with suppress(RuntimeError):
+            self._gloo.recv([torch.zeros(1)], rank, _NEVER_SENT).wait()
+
+    def disconnect(self) -> None:
+        """gloo has no call for this, but it closes all its connections when a wait times out."""
+        with suppress(RuntimeError):
+            other = (self.rank - 1) % self.size
+            self._gloo.recv([torch.zeros(1)], other, _NEVER_SENT + 1).wait(timedelta(milliseconds=1))
 
     def broadcast(self, data: Any) -> Any:
         """Rank 0's data, on every rank."""

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from loader_workers import StokerError
 
 _POLL_SECONDS = 0.01
+_NCCL_DUMP_KEY = "exception_dump"
+"""ProcessGroupNCCL sets it on an error, outside any prefix. A later attempt would take it for its own."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Rendezvous:
         name = secrets.token_hex(8)
         self._names.set(f"name/{info.rank}", name)
         attempt = self._answer(name) if info.rank == 0 else self._confirm(name)
+        if info.rank == 0:  # every rank of the last attempt is gone, and none of this one has started NCCL
+            shared.delete_key(_NCCL_DUMP_KEY)
         # The main thread gets a connection of its own, since its waits would block the watchdog.
         self.watchdog_store = dist.PrefixStore(attempt, self._names)
         self.store = self.watchdog_store.clone()  # type: ignore[attr-defined]

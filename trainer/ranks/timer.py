@@ -1,11 +1,8 @@
 """Measures the time that a rank spends in each phase of training."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
-
-import torch
 
 from trainer.ranks.watchdog import Watchdog
 
@@ -18,50 +15,54 @@ PHASES = {
     "validate": "validating, or running a hook",
     "save": "saving",
 }
+STEP_PHASES = ("data", "forward", "backward", "reduce", "update")
 
 
 class PhaseTimer:
-    """Splits time among the phases.
+    """Splits time among the phases, by the host's clock."""
 
-    On CUDA the host runs ahead, so its times say little. There each change of phase is marked by
-    an event, which is read once the GPU has passed it.
-    """
+    _clock = staticmethod(perf_counter)
 
-    def __init__(self, watchdog: Watchdog, cuda: bool) -> None:
-        self._watchdog, self._cuda = watchdog, cuda
-        self._host = dict.fromkeys(PHASES, 0.0)
-        self._gpu = dict.fromkeys(PHASES, 0.0)
-        self._current: tuple[str, float] | None = None
-        self._events: deque[tuple[str, torch.cuda.Event]] = deque()
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.host_bound = 0.0
+        """On a GPU, the share of recent backward passes that were done as soon as they were queued."""
+        self._watchdog = watchdog
+        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._phase, self._since = "", 0.0
+
+    def start_step(self) -> None:
+        """For a timer that samples steps."""
 
     def enter(self, phase: str) -> None:
         self._watchdog.heartbeat(PHASES[phase])
-        before, now = self._current, perf_counter()
-        if before and before[0] == phase:
-            return
-        self._current = phase, now
-        if before:
-            self._host[before[0]] += now - before[1]
-        if self._cuda:
-            while len(self._events) > 1 and self._events[1][1].query():
-                name, start = self._events.popleft()
-                self._gpu[name] += start.elapsed_time(self._events[0][1]) / 1000
-            event = torch.cuda.Event(enable_timing=True)
-            event.record()
-            self._events.append((phase, event))
+        if phase != self._phase:
+            self._change(phase)
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
-        before = self._current[0] if self._current else phase
+        before = self._phase or phase
         self.enter(phase)
         yield
         self.enter(before)
 
+    def update_totals(self) -> None:
+        """Before a report. Only the training thread may call it."""
+
     def seconds(self) -> dict[str, float]:
-        """On a CPU, with the phase that is going on, so that a long wait shows while it lasts."""
-        if self._cuda:
-            return dict(self._gpu)
-        seconds, now = dict(self._host), self._current
-        if now:
-            seconds[now[0]] += perf_counter() - now[1]
+        """With the current phase, so that a long wait shows while it lasts. Any thread may call it."""
+        seconds, phase, since = dict(self._seconds), self._phase, self._since
+        if phase:
+            seconds[phase] += self._clock() - since
         return seconds
+
+    def _change(self, phase: str) -> None:
+        self._close_phase(self._clock())
+        self._phase = phase
+
+    def _close_phase(self, now: float) -> None:
+        since, self._since = self._since, now
+        if self._phase:
+            self._add(self._phase, now - since)
+
+    def _add(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 
 STARTUP_SECONDS = 600.0
@@ -27,6 +28,7 @@ class Watchdog:
         """Called with every rank's messages before this rank ends."""
         self.on_tick: list[Callable[[dist.Store], None]] = []
         """Called from the watchdog's thread, with its connection to the store."""
+        self.peers: PeerMonitor | None = None
         self._info, self._rendezvous = info, rendezvous
         self._store: Any = rendezvous.watchdog_store
         self._activity, self._heartbeats, self._waiting_for_data = "starting", 0, False
@@ -76,8 +78,12 @@ class Watchdog:
                 seen = self._heartbeats, data_waits
                 for callback in self.on_tick:
                     callback(self._store)
+                # Read first, since a rank that fails posts its message before it exits.
+                lost_rank = self.peers.lost_rank if self.peers else None
                 if self._store.check(["messages"]):
                     self._end(None)
+                if lost_rank is not None:
+                    self._end(f"lost contact with rank {lost_rank}")
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
                     self._end(self._stall())
                 if (rank := self._rendezvous.restarted_neighbour()) is not None:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-CAUSES = ("loaders", "permits", "network", "straggler", "compute")
+CAUSES = ("loaders", "permits", "network", "straggler", "host", "compute")
 
 # Shares of wall time that may be lost before a cause is named. Some reduction is always needed.
 _DATA_WAIT = 0.05
 _STRAGGLE = 0.10
 _REDUCTION = 0.30
 
+_HOST_BOUND = 0.5  # of the backward passes
 _SATURATED = 0.75  # loaders that build for this share of the time have no room to catch up
 _HEADROOM = 1.15  # a fleet that only just matches demand never refills the queue
 
@@ -42,6 +43,8 @@ class Usage:
     queue_size: int
     loaders: float
     """This rank's share of the loader processes that it reaches. 0 when it builds batches itself."""
+    host_bound: float = 0.0
+    """On a GPU, the share of recent backward passes at whose end it had no kernel left to run."""
 
     @property
     def starved_seconds(self) -> float:
@@ -66,7 +69,7 @@ class Diagnosis:
 
 
 def diagnose(usages: Sequence[Usage]) -> Diagnosis:
-    """Name whichever costs most: waiting for data, waiting for one rank, or reduction."""
+    """Name whichever costs most: waiting for data, for one rank, reduction, or launching kernels."""
     usages = [usage for usage in usages if usage.seconds > 0]
     if not usages:
         return Diagnosis("compute", "no training step has been timed yet")
@@ -88,12 +91,24 @@ def diagnose(usages: Sequence[Usage]) -> Diagnosis:
             "share cores; a larger --batch.per_step would combine less often",
             wait,
         )
+    idlest = max(usages, key=lambda usage: usage.host_bound)
+    if idlest.host_bound >= _HOST_BOUND:
+        return Diagnosis("host", _describe_slow_host(usages, idlest), wait)
     computing = fmean(usage.compute_seconds / usage.seconds for usage in usages)
     unpacking = fmean((usage.data_seconds - usage.starved_seconds) / usage.seconds for usage in usages)
     message = f"compute-bound: ranks compute {computing:.0%} of the time and wait for data {wait:.0%}"
     if unpacking >= _DATA_WAIT:
         message += f", and unpacking batches takes {unpacking:.0%}"
     return Diagnosis("compute", f"{message}; more loaders would not help", wait)
+
+
+def _describe_slow_host(usages: Sequence[Usage], idlest: Usage) -> str:
+    whose = "the GPU" if len(usages) == 1 else f"rank {idlest.rank}'s GPU"
+    return (
+        f"host-bound: {whose} runs kernels faster than Python launches them, and had none left after "
+        f"{idlest.host_bound:.0%} of the backward passes; use larger micro-batches (--batch.size), "
+        "--compile, or a faster CPU with a core free for each rank"
+    )
 
 
 def _transit_seconds(usage: Usage) -> float:

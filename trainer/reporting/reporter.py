@@ -8,13 +8,13 @@ from dataclasses import asdict
 
 from trainer.progress import Progress
 from trainer.ranks.group import Group
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.reporting.console import Console, pairs
 from trainer.reporting.diagnosis import Usage
 from trainer.reporting.job_log import JobLog
 from trainer.reporting.records import Records
 from trainer.reporting.status import Status
-from trainer.reporting.usage import STEP_PHASES, UsageMeter, window_between
+from trainer.reporting.usage import UsageMeter, window_between
 from trainer.step.metric_sums import Totals, combine
 from trainer.step.update import Updaters
 

@@ -6,10 +6,9 @@ from typing import Any
 from trainer.data.inputs import Inputs
 from trainer.data.loaders import Loaders
 from trainer.progress import Progress
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.reporting.diagnosis import Usage
 
-STEP_PHASES = ("data", "forward", "backward", "reduce", "update")
 _FEED_STATS = (
     "batches",
     "build_seconds",
@@ -34,6 +33,7 @@ class UsageMeter:
 
     def counters(self) -> dict[str, Any]:
         """Running totals: `step`, `examples`, each phase's seconds, and the feed's statistics."""
+        self._timer.update_totals()
         readers = self._inputs.readers
         stats = [self._loaders.feed.stats[stream] for stream in {reader.stream for reader in readers}]
         return {
@@ -53,6 +53,7 @@ class UsageMeter:
             peer_seconds=window["reduce"],
             queue_size=sum(one.queue.size() for one in self._inputs.readers if one.stream == "train"),
             loaders=self._loaders.per_rank,
+            host_bound=self._timer.host_bound,
             **{key: window[key] for key in _FEED_STATS},
         )
 

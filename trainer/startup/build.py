@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -19,7 +20,9 @@ from trainer.job import Data, Job
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
 from trainer.progress import Progress
+from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
+from trainer.ranks.process_group import init_process_group
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -83,9 +86,13 @@ class Components:
             data,
         )
         self.device = _open_device(process, config)
-        if self.device.cuda:
-            loaders.feed.pin = self.device.pin
-        self.timer = PhaseTimer(process.watchdog, self.device.cuda)
+        if self.device.copier:
+            loaders.feed.pin = self.device.copier.pin
+        self.timer = (
+            CudaPhaseTimer(process.watchdog, torch.cuda.current_stream())
+            if self.device.cuda
+            else PhaseTimer(process.watchdog)
+        )
         self.stopper = Stopper(group)
         loaders.feed.on_wait.append(self.stopper.check)
 
@@ -158,7 +165,7 @@ def _open_device(process: RankProcess, config: RunConfig) -> Device:
             f"rank {names.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
         )
     if "WORLD_SIZE" in os.environ or config.lockstep:
-        device.connect(process.group)
+        init_process_group(device.backend, device.torch, process.group)
         # After a failure, other ranks may be gone, and closing the group would wait for them.
         process.cleanup.push(lambda failed, *_: None if failed else dist.destroy_process_group())
     return device

@@ -69,6 +69,7 @@ def set_up_job(
     built.seeds.begin("setup")
     if job.setup:
         job.setup(run)
+    built.device.set_tf32()
     inputs.published.commit()
 
     overridden = overridden_settings(job, config.options.optim, start.options) if start.resumes else ()

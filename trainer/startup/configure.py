@@ -18,6 +18,7 @@ from loader_workers.errors import StokerError, suggest
 from trainer.config.options import Options, nested
 from trainer.job import Job, hook_cadences
 from trainer.parallel.modes import parallelism_named
+from trainer.ranks.kernels import disable_cudnn_attention
 from trainer.startup.check_options import check_options
 from trainer.startup.run_config import FIXED_ON_RESUME, RunConfig
 
@@ -32,13 +33,18 @@ _SCHEDULES_OF = {
 }
 
 
+def load_job(name: str) -> JobFunction:
+    disable_cudnn_attention()
+    return JobFunction(name)
+
+
 def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
     """A checkpoint can name only an installed job, so that opening one never runs a stranger's code."""
     if named is None and saved["name"] not in installed_jobs():
         raise StokerError(
             f"this checkpoint's job, {saved['name']!r}, is not installed; if you trust it, name it with --job"
         )
-    return JobFunction(named or saved["name"])
+    return load_job(named or saved["name"])
 
 
 def help_text(function: JobFunction) -> str:

@@ -37,6 +37,7 @@ def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | No
     state.add("job", built.job_state)
     state.add("inputs", built.inputs.published)  # of that part, only the published values
     state.close_checkpoint()
+    built.device.set_tf32()
 
     hooks = built.make_hooks(built.make_run(Updaters()))
     try:

@@ -32,6 +32,7 @@ def predict(path: Path, given: UserOptions, job: str | None, lines: Iterator[str
     model = make_model(config.job, data)
     state.add("model", ModelWeights(model, group))
     state.close_checkpoint()
+    device.set_tf32()
     device.seed(derive(config.options.seed, "predict"))
     with torch.no_grad(), device.autocast():
         yield from config.job.predict(model.to(device.torch).eval(), data, lines)

@@ -1,20 +1,23 @@
 """Runs a command as one rank: joins the others, and turns any failure into one message and an exit status."""
 
 import logging
+import os
 import signal
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
+from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
 from trainer.reporting.console import Console
 
 log = logging.getLogger("stoker")
 
-_CLEAN_UP_SECONDS = 20
+CLEAN_UP_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,10 @@ class RankProcess:
     group: Group
     watchdog: Watchdog
     console: Console
+    outputs: ExitStack
+    """Closed first when the command ends, for as long as that takes."""
     cleanup: ExitStack
-    """Closed when the command ends."""
+    """Closed last, with a deadline. Nothing is lost if that is cut short."""
 
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:
@@ -37,19 +42,19 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
         watchdog.on_failure.append(
             lambda messages: console.write_to_log("\n".join(f"error: {one}" for one in messages))
         )
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, ExitStack() as outputs:
             try:
-                status = command(RankProcess(Group(info, rendezvous.store), watchdog, console, cleanup))
+                group = Group(info, rendezvous.store)
+                peers = watchdog.peers = cleanup.enter_context(closing(PeerMonitor(group)))
+                status = command(RankProcess(group, watchdog, console, outputs, cleanup))
+                peers.finish_together()  # torchrun ends the others as soon as one exits with an error status
             except Exception as error:
                 console.close_bar()
-                is_bug = not isinstance(error, StokerError | OSError)
-                prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
-                watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
-                if info.size > 1:  # cleaning up may wait for a GPU that waits for a dead rank
-                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                    signal.alarm(_CLEAN_UP_SECONDS)
+                _report_failure(error, info, watchdog)
                 raise
             watchdog.close()
+            outputs.close()
+            _close_or_exit(cleanup, status)
             return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -57,3 +62,31 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
         if watchdog is None:
             log.error(f"error: {explain(error)}")
         return 1
+
+
+def _report_failure(error: Exception, info: RankInfo, watchdog: Watchdog) -> None:
+    is_bug = not isinstance(error, StokerError | OSError)
+    prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
+    watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
+    if info.size > 1:  # cleaning up may wait for a GPU that waits for a dead rank
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(CLEAN_UP_SECONDS)
+
+
+def _close_or_exit(cleanup: ExitStack, status: int) -> None:
+    """NCCL's teardown can hang. The command's work is done by then, so the process keeps its status."""
+
+    def give_up() -> None:
+        try:
+            log.warning(
+                f"warning: closing the process group and the loaders took {CLEAN_UP_SECONDS} s; exiting"
+            )
+        finally:
+            os._exit(status)
+
+    deadline = threading.Timer(CLEAN_UP_SECONDS, give_up)
+    deadline.start()
+    try:
+        cleanup.close()
+    finally:
+        deadline.cancel()

@@ -28,7 +28,7 @@ from trainer.startup.build_training import (
     start_metrics_server,
     target_steps,
 )
-from trainer.startup.configure import configure, help_text, locations
+from trainer.startup.configure import configure, help_text, load_job, locations
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint, find_start_point
@@ -40,7 +40,7 @@ log = logging.getLogger("stoker")
 
 
 def train(process: RankProcess, given: UserOptions) -> int:
-    function, group = JobFunction(given.job_name("lm")), process.group
+    function, group = load_job(given.job_name("lm")), process.group
     if given.wants_help:
         log.info(help_text(function))
         return 0
@@ -133,7 +133,7 @@ def _open_records(
     sinks = Sinks(
         folder.path, step, tensorboard=report.tensorboard, wandb=report.wandb, config=values, warn=log.warning
     )
-    return Records(folder, process.cleanup.enter_context(closing(sinks)))
+    return Records(folder, process.outputs.enter_context(closing(sinks)))
 
 
 def _announce(config: RunConfig, built: Components, start: StartPoint, status: Status) -> None:
@@ -169,5 +169,4 @@ def _run_to_end(
     if stopped and not stopped.signal_number:
         raise StokerError(f"{stopped}. Stopped {where}")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
-    process.group.barrier()  # torchrun ends the other ranks as soon as one exits with an error status
     return 128 + stopped.signal_number if stopped else 0

@@ -18,17 +18,24 @@ class WeightAverage(Stateful):
 
     def __init__(self, model: nn.Module, decay: float | None, group: Group) -> None:
         self._model, self._decay, self._group = model, decay or 0.0, group
+        self.enabled = bool(decay)
         self._means = {one: one.detach().clone() for one in model.parameters()} if decay else {}
 
     @torch.no_grad()
-    def update(self, parameters: Sequence[Tensor], updates: int, finite: Tensor) -> None:
-        """After an optimizer's step. Without `finite` gradients it was skipped, and the average stays."""
-        if self._means:
-            # The decay warms up, or the initial weights would linger in the average.
-            weight = finite * (1 - min(self._decay, (1 + updates) / (10 + updates)))
-            for parameter in parameters:
-                if parameter in self._means:
-                    self._means[parameter].lerp_(parameter, weight.to(parameter.dtype))  # type: ignore[index]
+    def update(self, parameters: Sequence[Tensor], updates: int, skip: Tensor) -> None:
+        """After an optimizer's step. If that was skipped, the average stays."""
+        parameters = [one for one in parameters if one in self._means]
+        if not parameters:
+            return
+        means = [self._means[one] for one in parameters]  # type: ignore[index]
+        # The decay warms up, or the initial weights would linger in the average.
+        weight = 1 - min(self._decay, (1 + updates) / (10 + updates))
+        if not skip.is_cpu:  # `lerp` cannot take one weight on the device for a list of tensors
+            changes = torch._foreach_sub(parameters, means)
+            torch._foreach_mul_(changes, 1 - skip)
+            torch._foreach_add_(means, changes, alpha=weight)
+        elif not skip.item():
+            torch._foreach_lerp_(means, parameters, weight)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

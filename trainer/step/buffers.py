@@ -1,46 +1,99 @@
 """Buffers, such as BatchNorm's statistics: kept equal on all ranks, and undone if a step is skipped."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from loader_workers import StokerError
 from trainer.ranks.group import catch_lost_rank
 
 
+class _Copy:
+    """Room for some buffers of one type: a flat tensor, and a view of it for each."""
+
+    def __init__(self, buffers: list[Tensor]) -> None:
+        sizes = [one.numel() for one in buffers]
+        self.flat = buffers[0].new_empty(sum(sizes))
+        self.views = [
+            piece.view(one.shape) for piece, one in zip(self.flat.split(sizes), buffers, strict=True)
+        ]
+
+
+class _BufferGroup:
+    """The buffers of one type."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        self._names = names
+        self._places = [
+            (model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in names
+        ]
+        self._shapes: list[torch.Size] = []
+
+    def begin(self) -> None:
+        buffers = self._look_up()
+        if (shapes := [one.shape for one in buffers]) != self._shapes:
+            self._shapes, self.before, self.after = shapes, _Copy(buffers), _Copy(buffers)
+        torch._foreach_copy_(self.before.views, buffers)
+
+    def current(self) -> list[Tensor]:
+        buffers = self._look_up()
+        for name, buffer, shape in zip(self._names, buffers, self._shapes, strict=True):
+            if buffer.shape != shape:
+                raise StokerError(
+                    f"the buffer {name} changed its shape in a forward pass, from {tuple(shape)} to "
+                    f"{tuple(buffer.shape)}; give it its final shape when the model is made"
+                )
+        return buffers
+
+    def _look_up(self) -> list[Tensor]:
+        # Each time, since a module may replace a buffer instead of changing it.
+        return [getattr(module, name) for module, name in self._places]
+
+
 class Buffers:
-    """The buffers in a model's `state_dict`, read and written as one flat tensor for each type."""
+    """The buffers in a model's `state_dict`. Each method takes a few operations, however many there are."""
 
     def __init__(self, model: nn.Module) -> None:
-        saved = set(model.state_dict())
-        self._places: defaultdict[torch.dtype, list[tuple[nn.Module, str]]] = defaultdict(list)
+        saved, by_type = set(model.state_dict()), defaultdict(list)
         for name, buffer in model.named_buffers():
             if name in saved and buffer.numel():
-                owner, _, attribute = name.rpartition(".")
-                self._places[buffer.dtype].append((model.get_submodule(owner), attribute))
+                by_type[buffer.dtype].append(name)
+        self._groups = [_BufferGroup(model, names) for names in by_type.values()]
+        self._kept = False
 
-    def read(self) -> list[Tensor]:
-        return [torch.cat([one.detach().reshape(-1) for one in buffers]) for buffers in self._groups()]
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
     @torch.no_grad()
-    def write(self, flats: Sequence[Tensor]) -> None:
-        for buffers, flat in zip(self._groups(), flats, strict=True):
-            pieces = flat.split([one.numel() for one in buffers])
-            torch._foreach_copy_(
-                buffers, [piece.view_as(one) for piece, one in zip(pieces, buffers, strict=True)]
-            )
+    def begin(self) -> None:
+        """Remember their values at the start of an update."""
+        self._kept = False
+        for group in self._groups:
+            group.begin()
 
-    def commit(self, before: Sequence[Tensor], after: Sequence[Tensor], finite: Tensor, ranks: int) -> None:
-        """End an update with rank 0's buffers on every rank, or with the old ones if it was skipped."""
-        flats = [torch.where(finite, new, old) for old, new in zip(before, after, strict=True)]
-        if ranks > 1:
-            with catch_lost_rank():
-                for flat in flats:
-                    dist.broadcast(flat.view(torch.uint8), 0)
-        self.write(flats)
+    @torch.no_grad()
+    def keep(self) -> None:
+        """Their present values are the update's result. Only an update's first call counts."""
+        if not self._kept:
+            self._kept = True
+            for group in self._groups:
+                torch._foreach_copy_(group.after.views, group.current())
 
-    def _groups(self) -> list[list[Tensor]]:
-        # Looked up each time, since a module may replace a buffer instead of changing it.
-        return [[getattr(module, name) for module, name in places] for places in self._places.values()]
+    @torch.no_grad()
+    def undo(self) -> None:
+        for group in self._groups:
+            torch._foreach_copy_(group.current(), group.before.views)
+
+    @torch.no_grad()
+    def commit(self, skip: Tensor, ranks: int) -> None:
+        """End an update with rank 0's result on every rank, or with the old values if it was skipped."""
+        self.keep()
+        skipped = skip.bool()
+        for group in self._groups:
+            result = torch.where(skipped, group.before.flat, group.after.flat, out=group.after.flat)
+            if ranks > 1:
+                with catch_lost_rank():
+                    dist.broadcast(result.view(torch.uint8), 0)
+            torch._foreach_copy_(group.current(), group.after.views)

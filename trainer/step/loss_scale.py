@@ -1,11 +1,14 @@
 """Dynamic loss scaling for fp16. Unlike torch's `GradScaler`, it never reads a value from the device."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from trainer.stateful import Stateful
 
 _GROWTH_STEPS = 2000
+Number = TypeVar("Number", bound=Tensor | float)
 
 
 class LossScale(Stateful):
@@ -15,7 +18,7 @@ class LossScale(Stateful):
         self._scale = torch.tensor(2.0 ** (16 - examples.bit_length()), device=device)
         self._good_steps = torch.zeros((), device=device)
 
-    def apply(self, value: Tensor) -> Tensor:
+    def apply(self, value: Number) -> Number | Tensor:
         return value * self._scale if self.enabled else value
 
     def update(self, good: Tensor) -> None:

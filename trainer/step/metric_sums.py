@@ -26,6 +26,12 @@ def checked(loss: Any) -> Loss:
     return loss
 
 
+def scalar(value: torch.Tensor) -> torch.Tensor:
+    """A tensor of one number, with no dimension and no gradient. It is returned as it is if it can be."""
+    value = value.detach() if value.requires_grad else value
+    return value.reshape(()) if value.ndim else value
+
+
 class Sums:
     def __init__(self) -> None:
         self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
@@ -42,7 +48,7 @@ class Sums:
         terms = self._terms[kind, name]
         if isinstance(value, torch.Tensor):
             # On a GPU it stays there, because reading it would stall the GPU.
-            value = value.item() if value.is_cpu else value.detach().reshape(())
+            value = value.item() if value.is_cpu else scalar(value)
         terms.append(value)
         if len(terms) == _MAX_TERMS:
             terms[:] = _exact_sum(terms)
@@ -80,10 +86,14 @@ def combine(
 
 def _exact_sum(terms: list[Any]) -> list[float]:
     """Neither the order of the terms nor their split among ranks changes the result."""
-    tensors = [term for term in terms if isinstance(term, torch.Tensor)]
-    numbers = [float(term) for term in terms if not isinstance(term, torch.Tensor)]
-    if tensors:
-        numbers += torch.stack([tensor.double() for tensor in tensors]).tolist()
+    numbers, tensors = [], defaultdict(list)
+    for term in terms:
+        if isinstance(term, torch.Tensor):
+            tensors[term.dtype].append(term)  # converting each would launch a kernel for each
+        else:
+            numbers.append(float(term))
+    for alike in tensors.values():
+        numbers += map(float, torch.stack(alike).tolist())
     if not math.isfinite(rough := sum(numbers)):
         return [rough, 0.0]
     total = math.fsum(numbers)

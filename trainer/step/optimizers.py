@@ -39,7 +39,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def step_unless(optimizer: Any, skip: Tensor) -> None:
-    """Step, unless `skip`. Fused kernels read the flag on the device; for others the host must."""
+    """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; for others the host must."""
     if skip.is_cpu or not all(group.get("fused") for group in optimizer.param_groups):
         if not skip.item():
             optimizer.step()
@@ -50,7 +50,7 @@ def step_unless(optimizer: Any, skip: Tensor) -> None:
             for parameter in group["params"]:
                 if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    optimizer.found_inf = skip.float()
+    optimizer.found_inf = skip
     optimizer.step()
     del optimizer.found_inf
 

@@ -47,6 +47,7 @@ class StepRunner:
     def wait_until_ready(self) -> None:
         """Return once every rank has the next step's batches. Raises `Stopped` on all ranks, or on none."""
         self._timer.enter("reduce")
+        self._timer.start_step()
         if not self._stopper.all_ready():
             self._stopper.wait_together(partial(self._timed_as_data, self._inputs.wait_until_ready))
 

@@ -21,7 +21,7 @@ from trainer.stateful import Stateful
 from trainer.step.average import WeightAverage
 from trainer.step.buffers import Buffers
 from trainer.step.loss_scale import LossScale
-from trainer.step.metric_sums import Sums, checked
+from trainer.step.metric_sums import Sums, checked, scalar
 from trainer.step.optimizers import parameters_of, step_unless
 from trainer.step.schedule import Schedule
 
@@ -59,42 +59,34 @@ class Updater(Stateful):
         self._loss_scale, self._clip = loss_scale, clip
         self._model, self._buffers, self._average = model, Buffers(model), average
         self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
-        self._read_outcome: Callable[[], Sequence[float]] = lambda: self.known_outcome
+        self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
+        self._skip = torch.zeros((), dtype=torch.float32, device=device.torch)
 
     def update(self, loss: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
+        """On short steps each kernel launch counts, so numbers that the host knows are not made tensors."""
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
-        buffers_before = self._buffers.read()
+        if self._buffers:
+            self._buffers.begin()
         try:
-            buffers_after = self._accumulate(loss, batches, seed, buffers_before)
+            self._accumulate(loss, batches, seed)
         except Stopped:
-            self._buffers.write(buffers_before)
+            self._buffers.undo()
             raise
         self._timer.enter("reduce")
         norm = self._reducer.finish()
         total, count = self._reducer.totals.total, self._reducer.totals.count
         self._timer.enter("update")
-        factor = self._loss_scale.apply(count).reciprocal()
-        norm = norm * factor
-        finite = norm < math.inf  # also false for a NaN, as when the count is 0
-        if self._clip:
-            factor = factor * (self._clip / (norm + 1e-6)).clamp(max=1.0)
-        self._reducer.scale(factor)
-        self.schedule.apply()
-        self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
-        step_unless(self.optimizer, skip := ~finite)
-        clear_gradients(self._parameters)
-        if buffers_before:
-            self._buffers.commit(buffers_before, buffers_after, finite, self._group.size)
-        self._average.update(self._parameters, self.schedule.position, finite)
+        factor = self._scale_gradients(norm, count)
+        self._step_unless_skipped()
         if self._loss_scale.enabled:
-            self._loss_scale.update(finite | (count == 0))
+            self._loss_scale.update((self._skip == 0) | (count == 0))
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
         # If the flag turns out to be set, the next update does not advance it.
         self.known_outcome = self.outcome()
-        self._read_outcome = self._device.read_later(torch.stack([skip.to(norm.dtype), total / count, norm]))
+        self._read_outcome = self._read_later(norm, factor, total, count)
         if self.known_outcome.skipped:
             self.skips += 1
         else:
@@ -106,7 +98,7 @@ class Updater(Stateful):
 
     def outcome(self) -> Outcome:
         """Of the latest update. Waits for the device."""
-        return Outcome(*self._read_outcome())
+        return self._read_outcome()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -121,11 +113,9 @@ class Updater(Stateful):
         self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
         self._loss_scale.load_state_dict(saved["scale"])
 
-    def _accumulate(
-        self, function: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int, buffers: list[Tensor]
-    ) -> list[Tensor]:
-        """Run forward and backward on this rank's micro-batches. Returns the buffers to keep."""
-        independent, first_buffers = self._parallelism.independent_micro_batches, None
+    def _accumulate(self, function: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
+        """Run forward and backward on this rank's micro-batches."""
+        independent = self._parallelism.independent_micro_batches
         real = getattr(batches, "real", len(batches))  # the rest are padding, for lockstep
         rounds, remaining = self._reducer.begin(len(batches)), iter(batches)
         for round_ in range(rounds):
@@ -136,20 +126,59 @@ class Updater(Stateful):
                 with self._device.autocast():
                     loss = checked(function(self._model, batch))
                 self._timer.enter("backward")
-                total, count = loss.total.reshape(()), loss.count
+                total, count = loss.total, loss.count
                 if round_ < real:
                     self.sums.add(loss)
                 else:
                     total, count = total * 0, 0
-                self._reducer.totals.add(total.detach(), count)
+                self._reducer.totals.add(
+                    scalar(total), scalar(count) if isinstance(count, Tensor) else float(count)
+                )
                 self._reducer.backward(self._loss_scale.apply(total), last=round_ == rounds - 1)
-                if buffers and independent:
-                    first_buffers = first_buffers or self._buffers.read()
-                    self._buffers.write(buffers)
+                if independent and self._buffers:
+                    self._buffers.keep()
+                    self._buffers.undo()
             if independent:
                 self._timer.enter("reduce")
             self._reducer.end_round()
-        return first_buffers or self._buffers.read()
+
+    def _scale_gradients(self, norm: Tensor, count: Tensor | float) -> Tensor | float:
+        """Divide the summed gradients by the count, clip them, and set the skip flag. Returns 1 / count."""
+        count = self._loss_scale.apply(count)
+        if isinstance(count, Tensor):
+            count = count.to(norm)
+            factor: Tensor | float = count.reciprocal()
+        else:
+            factor = 1 / count if count else math.nan
+        # The product is 0 if both are finite, and otherwise NaN.
+        torch.ne(norm * (factor * 0), 0, out=self._skip)
+        if self._clip:
+            self._reducer.scale(torch.div(self._clip, norm.add(count, alpha=1e-6)).clamp(max=factor))
+        else:
+            self._reducer.scale(factor)
+        return factor
+
+    def _step_unless_skipped(self) -> None:
+        self.schedule.apply()
+        self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
+        step_unless(self.optimizer, self._skip)
+        clear_gradients(self._parameters)
+        if self._buffers:
+            self._buffers.commit(self._skip, self._group.size)
+        if self._average.enabled:
+            self._average.update(self._parameters, self.schedule.position, self._skip)
+
+    def _read_later(self, norm: Tensor, *others: Tensor | float) -> Callable[[], Outcome]:
+        """Start one copy to the host of those that are tensors. The host does the arithmetic."""
+        tensors = [one.to(norm) for one in (self._skip, norm, *others) if isinstance(one, Tensor)]
+        read = self._device.read_later(torch.stack(tensors))
+
+        def outcome() -> Outcome:
+            skipped, summed_norm, *rest = read()
+            factor, total, count = (rest.pop(0) if isinstance(one, Tensor) else one for one in others)
+            return Outcome(skipped, total / count if count else math.nan, summed_norm * factor)
+
+        return outcome
 
     def _track_parameters(self) -> None:
         """Make a new reducer if the job has frozen or unfrozen parameters since the last update."""

@@ -17,6 +17,10 @@ from trainer.step.schedule import Schedule
 from trainer.step.update import Updater
 
 
+class OnGpu(torch.Tensor):
+    is_cpu = False
+
+
 class Fused(torch.optim.Optimizer):
     def step(self):
         self.flags.append(self.found_inf)
@@ -30,7 +34,7 @@ def test_an_update_reads_no_value_until_the_next_one(parallel):
 
     def read_later(values):
         number = len(optimizer.flags)
-        return lambda: events.append((number, len(optimizer.flags))) or [0.0, 1.0, 1.0]
+        return lambda: events.append((number, len(optimizer.flags))) or [0.0] + [1.0] * (len(values) - 1)
 
     device = SimpleNamespace(torch=meta, seed=lambda seed: None, autocast=nullcontext, read_later=read_later)
     group = SimpleNamespace(rank=0, size=1, max_async=lambda number: lambda: number)
@@ -64,7 +68,7 @@ def test_fused_optimizers_skip_on_a_flag_that_the_host_never_reads(kind):
     fused, reference = kind([ours], fused=True, **settings), kind([plain], **settings)
     for bad in True, False, True, False:
         ours.grad, plain.grad = torch.full((5,), torch.nan if bad else 0.5), torch.full((5,), 0.5)
-        step_unless(fused, SimpleNamespace(is_cpu=False, float=torch.tensor(bad).float))
+        step_unless(fused, torch.tensor(float(bad)).as_subclass(OnGpu))
         if not bad:
             reference.step()
         torch.testing.assert_close(ours, plain)

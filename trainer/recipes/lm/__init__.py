@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -112,6 +113,8 @@ def job(
         train=Stream(train_set, lengths=lambda _: context),
         valid=Stream(valid_set, lengths=lambda _: context),
         loss=loss,
+        # Windows all have one length, so cuDNN's attention, which Stoker turns off, plans only once.
+        setup=lambda run: torch.backends.cuda.enable_cudnn_sdp(True),
         derived={"perplexity": lambda means: math.exp(min(means["loss"], 100))},
         predict=predict,
         defaults=DEFAULTS,

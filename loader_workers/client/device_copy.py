@@ -1,0 +1,123 @@
+"""Copies batches to a device. To a GPU, it copies from page-locked slots and never blocks the caller."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from loader_workers.errors import StokerError
+from loader_workers.protocol.nest import map_tensors
+
+SMALL_BATCH_BYTES = 1 << 20
+"""Copying this much takes less of the GPU's time than a second stream takes of the host's."""
+
+
+class Copier:
+    """For a device that is not CUDA's."""
+
+    pin: Callable[[np.ndarray], Callable[[], None]] | None = None
+    """As `Feed.pin`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def copy(self, batch: Any, size: int) -> Any:
+        """The batch on the device, ready for the current stream. It has `size` bytes."""
+        return map_tensors(lambda tensor: tensor.to(self.device), batch)
+
+    def copies_ahead(self, size: int) -> bool:
+        """Whether it is worth calling `start` one batch early."""
+        return False
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        """Begin a copy in the background. Calling the result makes it ready for the current stream."""
+        raise NotImplementedError
+
+
+class CudaCopier(Copier):
+    def __init__(self, device: torch.device) -> None:
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", self._index))
+        self.pin = self._pin
+        self._copy_stream = torch.cuda.Stream(self._index)
+        self._in_flight: deque[tuple[Any, Any]] = deque()  # an event, and the batch whose slot it protects
+
+    def copy(self, batch: Any, size: int) -> Any:
+        if self.copies_ahead(size):
+            return self.start(batch)()
+        copy = map_tensors(self._copy_tensor, batch)
+        self._hold(batch, torch.cuda.current_stream(self._index))
+        return copy
+
+    def copies_ahead(self, size: int) -> bool:
+        return size > SMALL_BATCH_BYTES
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        copies: list[torch.Tensor] = []
+
+        def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+            copies.append(self._copy_tensor(tensor))
+            return copies[-1]
+
+        # `torch.cuda.stream` would look up the device several times, which costs more than the copy.
+        with torch.cuda.device(self._index):
+            before = torch.cuda.current_stream(self._index)
+            torch.cuda.set_stream(self._copy_stream)
+            try:
+                copy = map_tensors(copy_tensor, batch)
+            finally:
+                torch.cuda.set_stream(before)
+        done = self._hold(batch, self._copy_stream)
+
+        def receive() -> Any:
+            stream = torch.cuda.current_stream(self._index)
+            stream.wait_event(done)
+            for tensor in copies:  # or the allocator could reuse its memory while this stream reads it
+                tensor.record_stream(stream)
+            return copy
+
+        return receive
+
+    def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, non_blocking=True)
+
+    def _hold(self, batch: Any, stream: Any) -> Any:
+        """Keep the batch's slot from being reused until the stream has copied it. Returns that event."""
+        while self._in_flight and self._in_flight[0][0].query():
+            self._in_flight.popleft()
+        event = stream.record_event()
+        self._in_flight.append((event, batch))
+        return event
+
+    def _pin(self, memory: np.ndarray) -> Callable[[], None]:
+        address, runtime = memory.ctypes.data, torch.cuda.cudart()
+        try:
+            with torch.cuda.device(self._index):
+                torch.cuda.check_error(int(runtime.cudaHostRegister(address, memory.nbytes, 0)))
+        except torch.cuda.CudaError as error:
+            raise StokerError(f"cannot page-lock {memory.nbytes:,} bytes for a batch: {error}") from None
+
+        def unpin() -> None:
+            for event, _ in self._in_flight:
+                event.synchronize()
+            with torch.cuda.device(self._index):
+                runtime.cudaHostUnregister(address)
+
+        return unpin
+
+
+def copier_for(device: torch.device | str | int) -> Copier | None:
+    """None for the CPU, where batches already are."""
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise StokerError(f"cannot use the device {device!r}: {error}") from None
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda":
+        return Copier(device)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise StokerError(f"there is no device {device}: torch finds {torch.cuda.device_count()} GPUs")
+    return CudaCopier(device)

@@ -1,0 +1,48 @@
+"""An ordered queue whose batches come out unpacked, and on a device."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loader_workers.client.device_copy import Copier
+from loader_workers.client.feed import Feed
+from loader_workers.client.ordered_queue import OrderedQueue
+from loader_workers.client.permit_scheduler import Request
+from loader_workers.protocol.messages import Permit
+
+
+class DeviceQueue(OrderedQueue):
+    """It starts copying a large batch to the GPU while the one before is in use."""
+
+    def __init__(
+        self, feed: Feed, permits: Iterator[Permit | None], size: Callable[[], int], copier: Copier | None
+    ) -> None:
+        """With no `copier`, batches stay on the CPU."""
+        super().__init__(feed, permits, size)
+        self.feed, self._copier = feed, copier
+        self._receive_next: Callable[[], Any] | None = None
+
+    def wait_for_next(self) -> None:
+        self.feed.wait(self.requests[0])
+
+    def batch_of(self, request: Request) -> Any:
+        """The batch of the request that `get` has just returned."""
+        copier = self._copier
+        if not copier:
+            return self.feed.unpack(request)
+        receive, self._receive_next = self._receive_next, None
+        batch = receive() if receive else copier.copy(self.feed.unpack(request), _size(request))
+        if self.requests and copier.copies_ahead(_size(request)):
+            upcoming = self.requests[0]
+            if upcoming.answer is None:
+                self.feed.flush(0)  # it may have arrived without having been read
+            if upcoming.memory is not None:
+                self._receive_next = copier.start(self.feed.unpack(upcoming))
+        return batch
+
+    def close(self) -> None:
+        super().close()
+        self._receive_next = None
+
+
+def _size(request: Request) -> int:
+    return request.answer.size if request.answer else 0

@@ -1,0 +1,38 @@
+"""torch's global choices of CUDA kernels, for TensorFloat-32 and attention. A job's own settings win."""
+
+from typing import Any
+
+import torch
+
+from loader_workers import StokerError
+
+
+def disable_cudnn_attention() -> None:
+    """Call it before the job is imported, so that the job can turn cuDNN's attention on again.
+
+    torch prefers it on Hopper and later GPUs, but it builds a plan for each new shape, which takes longer
+    than many steps. Switching only when shapes vary would make the kernel depend on what the process has
+    seen, and a resumed run would differ.
+    """
+    cuda = torch.backends.cuda
+    if cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled():
+        cuda.enable_cudnn_sdp(False)
+
+
+def set_tf32(precision: str) -> None:
+    """Call it after the job has made its own settings. It changes only those that are at torch's default.
+
+    It reads `fp32_precision`, since reading `allow_tf32` raises once that has been set. It writes
+    `allow_tf32`, which sets both, so that other code can still read either.
+    """
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    if precision == "tf32" and matmul.fp32_precision == "ieee":
+        raise StokerError("--precision tf32 would have no effect: the job turns TensorFloat-32 off itself")
+    if precision != "fp32":
+        if matmul.fp32_precision == "none":
+            matmul.allow_tf32 = True
+        return
+    job_wants_it = "tf32" in (matmul.fp32_precision, cudnn.fp32_precision)
+    if not job_wants_it and cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32":
+        cudnn.allow_tf32 = False

@@ -1,0 +1,32 @@
+"""torch's default process group, which gradients and a job's own collectives use."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
+
+NCCL_DEFAULTS = {
+    # After an error, ProcessGroupNCCL sleeps for four times this long before it ends the process, so that
+    # flight recorder dumps can finish. torch's default makes that a minute.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+    # Otherwise one rank's error makes every rank dump, and then sleep for eight minutes in a thread that
+    # the process group's destructor waits for.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+
+
+def init_process_group(backend: str, device: torch.device, group: Group) -> None:
+    # Whoever has set one of them wants the flight recorder, which needs torch's default for the other.
+    if not any(name in os.environ for name in NCCL_DEFAULTS):
+        os.environ.update(NCCL_DEFAULTS)
+    with catch_lost_rank():
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("device", group.store),
+            rank=group.rank,
+            world_size=group.size,
+            timeout=NO_TIMEOUT,
+            device_id=device if backend == "nccl" else None,
+        )
