@@ -24,6 +24,8 @@ from loader_workers.protocol.messages import MAX_PERMITS, Permit
 from loader_workers.server.builder import describe
 from loader_workers.stream import DataSpec, Stream
 
+_PLANNED_AT_ONCE = 64
+
 
 class BatchQueue:
     """Iterates over a data set as `DataLoader` does, one epoch for each `for` loop.
@@ -196,8 +198,9 @@ def _permits(
     plan: SizePlan, cursor: Cursor, stream: str, seed: int, rank: int, ranks: int
 ) -> Iterator[Permit]:
     while True:  # into the next epoch, so that it starts with a full queue
-        planned, cursor = plan.take(cursor, ranks)
-        yield Permit.of(stream, planned[rank], seed)
+        planned, cursor = plan.take(cursor, ranks * max(1, _PLANNED_AT_ONCE // ranks))
+        for batch in planned[rank::ranks]:
+            yield Permit.of(stream, batch, seed)
 
 
 def _split(loaders: int | str | Sequence[str]) -> tuple[int, Sequence[str]]:

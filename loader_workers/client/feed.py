@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.slots import Slots
 from loader_workers.errors import StokerError
@@ -77,7 +78,7 @@ class Feed:
         # Small batches take little memory, and with a deep queue many of them share one message.
         if 0 < self.slots(stream).largest <= _SMALL_BATCH_BYTES:
             stats = self.stats[stream]
-            size = max(size, 128 if stats.build_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
+            size = max(size, DEEP_QUEUE if stats.build_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
         return min(size, messages.MAX_PERMITS)
 
     def slots(self, stream: str) -> Slots:

@@ -7,6 +7,9 @@ from typing import Protocol
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.protocol.messages import Permit
 
+DEEP_QUEUE = 128
+"""A queue of this size sends half of its permits at a time, so releasing them sooner would gain nothing."""
+
 
 class BatchSource(Protocol):
     """What the queue needs of a `Feed`."""
@@ -26,24 +29,33 @@ class OrderedQueue:
 
     def __init__(self, feed: BatchSource, permits: Iterator[Permit | None], size: Callable[[], int]) -> None:
         self.size = size
+        self.capacity = 0
+        """What `size` gave when the queue was last filled."""
         self.requests: deque[Request] = deque()
         self._feed = feed
         self._permits = permits
+        self._refill_at = 0
 
     def fill(self) -> None:
-        size = self.size()
+        size = self.capacity = self.size()
+        self._refill_at = size - size // 4 if size >= DEEP_QUEUE else size
         while len(self.requests) < size and (permit := next(self._permits, None)):
             self.requests.append(self._feed.release(permit))
         self._feed.flush(size // 2)
 
+    def top_up(self) -> None:
+        """Like `fill`, but a deep queue waits until it is a quarter empty. Permits cost far less in bulk."""
+        if len(self.requests) <= self._refill_at:
+            self.fill()
+
     def get(self) -> Request:
-        """Wait for the next batch, take it, and release one permit."""
+        """Wait for the next batch, take it, and release its permit."""
         if not self.requests:
             self.fill()
         if self.requests[0].answer is None:
             self._feed.wait(self.requests[0])
         request = self.requests.popleft()
-        self.fill()
+        self.top_up()
         return request
 
     def ready(self) -> int:

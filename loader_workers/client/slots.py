@@ -16,6 +16,14 @@ MAX_HELD = 16
 _FIRST_SLOT_BYTES = 1 << 20
 
 
+class _Lease(weakref.ref):
+    """Refers to the array through which a slot is in use."""
+
+    __slots__ = ("key", "slot")
+    key: int
+    slot: Slot
+
+
 class Slots:
     """One stream's slots. They grow to fit its largest batch."""
 
@@ -26,8 +34,8 @@ class Slots:
         self._unused: list[Slot] = []
         self._pinned: set[Slot] = set()
         self._free: deque[Slot] = deque()  # the garbage collector may append from any thread
-        self._leases: dict[Slot, weakref.ref] = {}
-        self._held = weakref.WeakValueDictionary[int, np.ndarray]()
+        self._leases: dict[int, _Lease] = {}  # by the id of the leased array
+        self._held: set[int] = set()  # those that the user has
 
     def fit(self, size: int) -> None:
         """From now on, slots hold a batch of this size."""
@@ -37,7 +45,8 @@ class Slots:
             self._unused = []
 
     def take(self, size: int = 0) -> Slot:
-        self.fit(size)
+        if size:
+            self.fit(size)
         while self._free:
             slot = self._free.pop()  # the most recently used is the likeliest to be in the CPU cache
             if slot.size == self._slot_bytes:
@@ -52,20 +61,23 @@ class Slots:
         return slot
 
     def free(self, slot: Slot) -> None:
-        self._leases.pop(slot, None)
         self._free.append(slot)
 
     def lease(self, slot: Slot, size: int) -> np.ndarray:
         """The slot's bytes. It is free again once they, and every view of them, are garbage."""
-        self.largest = max(self.largest, size)
+        if size > self.largest:
+            self.largest = size
         memory = slot.view(size)
-        self._leases[slot] = weakref.ref(memory, lambda _: self.free(slot))
+        lease = self._leases[id(memory)] = _Lease(memory, self._end_lease)
+        lease.key, lease.slot = id(memory), slot
         return memory
 
     def hand_over(self, memory: np.ndarray) -> np.ndarray:
         """Leased bytes for the user, or a copy if the user already holds `MAX_HELD` slots."""
+        if id(memory) not in self._leases:  # it is in no slot
+            return memory
         if len(self._held) < MAX_HELD:
-            self._held[id(memory)] = memory
+            self._held.add(id(memory))
             return memory
         copy = allocate(len(memory))
         copy[:] = memory
@@ -77,6 +89,11 @@ class Slots:
         self._leases.clear()
         self._free.clear()
         self._unused = []
+
+    def _end_lease(self, lease: _Lease) -> None:
+        self._held.discard(lease.key)
+        self._leases.pop(lease.key, None)
+        self._free.append(lease.slot)
 
     def _retire(self, slot: Slot) -> None:
         self._unpin(slot)

@@ -17,6 +17,7 @@ import zmq
 from loader_workers.client.connections import Connection, Connections
 from loader_workers.client.feed import Feed
 from loader_workers.client.handshake import mismatches
+from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Attempt, PermitScheduler, Request
 from loader_workers.config.options import LoaderOptions
 from loader_workers.errors import Starved, StokerError
@@ -30,7 +31,7 @@ log = logging.getLogger("stoker")
 
 _TICK_SECONDS = 0.1
 _HOLD_SECONDS = 4e-3  # how long a released permit may wait, so that several share one message
-_DEEP_QUEUE, _DEEP_HOLD_SECONDS = 64, 0.4
+_DEEP_HOLD_SECONDS = 0.4
 _LARGE_FRAME_BYTES = 256 << 10  # smaller frames share ZeroMQ's receive buffer, so they are copied
 _REMIND_SECONDS = 30.0
 _SUSPENDED_SECONDS = 10.0
@@ -103,22 +104,24 @@ class SocketFeed(Feed):
             self.stats[request.permit.stream].blocked_seconds += monotonic() - start
 
     def unpack(self, request: Request) -> Any:
-        for _ in range(_DAMAGED_TRIES - 1):
+        tries = _DAMAGED_TRIES
+        while True:
             try:
-                return super().unpack(request)
+                return Feed.unpack(self, request)
             except Malformed:
+                if not (tries := tries - 1):
+                    raise
                 self.dropped += 1
             request = self.release(request.permit)
             request.retried = True
             self.wait(request)
-        return super().unpack(request)
 
     def has(self, request: Request) -> bool:
         return request.answer is not None
 
     def flush(self, enough: int) -> None:
         # Each send wakes three threads. With a deep queue, permits can wait longer and starve nobody.
-        hold = _DEEP_HOLD_SECONDS if enough >= _DEEP_QUEUE else _HOLD_SECONDS
+        hold = _DEEP_HOLD_SECONDS if 2 * enough >= DEEP_QUEUE else _HOLD_SECONDS
         if len(self._scheduler.waiting) >= enough or monotonic() - self._last_poll > hold:
             self.poll(0)
 

@@ -53,8 +53,9 @@ class IndexedPlan:
         planned: list[PlannedBatch] = []
         while len(planned) < count:
             batches = self._pool(epoch, pool)
-            planned.append(PlannedBatch(taken, epoch, batches[offset]))
-            offset, taken = offset + 1, taken + 1
+            some = batches[offset : offset + count - len(planned)]
+            planned += [PlannedBatch(number, epoch, ids) for number, ids in enumerate(some, taken)]
+            offset, taken = offset + len(some), taken + len(some)
             if offset == len(batches):
                 pool, offset = pool + 1, 0
                 if pool == self._pools:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
-import numpy as np
 
 from loader_workers.plan.base import PlannedBatch
 from loader_workers.plan.indexed import KIND
@@ -43,12 +42,12 @@ class Permit(NamedTuple):
 
     @classmethod
     def of(cls, stream: str, batch: PlannedBatch, seed: int, **rest: Any) -> "Permit":
-        seed = derive(seed, stream, batch.number)
-        return cls("batch", stream, batch.number, batch.epoch, seed, batch.ids.tobytes(), **rest)
+        number, epoch, ids = batch
+        return cls("batch", stream, number, epoch, derive(seed, stream, number), ids.tobytes(), **rest)
 
     @property
     def examples(self) -> list[int]:
-        return np.frombuffer(self.ids, "<i8").tolist()
+        return memoryview(self.ids).cast("q").tolist()
 
     def __str__(self) -> str:
         return (
@@ -153,10 +152,11 @@ def _record(kind: type[_Record], fields: Any) -> _Record:
     expected = _TYPES[kind]  # type: ignore[index]
     if type(fields) is not list:
         raise TypeError(f"not a {kind.__name__}")
-    if (found := list(map(type, fields))) != expected:  # perhaps from an older or a newer peer
-        fields = fields[: len(expected)]
-        if found[: len(fields)] != expected[: len(fields)]:
-            raise TypeError(f"not a {kind.__name__}")
+    if (found := list(map(type, fields))) == expected:
+        return tuple.__new__(kind, fields)  # type: ignore[type-var]
+    fields = fields[: len(expected)]  # it may be from an older or a newer peer
+    if found[: len(fields)] != expected[: len(fields)]:
+        raise TypeError(f"not a {kind.__name__}")
     return kind(*fields)  # a TypeError too, if a required field is missing
 
 
@@ -178,7 +178,7 @@ def _answer(fields: Any) -> Answer:
         answer.outcome not in ("slot", "frame", "error", "unlearned")
         or not 0 <= answer.size <= MAX_BATCH_BYTES
         or not (0 <= answer.build_seconds < 1e9 and 0 <= answer.queued_seconds < 1e9)
-        or not all(type(example) is int for example in answer.skipped)
+        or (answer.skipped and not all(type(example) is int for example in answer.skipped))
     ):
         raise ValueError("a bad answer")
     return answer

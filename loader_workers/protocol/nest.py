@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgpack
@@ -19,6 +19,7 @@ WORD = 8  # enough for every other type
 
 _LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG = range(10)
 _PLAIN = frozenset({str, float, bool, type(None)})
+_LEAVES = _PLAIN | {int}
 _DTYPES = {
     name: dtype
     for dtype in vars(torch).values()
@@ -26,6 +27,9 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _ARRAY_KINDS = "biufcSUMm"
+_CACHED_TREE_BYTES = 4096
+_pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+_Rebuild = Callable[[np.ndarray], Any]
 _IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhilefd"}
 
 
@@ -39,6 +43,17 @@ class Stack:
     def __init__(self, rows: Any, dtype: torch.dtype) -> None:
         self.rows, self.dtype = rows, dtype
         self.shape = (len(rows), *rows[0].shape)
+
+    def write(self, memory: np.ndarray, offset: int) -> None:
+        count, *row = self.shape
+        if not row:
+            torch.stack(self.rows, out=_tensor(self.dtype, self.shape, offset, memory))
+            return
+        joined = (count * row[0], *row[1:])  # concatenating is quicker than stacking
+        if isinstance(self.rows[0], np.ndarray):
+            np.concatenate(self.rows, out=np.ndarray(joined, self.rows[0].dtype, memory, offset))
+        else:
+            torch.cat(self.rows, out=_tensor(self.dtype, joined, offset, memory))
 
 
 class Rows:
@@ -59,23 +74,20 @@ class Packed:
         self.size = 0
         self.floats = False
         self._leaves: list[tuple[Any, int]] = []
-        self.tree: bytes = msgpack.packb(self._flatten(nest, 0), unicode_errors="surrogatepass")
+        self.tree: bytes = _pack(self._flatten(nest, 0))
 
     def write(self, memory: np.ndarray) -> None:
         for leaf, offset in self._leaves:
-            if isinstance(leaf, np.ndarray):
+            if type(leaf) is Stack:
+                leaf.write(memory, offset)
+            elif isinstance(leaf, np.ndarray):
                 np.ndarray(leaf.shape, leaf.dtype, memory, offset)[...] = leaf
             elif isinstance(leaf, torch.Tensor):
-                _tensor(memory, leaf.dtype, leaf.shape, offset).copy_(leaf.detach())
-            elif isinstance(leaf, Rows):
-                # The extra dimension: on 1-D tensors, `index_select` supports only some dtypes.
-                picked = _tensor(memory, leaf.dtype, (*leaf.shape, 1), offset)
-                torch.index_select(leaf.tensor.unsqueeze(-1), 0, leaf.ids, out=picked)
-            elif isinstance(leaf.rows[0], torch.Tensor):
-                torch.stack(leaf.rows, out=_tensor(memory, leaf.dtype, leaf.shape, offset))
+                _tensor(leaf.dtype, leaf.shape, offset, memory).copy_(leaf.detach())
             else:
-                out = np.ndarray(leaf.shape, leaf.rows[0].dtype, memory, offset)
-                np.concatenate(leaf.rows, out=out.reshape(-1, *leaf.shape[2:]))
+                # The extra dimension: on 1-D tensors, `index_select` supports only some dtypes.
+                picked = _tensor(leaf.dtype, (*leaf.shape, 1), offset, memory)
+                torch.index_select(leaf.tensor.unsqueeze(-1), 0, leaf.ids, out=picked)
 
     def _place(self, leaf: Any, size: int) -> int:
         offset = self.size
@@ -91,7 +103,7 @@ class Packed:
         if kind is int:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
         if isinstance(node, _TENSORS):
-            if node.dtype not in _NAMES or (isinstance(node, torch.Tensor) and node.layout != torch.strided):
+            if node.dtype not in _NAMES or getattr(node, "layout", torch.strided) != torch.strided:
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
             self.floats |= node.dtype.is_floating_point or node.dtype.is_complex
             offset = self._place(node, math.prod(node.shape) * node.dtype.itemsize)
@@ -128,7 +140,8 @@ class Packed:
 def unpack(tree: bytes, memory: np.ndarray) -> Any:
     """The nest that `Packed` laid out. Its tensors and arrays are views that keep `memory` alive."""
     try:
-        return _rebuild(msgpack.unpackb(tree, unicode_errors="surrogatepass"), memory, 0)
+        # Batches of one shape have one tree, which is then parsed and checked only once.
+        return (_parse_cached if len(tree) <= _CACHED_TREE_BYTES else _parse)(tree)(memory)
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
         raise Malformed(f"damaged data: {error!r}") from None
 
@@ -173,42 +186,54 @@ def loads(data: bytes | memoryview) -> Any:
     return unpack(bytes(data[8:end]), memory)
 
 
-def _rebuild(node: Any, memory: np.ndarray, depth: int) -> Any:
+def _parse(tree: bytes) -> _Rebuild:
+    return _compile(msgpack.unpackb(tree, unicode_errors="surrogatepass"), 0)
+
+
+_parse_cached = lru_cache(maxsize=256)(_parse)
+
+
+def _compile(node: Any, depth: int) -> _Rebuild:
+    """Check a node of a tree, and return the function that builds it from a block."""
     if type(node) is not list:
         if type(node) not in _PLAIN and type(node) is not int:
             raise TypeError(f"a bare {type(node).__name__}")
-        return node
+        return lambda _: node
     if depth > MAX_DEPTH + 1:
         raise ValueError("nested too deep")
     tag = node[0]
     if tag == _TENSOR:
-        return _tensor(memory, _DTYPES[node[1]], _shape(node[2]), node[3])
+        return partial(_tensor, _DTYPES[node[1]], _shape(node[2]), node[3])
     if tag == _ARRAY:
-        dtype, shape = np.dtype(node[1]), _shape(node[2])
-        if dtype.kind not in _ARRAY_KINDS or node[3] < 0:
-            raise TypeError(f"an array of {dtype} at {node[3]}")
-        if not math.prod(shape) * dtype.itemsize:
-            return np.zeros(shape if 0 in shape else (), dtype)
-        return np.frombuffer(memory, dtype, math.prod(shape), node[3]).reshape(shape)
+        return _compile_array(np.dtype(node[1]), _shape(node[2]), node[3])
     if tag == _BYTES:
-        (size,) = _shape([node[1]])
-        return np.frombuffer(memory, np.uint8, size, node[2]).tobytes() if size else b""
+        (size,), offset = _shape([node[1]]), node[2]
+        return lambda memory: np.frombuffer(memory, np.uint8, size, offset).tobytes() if size else b""
     if tag == _BIG:
-        return int(node[1], 16)
-    items = [_rebuild(item, memory, depth + 1) for item in node[1:]]
-    if tag == _LIST:
-        return items
-    if tag == _TUPLE:
-        return tuple(items)
-    if tag == _DICT:
-        return dict(zip(items[::2], items[1::2], strict=True))
-    if tag == _NAMED:
-        return tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:])
-    if tag == _SCALAR:
-        return items[0][()]
-    if tag == _COMPLEX:
-        return complex(*items)
-    raise ValueError(f"the unknown tag {tag!r}")
+        return lambda _: int(node[1], 16)
+    container, items = _CONTAINERS[tag], node[1:]
+    if _LEAVES.issuperset(map(type, items)):  # such as a long list of numbers or strings
+        return lambda _: container(items.copy())
+    parts = [_compile(item, depth + 1) for item in items]
+    return lambda memory: container([part(memory) for part in parts])
+
+
+def _compile_array(dtype: np.dtype, shape: list[int], offset: int) -> _Rebuild:
+    if dtype.kind not in _ARRAY_KINDS or offset < 0:
+        raise TypeError(f"an array of {dtype} at {offset}")
+    if not (count := math.prod(shape)) * dtype.itemsize:
+        return lambda _: np.zeros(shape if 0 in shape else (), dtype)
+    return lambda memory: np.frombuffer(memory, dtype, count, offset).reshape(shape)
+
+
+_CONTAINERS: dict[int, Callable[[list], Any]] = {
+    _LIST: lambda items: items,
+    _TUPLE: tuple,
+    _DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
+    _NAMED: lambda items: tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:]),
+    _SCALAR: lambda items: items[0][()],
+    _COMPLEX: lambda items: complex(*items),
+}
 
 
 def _shape(sizes: Any) -> list[int]:
@@ -217,14 +242,14 @@ def _shape(sizes: Any) -> list[int]:
     return sizes
 
 
-def _tensor(memory: np.ndarray, dtype: torch.dtype, shape: Any, offset: int) -> torch.Tensor:
+def _tensor(dtype: torch.dtype, shape: Any, offset: int, memory: np.ndarray) -> torch.Tensor:
     count = math.prod(shape)
     if not count:
         return torch.empty(shape, dtype=dtype)
-    if offset % ALIGNMENT or offset + count * dtype.itemsize > len(memory):
+    if offset % ALIGNMENT or not 0 <= offset <= len(memory) - count * dtype.itemsize:
         raise ValueError("a tensor lies outside its block")
     if dtype in _IN_NUMPY:  # quicker than a trip through torch's dispatcher
-        return torch.from_numpy(np.frombuffer(memory, _IN_NUMPY[dtype], count, offset).reshape(shape))
+        return torch.from_numpy(np.ndarray(shape, _IN_NUMPY[dtype], memory, offset))
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
 
 

@@ -1,6 +1,7 @@
 """torch's default collate, except that stacking waits until the batch's memory is known."""
 
 from functools import cache
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from loader_workers.protocol.nest import Rows, Stack
 
 
 def default_collate(examples: Any) -> Any:
-    rules = {**default_collate_fn_map, torch.Tensor: _tensors, np.ndarray: _arrays}
-    return collate(examples, collate_fn_map=rules)
+    if rule := _RULES.get(type(examples[0])):
+        return rule(examples, collate_fn_map=None)
+    return collate(examples, collate_fn_map={**default_collate_fn_map, **_RULES})
 
 
 def is_plain_tensor_dataset(dataset: Any) -> bool:
@@ -49,5 +51,9 @@ def _torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def _alike(rows: Any) -> bool:
-    shapes, dtypes = [row.shape for row in rows], [row.dtype for row in rows]
-    return shapes.count(shapes[0]) == dtypes.count(dtypes[0]) == len(rows)
+    shape, dtype = rows[0].shape, rows[0].dtype
+    return countOf(map(_SHAPE, rows), shape) == countOf(map(_DTYPE, rows), dtype) == len(rows)
+
+
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+_RULES: dict[Any, Any] = {torch.Tensor: _tensors, np.ndarray: _arrays}

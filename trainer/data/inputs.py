@@ -52,13 +52,11 @@ class Inputs(Stateful):
         self._loaders, self._streams, self._skipped = loaders, streams, skipped
         self._device, self._group = device, group
         self._per_step, self._publish_delay = per_step, publish_delay
+        self.readers: list[Reader] = []
+        """Replaced and never changed, since the metrics server's thread reads it."""
         self._stream_readers: dict[str, Reader] = {}
         self._lane_readers: dict[int, Reader] = {}
         self._has_lanes = False  # on any rank
-
-    @property
-    def readers(self) -> list[Reader]:
-        return [*self._stream_readers.values(), *self._lane_readers.values()]
 
     @property
     def epoch(self) -> int:
@@ -102,7 +100,7 @@ class Inputs(Stateful):
             reader.refill()
 
     def are_ready(self) -> bool:
-        return all(reader.is_ready() for reader in self.readers)
+        return all(map(Reader.is_ready, self.readers))
 
     def wait_until_ready(self) -> None:
         for reader in self.readers:
@@ -140,7 +138,7 @@ class Inputs(Stateful):
     def _open_reader(
         self, stream: str, split: Callable[[Plan, Cursor, int], Share], size: Callable[[], int]
     ) -> Reader:
-        return Reader(
+        reader = Reader(
             self._streams,
             stream,
             split,
@@ -148,3 +146,5 @@ class Inputs(Stateful):
             self.published,
             self._publish_delay,
         )
+        self.readers = [*self.readers, reader]
+        return reader

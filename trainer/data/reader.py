@@ -23,7 +23,7 @@ class Batches(list):
     """How many of them are not padding."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LazyBatches:
     """Like `Batches`, but each is taken from the queue only when it is needed. It can be iterated once."""
 
@@ -71,7 +71,10 @@ class Reader(Stateful):
         self._shares_this_step = 0
         while self._delay and len(self._delayed_values) < self._delay:
             self._delayed_values.append(self._published.current)
-        self.queue.fill()
+        if len(self._requested) > self._max_shares_per_step:  # all of the next step's permits are released
+            self.queue.top_up()
+        else:
+            self.queue.fill()
 
     def is_ready(self) -> bool:
         """Whether the next step's batches have arrived, as far as the queue can hold them."""
@@ -101,7 +104,8 @@ class Reader(Stateful):
         self._shares_this_step += 1
         self._shares_taken += 1
         self._cursor = share.after
-        self.examples += sum(len(batch.ids) for batch in share.batches[: share.real])
+        for batch in share.batches[: share.real]:
+            self.examples += len(batch.ids)
 
     def take(self) -> Batches:
         """The whole of the next share."""
@@ -130,15 +134,17 @@ class Reader(Stateful):
         self._delayed_values = deque(saved["promised"])
 
     def _next_steps_requests(self) -> list[Request]:
-        shares = itertools.islice(self._requested, self._max_shares_per_step)
-        return list(itertools.islice(self.queue.requests, sum(len(share.batches) for share in shares)))
+        count = 0
+        for share in itertools.islice(self._requested, self._max_shares_per_step):
+            count += len(share.batches)
+        return list(itertools.islice(self.queue.requests, count))
 
     def _permits(self) -> Iterator[Permit | None]:
         shares, cursor = self._shares_taken, self._cursor
         while True:
             # A share may be empty on this rank, so the queue's size alone would not bound the look-ahead.
             while len(self._requested) > (
-                len(self._delayed_values) - 1 if self._delay else self.queue.size()
+                len(self._delayed_values) - 1 if self._delay else self.queue.capacity
             ):
                 yield None
             values = self._delayed_values[len(self._requested)] if self._delay else {}

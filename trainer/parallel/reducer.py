@@ -100,11 +100,11 @@ def totals_dtype(parameters: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if any(one.dtype == torch.float64 for one in parameters) else torch.float32
 
 
-def norm_of(gradients: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def norm_of(gradients: list[Tensor], dtype: torch.dtype) -> Tensor:
     """In three operations at most, however many gradients there are."""
     if len(gradients) == 1:
         return torch.linalg.vector_norm(gradients[0], dtype=dtype)
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(gradients), 2, dtype)))
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, dtype)))
 
 
 def clear_gradients(parameters: Sequence[Tensor]) -> None:

@@ -22,7 +22,7 @@ class WeightAverage(Stateful):
         self._means = {one: one.detach().clone() for one in model.parameters()} if decay else {}
 
     @torch.no_grad()
-    def update(self, parameters: Sequence[Tensor], updates: int, skip: Tensor) -> None:
+    def update(self, parameters: Sequence[Tensor], updates: int, skip: Tensor | float) -> None:
         """After an optimizer's step. If that was skipped, the average stays."""
         parameters = [one for one in parameters if one in self._means]
         if not parameters:
@@ -30,11 +30,11 @@ class WeightAverage(Stateful):
         means = [self._means[one] for one in parameters]  # type: ignore[index]
         # The decay warms up, or the initial weights would linger in the average.
         weight = 1 - min(self._decay, (1 + updates) / (10 + updates))
-        if not skip.is_cpu:  # `lerp` cannot take one weight on the device for a list of tensors
+        if isinstance(skip, Tensor):  # `lerp` cannot take one weight on the device for a list of tensors
             changes = torch._foreach_sub(parameters, means)
             torch._foreach_mul_(changes, 1 - skip)
             torch._foreach_add_(means, changes, alpha=weight)
-        elif not skip.item():
+        elif not skip:
             torch._foreach_lerp_(means, parameters, weight)
 
     @contextmanager

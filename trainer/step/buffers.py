@@ -87,12 +87,19 @@ class Buffers:
             torch._foreach_copy_(group.current(), group.before.views)
 
     @torch.no_grad()
-    def commit(self, skip: Tensor, ranks: int) -> None:
+    def commit(self, skip: Tensor | float, ranks: int) -> None:
         """End an update with rank 0's result on every rank, or with the old values if it was skipped."""
+        if not isinstance(skip, Tensor):
+            if skip:
+                return self.undo()
+            if ranks == 1 and not self._kept:
+                return
         self.keep()
-        skipped = skip.bool()
+        skipped = skip.bool() if isinstance(skip, Tensor) else None
         for group in self._groups:
-            result = torch.where(skipped, group.before.flat, group.after.flat, out=group.after.flat)
+            result = group.after.flat
+            if skipped is not None:
+                torch.where(skipped, group.before.flat, result, out=result)
             if ranks > 1:
                 with catch_lost_rank():
                     dist.broadcast(result.view(torch.uint8), 0)

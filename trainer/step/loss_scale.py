@@ -21,8 +21,9 @@ class LossScale(Stateful):
     def apply(self, value: Number) -> Number | Tensor:
         return value * self._scale if self.enabled else value
 
-    def update(self, good: Tensor) -> None:
+    def update(self, good: Tensor | bool) -> None:
         """Halve the scale after an overflow, and double it after many steps without one."""
+        good = torch.as_tensor(good, device=self._scale.device)
         self._good_steps = (self._good_steps + 1) * good
         grow = self._good_steps >= _GROWTH_STEPS
         self._scale = (self._scale * torch.where(good, 1.0 + grow, 0.5)).clamp(2.0**-24, 2.0**24)

@@ -38,10 +38,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def step_unless(optimizer: Any, skip: Tensor) -> None:
+def step_unless(optimizer: Any, skip: Tensor | float) -> None:
     """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; for others the host must."""
-    if skip.is_cpu or not all(group.get("fused") for group in optimizer.param_groups):
-        if not skip.item():
+    if not isinstance(skip, Tensor) or not all(group.get("fused") for group in optimizer.param_groups):
+        if not skip:
             optimizer.step()
         return
     if isinstance(optimizer, SGD):

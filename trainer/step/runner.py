@@ -7,7 +7,8 @@ from typing import Any
 
 from loader_workers.protocol.messages import MAX_PERMITS
 from trainer.data.inputs import Inputs
-from trainer.data.reader import LazyBatches
+from trainer.data.reader import LazyBatches, Reader
+from trainer.data.shares import Share
 from trainer.job import Job, Run
 from trainer.progress import Progress
 from trainer.ranks.group import Group
@@ -46,9 +47,15 @@ class StepRunner:
 
     def wait_until_ready(self) -> None:
         """Return once every rank has the next step's batches. Raises `Stopped` on all ranks, or on none."""
-        self._timer.enter("reduce")
-        self._timer.start_step()
-        if not self._stopper.all_ready():
+        if self._group.size == 1:
+            self._timer.enter("data")
+            self._timer.start_step()
+            ready = not self._stopper.signal_number and self._inputs.are_ready()
+        else:
+            self._timer.enter("reduce")
+            self._timer.start_step()
+            ready = self._stopper.all_ready()
+        if not ready:
             self._stopper.wait_together(partial(self._timed_as_data, self._inputs.wait_until_ready))
 
     def step(self) -> None:
@@ -57,42 +64,41 @@ class StepRunner:
         if self._job.step:
             self._timer.enter("forward")
             self._job.step(self._run)
-            self._prepare_next_step()
+            self._timed_as_data(self._prepare_next_step)
         else:
             assert self._job.loss is not None
-            self._updaters.first.update(self._job.loss, self._lazy_batches(), self._seeds.draw())
+            reader = self._inputs.reader("train")
+            share = reader.next_share()
+            # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
+            # micro-batch, and if they must stop, the step is abandoned without a trace.
+            voting = share.rounds > self._queue_size
+            rounds = share.rounds if voting else len(share.batches) or 1
+            batches: Any = LazyBatches(self._batches(reader, share, rounds, voting), rounds, share.real)
+            self._updaters.first.update(self._job.loss, batches, self._seeds.draw())
         self._progress.advance(self._inputs.epoch)
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
 
-    def _lazy_batches(self) -> Any:
-        reader = self._inputs.reader("train")
-        share = reader.next_share()
-        # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
-        # micro-batch, and if they must stop, the step is abandoned without a trace.
-        vote_each_round = share.rounds > self._queue_size
-        rounds = share.rounds if vote_each_round else max(1, len(share.batches))
+    def _batches(self, reader: Reader, share: Share, rounds: int, voting: bool) -> Iterator[Any]:
+        """A batch for each round, or None where this rank has none."""
+        for round_ in range(rounds):
+            has_batch = round_ < len(share.batches)
+            if voting:
+                self._timer.enter("reduce")
+                wait = partial(self._timed_as_data, reader.queue.wait_for_next)
+                self._stopper.wait_together(wait if has_batch else lambda: None)
+            self._timer.enter("data")
+            batch = reader.next_batch() if has_batch else None
+            if round_ == rounds - 1:
+                reader.advance()
+                self._prepare_next_step()
+            yield batch
 
-        def batches() -> Iterator[Any]:
-            for round_ in range(rounds):
-                has_batch = round_ < len(share.batches)
-                self._timer.enter("reduce" if vote_each_round else "data")
-                if vote_each_round:
-                    wait = partial(self._timed_as_data, reader.queue.wait_for_next)
-                    self._stopper.wait_together(wait if has_batch else lambda: None)
-                batch = self._timed_as_data(reader.next_batch) if has_batch else None
-                if round_ == rounds - 1:
-                    reader.advance()
-                    self._prepare_next_step()
-                yield batch
-
-        return LazyBatches(batches(), rounds, share.real)
-
-    def _timed_as_data(self, work: Callable[[], Any]) -> Any:
+    def _timed_as_data(self, work: Callable[[], Any]) -> None:
         with self._timer.during("data"):
-            return work()
+            work()
 
     def _prepare_next_step(self) -> None:
         self._inputs.published.commit()
-        self._timed_as_data(self._inputs.refill)
+        self._inputs.refill()
         if self._group.size > 1:
             self._stopper.vote_early(self._quick and self._inputs.are_ready(), self._send_vote)

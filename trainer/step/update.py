@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -23,15 +22,8 @@ from trainer.step.buffers import Buffers
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import Sums, checked, scalar
 from trainer.step.optimizers import parameters_of, step_unless
+from trainer.step.scaling import Number, Outcome, scaling_for
 from trainer.step.schedule import Schedule
-
-
-class Outcome(NamedTuple):
-    """The values of an update that are copied back from the device."""
-
-    skipped: float = 0.0
-    loss: float = math.nan
-    gradient_norm: float = math.nan
 
 
 class Updater(Stateful):
@@ -56,16 +48,14 @@ class Updater(Stateful):
         self.known_outcome = Outcome()
         """The newest that can be had without a device sync: that of the update before the latest."""
         self.learning_rate = math.nan
-        self._loss_scale, self._clip = loss_scale, clip
+        self._loss_scale, self._scaling = loss_scale, scaling_for(device, clip)
         self._model, self._buffers, self._average = model, Buffers(model), average
         self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
         self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
-        self._skip = torch.zeros((), dtype=torch.float32, device=device.torch)
 
     def update(self, loss: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
-        """On short steps each kernel launch counts, so numbers that the host knows are not made tensors."""
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
@@ -75,18 +65,19 @@ class Updater(Stateful):
         except Stopped:
             self._buffers.undo()
             raise
-        self._timer.enter("reduce")
+        self._timer.enter("reduce" if self._group.size > 1 else "update")
         norm = self._reducer.finish()
         total, count = self._reducer.totals.total, self._reducer.totals.count
         self._timer.enter("update")
-        factor = self._scale_gradients(norm, count)
-        self._step_unless_skipped()
+        divisor = self._loss_scale.apply(count)
+        factor, skip = self._scaling.factor_and_skip(norm, divisor)
+        self._step(factor, skip)
         if self._loss_scale.enabled:
-            self._loss_scale.update((self._skip == 0) | (count == 0))
+            self._loss_scale.update((skip == 0) | (count == 0))
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
         # If the flag turns out to be set, the next update does not advance it.
         self.known_outcome = self.outcome()
-        self._read_outcome = self._read_later(norm, factor, total, count)
+        self._read_outcome = self._scaling.outcome(skip, norm, divisor, total, count)
         if self.known_outcome.skipped:
             self.skips += 1
         else:
@@ -142,43 +133,16 @@ class Updater(Stateful):
                 self._timer.enter("reduce")
             self._reducer.end_round()
 
-    def _scale_gradients(self, norm: Tensor, count: Tensor | float) -> Tensor | float:
-        """Divide the summed gradients by the count, clip them, and set the skip flag. Returns 1 / count."""
-        count = self._loss_scale.apply(count)
-        if isinstance(count, Tensor):
-            count = count.to(norm)
-            factor: Tensor | float = count.reciprocal()
-        else:
-            factor = 1 / count if count else math.nan
-        # The product is 0 if both are finite, and otherwise NaN.
-        torch.ne(norm * (factor * 0), 0, out=self._skip)
-        if self._clip:
-            self._reducer.scale(torch.div(self._clip, norm.add(count, alpha=1e-6)).clamp(max=factor))
-        else:
-            self._reducer.scale(factor)
-        return factor
-
-    def _step_unless_skipped(self) -> None:
+    def _step(self, factor: Number, skip: Number) -> None:
+        self._reducer.scale(factor)
         self.schedule.apply()
         self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
-        step_unless(self.optimizer, self._skip)
+        step_unless(self.optimizer, skip)
         clear_gradients(self._parameters)
         if self._buffers:
-            self._buffers.commit(self._skip, self._group.size)
+            self._buffers.commit(skip, self._group.size)
         if self._average.enabled:
-            self._average.update(self._parameters, self.schedule.position, self._skip)
-
-    def _read_later(self, norm: Tensor, *others: Tensor | float) -> Callable[[], Outcome]:
-        """Start one copy to the host of those that are tensors. The host does the arithmetic."""
-        tensors = [one.to(norm) for one in (self._skip, norm, *others) if isinstance(one, Tensor)]
-        read = self._device.read_later(torch.stack(tensors))
-
-        def outcome() -> Outcome:
-            skipped, summed_norm, *rest = read()
-            factor, total, count = (rest.pop(0) if isinstance(one, Tensor) else one for one in others)
-            return Outcome(skipped, total / count if count else math.nan, summed_norm * factor)
-
-        return outcome
+            self._average.update(self._parameters, self.schedule.position, skip)
 
     def _track_parameters(self) -> None:
         """Make a new reducer if the job has frozen or unfrozen parameters since the last update."""

@@ -17,10 +17,6 @@ from trainer.step.schedule import Schedule
 from trainer.step.update import Updater
 
 
-class OnGpu(torch.Tensor):
-    is_cpu = False
-
-
 class Fused(torch.optim.Optimizer):
     def step(self):
         self.flags.append(self.found_inf)
@@ -68,7 +64,7 @@ def test_fused_optimizers_skip_on_a_flag_that_the_host_never_reads(kind):
     fused, reference = kind([ours], fused=True, **settings), kind([plain], **settings)
     for bad in True, False, True, False:
         ours.grad, plain.grad = torch.full((5,), torch.nan if bad else 0.5), torch.full((5,), 0.5)
-        step_unless(fused, torch.tensor(float(bad)).as_subclass(OnGpu))
+        step_unless(fused, torch.tensor(float(bad)))
         if not bad:
             reference.step()
         torch.testing.assert_close(ours, plain)
