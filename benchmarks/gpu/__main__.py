@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from benchmarks.gpu.loops import GPT2
-from benchmarks.harness.processes import start_gpu_candidates
+from benchmarks.harness.processes import start_unsuspended
 from benchmarks.harness.sampling import Samples, interleave, median
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
@@ -41,7 +41,7 @@ def _measure(name: str, baseline: str, folder: Path, settings: Settings) -> Samp
         "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / name}"],
         baseline: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(settings.toy)],
     }
-    with start_gpu_candidates(commands) as started:
+    with start_unsuspended(commands) as started:
         samplers = {
             name: partial(process.measure, seconds=settings.seconds) for name, process in started.items()
         }

@@ -109,7 +109,7 @@ def start_candidates(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[
 
 
 @contextmanager
-def start_gpu_candidates(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, CandidateProcess]]:
+def start_unsuspended(commands: Mapping[str, Sequence[object]]) -> Iterator[dict[str, CandidateProcess]]:
     """Start the commands one at a time, so that none disturbs another's kernel autotuning.
 
     They are not suspended between samples: their loaders go idle once the queue is full, and a batch that

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.harness.processes import start_candidates
+from benchmarks.harness.processes import start_unsuspended
 from benchmarks.harness.sampling import Samples, interleave
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.step_timer import StepTimer
@@ -28,7 +28,7 @@ def overhead(settings: Settings) -> dict[str, Samples]:
             "plain loop, batches ready": [*loop, "ready"],
             "plain loop, DataLoader with no workers": [*loop, "inline"],
         }
-        with start_candidates(commands) as started:
+        with start_unsuspended(commands) as started:
             samplers = {
                 name: partial(process.measure, seconds=settings.seconds) for name, process in started.items()
             }

@@ -7,14 +7,16 @@ import hashlib
 
 import numpy as np
 
+_BLAKE = hashlib.blake2b(digest_size=8)
 _ROUNDS = 6
 _SMALL = 1 << 14
 
 
 def derive(*key: int | str) -> int:
     """A 63-bit seed that depends on every part of `key`."""
-    digest = hashlib.blake2b("\0".join(map(str, key)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    hashed = _BLAKE.copy()  # quicker than making one
+    hashed.update("\0".join(map(str, key)).encode())
+    return int.from_bytes(hashed.digest(), "little") >> 1
 
 
 def scramble(numbers: np.ndarray, seed: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import msgpack
@@ -203,7 +203,7 @@ def _compile(node: Any, depth: int) -> _Rebuild:
         raise ValueError("nested too deep")
     tag = node[0]
     if tag == _TENSOR:
-        return partial(_tensor, _DTYPES[node[1]], _shape(node[2]), node[3])
+        return _compile_tensor(_DTYPES[node[1]], _shape(node[2]), node[3])
     if tag == _ARRAY:
         return _compile_array(np.dtype(node[1]), _shape(node[2]), node[3])
     if tag == _BYTES:
@@ -218,22 +218,23 @@ def _compile(node: Any, depth: int) -> _Rebuild:
     return lambda memory: container([part(memory) for part in parts])
 
 
+def _compile_tensor(dtype: torch.dtype, shape: Any, offset: int) -> _Rebuild:
+    """NumPy and torch both refuse a tensor that would end beyond the block."""
+    if not (count := math.prod(shape)):
+        return lambda _: torch.empty(shape, dtype=dtype)
+    if offset % ALIGNMENT or not 0 <= offset < 2**62:
+        raise ValueError(f"a tensor at {offset}")
+    if (same := _IN_NUMPY.get(dtype)) is not None:  # quicker than a trip through torch's dispatcher
+        return lambda memory: torch.from_numpy(np.ndarray(shape, same, memory, offset))
+    return lambda memory: torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+
+
 def _compile_array(dtype: np.dtype, shape: list[int], offset: int) -> _Rebuild:
     if dtype.kind not in _ARRAY_KINDS or offset < 0:
         raise TypeError(f"an array of {dtype} at {offset}")
     if not (count := math.prod(shape)) * dtype.itemsize:
         return lambda _: np.zeros(shape if 0 in shape else (), dtype)
     return lambda memory: np.frombuffer(memory, dtype, count, offset).reshape(shape)
-
-
-_CONTAINERS: dict[int, Callable[[list], Any]] = {
-    _LIST: lambda items: items,
-    _TUPLE: tuple,
-    _DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
-    _NAMED: lambda items: tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:]),
-    _SCALAR: lambda items: items[0][()],
-    _COMPLEX: lambda items: complex(*items),
-}
 
 
 def _shape(sizes: Any) -> list[int]:
@@ -243,14 +244,7 @@ def _shape(sizes: Any) -> list[int]:
 
 
 def _tensor(dtype: torch.dtype, shape: Any, offset: int, memory: np.ndarray) -> torch.Tensor:
-    count = math.prod(shape)
-    if not count:
-        return torch.empty(shape, dtype=dtype)
-    if offset % ALIGNMENT or not 0 <= offset <= len(memory) - count * dtype.itemsize:
-        raise ValueError("a tensor lies outside its block")
-    if dtype in _IN_NUMPY:  # quicker than a trip through torch's dispatcher
-        return torch.from_numpy(np.ndarray(shape, _IN_NUMPY[dtype], memory, offset))
-    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+    return _compile_tensor(dtype, shape, offset)(memory)
 
 
 @lru_cache(maxsize=256)
@@ -273,3 +267,13 @@ def _subclasses(parent: type) -> Iterator[type]:
     for child in type.__subclasses__(parent):
         yield child
         yield from _subclasses(child)
+
+
+_CONTAINERS: dict[int, Callable[[list], Any]] = {
+    _LIST: lambda items: items,
+    _TUPLE: tuple,
+    _DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
+    _NAMED: lambda items: tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:]),
+    _SCALAR: lambda items: items[0][()],
+    _COMPLEX: lambda items: complex(*items),
+}

@@ -1,5 +1,6 @@
 """When things happen: every so many steps or epochs, and micro-batches per step."""
 
+import bisect
 import math
 import re
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class PerStep:
             )
 
     def at(self, step: int) -> int:
-        return next(count for start, count in reversed(self.changes) if start <= step)
+        return self.changes[bisect.bisect(self.changes, (step, math.inf)) - 1][1]
 
     def steps_for(self, batches: int, epochs: int) -> int:
         """The steps in `epochs` epochs of `batches` micro-batches each."""

@@ -133,11 +133,11 @@ class Reader(Stateful):
         self._shares_taken, self._cursor = saved["hands"], self._plan.load_cursor(saved["cursor"])
         self._delayed_values = deque(saved["promised"])
 
-    def _next_steps_requests(self) -> list[Request]:
+    def _next_steps_requests(self) -> Iterator[Request]:
         count = 0
         for share in itertools.islice(self._requested, self._max_shares_per_step):
             count += len(share.batches)
-        return list(itertools.islice(self.queue.requests, count))
+        return itertools.islice(self.queue.requests, count)
 
     def _permits(self) -> Iterator[Permit | None]:
         shares, cursor = self._shares_taken, self._cursor

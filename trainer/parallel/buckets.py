@@ -77,7 +77,7 @@ class BucketReducer(Reducer):
             objective.backward(inputs=self._inputs)
         self._overlapping = False
 
-    def finish(self) -> Tensor:
+    def finish(self) -> Tensor | float:
         self._reduce()
         self._updating = False
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and so no
@@ -86,11 +86,7 @@ class BucketReducer(Reducer):
         for parameter, count in zip(self._parameters, users, strict=True):
             if count and parameter.grad is None:
                 parameter.grad = self._places[id(parameter)][1]
-        gradients, dtype = [bucket.gradients for bucket in self._buckets if bucket.views], self.totals.dtype
-        if not all(one.is_cpu and one.dtype == dtype for one in gradients):
-            return norm_of(gradients, dtype)
-        squares = [one.dot(one) for one in gradients]  # BLAS takes half the time
-        return (squares[0] if len(squares) == 1 else torch.stack(squares).sum()).sqrt()
+        return norm_of([bucket.gradients for bucket in self._buckets if bucket.views], self.totals.dtype)
 
     def scale(self, factor: Tensor | float) -> None:
         for bucket in self._buckets:

@@ -1,6 +1,7 @@
 """`--parallel ddp`: every rank holds the whole model, and gradients are all-reduced."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class SingleRankReducer(Reducer):
         self.totals = Totals(totals_dtype(parameters))
         self._parameters = parameters
         self._inputs = parameters if subset else None
+        self._gradients: list[Tensor] = []  # from `finish` until `scale`
 
     def backward(self, objective: Tensor, last: bool) -> None:
         if not objective.requires_grad:
@@ -39,17 +41,26 @@ class SingleRankReducer(Reducer):
                 continue
             if gradient.is_sparse:
                 parameter.grad = gradient.to_dense()
-            elif (storage := gradient.untyped_storage()) in storages:
+                continue
+            # The storage's address, without the cost of making a Python object for it.
+            storage = gradient.data_ptr() - gradient.storage_offset() * gradient.itemsize
+            if storage and storage in storages:
                 parameter.grad = gradient.clone()
-            else:
-                storages.add(storage)
+            storages.add(storage)
 
-    def finish(self) -> Tensor:
-        return norm_of(self._gradients(), self.totals.dtype)
+    def finish(self) -> Tensor | float:
+        gradients = [gradient for one in self._parameters if (gradient := one.grad) is not None]
+        self._gradients = gradients or [self._parameters[0].new_zeros(1)]  # torch refuses an empty list
+        return norm_of(self._gradients, self.totals.dtype)
 
     def scale(self, factor: Tensor | float) -> None:
-        torch._foreach_mul_(self._gradients(), factor)
+        gradients, self._gradients = self._gradients, []
+        if gradients[0].is_cpu and not isinstance(factor, Tensor):
+            factor = _cpu_scalar(factor, self.totals.dtype)
+        torch._foreach_mul_(gradients, factor)
 
-    def _gradients(self) -> list[Tensor]:
-        gradients = [gradient for one in self._parameters if (gradient := one.grad) is not None]
-        return gradients or [self._parameters[0].new_zeros(1)]  # torch refuses an empty list
+
+@lru_cache(maxsize=16)
+def _cpu_scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """On a CPU, torch would make such a tensor for each gradient. The factor is often the last step's."""
+    return torch.scalar_tensor(value, dtype=dtype, device="cpu")

@@ -1,5 +1,6 @@
 """`Reducer`: what an update needs of any way of summing gradients."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,7 +21,7 @@ class Totals:
     def clear(self) -> None:
         self.total, self.count, self._empty = 0.0, 0.0, True
 
-    def add(self, total: Tensor, count: Tensor | float) -> None:
+    def add(self, total: Tensor | float, count: Tensor | float) -> None:
         if self._empty:
             self.total, self.count, self._empty = total, count, False
         else:
@@ -50,7 +51,7 @@ class ReducedTotals(Totals):
     def clear(self) -> None:
         self.numbers.zero_()
 
-    def add(self, total: Tensor, count: Tensor | float) -> None:
+    def add(self, total: Tensor | float, count: Tensor | float) -> None:
         self.total.add_(total)
         self.count.add_(count)
 
@@ -80,7 +81,7 @@ class Reducer:
     def end_round(self) -> None:
         """For a reducer that communicates after each micro-batch."""
 
-    def finish(self) -> Tensor:
+    def finish(self) -> Tensor | float:
         """Leave the sums over all ranks in `.grad` and in `totals`. Returns the norm of the gradients."""
         raise NotImplementedError
 
@@ -100,11 +101,20 @@ def totals_dtype(parameters: Sequence[Tensor]) -> torch.dtype:
     return torch.float64 if any(one.dtype == torch.float64 for one in parameters) else torch.float32
 
 
-def norm_of(gradients: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """In three operations at most, however many gradients there are."""
-    if len(gradients) == 1:
-        return torch.linalg.vector_norm(gradients[0], dtype=dtype)
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, 2, dtype)))
+def norm_of(gradients: list[Tensor], dtype: torch.dtype) -> Tensor | float:
+    """On a CPU it is a float. On a GPU it takes three operations, however many gradients there are."""
+    if gradients[0].is_cpu:
+        return math.sqrt(sum(_sum_of_squares(one, dtype) for one in gradients))
+    norms = torch._foreach_norm(gradients, 2, dtype)
+    return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _sum_of_squares(gradient: Tensor, dtype: torch.dtype) -> float:
+    if gradient.dtype != dtype or not gradient.is_contiguous():
+        norm = torch.linalg.vector_norm(gradient, dtype=dtype).item()
+        return norm * norm
+    flat = gradient if gradient.ndim == 1 else gradient.view(-1)
+    return flat.dot(flat).item()  # BLAS takes half the time
 
 
 def clear_gradients(parameters: Sequence[Tensor]) -> None:

@@ -62,7 +62,7 @@ class Evaluator:
         stream: str,
         function: Callable[[Any, Any], Any],
         limit: int | None,
-        use: Callable[[int, Any], None],
+        use: Callable[[int, Any], object],
     ) -> None:
         """Call `use(number, function(model, batch))` for each of this rank's batches."""
         is_real: deque[bool] = deque()

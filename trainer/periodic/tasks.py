@@ -68,9 +68,10 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
+        self.finished = self._is_finished()
+        """It changes only with a step or a validation."""
 
-    @property
-    def finished(self) -> bool:
+    def _is_finished(self) -> bool:
         options, progress = self._options, self._progress
         return (
             (options.steps is not None and progress.step >= options.steps)
@@ -105,6 +106,7 @@ class PeriodicTasks:
             for updater in self._updaters.values():
                 updater.schedule.validated(score, improved)
         self._history.last_step["valid"] = step
+        self.finished = self._is_finished()
         self._reporter.report_hook("valid", results, best=self._early_stopping.best_step == step)
 
     def validate_at_start(self) -> None:
@@ -129,6 +131,7 @@ class PeriodicTasks:
             self._checkpointer.save(step, self._milestone.due(self._progress), self._early_stopping.best_step)
 
     def after_step(self) -> None:
+        self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
 

@@ -35,7 +35,7 @@ class CudaPhaseTimer(PhaseTimer):
 
     def start_step(self) -> None:
         now, was_timed = self._clock(), self._timed
-        self._close_phase(now)
+        self._count_host_time(now)
         timed = self._steps % SAMPLE_EVERY == 0 or now - self._step_start > SHORT_SECONDS
         self._timed, self._steps, self._step_start = timed, self._steps + 1, now
         if timed != was_timed:
@@ -45,7 +45,7 @@ class CudaPhaseTimer(PhaseTimer):
             self._weights = {phase: _DECAY * weight for phase, weight in self._weights.items()}
 
     def update_totals(self) -> None:
-        self._close_phase(self._clock())
+        self._count_host_time(self._clock())
         self._read_events()
 
     def seconds(self) -> dict[str, float]:
@@ -57,12 +57,14 @@ class CudaPhaseTimer(PhaseTimer):
                 self._idle.append(self._stream.query())
                 self.host_bound = sum(self._idle) / len(self._idle)
             self._record(phase)
-        super()._change(phase)
+        self._count_host_time(self._clock())
+        self._phase = phase
 
-    def _add(self, phase: str, seconds: float) -> None:
+    def _count_host_time(self, now: float) -> None:
+        seconds, self._since = now - self._since, now
         if not self._timed:
-            shared = min(seconds, SHORT_SECONDS) if phase in self._weights else 0.0
-            self._seconds[phase] += seconds - shared
+            shared = min(seconds, SHORT_SECONDS) if self._phase in self._weights else 0.0
+            self._seconds[self._phase] += seconds - shared
             self._unsplit_seconds += shared
 
     def _record(self, phase: str | None) -> None:

@@ -16,6 +16,7 @@ from trainer.ranks.kernels import set_tf32
 from trainer.ranks.rendezvous import RankInfo
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_AUTOCAST = nullcontext()
 
 
 def choose(options: Options, info: RankInfo, gpus: int) -> tuple[torch.device, str]:
@@ -57,7 +58,7 @@ class Device:
             set_tf32(self._precision)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.torch.type, self._dtype) if self._dtype else nullcontext()
+        return torch.autocast(self.torch.type, self._dtype) if self._dtype else _NO_AUTOCAST
 
     def seed(self, seed: int) -> None:
         seed_everything(seed)

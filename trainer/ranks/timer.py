@@ -56,13 +56,7 @@ class PhaseTimer:
         return seconds
 
     def _change(self, phase: str) -> None:
-        self._close_phase(self._clock())
-        self._phase = phase
-
-    def _close_phase(self, now: float) -> None:
-        since, self._since = self._since, now
-        if self._phase:
-            self._add(self._phase, now - since)
-
-    def _add(self, phase: str, seconds: float) -> None:
-        self._seconds[phase] += seconds
+        now, since = self._clock(), self._since
+        before, self._phase, self._since = self._phase, phase, now
+        if before:
+            self._seconds[before] += now - since

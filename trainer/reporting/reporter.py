@@ -54,7 +54,8 @@ class Reporter:
 
     def after_step(self) -> None:
         self._console.advance_bar(self._progress.epoch, self._updaters.first.known_outcome.loss)
-        self._save_pictures()
+        if self._job_log.pictures:
+            self._save_pictures()
 
     def report_steps(self) -> None:
         """The steps since the last report. Waits for the device and for the other ranks."""

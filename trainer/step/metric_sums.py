@@ -26,8 +26,12 @@ def checked(loss: Any) -> Loss:
     return loss
 
 
-def scalar(value: torch.Tensor) -> torch.Tensor:
-    """A tensor of one number, with no dimension and no gradient. It is returned as it is if it can be."""
+def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
+    """One number, as a float; or, since reading it would stall a GPU, as a tensor with no dimension there."""
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    if value.is_cpu:
+        return float(value.item())
     value = value.detach() if value.requires_grad else value
     return value.reshape(()) if value.ndim else value
 
@@ -36,19 +40,21 @@ class Sums:
     def __init__(self) -> None:
         self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
 
-    def add(self, loss: Loss) -> None:
-        for name, value in {"loss": loss.total, **loss.metrics}.items():
-            total, count = value if isinstance(value, tuple) else (value, loss.count)
-            self.put("sum", name, total)
-            self.put("count", name, count)
+    def add(self, loss: Loss) -> tuple[torch.Tensor | float, torch.Tensor | float]:
+        """Returns the loss's total and count, as `scalar` gives them."""
+        total, count = scalar(loss.total), scalar(loss.count)
+        if "loss" not in loss.metrics:
+            self._put("sum", "loss", total)
+            self._put("count", "loss", count)
+        for name, value in loss.metrics.items():
+            self._put("sum", name, scalar(value[0] if isinstance(value, tuple) else value))
+            self._put("count", name, scalar(value[1]) if isinstance(value, tuple) else count)
         for name, amount in loss.tallies.items():
-            self.put("tally", name, amount)
+            self._put("tally", name, scalar(amount))
+        return total, count
 
-    def put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
+    def _put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
         terms = self._terms[kind, name]
-        if isinstance(value, torch.Tensor):
-            # On a GPU it stays there, because reading it would stall the GPU.
-            value = value.item() if value.is_cpu else scalar(value)
         terms.append(value)
         if len(terms) == _MAX_TERMS:
             terms[:] = _exact_sum(terms)

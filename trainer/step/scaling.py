@@ -6,6 +6,7 @@ GPU, reading a value would stall it, and each operation is a kernel launch.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -45,8 +46,7 @@ class HostScaling:
 
     def outcome(self, *values: Number) -> Callable[[], Outcome]:
         """Takes the arguments of `Outcome.of`. Calling the result waits for the device."""
-        outcome = Outcome.of(*map(float, values))
-        return lambda: outcome
+        return partial(Outcome.of, *map(float, values))
 
 
 class DeviceScaling(HostScaling):
@@ -68,7 +68,7 @@ class DeviceScaling(HostScaling):
             probe = norm * (factor * 0)
         torch.ne(probe, 0, out=self._skip)  # 0 times a number that is not finite is NaN
         if self._clip:
-            factor = torch.div(self._clip, norm.add(divisor, alpha=_EPSILON)).clamp(max=factor)  # type: ignore[call-overload]
+            factor = torch.div(self._clip, norm.add(divisor, alpha=_EPSILON)).clamp(max=factor)
         return factor, self._skip
 
     def outcome(self, *values: Number) -> Callable[[], Outcome]:

@@ -1,6 +1,7 @@
 """One optimizer's update: gradient accumulation, all-reduce, clipping, and skipping if not finite."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from trainer.stateful import Stateful
 from trainer.step.average import WeightAverage
 from trainer.step.buffers import Buffers
 from trainer.step.loss_scale import LossScale
-from trainer.step.metric_sums import Sums, checked, scalar
-from trainer.step.optimizers import parameters_of, step_unless
+from trainer.step.metric_sums import Sums, checked
+from trainer.step.optimizers import step_unless
 from trainer.step.scaling import Number, Outcome, scaling_for
 from trainer.step.schedule import Schedule
 
@@ -117,15 +118,10 @@ class Updater(Stateful):
                 with self._device.autocast():
                     loss = checked(function(self._model, batch))
                 self._timer.enter("backward")
-                total, count = loss.total, loss.count
                 if round_ < real:
-                    self.sums.add(loss)
-                else:
-                    total, count = total * 0, 0
-                self._reducer.totals.add(
-                    scalar(total), scalar(count) if isinstance(count, Tensor) else float(count)
-                )
-                self._reducer.backward(self._loss_scale.apply(total), last=round_ == rounds - 1)
+                    self._reducer.totals.add(*self.sums.add(loss))
+                objective = loss.total if round_ < real else loss.total * 0
+                self._reducer.backward(self._loss_scale.apply(objective), last=round_ == rounds - 1)
                 if independent and self._buffers:
                     self._buffers.keep()
                     self._buffers.undo()
@@ -146,10 +142,12 @@ class Updater(Stateful):
 
     def _track_parameters(self) -> None:
         """Make a new reducer if the job has frozen or unfrozen parameters since the last update."""
-        parameters = [one for one in parameters_of(self.optimizer) if one.requires_grad]
+        parameters = [
+            one for group in self.optimizer.param_groups for one in group["params"] if one.requires_grad
+        ]
         if not parameters:
             raise StokerError("the optimizer has no parameter that requires a gradient")
-        if list(map(id, parameters)) == list(map(id, self._parameters)):
+        if len(parameters) == len(self._parameters) and all(map(operator.is_, parameters, self._parameters)):
             return
         owned = set(parameters)
         subset = any(one.requires_grad and one not in owned for one in self._model.parameters())
