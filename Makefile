@@ -6,7 +6,7 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test test-quick lint docs bench bench-gpu chaos soak
+.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu chaos soak
 
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
@@ -16,6 +16,12 @@ test: .venv/.dev  ## Run all tests
 
 test-quick: .venv/.dev  ## Run the unit tests and a few short runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)
+
+test-versions:  ## Run all tests on the oldest torch, under conda's Python, and on the newest of both
+	.ci/versions $(ARGS)
+
+gpu-check: .venv/.dev  ## Check the CUDA and NCCL paths on one GPU
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/.dev  ## Check style, types, and that imports run one way
 	$(BIN)/ruff check .

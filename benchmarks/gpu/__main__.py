@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -35,19 +36,43 @@ def _write_data(folder: Path, toy: bool) -> None:
             (images / f"{number}.jpg").hardlink_to(images / "0.jpg")
 
 
-def _measure(name: str, baseline: str, folder: Path, settings: Settings) -> Samples:
-    job = [f"benchmarks.gpu.loops:{name}", f"--job.data={folder}", f"--job.toy={settings.toy}"]
-    commands = {
-        "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / name}"],
-        baseline: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(settings.toy)],
-    }
+def _measure(title: str, commands: Mapping[str, Sequence[object]], settings: Settings) -> Samples:
     with start_unsuspended(commands) as started:
         samplers = {
             name: partial(process.measure, seconds=settings.seconds) for name, process in started.items()
         }
         samples = interleave(samplers, settings.rounds)
-    show(name, samples, {"rate": "steps/s", "step_ms": "ms a step"})
+    show(title, samples, {"rate": "steps/s", "step_ms": "ms a step"})
     return samples
+
+
+def _recipe(name: str, folder: Path, settings: Settings) -> None:
+    _write_data(folder, settings.toy)
+    baseline, least = {"resnet": ("DataLoader", 1), "gpt": ("plain loop", 0.98)}[name]
+    job = [f"benchmarks.gpu.loops:{name}", f"--job.data={folder}", f"--job.toy={settings.toy}"]
+    commands = {
+        "Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder / 'run'}"],
+        baseline: [sys.executable, "-m", "benchmarks.gpu.loops", name, folder, str(settings.toy)],
+    }
+    samples = _measure(name, commands, settings)
+    compare(samples, "Stoker", baseline, least=least)
+    if name == "gpt":
+        _show_mfu(folder / "run", samples)
+
+
+def _short_step(name: str, folder: Path, settings: Settings) -> None:
+    module = "benchmarks.gpu.short_steps"
+    job = [f"{module}:job", f"--job.model={name}", f"--job.toy={settings.toy}"]
+    commands = {"Stoker": [sys.executable, "-m", "trainer.main", *job, f"--out={folder}"]}
+    for source in "BatchQueue", "DataLoader", "ready":
+        commands[f"plain loop, {source}"] = [sys.executable, "-m", module, name, source, str(settings.toy)]
+    samples = _measure(name, commands, settings.with_longer_samples(0.5))
+    compare(samples, "Stoker", "plain loop, DataLoader", least=1)
+    compare(samples, "Stoker", "plain loop, ready")
+    compare(samples, "plain loop, BatchQueue", "plain loop, DataLoader", least=1)
+
+
+_WORKLOADS = {"mlp": _short_step, "resnet18": _short_step, "resnet": _recipe, "gpt": _recipe}
 
 
 def _show_mfu(run: Path, samples: Samples) -> None:
@@ -65,22 +90,22 @@ def _show_mfu(run: Path, samples: Samples) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(_WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5, help="samples of each candidate")
     parser.add_argument("--seconds", type=float, default=6.0, help="the length of a sample")
     parser.add_argument("--toy", action="store_true", help="tiny models on the CPU, only to check it runs")
-    settings = Settings(**vars(parser.parse_args()))
+    options = vars(parser.parse_args())
+    names, settings = options.pop("names") or list(_WORKLOADS), Settings(**options)
+    if unknown := [name for name in names if name not in _WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]}; choose from {', '.join(_WORKLOADS)}")
     if not settings.toy and not torch.cuda.is_available():
         raise SystemExit("torch finds no GPU; --toy runs the same code with tiny models on the CPU")
     print(
         "toy models on the CPU: these figures mean nothing" if settings.toy else torch.cuda.get_device_name()
     )
-    with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
-        folder = Path(scratch)
-        _write_data(folder, settings.toy)
-        compare(_measure("resnet", "DataLoader", folder, settings), "Stoker", "DataLoader", least=1)
-        samples = _measure("gpt", "plain loop", folder, settings)
-        compare(samples, "Stoker", "plain loop", least=0.98)
-        _show_mfu(folder / "gpt", samples)
+    for name in names:
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            _WORKLOADS[name](name, Path(folder), settings)
 
 
 if __name__ == "__main__":

@@ -27,17 +27,17 @@ _TOY_RESNET = {"size": 40, "depth": 14, "width": 2}
 def gpt(data: Path = Path(), toy: bool = False) -> Job:
     """`lm` at the size of GPT-2 124M, compiled."""
     job = lm.job(tokens=data / "tokens", **(_TOY_GPT if toy else GPT2))  # type: ignore[arg-type]
-    return _timed(job, toy, {"batch.size": 2 if toy else 8, "compile": not toy, "optim.clip": 1.0})
+    return timed(job, toy, {"batch.size": 2 if toy else 8, "compile": not toy, "optim.clip": 1.0})
 
 
 def resnet(data: Path = Path(), toy: bool = False) -> Job:
     """`classify` at the size of ResNet-50."""
     job = classify.job(data / "images", data / "images", **(_TOY_RESNET if toy else _RESNET50))
-    return _timed(job, toy, {"batch.size": 2 if toy else 128, "loaders.local": max(1, cores() - 2)})
+    return timed(job, toy, {"batch.size": 2 if toy else 128, "loaders.local": max(1, cores() - 2)})
 
 
-def _timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
-    """The recipe's model, data and loss, training without end."""
+def timed(job: Job, toy: bool, options: dict[str, Any]) -> Job:
+    """The job's model, data and loss, training without end."""
     tick = torch.compiler.disable(StepTimer().tick)
 
     def loss(model: Any, batch: Any) -> Loss:
@@ -57,7 +57,7 @@ def plain_gpt(data: Path, toy: bool) -> None:
     job = gpt(data, toy)
     windows = job.all_streams()["train"].factory()
     batch = torch.utils.data.default_collate([windows[i] for i in range(job.defaults["batch.size"])])
-    _train(job, job.model(), itertools.repeat(batch.to(job.defaults["device"])))  # type: ignore[call-arg]
+    plain_loop(job, job.model(), itertools.repeat(batch.to(job.defaults["device"])))  # type: ignore[call-arg]
 
 
 def plain_resnet(data: Path, toy: bool) -> None:
@@ -72,10 +72,10 @@ def plain_resnet(data: Path, toy: bool) -> None:
         pin_memory=not toy,
     )
     batches = ([tensor.to(job.defaults["device"], non_blocking=True) for tensor in batch] for batch in loader)
-    _train(job, job.model(Data({}, learn(photos))), batches)  # type: ignore[call-arg]
+    plain_loop(job, job.model(Data({}, learn(photos))), batches)  # type: ignore[call-arg]
 
 
-def _train(job: Job, model: torch.nn.Module, batches: Iterable[Any]) -> None:
+def plain_loop(job: Job, model: torch.nn.Module, batches: Iterable[Any]) -> None:
     options = job.defaults
     assert job.loss
     torch.set_float32_matmul_precision("high")

@@ -48,7 +48,14 @@ def test_an_unknown_benchmark_is_refused_by_name():
 
 
 def test_the_gpu_benchmark_runs_at_toy_size_on_the_cpu():
-    done = benchmarks("benchmarks.gpu", "--toy", "--rounds=1", "--seconds=0.05")
+    done = benchmarks("benchmarks.gpu", "mlp", "resnet", "gpt", "--toy", "--rounds=1", "--seconds=0.05")
     assert done.returncode == 0, done.stderr
-    assert "rate of Stoker / plain loop" in done.stdout
+    assert "rate of Stoker / plain loop:" in done.stdout
+    assert "rate of plain loop, BatchQueue / plain loop, DataLoader" in done.stdout
     assert "rate of Stoker / DataLoader" in done.stdout
+
+
+def test_the_gpu_check_runs_on_the_cpu():
+    done = benchmarks("benchmarks.gpu_check", "--device", "cpu", "tests", "lm", "ddp")
+    assert done.returncode == 0, done.stderr
+    assert all(row in done.stdout for row in ("| tests | skipped |", "| lm | held |", "| ddp | held |"))

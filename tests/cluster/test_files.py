@@ -23,7 +23,7 @@ def read(path):
     "command",
     [
         "hadolint docker/Dockerfile",
-        "shellcheck launch/slurm.sbatch .ci/tools",
+        "shellcheck launch/slurm.sbatch .ci/tools .ci/versions",
         "promtool check config docker/prometheus/prometheus.yaml",
         "promtool test rules docker/prometheus/alerts.test.yaml",
         "kubernetes-validate --strict launch/kubernetes.yaml",

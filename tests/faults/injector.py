@@ -32,9 +32,9 @@ class FaultInjector:
     def train(self, *words, check=True, **how):
         return self.start(*words, **how).finish(check)
 
-    def torchrun(self, *words, ranks, launcher=("--standalone",), **how):
+    def torchrun(self, *words, ranks, launcher=("--standalone",), module="trainer.main", **how):
         """torchrun's own `main`. Its ranks are new interpreters, and so take seconds to start."""
-        words = [f"--nproc_per_node={ranks}", *launcher, "-m", "trainer.main", JOB, "--out", self.out, *words]
+        words = [f"--nproc_per_node={ranks}", *launcher, "-m", module, JOB, "--out", self.out, *words]
         return self._start("torch.distributed.run:main", words, **how)
 
     def start_host(self, *words, job=JOB, bind="tcp://127.0.0.1:0", workers=1, **how):

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the promises that only a GPU can break, checked on one."""

@@ -1,0 +1,70 @@
+"""Several NCCL ranks on one GPU: each parallel mode, and recovery from a killed rank."""
+
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.gpu_check import shared_gpu
+from tests.faults import injector
+from tests.harness import Started, same_weights, wait_until, weights
+from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
+
+PEERS_GONE_SECONDS = 5.0
+_PER_STEP = 5
+_REGRESSION = [JOB, "--steps", STEPS, "--batch.per_step", _PER_STEP, "--job.sgd", True]
+
+
+def _train(words: list[object], out: Path, device: str, ranks: int) -> None:
+    words = [*words, "--out", out, "--device", device, "--deterministic"]
+    output = Started(f"{shared_gpu.__name__}:main", words, ranks=ranks).finish(check=True).output
+    assert device == "cpu" or "(nccl, " in output, "it did not use NCCL"
+
+
+def matches_plain_pytorch(parallel: str, ranks: int, folder: Path, device: str) -> str:
+    _train([*_REGRESSION, "--parallel", parallel], folder, device, ranks)
+    reference = plain_pytorch(lambda step: _PER_STEP, sgd=True)
+    assert_matches(folder, reference)
+    error = max((tensor - reference[0][name]).abs().max() for name, tensor in weights(folder).items())
+    return f"{ranks} ranks; within {error:.1e} of a plain loop on the CPU"
+
+
+def exact_ignores_the_ranks(folder: Path, device: str) -> str:
+    for ranks in 1, 3:
+        _train([injector.JOB, "--parallel", "exact"], folder / str(ranks), device, ranks)
+    assert same_weights(folder / "1", folder / "3"), "1 rank and 3 ranks gave other weights"
+    return "the same bits on 1 rank and on 3"
+
+
+def recovers_from_a_kill(folder: Path, device: str) -> str:
+    """Under torchrun. The other ranks are waiting in an all-reduce when one is killed."""
+    with closing(injector.FaultInjector(folder / "killed")) as faults:
+        faults.arm("step-7-rank-1")
+        launcher, words = ["--standalone", "--max-restarts=1"], ["--device", device, "--deterministic"]
+        run = faults.torchrun(*words, ranks=3, launcher=launcher, module=shared_gpu.__name__)
+        victim = faults.held("step-7-rank-1")
+        wait_until(lambda: (faults.out / "checkpoints/latest").exists())
+        ranks = psutil.Process(run.pids[0]).children()
+        start = time.monotonic()
+        injector.kill(victim)
+        wait_until(lambda: not any(map(_is_alive, ranks)), "the other ranks to end")
+        gone = time.monotonic() - start
+        run.wait_for("resuming at step 5")
+        resumed = time.monotonic() - start
+        run.wait_for("finished at step")
+        start = time.monotonic()
+        run.finish(check=True)
+        exited = time.monotonic() - start
+        faults.await_empty()
+    _train([injector.JOB], folder / "undisturbed", device, ranks=3)
+    assert same_weights(faults.out, folder / "undisturbed"), "the restarted run ended with other weights"
+    seen = f"peers gone in {gone:.1f} s, resumed in {resumed:.0f} s, exited {exited:.0f} s after finishing"
+    assert gone < PEERS_GONE_SECONDS, seen
+    return f"{seen}; the same bits"
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

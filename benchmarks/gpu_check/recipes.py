@@ -1,0 +1,54 @@
+"""Each recipe in bf16, on generated data: a resumed run must end with an undisturbed run's weights."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.harness import same_weights, train, weights
+
+_STEPS, _RESUMED_AT = 12, 6
+
+
+def _sentences(folder: Path) -> list[object]:
+    """Of many lengths, so that attention sees many shapes."""
+    draw, words = random.Random(0), [f"w{number}" for number in range(40)]
+    lines = [draw.sample(words, draw.randint(1, 30)) for _ in range(300)]
+    for language, step in ("a", 1), ("b", -1):
+        (folder / f"text.{language}").write_text("".join(" ".join(line[::step]) + "\n" for line in lines))
+    data = [f"--job.{split}={folder / 'text'}" for split in ("train", "valid")]
+    return [*data, "--job.src=a", "--job.tgt=b", "--batch.tokens=256"]
+
+
+def _photos(folder: Path) -> list[object]:
+    generator = np.random.default_rng(0)
+    for number in range(60):
+        path = folder / "photos" / str(number % 3) / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(generator.integers(256, size=(80, 96, 3), dtype=np.uint8)).save(path)
+    return ["--job.images", folder / "photos", "--batch.size", 8]
+
+
+OPTIONS: dict[str, Callable[[Path], list[object]]] = {
+    "lm": lambda _: ["--job.dropout", 0.1, "--job.held_out", 0.002],
+    "translation": _sentences,
+    "classify": _photos,
+    "recognize": lambda _: [],
+    "bags": lambda _: ["--job.generated", True],
+    "grow": lambda _: ["--job.width", 4, "--job.sample_steps", 2, "--batch.size", 4],
+    "selftune": lambda _: [],
+}
+
+
+def resumes_exactly(recipe: str, folder: Path, device: str) -> str:
+    words = [recipe, *OPTIONS[recipe](folder), "--device", device, "--precision", "bf16", "--deterministic"]
+    words += ["--steps", _STEPS, "--checkpoint.milestone", _RESUMED_AT]
+    whole, resumed, middle = folder / "whole", folder / "resumed", f"step-{_RESUMED_AT:08d}"
+    train(*words, "--out", whole)
+    train(*words, "--out", resumed, "--resume", whole / "checkpoints" / middle, "--loaders.local", 2)
+    assert all(tensor.isfinite().all() for tensor in weights(whole).values()), "a weight is not finite"
+    assert not same_weights(weights(whole, middle), whole), "the weights did not change"
+    assert same_weights(whole, resumed), "the resumed run ended with other weights"
+    return f"bf16; resumed at step {_RESUMED_AT} of {_STEPS}, the same bits"
