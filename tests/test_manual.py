@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -70,3 +71,14 @@ def test_links_lead_somewhere_and_named_tests_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
     tests = "".join(map(Path.read_text, (ROOT / "tests").rglob("test_*.py")))
     assert [name for name in re.findall(r"`(test_[a-z]\w+)`", text) if f"def {name}(" not in tests] == []
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(0, 4), (1, 1), (8, 8)])
+def test_make_run_starts_a_rank_for_each_gpu(tmp_path, gpus, ranks):
+    (tmp_path / "torch.py").write_text(f"class cuda:\n    device_count = lambda: {gpus}\n")
+    (tmp_path / "python").symlink_to(sys.executable)
+    (tmp_path / "torchrun").symlink_to(shutil.which("echo"))
+    command = ["make", "--silent", "--assume-old=.venv/.run", "run", f"BIN={tmp_path}"]
+    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": tmp_path}
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert output == f"--nproc_per_node={ranks} -m trainer.main\n"

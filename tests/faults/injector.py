@@ -26,8 +26,8 @@ class FaultInjector:
         self._points.mkdir(parents=True)
         self._started, self._reserved = [], contextlib.ExitStack()
 
-    def start(self, *words, **how):
-        return self._start("trainer.main:main", [JOB, "--out", self.out, *words], **how)
+    def start(self, *words, job=JOB, **how):
+        return self._start("trainer.main:main", [job, "--out", self.out, *words], **how)
 
     def train(self, *words, check=True, **how):
         return self.start(*words, **how).finish(check)

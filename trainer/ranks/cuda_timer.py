@@ -9,7 +9,7 @@ from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.ranks.watchdog import Watchdog
 
 SHORT_SECONDS = 0.05
-"""Steps that take longer are all timed on the GPU. On shorter ones the events would cost too much."""
+"""After a longer step, the next is timed on the GPU. On shorter ones the events would cost too much."""
 SAMPLE_EVERY = 17
 """A prime, so that it does not fall into step with loaders or micro-batches that take turns."""
 _BACKWARD_PASSES = 16
@@ -19,16 +19,18 @@ _DECAY = 0.75  # of the earlier samples' weight, at each new sample
 class CudaPhaseTimer(PhaseTimer):
     """In a timed step, each change of phase records an event, which is read once the GPU has passed it.
 
-    The other steps' time is measured on the host, and is split among the phases as the timed steps' was.
-    But the GPU has at most a short step or two queued, so whatever a phase takes beyond `SHORT_SECONDS` is
-    its own. That way a rare stall is not missed.
+    Of the steps that follow a short one, only a sample is timed. The time of the rest is measured on the
+    host, and is split among the phases as the sample's was. But the GPU has at most a short step or two
+    queued, so whatever a phase takes beyond `SHORT_SECONDS` is its own. That way a rare stall is not missed.
     """
 
     def __init__(self, watchdog: Watchdog, stream: Any) -> None:
         super().__init__(watchdog)
         self._stream = stream
-        self._timed, self._steps, self._step_start = True, 0, float("-inf")
-        self._events: deque[tuple[str | None, Any]] = deque()  # each with the phase that begins at it
+        self._timed, self._sampled = True, False
+        self._short_steps, self._step_start = 0, float("-inf")
+        # Each event with the phase that begins at it, and whether its step is in the sample.
+        self._events: deque[tuple[Any, str | None, bool]] = deque()
         self._weights = dict.fromkeys(STEP_PHASES, 0.0)
         self._unsplit_seconds = 0.0
         self._idle: deque[bool] = deque(maxlen=_BACKWARD_PASSES)
@@ -36,12 +38,14 @@ class CudaPhaseTimer(PhaseTimer):
     def start_step(self) -> None:
         now, was_timed = self._clock(), self._timed
         self._count_host_time(now)
-        timed = self._steps % SAMPLE_EVERY == 0 or now - self._step_start > SHORT_SECONDS
-        self._timed, self._steps, self._step_start = timed, self._steps + 1, now
-        if timed != was_timed:
-            self._record(self._phase if timed else None)
-        if timed:
+        short, self._step_start = now - self._step_start <= SHORT_SECONDS, now
+        self._sampled = short and self._short_steps % SAMPLE_EVERY == 0
+        self._timed = self._sampled or not short
+        self._short_steps += short
+        if self._timed or was_timed:
+            self._record(self._phase if self._timed else None)
             self._read_events()
+        if self._sampled:
             self._weights = {phase: _DECAY * weight for phase, weight in self._weights.items()}
 
     def update_totals(self) -> None:
@@ -70,14 +74,14 @@ class CudaPhaseTimer(PhaseTimer):
     def _record(self, phase: str | None) -> None:
         event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
-        self._events.append((phase, event))
+        self._events.append((event, phase, self._sampled))
 
     def _read_events(self) -> None:
-        while len(self._events) > 1 and self._events[1][1].query():
-            phase, start = self._events.popleft()
+        while len(self._events) > 1 and self._events[1][0].query():
+            start, phase, sampled = self._events.popleft()
             if phase:
-                self._seconds[phase] += (seconds := start.elapsed_time(self._events[0][1]) / 1000)
-                if phase in self._weights:
+                self._seconds[phase] += (seconds := start.elapsed_time(self._events[0][0]) / 1000)
+                if sampled and phase in self._weights:
                     self._weights[phase] += min(seconds, SHORT_SECONDS)
         if self._unsplit_seconds and (total := sum(self._weights.values())):
             for phase, weight in self._weights.items():

@@ -144,6 +144,15 @@ def test_a_fed_run_is_compute_bound(usage):
     assert diagnose([usage, replace(usage, rank=1)]).cause == "compute"
 
 
+def test_a_gpu_that_waits_for_launches_is_host_bound_unless_data_is_late():
+    busy, idle = spending(0, 0.95, 0.05, host_bound=0.1), spending(1, 0.95, 0.05, host_bound=0.75)
+    assert diagnose([busy, replace(busy, rank=1)]).cause == "compute"
+    found = diagnose([busy, idle])
+    assert found.cause == "host" and "rank 1's GPU" in found.message and "75%" in found.message
+    assert "--batch.size" in found.message and "--compile" in found.message
+    assert diagnose([replace(simulate(step=0.059, build=0.8, loaders=8), host_bound=1)]).cause == "loaders"
+
+
 SECONDS = st.sampled_from([0.0, 1e-6, 0.5, 3.0, 1e6])
 COUNTS = st.sampled_from([0, 1, 1000])
 TIMES = ("data", "blocked", "compute", "peer", "build", "queued", "trip")

@@ -1,0 +1,135 @@
+"""`BatchQueue(device=...)`: on the meta device, on simulated CUDA streams, and on a GPU."""
+
+import ctypes
+from collections import deque
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from loader_workers import BatchQueue, StokerError
+from loader_workers.client.device_copy import SMALL_BATCH_BYTES, CudaCopier
+from tests.harness import Started
+
+SMALL, LARGE = 100, SMALL_BATCH_BYTES // 4
+
+
+class Rows:
+    def __init__(self, width):
+        self.width = width
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, i):
+        return {"row": torch.full((self.width,), i, dtype=torch.int32), "name": str(i)}
+
+
+def test_tensors_go_to_the_device_and_the_rest_stays():
+    with BatchQueue(Rows(3), 40, device="meta") as queue:
+        first, last = queue
+    assert (first["row"].device.type, last["row"].shape, last["name"][0]) == ("meta", (20, 3), "40")
+
+
+@pytest.mark.parametrize(("device", "error"), [("gpu", "cannot use the device"), ("cuda:99", "no device")])
+def test_a_device_that_is_not_there_is_refused(device, error):
+    with pytest.raises(StokerError, match=error):
+        BatchQueue(Rows(3), 4, device=device)
+
+
+class Stream:
+    """Runs its work as late as CUDA might: only when something waits for it."""
+
+    def __init__(self, index=0):
+        self.work, self.queued, self.done = deque(), 0, 0
+
+    def launch(self, work):
+        self.work.append(work)
+        self.queued += 1
+
+    def run_until(self, position):
+        while self.done < position:
+            self.work.popleft()()
+            self.done += 1
+
+    def record_event(self):
+        position = self.queued
+        return SimpleNamespace(
+            query=lambda: self.done >= position, synchronize=lambda: self.run_until(position)
+        )
+
+    def wait_event(self, event):
+        self.launch(event.synchronize)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = SimpleNamespace(stream=Stream(), pinned={}, copied_on=set())
+
+    def copy(_, tensor):
+        """It keeps only the address, so it copies whatever the slot holds by then."""
+        source, copy = tensor.data_ptr(), torch.full_like(tensor, -1)
+
+        def work():
+            assert any(start <= source < start + size for start, size in cuda.pinned.items())
+            ctypes.memmove(copy.data_ptr(), source, copy.nbytes)
+
+        cuda.stream.launch(work)
+        cuda.copied_on.add(cuda.stream)
+        return copy
+
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: cuda.pinned.update({address: size}) or 0,
+        cudaHostUnregister=cuda.pinned.pop,
+    )
+    for name, stand_in in {
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "device": nullcontext,
+        "Stream": Stream,
+        "current_stream": lambda index: cuda.stream,
+        "set_stream": lambda stream: setattr(cuda, "stream", stream),
+        "cudart": lambda: runtime,
+        "check_error": lambda code: None,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    monkeypatch.setattr(CudaCopier, "_copy_tensor", copy)
+    return cuda
+
+
+@pytest.mark.parametrize("loaders", [0, 2])
+@pytest.mark.parametrize("width", [SMALL, LARGE])
+def test_a_slot_is_kept_page_locked_and_unchanged_until_a_lagging_gpu_has_copied_it(cuda, width, loaders):
+    seen, training = [], cuda.stream
+    with BatchQueue(Rows(width), 2, loaders=loaders, queue_size=3, device="cuda") as queue:
+        for stop in 7, None:  # what was copied ahead of a `break` must not begin the next epoch
+            for step, batch in enumerate(queue, 1):
+                training.launch(lambda rows=batch["row"]: seen.extend(rows.unique().tolist()))
+                if step % 5 == 0:
+                    training.run_until(training.queued)
+                if step == stop:
+                    break
+        assert 0 < len(cuda.pinned) < 20
+    training.run_until(training.queued)
+    assert seen == [*range(14), *range(60)]
+    assert not cuda.pinned and cuda.stream is training
+    assert (training in cuda.copied_on) == (width == SMALL)
+
+
+def lagging_gpu(words):
+    with BatchQueue(Rows(int(words[0])), 2, loaders=2, queue_size=2, device="cuda") as queue:
+        batches = []
+        torch.cuda.set_sync_debug_mode("error")
+        for batch in queue:
+            torch.cuda._sleep(20_000_000)
+            batches.append(torch.stack(batch["row"].aminmax(dim=1)))
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cat(batches, dim=1).tolist() == [list(range(60))] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [SMALL, LARGE])
+def test_batches_reach_a_lagging_gpu_whole_and_without_a_sync(width):
+    assert Started(f"{__name__}:lagging_gpu", [width]).finish(check=True).code == 0
