@@ -100,8 +100,8 @@ class CudaCopier(Copier):
             raise StokerError(f"cannot page-lock {memory.nbytes:,} bytes for a batch: {error}") from None
 
         def unpin() -> None:
-            for event, _ in self._in_flight:
-                event.synchronize()
+            while self._in_flight:
+                self._in_flight.popleft()[0].synchronize()
             with torch.cuda.device(self._index):
                 runtime.cudaHostUnregister(address)
 

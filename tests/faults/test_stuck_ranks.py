@@ -3,16 +3,22 @@
 import os
 import signal
 import threading
+import time
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
 
+from loader_workers.client.socket_feed import SocketFeed
 from tests.faults.injector import kill, saved_step
 from tests.harness import Started, train
 from tests.jobs import fragile
 from trainer import main
+from trainer.ranks import group
+from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.process_group import NCCL_DEFAULTS
+from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.startup import process
 
 
@@ -34,6 +40,32 @@ def test_ranks_that_are_stuck_outside_gloo_end_when_a_peer_dies(injector, victim
     assert run.codes == [-signal.SIGKILL if rank == victim else 1 for rank in range(3)]
     assert output.count("error:") == 1 and f"error: lost contact with rank {victim}" in output
     injector.await_empty()
+
+
+def cannot_clean_up(words):
+    SocketFeed.close = lambda feed: threading.Event().wait()  # as unpinning memory would
+    return main.main(words)
+
+
+def test_a_rank_that_fails_does_not_wait_for_a_stuck_gpu_to_clean_up(tmp_path):
+    words = [f"{fragile.__name__}:job", "--out", tmp_path]
+    run = Started(f"{__name__}:cannot_clean_up", words, ranks=2, env={"FAULT_EXAMPLES": "raise:3"})
+    assert "example 3 of train failed" in run.finish().output
+    assert run.codes == [1, 1]  # and not SIGALRM, which would come much later
+
+
+def outlives_the_timeout_of_collectives(words):
+    info = RankInfo.from_environment()
+    rendezvous = Rendezvous(info, 600)
+    group.NO_TIMEOUT = timedelta(seconds=5)  # the ranks must still connect within it
+    monitor = PeerMonitor(group.Group(info, rendezvous.store))
+    time.sleep(6)
+    rendezvous.store.set(f"lost/{info.rank}", str(monitor.lost_rank))
+    assert [rendezvous.store.get(f"lost/{rank}") for rank in range(2)] == [b"None"] * 2
+
+
+def test_watching_a_peer_never_times_out():
+    assert Started(f"{__name__}:outlives_the_timeout_of_collectives", [], ranks=2).finish().code == 0
 
 
 def hangs_as_it_closes(words):

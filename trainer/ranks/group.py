@@ -16,6 +16,7 @@ NO_TIMEOUT = timedelta(days=7)
 """For torch's own timeouts. The watchdog ends a stalled run long before, and says why."""
 MAX_DIRECT_RANKS = 8
 _NEVER_SENT = 1  # a tag that no message has
+_FOR_EVER = timedelta(days=36_500)
 
 
 class RankLost(StokerError):
@@ -54,7 +55,7 @@ class Group:
     def wait_for_disconnect(self, rank: int) -> None:
         """Block until the connection to a rank closes. Another thread may use the group meanwhile."""
         with suppress(RuntimeError):
-            self._gloo.recv([torch.zeros(1)], rank, _NEVER_SENT).wait()
+            self._gloo.recv([torch.zeros(1)], rank, _NEVER_SENT).wait(_FOR_EVER)
 
     def disconnect(self) -> None:
         """gloo has no call for this, but it closes all its connections when a wait times out."""

@@ -19,7 +19,8 @@ NCCL_DEFAULTS = {
 
 def init_process_group(backend: str, device: torch.device, group: Group) -> None:
     # Whoever has set one of them wants the flight recorder, which needs torch's default for the other.
-    if not any(name in os.environ for name in NCCL_DEFAULTS):
+    newer_names = [name.replace("_NCCL_", "_FR_") for name in NCCL_DEFAULTS]
+    if os.environ.keys().isdisjoint([*NCCL_DEFAULTS, *newer_names]):
         os.environ.update(NCCL_DEFAULTS)
     with catch_lost_rank():
         dist.init_process_group(

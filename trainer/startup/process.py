@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -18,6 +19,7 @@ from trainer.reporting.console import Console
 log = logging.getLogger("stoker")
 
 CLEAN_UP_SECONDS = 20
+_AFTER_FAILURE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
             except Exception as error:
                 console.close_bar()
                 _report_failure(error, info, watchdog)
+                if info.size > 1:
+                    _exit_soon(cleanup)
                 raise
             watchdog.close()
             outputs.close()
@@ -68,9 +72,14 @@ def _report_failure(error: Exception, info: RankInfo, watchdog: Watchdog) -> Non
     is_bug = not isinstance(error, StokerError | OSError)
     prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
     watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
-    if info.size > 1:  # cleaning up may wait for a GPU that waits for a dead rank
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(CLEAN_UP_SECONDS)
+
+
+def _exit_soon(cleanup: ExitStack) -> None:
+    """After a failure, cleaning up may wait for a GPU that waits for a dead rank. The outputs get longer."""
+    sys.stdout.flush()
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(CLEAN_UP_SECONDS)
+    cleanup.callback(threading.Timer(_AFTER_FAILURE_SECONDS, os._exit, [1]).start)
 
 
 def _close_or_exit(cleanup: ExitStack, status: int) -> None:

@@ -72,7 +72,7 @@ def test_more_ranks_than_gpus_is_one_clear_error(tmp_path):
     assert result.code == 1 and result.output.count("NCCL needs one GPU for each") == 1
 
 
-def busy():
+def busy(width: int = 1):
     """The GPU lags far behind the host, so a slot that was used again too early would show."""
     runs, pools = [], []
 
@@ -85,20 +85,23 @@ def busy():
         torch.cuda._sleep(20_000_000)
         pinned = [slot for slots in pools for slot in slots._pinned]
         wrong = (rows != number[:, None]).sum()
-        return Loss(model.weight.sum(), len(rows), metrics={"wrong": wrong, "pinned": (len(pinned), 1)})
+        metrics = {"wrong": wrong, "pinned": (len(pinned), 1)}
+        return Loss(model(number[:, None].float()).float().square().sum(), (number >= 0).sum(), metrics)
 
     class Rows:
         def __len__(self):
             return 400
 
         def __getitem__(self, i):
-            return torch.full((200_000,), i, dtype=torch.int32), i
+            return torch.full((width,), i, dtype=torch.int32), i
 
-    return Job(model=lambda: torch.nn.Linear(1, 1, bias=False), train=Rows, loss=loss, setup=runs.append)
+    return Job(model=lambda: torch.nn.BatchNorm1d(1), train=Rows, loss=loss, setup=runs.append)
 
 
-def test_batches_arrive_whole_from_pinned_slots_and_no_ordinary_step_syncs(tmp_path):
+@pytest.mark.parametrize("width", [100, 200_000])
+def test_batches_arrive_whole_from_pinned_slots_and_no_ordinary_step_syncs(tmp_path, width):
     options = ["--steps", 40, "--batch.size", 4, "--queue.size", 2, "--optim.clip", 1, "--precision", "fp16"]
+    options += ["--job.width", width, "--average.decay", 0.9]
     train(f"{HERE}:busy", "--out", tmp_path, "--device", "cuda", *options)
     (report,) = reports(tmp_path)
     assert (
