@@ -167,10 +167,16 @@ class BatchQueue:
                 if loop is not self._loop:
                     raise StokerError("a BatchQueue serves one loop at a time, and a newer one has begun")
                 queue = self._queue or self._start()
-                request = queue.get()
+                try:
+                    batch = queue.batch_of(queue.get())
+                except BaseException:
+                    self._queue = None  # it may be past a batch that was never delivered
+                    queue.close()
+                    raise
                 self._taken += 1
                 self._begun = self._taken < end
-                yield queue.batch_of(request)
+                yield batch
+                del batch  # so that its slot is free while the next is awaited
         finally:
             if loop is self._loop:
                 self._loop = None

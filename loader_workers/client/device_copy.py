@@ -111,9 +111,11 @@ class CudaCopier(Copier):
 def copier_for(device: torch.device | str | int) -> Copier | None:
     """None for the CPU, where batches already are."""
     try:
-        device = torch.device(device)
-    except RuntimeError as error:
-        raise StokerError(f"cannot use the device {device!r}: {error}") from None
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type != "cuda":
+            torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # it depends on the kind of device
+        raise StokerError(f"cannot use the device {device!r}: {str(error).partition('. ')[0]}") from None
     if device.type == "cpu":
         return None
     if device.type != "cuda":

@@ -283,3 +283,14 @@ def test_a_read_has_a_deadline_and_names_its_batch():
         queue._feed._timeouts = Timeouts(stall_seconds=0.3)  # only now, since starting may be slow
         with pytest.raises(StokerError, match="gave up waiting for batch 1 of train"):
             next(batches)
+
+
+@pytest.mark.parametrize("loaders", [0, 1])
+def test_a_batch_that_failed_is_not_counted_as_taken(loaders):
+    with BatchQueue([0, 1, 2, 3, None, 5], 2, loaders=loaders) as queue:
+        with pytest.raises(StokerError, match="example 4"):
+            list(queue)
+        position = queue.state_dict()
+    with BatchQueue(range(6), 2, loaders=loaders) as queue:
+        queue.load_state_dict(position)
+        assert [batch.tolist() for batch in queue] == [[4, 5]]

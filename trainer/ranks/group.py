@@ -1,5 +1,6 @@
 """Collectives for plain data. They run over gloo on the host, so no GPU waits, and nothing is unpickled."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -32,6 +33,9 @@ def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator
         raise
     except RuntimeError as error:
         text = str(error).partition("\nException raised from")[0]  # NCCL gives the cause last
+        text = re.sub(
+            r"\[\S*gloo\S*\] |\. This is typically caused.*", "", text
+        )  # gloo's source line and advice
         raise RankLost(f"{trouble}: {text.strip()}") from None
 
 

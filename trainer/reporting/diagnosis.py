@@ -124,7 +124,10 @@ def _describe_straggler(usages: Sequence[Usage], slowest: Usage, straggle: float
     opening = f"the other ranks wait for rank {slowest.rank} {straggle:.0%} of the time"
     usual = median_low(usage.batches for usage in usages)
     if slowest.batches > 1.1 * usual:
-        return f"{opening}; it runs more micro-batches, so make --batch.per_step a multiple of {len(usages)}"
+        return (
+            f"{opening}; it runs more micro-batches, as when --batch.per_step, or an epoch's short last "
+            f"step, is not a multiple of {len(usages)}"
+        )
     return f"{opening}; check its device, and what else runs on its host"
 
 

@@ -32,7 +32,10 @@ def test_tensors_go_to_the_device_and_the_rest_stays():
     assert (first["row"].device.type, last["row"].shape, last["name"][0]) == ("meta", (20, 3), "40")
 
 
-@pytest.mark.parametrize(("device", "error"), [("gpu", "cannot use the device"), ("cuda:99", "no device")])
+@pytest.mark.parametrize(
+    ("device", "error"),
+    [("gpu", "cannot use the device"), ("xla", "cannot use the device"), (99, "no device")],
+)
 def test_a_device_that_is_not_there_is_refused(device, error):
     with pytest.raises(StokerError, match=error):
         BatchQueue(Rows(3), 4, device=device)
