@@ -75,7 +75,10 @@ class Streams(Stateful):
         may_skip = self._options.loaders.skip_examples > 0
         return Permit.of(name, batch, seed, values=values, learned=self._learned.digest, may_skip=may_skip)
 
-    def warn_unless_repeatable(self, values: Mapping[str, float]) -> None:
+    def check_batches(self, values: Mapping[str, float]) -> None:
+        """On every rank, once all parts are restored and before the first permit for training."""
+        if self._resumed or self._group.rank:
+            return
         plan = self.plan("train", training=True)
         (batch,), _ = plan.take(plan.start(), 1)
         if not self._feed.call(self.permit("train", batch, values)._replace(task="repeatable")):

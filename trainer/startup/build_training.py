@@ -80,8 +80,7 @@ def set_up_job(
     state.add("inputs", inputs)
     if start.resumes:
         built.progress.restarts += 1
-    elif built.group.rank == 0:
-        built.streams.warn_unless_repeatable(inputs.published.current)
+    built.streams.check_batches(inputs.published.current)
     inputs.refill()
     return run
 
