@@ -6,7 +6,7 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu chaos soak
+.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu differential chaos soak
 
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
@@ -37,6 +37,9 @@ bench: .venv/.dev  ## Measure Stoker beside its peers
 
 bench-gpu: .venv/.dev  ## Measure the GPU path
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch
+	DIFFERENTIAL_CASES=500 $(BIN)/pytest --numprocesses 2 tests/trainer/differential $(ARGS)
 
 chaos: .venv/.dev  ## Inject 200 faults into one run
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

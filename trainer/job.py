@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -141,6 +142,14 @@ class Job:
 
 def validates(job: Job) -> bool:
     return bool(job.validate or (job.valid and job.loss))
+
+
+def needs_arguments(function: Callable[..., Any], count: int) -> bool:
+    """Whether a job's function has at least this many positional parameters without a default."""
+    parameters = inspect.signature(function).parameters.values()
+    return count <= sum(
+        one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters
+    )
 
 
 def hook_cadences(job: Job) -> dict[str, int | str]:

@@ -6,7 +6,7 @@ from trainer.step.runner import StepRunner
 
 
 def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
-    """Train to the end; or, on a signal or with no loader left, save and return why."""
+    """Train to the end; or, on a signal or an error that leaves the state whole, return why not."""
     try:
         tasks.validate_at_start()
         while True:
@@ -27,6 +27,4 @@ def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
             steps.step()
             tasks.after_step()
     except Stopped as stopped:
-        tasks.report()
-        tasks.save()
         return stopped

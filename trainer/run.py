@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from loader_workers import StokerError
 from trainer.data.inputs import Inputs
+from trainer.data.padding import Padding
 from trainer.data.published import to_number
 from trainer.job import Data, Job, Lane, Loss
 from trainer.periodic.evaluator import Evaluator
@@ -61,6 +62,7 @@ class JobRun:
         self._job, self._job_state, self._job_log, self._progress = job, job_state, job_log, progress
         self._inputs, self._updaters, self._evaluator = inputs, updaters, evaluator
         self._seeds, self._timer = seeds, timer
+        self._padding = Padding() if inputs.lockstep else None
 
     @property
     def state(self) -> dict[str, Any]:
@@ -86,10 +88,14 @@ class JobRun:
         if self._seeds.activity != "step" or (self._job.lanes and stream == "train"):
             raise StokerError("`run.batches` is for a job's step, and lanes read `train` with `lane.take`")
         with self._timer.during("data"):
-            return self._inputs.reader(stream).take()
+            batches = self._inputs.reader(stream).take()
+        if self._padding:
+            self._padding.note(batches, self.step)
+        return batches
 
     def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
-        self._updaters.of(optimizer).update(loss, batches, self._seeds.draw())
+        padding = self._padding.positions_in(batches, self.step) if self._padding else ()
+        self._updaters.of(optimizer).update(loss, batches, self._seeds.draw(), padding)
         if self._job.step:
             self._timer.enter("forward")
             self._seeds.reseed()  # each rank's micro-batches had seeds of their own

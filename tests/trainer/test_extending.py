@@ -9,11 +9,11 @@ import torch.distributed as dist
 from loader_workers import StokerError
 from tests.harness import ROOT, Started, same_weights, train, weights
 from trainer.main import main
+from trainer.model.average import WeightAverage
+from trainer.model.weights import ModelWeights
 from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
-from trainer.step.average import WeightAverage
-from trainer.step.weights import ModelWeights
 from trainer.storage.checkpoint import Checkpoint, Snapshot
 from trainer.train_state import Purpose, TrainState
 

@@ -1,5 +1,6 @@
 """The trainer's options. Their docstrings are `--help` and docs/options.md."""
 
+import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -141,7 +142,9 @@ class Options:
         out: The run's folder. If it holds a checkpoint, the run resumes. Default: runs/JOB.
         resume: Resume from this checkpoint. Running the same command again resumes from the newest
             checkpoint written since.
-        init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer.
+        branch: Any label. With a new one, --resume goes back to its checkpoint again.
+        init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer. A run that began
+            from these weights resumes, and any other in the folder is refused.
         steps: Total steps to train for. Raise it to continue a finished run.
         epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
         seed: Seeds the model, the order of the data, augmentation and dropout.
@@ -153,13 +156,14 @@ class Options:
         device: auto takes CUDA if there is a GPU.
         backend: auto is NCCL on GPUs and gloo on CPUs. With gloo, ranks may share a GPU.
         threads: Threads in each rank. Default: those of the run's first start.
-        stall_timeout_seconds: A run that makes no progress for this long ends, and says why.
+        stall_timeout_seconds: A run that makes no progress for this long ends, and says why. 0 is no limit.
         keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
         insecure: Connect beyond loopback without keys.
     """
 
     out: Path | None = None
     resume: Path | None = None
+    branch: str | None = None
     init: Path | None = None
     steps: int | None = None
     epochs: int | None = None
@@ -183,6 +187,10 @@ class Options:
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)
     report: ReportOptions = field(default_factory=ReportOptions)
     metrics: MetricsOptions = field(default_factory=MetricsOptions)
+
+    @property
+    def stall_seconds(self) -> float:
+        return self.stall_timeout_seconds or math.inf
 
 
 def flat(options: Any, prefix: str = "") -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Loaders:
         self.feed = open_feed(
             stack,
             spec,
-            Timeouts.of(options.loaders, options.stall_timeout_seconds),
+            Timeouts.of(options.loaders, options.stall_seconds),
             workers=count if group.rank == self._owner_rank else 0,
             hosts=hosts,
             keys=Keys.read(options.keys, "trainer") if options.keys and hosts else None,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loader_workers.client.permit_scheduler import Request
+from loader_workers.errors import Starved
 from loader_workers.plan.base import Cursor, Plan
 from loader_workers.protocol.messages import Permit
 from trainer.data.published import PublishedValues
@@ -29,7 +30,6 @@ class LazyBatches:
 
     batches: Iterator[Any]
     length: int
-    real: int
 
     def __len__(self) -> int:
         return self.length
@@ -78,14 +78,21 @@ class Reader(Stateful):
 
     def is_ready(self) -> bool:
         """Whether the next step's batches have arrived, as far as the queue can hold them."""
-        return bool(self._requested) and all(map(self.queue.feed.has, self._next_steps_requests()))
+        has = self.queue.feed.has
+        for request in self._next_steps_requests():
+            if not has(request) or self._error_of(request):
+                return False
+        return bool(self._requested)
 
     def wait_until_ready(self) -> None:
-        """So that a step which has begun does not wait for a loader."""
+        """So that a step which has begun neither waits for a loader, nor finds that a batch has failed."""
         if not self._requested:
             self.refill()
         for request in self._next_steps_requests():
-            self.queue.feed.wait(request)
+            self._wait(request)
+
+    def wait_for_next(self) -> None:
+        self._wait(self.queue.requests[0])
 
     def next_share(self) -> Share:
         """Take each of its batches with `next_batch`, and then call `advance`."""
@@ -99,6 +106,7 @@ class Reader(Stateful):
     def advance(self) -> None:
         """Move the cursor past the share that was taken."""
         share = self._requested.popleft()
+        self._before = self._cursor, self._shares_taken, list(self._delayed_values)
         if self._delay:
             self._delayed_values.popleft()
         self._shares_this_step += 1
@@ -106,6 +114,12 @@ class Reader(Stateful):
         self._cursor = share.after
         for batch in share.batches[: share.real]:
             self.examples += len(batch.ids)
+
+    def retreat(self, share: Share) -> None:
+        """Put the cursor back before a share whose step has failed. The reader can then only be saved."""
+        if self._cursor is share.after:
+            self._cursor, self._shares_taken, values = self._before
+            self._delayed_values = deque(values)
 
     def take(self) -> Batches:
         """The whole of the next share."""
@@ -132,6 +146,15 @@ class Reader(Stateful):
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._shares_taken, self._cursor = saved["hands"], self._plan.load_cursor(saved["cursor"])
         self._delayed_values = deque(saved["promised"])
+
+    def _wait(self, request: Request) -> None:
+        self.queue.feed.wait(request)
+        if error := self._error_of(request):
+            raise Starved(error)
+
+    def _error_of(self, request: Request) -> str:
+        """A job may never take another stream's next batch."""
+        return request.answer.error if request.answer and self.stream == "train" else ""
 
     def _next_steps_requests(self) -> Iterator[Request]:
         count = 0

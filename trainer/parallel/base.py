@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from trainer.config.options import Options
 from trainer.job import Job
@@ -13,7 +14,7 @@ from trainer.ranks.group import Group
 
 
 class Parallelism:
-    """One mode. The defaults suit a mode in which every rank holds the whole model."""
+    """One mode. Each run has its own copy. The defaults suit ranks that each hold the whole model."""
 
     lockstep: ClassVar[bool] = False
     """The forward pass has collectives, so every rank must run equally many micro-batches."""
@@ -29,9 +30,18 @@ class Parallelism:
     def check(self, job: Job, options: Options) -> None:
         """Raise `StokerError` for a job or an option that this mode cannot serve."""
 
-    def prepare(self, model: nn.Module, device: torch.device) -> None:
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Likewise, for an optimizer that the job has made."""
+
+    def check_optimizer_state(self, name: str, parameter: Tensor, state: Any) -> None:
+        """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""
+
+    def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
         """Put the model on the device, in place. Every rank has the same weights by then."""
         model.to(device)
+
+    def end_evaluation_batch(self) -> None:
+        """After a forward pass that no backward pass follows."""
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
         """For one optimizer's trainable parameters. With `subset`, the model has others too."""

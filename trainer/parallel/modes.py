@@ -1,5 +1,7 @@
 """The `--parallel` modes, by name."""
 
+import copy
+
 from loader_workers import StokerError
 from trainer.parallel.base import Parallelism
 from trainer.parallel.ddp import DataParallel
@@ -12,4 +14,4 @@ MODES: dict[str, Parallelism] = {"ddp": DataParallel(), "fsdp": FullySharded(), 
 def parallelism_named(name: str) -> Parallelism:
     if name not in MODES:
         raise StokerError(f"--parallel cannot be {name!r}; it takes one of {', '.join(MODES)}")
-    return MODES[name]
+    return copy.copy(MODES[name])

@@ -1,35 +1,55 @@
 """Saves the `TrainState`. Every rank takes part, since lanes and shards are gathered. Rank 0 writes."""
 
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
 from trainer.parallel.base import Parallelism
+from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
-from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.train_state import TrainState
+
+_HOLD_SECONDS, _HOLD_SHARE = 5.0, 0.01
+"""All copies that are only held may take this long, and this share of the run's time."""
 
 
 class Checkpointer:
     def __init__(
         self,
         state: TrainState,
-        folder: CheckpointFolder | None,
+        writer: CheckpointWriter | None,
         parallelism: Parallelism,
+        group: Group,
         timer: PhaseTimer,
         *,
         keep: int,
-        origin: str,
+        kept_step: int | None,
+        metadata: Mapping[str, Any],
     ) -> None:
-        """Only rank 0 has a `folder`. `origin` goes into each manifest: see `StartPoint.origin`."""
-        self._state, self._folder, self._parallelism, self._timer = state, folder, parallelism, timer
-        self._keep, self._origin = keep, origin
+        """Only rank 0 has a `writer`. `metadata` goes into each manifest, and `kept_step` is never pruned."""
+        self._state, self._writer, self._parallelism = state, writer, parallelism
+        self._group, self._timer = group, timer
+        self._keep, self._kept_step, self._metadata = keep, kept_step, metadata
         self._has_memory = False
+        self._started, self._hold_seconds = monotonic(), 0.0
 
-    def save(self, step: int, milestone: bool, best_step: int | None) -> None:
+    def save(self, step: int, milestone: bool, best_step: int | None, prune: bool) -> None:
         """Returns once the state is copied. It is written in the background."""
-        self._timer.enter("save")
-        self._has_memory = True
-        parts = self._parallelism.to_stored(self._state.state_dict(), keep=self._folder is not None)
-        if self._folder:
-            metadata = {"step": step, "milestone": milestone, "origin": self._origin}
-            self._folder.add(parts, metadata, best_step, self._keep)
+        self._copy(step, milestone, best_step)
+        if self._writer:
+            self._writer.write_held(self._keep if prune else None, (best_step, self._kept_step))
+
+    def hold(self, step: int, milestone: bool, best_step: int | None) -> None:
+        """Copy the state, for rank 0 to write if the run fails before the next save.
+
+        After an error the ranks may be anywhere, and could no longer gather it.
+        """
+        start = monotonic()
+        allowed = _HOLD_SECONDS + _HOLD_SHARE * (start - self._started) - self._hold_seconds
+        if self._group.broadcast(self._writer and allowed > 0 and self._writer.wait(allowed)):
+            self._copy(step, milestone, best_step)
+        self._hold_seconds += monotonic() - start
 
     def after_step(self) -> None:
         """Raise if a background write has failed.
@@ -37,15 +57,30 @@ class Checkpointer:
         After the first step, when the optimizers have their state, reserve the memory for copying it.
         That also finds state that cannot be saved, before any work is lost.
         """
-        if self._folder:
-            self._folder.check()
+        if self._writer:
+            self._writer.check()
         if not self._has_memory:
             self._has_memory, parts = True, self._state.state_dict()
-            if self._folder:
-                self._folder.reserve(parts)
+            if self._writer:
+                self._writer.reserve(parts)
 
     def wait(self) -> None:
         """Until the latest checkpoint is on disk."""
         self._timer.enter("save")
-        if self._folder:
-            self._folder.wait()
+        if self._writer:
+            self._writer.wait()
+
+    def newest_before(self, step: int) -> str:
+        """The path of the newest checkpoint of an earlier step, if there is one."""
+        self.wait()
+        paths = self._writer.folder.steps() if self._writer else {}
+        return self._group.broadcast(next((str(paths[one]) for one in reversed(paths) if one < step), ""))
+
+    def _copy(self, step: int, milestone: bool, best_step: int | None) -> None:
+        self._timer.enter("save")
+        self._has_memory = True
+        parts = self._parallelism.to_stored(self._state.state_dict(), keep=self._writer is not None)
+        if self._writer:
+            self._writer.hold(
+                parts, {"step": step, "milestone": milestone, "best_step": best_step, **self._metadata}
+            )

@@ -34,7 +34,8 @@ class EarlyStopping(Stateful):
     def score(self, results: Mapping[str, float]) -> float:
         if self._options.metric not in results:
             raise StokerError(
-                f"--valid.metric is {self._options.metric}, but validation gives {', '.join(results)}"
+                f"--valid.metric is {self._options.metric}, but validation gives {', '.join(results)}; "
+                "name one of those"
             )
         return results[self._options.metric]
 

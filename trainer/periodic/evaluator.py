@@ -17,6 +17,7 @@ from trainer.data.loaders import Loaders
 from trainer.data.shares import rank_share
 from trainer.data.streams import Streams
 from trainer.job import Loss
+from trainer.parallel.base import Parallelism
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopper
@@ -32,12 +33,14 @@ class Evaluator:
         loaders: Loaders,
         streams: Streams,
         inputs: Inputs,
+        parallelism: Parallelism,
         device: Device,
         group: Group,
         stopper: Stopper,
         timer: PhaseTimer,
     ) -> None:
         self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
+        self._parallelism = parallelism
         self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
 
     def means(
@@ -86,6 +89,7 @@ class Evaluator:
                         self._device.seed(derive(permit.seed, "model"))
                         with torch.no_grad(), self._device.autocast():
                             result = function(self._model, batch)
+                        self._parallelism.end_evaluation_batch()
                         if real:
                             use(permit.number, result)
 

@@ -7,10 +7,12 @@ import torch
 from loader_workers.protocol import nest
 from trainer.data.published import PublishedValues, to_number
 from trainer.job import Job, Run, hook_cadences, validates
+from trainer.model.average import WeightAverage
+from trainer.model.buffer_copy import copy_buffers, restore_buffers
+from trainer.model.flags import evaluating
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopped
 from trainer.ranks.timer import PhaseTimer
-from trainer.step.average import WeightAverage
 from trainer.step.seeds import StepSeeds
 
 HookFunction = Callable[[Run], Mapping[str, float] | None]
@@ -42,22 +44,24 @@ class HookRunner:
         self._run, self._average, self._published = run, average, published
         self._seeds, self._group, self._timer = seeds, group, timer
 
-    def call(self, name: str) -> dict[str, float]:
-        """Returns rank 0's results on every rank, so that all come to the same decisions."""
+    def call(self, name: str, keep_buffers: bool = False) -> dict[str, float]:
+        """Returns rank 0's results on every rank, so that all come to the same decisions.
+
+        Some modules, such as `FakeQuantize`, change their buffers even in `eval()`. That is undone, or with
+        `keep_buffers`, every rank gets rank 0's.
+        """
         run = self._run
         self._timer.enter("validate")
         self._seeds.begin(f"hook {name}")
-        modes = {module: module.training for module in run.model.modules()}  # a job may keep some in `eval()`
-        before = nest.dumps([run.state, self._published.pending])
-        run.model.eval()
+        before, buffers = nest.dumps([run.state, self._published.pending]), copy_buffers(run.model)
         try:
-            with torch.no_grad(), self._average.applied():
+            with torch.no_grad(), evaluating(run.model), self._average.applied():
                 results = self.functions[name](run) or {}
         except Stopped:  # the hook runs again after resuming, so undo what it changed
             run.state, self._published.pending = nest.loads(before)
+            restore_buffers(run.model, buffers)
             raise
-        finally:
-            run.model.train()
-            for module, training in modes.items():
-                module.training = training
+        restore_buffers(
+            run.model, self._group.broadcast(copy_buffers(run.model)) if keep_buffers else buffers
+        )
         return self._group.broadcast({key: float(to_number(value)) for key, value in results.items()})

@@ -7,6 +7,7 @@ from trainer.config.cadence import Cadence
 from trainer.config.options import Options
 from trainer.data.skipped import SkippedExamples
 from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.divergence import DivergenceCheck
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner
 from trainer.progress import Progress
@@ -68,6 +69,8 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
+        self._divergence = DivergenceCheck(updaters, checkpointer, scales_loss=options.precision == "fp16")
+        self._held_step = progress.step
         self.finished = self._is_finished()
         """It changes only with a step or a validation."""
 
@@ -98,6 +101,7 @@ class PeriodicTasks:
         self._history.last_step["report"] = self._progress.step
 
     def validate(self) -> None:
+        self._hold()
         step, results = self._progress.step, self._hooks.call("valid")
         score = self._early_stopping.score(results)
         self._early_stopping.update_best(score, step)
@@ -121,19 +125,26 @@ class PeriodicTasks:
         )
 
     def run_hook(self, name: str) -> None:
-        self._reporter.report_hook(name, self._hooks.call(name))
+        self._hold()
+        # A hook's extra run at the end must leave no trace, or a run that is continued would differ.
+        cadence = self._cadences[f"hooks.{name}"]
+        keep_buffers = name != "test" and (not cadence.count or cadence.due(self._progress))
+        self._reporter.report_hook(name, self._hooks.call(name, keep_buffers))
         self._history.last_step[f"hooks.{name}"] = self._progress.step
 
     def save(self) -> None:
         step = self._progress.step
         if not self._history.is_saved(step):
             self._history.mark_saved(step)
-            self._checkpointer.save(step, self._milestone.due(self._progress), self._early_stopping.best_step)
+            milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
+            self._held_step = step
+            self._checkpointer.save(step, milestone, best_step, prune=not self._divergence.suspected)
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
+        self._divergence.after_step()
 
     def start(self) -> None:
         self._reporter.start()
@@ -147,3 +158,11 @@ class PeriodicTasks:
             log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
+        if self.finished:
+            self._divergence.at_end()
+
+    def _hold(self) -> None:
+        """Validation and hooks run the job's least tried code, often hours after the last save."""
+        if (step := self._progress.step) != self._held_step:
+            self._held_step = step
+            self._checkpointer.hold(step, self._milestone.due(self._progress), self._early_stopping.best_step)

@@ -1,4 +1,4 @@
-"""Graceful stops, on a signal or with no loader left. The ranks vote, so that all stop at the same step."""
+"""Graceful stops, on a signal or with no batch to be had. The ranks vote, and all stop at one step."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ from trainer.ranks.group import Group
 from trainer.ranks.watchdog import Watchdog
 
 _READY, _WAITING, _STARVED, _SIGNALLED = range(4)
-_SIGNALS = signal.SIGTERM, signal.SIGINT
+_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
 class Stopped(Exception):
@@ -34,7 +34,8 @@ class Stopper:
 
     def listen(self, watchdog: Watchdog) -> None:
         for number in _SIGNALS:
-            signal.signal(number, self._signalled)
+            if number != signal.SIGHUP or signal.getsignal(number) == signal.SIG_DFL:  # and not under nohup
+                signal.signal(number, self._signalled)
         if self._group.size > 1:
             # Python's handler cannot run while this thread is in a collective, but the wakeup pipe is
             # written at once, and the watchdog's thread reads it.

@@ -1,5 +1,6 @@
 """Ends every rank when one fails or the run stalls, and prints the cause once."""
 
+import itertools
 import os
 import sys
 import threading
@@ -7,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from trainer.ranks.rendezvous import RankInfo, Rendezvous
 STARTUP_SECONDS = 600.0
 _TICK_SECONDS = 0.5
 _STACK_FRAMES = 12
+_DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS Code
 
 
 class Watchdog:
@@ -58,7 +61,8 @@ class Watchdog:
             if self._info.rank == 0:
                 messages = self._store.get("messages").decode().split("\0")[:-1]
         if first and message:
-            print(f"error: {message}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # the terminal may be gone
+                print(f"error: {message}", file=sys.stderr, flush=True)
         for callback in self.on_failure:
             with suppress(Exception):  # on a full disk, for one; the message is out already
                 callback(list(dict.fromkeys(messages)))
@@ -71,7 +75,8 @@ class Watchdog:
         seen, idle_seconds = None, 0.0
         while not self._closed.wait(_TICK_SECONDS):
             try:
-                data_waits = self._store.add("data_waits", int(self._waiting_for_data))
+                excused = self._waiting_for_data or (idle_seconds and _is_in_debugger())
+                data_waits = self._store.add("data_waits", int(bool(excused)))
                 self._waiting_for_data = False
                 # Counted in ticks, so that time for which the whole run was suspended does not count.
                 idle_seconds = idle_seconds + _TICK_SECONDS if seen == (self._heartbeats, data_waits) else 0.0
@@ -94,8 +99,7 @@ class Watchdog:
 
     def _stall(self) -> str:
         """Collect what every rank is doing. A rank that does not answer is the likely cause."""
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        stack = "".join(traceback.format_stack(frame, _STACK_FRAMES)).rstrip()
+        stack = "".join(traceback.format_stack(_main_frame(), _STACK_FRAMES)).rstrip()
         self._store.set(f"stack/{self._info.rank}", f"rank {self._info.rank} is {self._activity}:\n{stack}")
         self._store.set("stalled", "")
         keys = [f"stack/{rank}" for rank in range(self._info.size)]
@@ -112,5 +116,17 @@ class Watchdog:
 
     def _end(self, message: str | None) -> None:
         self.fail(message, secondary=True)
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         os._exit(1)
+
+
+def _main_frame() -> FrameType:
+    return sys._current_frames()[threading.main_thread().ident or 0]
+
+
+def _is_in_debugger() -> bool:
+    modules = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(_main_frame()))
+    # A debugger that only launched the program is further out than any of Stoker's frames.
+    inner = itertools.takewhile(lambda name: not name.startswith("trainer.startup"), modules)
+    return any(name.partition(".")[0] in _DEBUGGERS for name in inner)

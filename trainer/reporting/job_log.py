@@ -17,7 +17,9 @@ class JobLog:
     def add_values(self, values: Mapping[str, Tensor | float]) -> None:
         """Tensors stay on their device, since reading one would stall the GPU."""
         for name, value in values.items():
-            self._values[name] = value.detach().clone() if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise StokerError(f"`run.log` takes single numbers, but {name} has {value.numel()}")
+            self._values[name] = value.detach().clone() if isinstance(value, Tensor) else float(value)
 
     def take_values(self) -> dict[str, float]:
         values, self._values = self._values, {}

@@ -6,7 +6,7 @@ from time import time
 
 from trainer.progress import Progress
 from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
-from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder, to_json
 
 
@@ -19,7 +19,7 @@ class Status:
         target_steps: int,
         best: Callable[[], tuple[float, int] | None],
         folder: RunFolder | None,
-        checkpoints: CheckpointFolder | None,
+        checkpoints: CheckpointWriter | None,
     ) -> None:
         """`best` gives the best validation score and its step. Only rank 0 has the folders."""
         self.target_steps = target_steps
@@ -32,7 +32,7 @@ class Status:
     @property
     def latest_checkpoint(self) -> tuple[int, float] | None:
         """Its step, and when it was written."""
-        return self._checkpoints.latest if self._checkpoints else None
+        return self._checkpoints.folder.latest if self._checkpoints else None
 
     def update_reported(self, values: Mapping[str, float]) -> None:
         self.reported = {**self.reported, **values}

@@ -16,12 +16,17 @@ from trainer.data.learned import Learned
 from trainer.data.loaders import Loaders
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams, sizes_of
-from trainer.job import Data, Job
+from trainer.job import Data, Job, needs_arguments
+from trainer.model.average import WeightAverage
+from trainer.model.checks import check_model
+from trainer.model.flags import start_training
+from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
 from trainer.progress import Progress
 from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
+from trainer.ranks.group import Group
 from trainer.ranks.process_group import init_process_group
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
@@ -29,11 +34,8 @@ from trainer.reporting.job_log import JobLog
 from trainer.run import JobRun, JobState
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
-from trainer.step.average import WeightAverage
-from trainer.step.schedule import needs_arguments
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
-from trainer.step.weights import ModelWeights
 from trainer.train_state import TrainState
 
 
@@ -53,7 +55,8 @@ def saved_data(state: TrainState) -> Data:
     return Data(sizes_of(state.saved("streams")), nest.loads(learned) if learned else None)
 
 
-def make_model(job: Job, data: Data) -> nn.Module:
+def make_model(job: Job, data: Data, state: TrainState, group: Group) -> nn.Module:
+    """With the checkpoint's weights, or else with rank 0's."""
     factory: Any = job.model
     if isinstance(factory, nn.Module):
         raise StokerError("a Job's model must be a function that makes the model, such as `lambda: Net()`")
@@ -62,6 +65,11 @@ def make_model(job: Job, data: Data) -> nn.Module:
         raise StokerError(
             f"the job's model function returned a {type(model).__name__}, not a torch.nn.Module"
         )
+    check_model(model)
+    state.add("buffer_shapes", BufferShapes(model), for_init=True)
+    weights = state.add("model", ModelWeights(model, group), for_init=True)
+    if state.purpose is None:
+        weights.synchronize()
     return model
 
 
@@ -78,13 +86,8 @@ class Components:
         data: Data,
     ) -> None:
         options, group = config.options, process.group
-        self.job, self.group, self.loaders, self.streams, self.data = (
-            config.job,
-            group,
-            loaders,
-            streams,
-            data,
-        )
+        self.job, self.group, self.data = config.job, group, data
+        self.loaders, self.streams = loaders, streams
         self.device = _open_device(process, config)
         if self.device.copier:
             loaders.feed.pin = self.device.copier.pin
@@ -97,11 +100,9 @@ class Components:
         loaders.feed.on_wait.append(self.stopper.check)
 
         self.device.seed(derive(options.seed, "model"))
-        self.model = make_model(config.job, data).train()
-        weights = state.add("model", ModelWeights(self.model, group), for_init=True)
-        if state.purpose is None:
-            weights.synchronize()
-        config.parallelism.prepare(self.model, self.device.torch)
+        self.model, self.parallelism = make_model(config.job, data, state, group), config.parallelism
+        start_training(self.model)
+        self.parallelism.prepare(self.model, self.device.torch, group)
         self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
 
         self.progress = state.add("progress", Progress())
@@ -125,6 +126,7 @@ class Components:
             loaders=self.loaders,
             streams=self.streams,
             inputs=self.inputs,
+            parallelism=self.parallelism,
             device=self.device,
             group=self.group,
             stopper=self.stopper,

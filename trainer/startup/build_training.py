@@ -6,6 +6,7 @@ import torch
 
 from loader_workers.metrics import serve_metrics
 from trainer.data.streams import Streams
+from trainer.model.flags import ModelFlags
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
@@ -17,10 +18,10 @@ from trainer.startup.build import Components
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.loss_scale import LossScale
-from trainer.step.optimizer_state import OptimizerState, overridden_settings
+from trainer.step.optimizer_state import OptimizerStates
 from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
-from trainer.step.schedule import make_schedules
+from trainer.step.schedule import JobSchedule, make_schedules
 from trainer.step.update import Updater, Updaters
 from trainer.train_state import TrainState
 
@@ -34,9 +35,10 @@ def target_steps(config: RunConfig, streams: Streams) -> int:
     return min(limit for limit in limits if limit is not None)
 
 
-def make_updaters(config: RunConfig, built: Components) -> Updaters:
+def make_updaters(config: RunConfig, built: Components) -> tuple[Updaters, OptimizerStates]:
     job, options = config.job, config.options
     optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
+    states = OptimizerStates(optimizers, built.model, config.parallelism, built.group)
     schedules = make_schedules(job, options.optim, optimizers, built.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
     updaters = Updaters()
@@ -51,13 +53,19 @@ def make_updaters(config: RunConfig, built: Components) -> Updaters:
             parallelism=config.parallelism,
             device=built.device,
             group=built.group,
+            progress=built.progress,
             timer=built.timer,
         )
-    return updaters
+    return updaters, states
 
 
 def set_up_job(
-    config: RunConfig, built: Components, updaters: Updaters, state: TrainState, start: StartPoint
+    config: RunConfig,
+    built: Components,
+    updaters: Updaters,
+    optimizers: OptimizerStates,
+    state: TrainState,
+    start: StartPoint,
 ) -> JobRun:
     """Call `Job.setup`, and only then restore the parts that it may have initialised."""
     job, inputs = config.job, built.inputs
@@ -72,8 +80,11 @@ def set_up_job(
     built.device.set_tf32()
     inputs.published.commit()
 
-    overridden = overridden_settings(job, config.options.optim, start.options) if start.resumes else ()
-    state.add("optimizers", OptimizerState(run.optimizers, overridden, config.parallelism, built.group))
+    if start.resumes and (start.options["optim.schedule"] or start.options["optim.warmup"]):
+        for name, updater in updaters.items():
+            optimizers.parts[name].restores_rate = isinstance(updater.schedule, JobSchedule)
+    state.add("flags", ModelFlags(built.model))
+    state.add("optimizers", optimizers)
     state.add("updaters", updaters)
     state.add("job", built.job_state)
     state.add("skipped", built.skipped)

@@ -21,9 +21,8 @@ _RANGES = {
     (1, math.inf, "at least 1"): "batch.size batch.tokens batch.pool threads checkpoint.keep valid.patience "
     "optim.plateau_patience",
     (0, math.inf, "at least 0"): "steps epochs loaders.local loaders.skip_examples optim.lr optim.eps "
-    "optim.weight_decay optim.warmup optim.clip",
-    (_TINY, math.inf, "above 0"): "stall_timeout_seconds loaders.wait_seconds loaders.reissue_seconds "
-    "loaders.hang_seconds",
+    "optim.weight_decay optim.warmup optim.clip stall_timeout_seconds",
+    (_TINY, math.inf, "above 0"): "loaders.wait_seconds loaders.reissue_seconds loaders.hang_seconds",
     (0, 1, "from 0 to 1"): "average.decay optim.floor optim.decay",
     (1, MAX_PERMITS, f"from 1 to {MAX_PERMITS}"): "queue.size",
     (0, 65535, "from 0 to 65535"): "metrics.port",
@@ -56,6 +55,7 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
     ]
     skips = options.loaders.skip_examples
     refusals: dict[str, object] = {
+        "--branch would have no effect without --resume": options.branch and not options.resume,
         "give --batch.size or --batch.tokens, not both": options.batch.size and options.batch.tokens,
         "the noam schedule needs --optim.warmup": options.optim.schedule == "noam"
         and not options.optim.warmup,

@@ -4,7 +4,8 @@ Each layer beats the one before: our defaults, the job's, the checkpoint's, the 
 environment, the flags.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from trainer.job import Job, hook_cadences
 from trainer.parallel.modes import parallelism_named
 from trainer.ranks.kernels import disable_cudnn_attention
 from trainer.startup.check_options import check_options
-from trainer.startup.run_config import FIXED_ON_RESUME, RunConfig
+from trainer.startup.inherit import SHAPE_THE_MODEL, inherited
+from trainer.startup.run_config import RunConfig
 
-_INHERITED = (*FIXED_ON_RESUME, "optim.", "average.", "precision", "threads", "valid.metric", "valid.mode")
-"""Prefixes of the options that default to the checkpoint's."""
+log = logging.getLogger("stoker")
+
 _ADAMW = {"optim.lr": 1e-3, "optim.betas": (0.9, 0.999), "optim.eps": 1e-8, "optim.weight_decay": 0.01}
 _SCHEDULES_OF = {
     "optim.floor": ("linear", "cosine", "one_cycle"),
@@ -53,17 +55,16 @@ def help_text(function: JobFunction) -> str:
     return parser.format_help()
 
 
-def locations(given: UserOptions, function: JobFunction) -> tuple[Path, Path | None, Path | None]:
-    """`--out`, `--resume` and `--init`. They are needed first, since a checkpoint holds options."""
-    keys = ("out", "resume", "init")
+def locations(given: UserOptions, function: JobFunction) -> tuple[Path, Path | None, str | None, Path | None]:
+    """`--out`, `--resume`, `--branch` and `--init`. They come first, since a checkpoint holds options."""
+    keys = ("out", "resume", "branch", "init")
     values = given.values(keys)
-    if "out" not in values:
-        with suppress(StokerError):  # the checkpoint may hold what the job needs
-            defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
-            values = {key: defaults[key] for key in keys if key in defaults} | values
+    with suppress(Exception):  # the checkpoint may hold what the job needs; if not, `configure` will say so
+        defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
+        values = {key: defaults[key] for key in keys if key in defaults} | values
     parsed = _parser({}).parse(values)
-    out, resume, init = (parsed[key] and parsed[key].expanduser() for key in keys)
-    return out or Path("runs", function.name.replace(":", "-")), resume, init
+    out, resume, init = (parsed[key] and parsed[key].expanduser() for key in ("out", "resume", "init"))
+    return out or Path("runs", function.name.replace(":", "-")), resume, parsed["branch"], init
 
 
 def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:
@@ -73,8 +74,14 @@ def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any
     return named
 
 
-def configure(given: UserOptions, function: JobFunction, saved: Mapping[str, Any], ranks: int) -> RunConfig:
-    """`saved` holds a checkpoint's options, as `RunConfig.state_dict` gave them."""
+def configure(
+    given: UserOptions,
+    function: JobFunction,
+    saved: Mapping[str, Any],
+    ranks: int,
+    given_before: Collection[str] | None = None,
+) -> RunConfig:
+    """`saved` holds a checkpoint's options. A run that resumes also has its `RunConfig.given`."""
     named = _call_job(given, function, saved)
     job, known = named.job, named.job.option_names()
     given.refuse_unknown([*known, *function.keys])
@@ -83,7 +90,11 @@ def configure(given: UserOptions, function: JobFunction, saved: Mapping[str, Any
             raise StokerError(f"the job {named.name} has a default for no option: {key}{suggest(key, known)}")
     from_user = given.values(known)
     chosen = {key for key, value in from_user.items() if value != "null"}
-    values = dict(job.defaults) | {key: value for key, value in saved.items() if key.startswith(_INHERITED)}
+    saved = {key: value for key, value in saved.items() if key in known}
+    if given_before is None:
+        values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(SHAPE_THE_MODEL)}
+    else:
+        values = dict(job.defaults) | inherited(saved, given_before, job.defaults)
     for pair in ("steps", "epochs"), ("batch.size", "batch.tokens"):
         if chosen.intersection(pair):
             values = {key: value for key, value in values.items() if key not in pair}
@@ -96,7 +107,7 @@ def configure(given: UserOptions, function: JobFunction, saved: Mapping[str, Any
     }
     _fill_in_defaults(values, job, chosen, ranks)
     hooks = {key: values.pop(key) for key in hook_cadences(job)}
-    config = RunConfig(named, nested(values), hooks)
+    config = RunConfig(named, nested(values), hooks, sorted({*from_user, *(given_before or ())}))
     check_options(config, ranks)
     return config
 
@@ -121,6 +132,8 @@ def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks:
     if values["batch.per_step"] is None:
         values["batch.per_step"] = ranks
     if parallelism_named(values["parallel"]).single_threaded:
+        if "threads" in chosen and values["threads"] != 1:
+            log.warning(f"warning: --threads has no effect, since --parallel {values['parallel']} uses one")
         values["threads"] = 1
     elif values["threads"] is None:
         values["threads"] = torch.get_num_threads()

@@ -29,6 +29,7 @@ def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | No
     # The model is given the averaged weights, so it needs no average beside them.
     config = replace(config, options=replace(config.options, average=AverageOptions()))
 
+    process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     state = start.open_state(group)
     without_train = config.job.all_streams().keys() - {"train"}  # which need not exist any more
     loaders, streams, _ = open_streams(process, config, state, only=without_train)

@@ -15,7 +15,6 @@ from trainer.ranks.rendezvous import RankInfo
 from trainer.startup.build import make_model, saved_data
 from trainer.startup.configure import configure, job_of
 from trainer.startup.start_point import StartPoint
-from trainer.step.weights import ModelWeights
 from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.train_state import Purpose
 
@@ -29,8 +28,7 @@ def predict(path: Path, given: UserOptions, job: str | None, lines: Iterator[str
     group = Group(RankInfo(), dist.HashStore())
     state, device = start.open_state(group), Device(config.options, group.info)
     data = saved_data(state)
-    model = make_model(config.job, data)
-    state.add("model", ModelWeights(model, group))
+    model = make_model(config.job, data, state, group)
     state.close_checkpoint()
     device.set_tf32()
     device.seed(derive(config.options.seed, "predict"))

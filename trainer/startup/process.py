@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from loader_workers.errors import StokerError, explain
@@ -76,7 +76,8 @@ def _report_failure(error: Exception, info: RankInfo, watchdog: Watchdog) -> Non
 
 def _exit_soon(cleanup: ExitStack) -> None:
     """After a failure, cleaning up may wait for a GPU that waits for a dead rank. The outputs get longer."""
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(CLEAN_UP_SECONDS)
     cleanup.callback(threading.Timer(_AFTER_FAILURE_SECONDS, os._exit, [1]).start)

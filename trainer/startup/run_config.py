@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from loader_workers.config.job_function import NamedJob
@@ -24,6 +25,8 @@ class RunConfig(Stateful):
     options: Options
     hooks: Mapping[str, int | str]
     """Cadences, by their `hooks.` keys."""
+    given: list[str]
+    """The options that the user has given, at this start or an earlier one."""
 
     @property
     def job(self) -> Job:
@@ -33,7 +36,7 @@ class RunConfig(Stateful):
     def per_step(self) -> PerStep:
         return PerStep(self.options.batch.per_step or 1)
 
-    @property
+    @cached_property
     def parallelism(self) -> Parallelism:
         return parallelism_named(self.options.parallel)
 

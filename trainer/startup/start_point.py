@@ -1,8 +1,9 @@
 """Chooses the checkpoint that a run starts from: its own newest, `--resume`, `--init`, or none."""
 
+import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,11 @@ from loader_workers.protocol import messages
 from trainer.ranks.group import Group
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
+from trainer.storage.lineage import Lineage, Source
 from trainer.storage.run_folder import RunFolder
 from trainer.train_state import Purpose, TrainState
+
+log = logging.getLogger("stoker")
 
 
 @dataclass(frozen=True)
@@ -22,18 +26,20 @@ class StartPoint:
     path: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's."""
+    given: list[str] | None = None
+    """Those of its options that the user gave. Release 080d4e2 did not record that."""
     in_place: bool = False
     """The checkpoint is in this run's own folder."""
-    origin: str = ""
-    """A hash of the path given to `--resume`. The checkpoints that descend from it carry it too."""
+    # Only rank 0 has the rest.
     checkpoint: Checkpoint | None = None
-    """Only on rank 0."""
+    lineage: Lineage = field(default_factory=Lineage)
+    origin: str = ""
+    """Release 080d4e2's record of `--resume`: a hash of its path."""
 
     @classmethod
-    def at(
-        cls, checkpoint: Checkpoint, purpose: Purpose, in_place: bool = False, origin: str = ""
-    ) -> "StartPoint":
-        return cls(purpose, str(checkpoint.path), checkpoint.options, in_place, origin, checkpoint)
+    def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
+        given = checkpoint.manifest.get("given")
+        return cls(purpose, str(checkpoint.path), checkpoint.options, given, checkpoint=checkpoint, **rest)
 
     @property
     def resumes(self) -> bool:
@@ -41,7 +47,7 @@ class StartPoint:
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""
-        sent = [self.purpose and self.purpose.name, self.path, self.options, self.in_place, self.origin]
+        sent = [self.purpose and self.purpose.name, self.path, self.options, self.given, self.in_place]
         purpose, *rest = group.broadcast(sent)
         return self if group.rank == 0 else StartPoint(purpose and Purpose[purpose], *rest)
 
@@ -50,7 +56,11 @@ class StartPoint:
 
 
 def find_start_point(
-    folder: RunFolder, checkpoints: CheckpointFolder, resume: Path | None, init: Path | None
+    folder: RunFolder,
+    checkpoints: CheckpointFolder,
+    resume: Path | None,
+    branch: str | None,
+    init: Path | None,
 ) -> StartPoint:
     if resume and init:
         raise StokerError("give --resume or --init, not both")
@@ -58,22 +68,64 @@ def find_start_point(
         folder.lock()
         checkpoints.recover()
     if resume:
-        # After a crash the same command runs again, and must not lose what it has done since,
-        # even if the checkpoint that it names has been pruned by then.
-        origin = messages.digest(os.fsencode(resume.absolute()))
-        newest = _newest_or_none(checkpoints)
-        if newest and newest.manifest["origin"] == origin:
-            return StartPoint.at(newest, Purpose.RESUME, in_place=True, origin=origin)
-        named = find_checkpoint(resume)
-        in_place = named.path.parent == checkpoints.path.resolve()
-        return StartPoint.at(named, Purpose.RESUME, in_place, origin)
+        return _for_resume(checkpoints, resume, branch)
     if newest := checkpoints.newest():
-        return StartPoint.at(newest, Purpose.RESUME, in_place=True, origin=newest.manifest["origin"])
-    return StartPoint.at(find_checkpoint(init, best=True), Purpose.INIT) if init else StartPoint()
+        if init and not _began_from(newest, init):
+            raise StokerError(
+                f"{folder.path} holds a run that did not begin from the weights in {init}; "
+                "to go on with that run leave out --init, or for a new one give another --out"
+            )
+        return _going_on_from(newest)
+    if not init:
+        return StartPoint()
+    named = find_checkpoint(init, best=True)
+    return StartPoint.at(named, Purpose.INIT, lineage=Lineage(init=Source.of(named, init)))
 
 
-def _newest_or_none(checkpoints: CheckpointFolder) -> Checkpoint | None:
+def _going_on_from(newest: Checkpoint) -> StartPoint:
+    origin = newest.manifest["origin"]
+    return StartPoint.at(newest, Purpose.RESUME, in_place=True, lineage=Lineage.of(newest), origin=origin)
+
+
+def _for_resume(checkpoints: CheckpointFolder, resume: Path, branch: str | None) -> StartPoint:
+    """After a crash the same command runs again, and must not lose what it has done since."""
     try:
-        return checkpoints.newest()
+        newest = checkpoints.newest()
     except StokerError:
-        return None
+        newest = None
+    if newest and _descends_from(newest, resume, branch):
+        log.info(
+            f"step {newest.step} was reached by this same --resume, so the run goes on from there; "
+            f"to go back to {resume} again, give a new --branch"
+        )
+        return _going_on_from(newest)
+    named = find_checkpoint(resume)
+    lineage, source = Lineage.of(named), Source.of(named, resume, branch)
+    if in_place := named.path.parent.resolve() == checkpoints.path.resolve():
+        lineage = replace(lineage, resume=replace(source, run=lineage.run))
+    else:
+        lineage = Lineage(resume=source, init=lineage.init)
+    return StartPoint.at(named, Purpose.RESUME, in_place=in_place, lineage=lineage)
+
+
+def _descends_from(newest: Checkpoint, resume: Path, branch: str | None) -> bool:
+    if origin := newest.manifest["origin"]:
+        same = origin == messages.digest(os.fsencode(resume.absolute())) or newest.options["resume"] == str(
+            resume
+        )
+        return same and not branch
+    if not (source := Lineage.of(newest).resume):
+        return False
+    try:
+        return source.is_what_gave(Source.of(find_checkpoint(resume), resume, branch))
+    except StokerError:  # it has been deleted since
+        return (source.name, source.branch) == (resume.name, branch)
+
+
+def _began_from(newest: Checkpoint, init: Path) -> bool:
+    if not (source := Lineage.of(newest).init):
+        return newest.options["init"] == str(init)  # release 080d4e2 recorded no more
+    try:
+        return source.weights == Source.of(find_checkpoint(init, best=True), init).weights
+    except StokerError:
+        return source.name == init.name

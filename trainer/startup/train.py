@@ -8,6 +8,7 @@ from pathlib import Path
 from loader_workers import StokerError
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
+from loader_workers.errors import explain
 from trainer import loop
 from trainer.data.streams import sizes_of
 from trainer.job import Data
@@ -29,11 +30,14 @@ from trainer.startup.build_training import (
     target_steps,
 )
 from trainer.startup.configure import configure, help_text, load_job, locations
+from trainer.startup.inherit import log_changes
+from trainer.startup.old_checkpoints import guess_given, guess_initial_settings
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint, find_start_point
 from trainer.step.runner import StepRunner
 from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger("stoker")
@@ -46,16 +50,20 @@ def train(process: RankProcess, given: UserOptions) -> int:
         return 0
 
     # The checkpoint comes first, since it holds some of the options.
-    out, resume, init = locations(given, function)
-    folder, checkpoints = _open_folders(process, out)
-    start = find_start_point(folder, checkpoints, resume, init) if folder and checkpoints else StartPoint()
+    out, resume, branch, init = locations(given, function)
+    folder, writer = _open_folders(process, out)
+    start = StartPoint()
+    if folder and writer:
+        start = find_start_point(folder, writer.folder, resume, branch, init)
     start = start.broadcast(group)
     state = start.open_state(group)
     config = state.add("options", _configure(given, function, start, out, group.size))
     options = config.options
-    if folder:
+    process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
+    if folder and writer:
         require_sinks(options.report.tensorboard, options.report.wandb)
         folder.lock()
+        writer.folder.check_writable()
 
     # The data, the model, and the step.
     loaders, streams, learned = open_streams(process, config, state)
@@ -65,20 +73,25 @@ def train(process: RankProcess, given: UserOptions) -> int:
     )
     progress, target = built.progress, target_steps(config, streams)
     progress.horizon = progress.horizon or target
-    updaters = make_updaters(config, built)
-    run = set_up_job(config, built, updaters, state, start)
+    updaters, optimizers = make_updaters(config, built)
+    if start.resumes and start.given is None:
+        guess_initial_settings(optimizers, start.options, function, config, built.model)
+    run = set_up_job(config, built, updaters, optimizers, state, start)
     steps = make_step_runner(config, built, updaters, run)
     early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in checkpoint format 1
     history = state.add("done", TaskHistory(start.in_place))  # likewise
     state.close_checkpoint()
 
     # The run is accepted. Only now are its checkpoints and records changed.
-    status = Status(progress, target, lambda: early_stopping.best, folder, checkpoints)
+    status = Status(progress, target, lambda: early_stopping.best, folder, writer)
     start_metrics_server(config, built, updaters, status)
     records = None
-    if folder and checkpoints:
-        checkpoints.continue_from(start.checkpoint if start.resumes else None, early_stopping.best_step)
-        records = _open_records(process, config, folder, start, progress.step)
+    if folder and writer:
+        aside = writer.folder.continue_from(
+            start.checkpoint if start.resumes else None, early_stopping.best_step
+        )
+        folder.rewind(progress.step if start.in_place else None, aside)
+        records = _open_records(process, config, folder, progress.step)
         process.watchdog.on_failure.append(lambda _: status.write("failed"))
     tasks = PeriodicTasks(
         options,
@@ -92,11 +105,13 @@ def train(process: RankProcess, given: UserOptions) -> int:
         reporter=make_reporter(built, updaters, process.console, records, status),
         checkpointer=Checkpointer(
             state,
-            checkpoints,
+            writer,
             config.parallelism,
+            group,
             built.timer,
             keep=options.checkpoint.keep,
-            origin=start.origin,
+            kept_step=start.lineage.gone_back_to,
+            metadata={"origin": start.origin, "lineage": start.lineage.state_dict(), "given": config.given},
         ),
     )
     built.stopper.listen(process.watchdog)
@@ -104,14 +119,14 @@ def train(process: RankProcess, given: UserOptions) -> int:
     return _run_to_end(process, config, steps, tasks, status, progress)
 
 
-def _open_folders(process: RankProcess, out: Path) -> tuple[RunFolder, CheckpointFolder] | tuple[None, None]:
+def _open_folders(process: RankProcess, out: Path) -> tuple[RunFolder, CheckpointWriter] | tuple[None, None]:
     """Only rank 0 has them."""
     if process.group.rank:
         return None, None
-    folder, checkpoints = RunFolder(out), CheckpointFolder(out / "checkpoints")
+    folder, writer = RunFolder(out), CheckpointWriter(CheckpointFolder(out / "checkpoints"))
     process.console.folder = process.cleanup.enter_context(closing(folder))
-    process.watchdog.on_failure.append(lambda _: checkpoints.wait())
-    return folder, checkpoints
+    process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
+    return folder, writer
 
 
 def _configure(
@@ -120,16 +135,16 @@ def _configure(
     saved = dict(start.options) if start.options.get("name") == function.name else {}
     if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
         saved = {key: value for key, value in saved.items() if key.startswith("job.")}
-    config = configure(given, function, saved, ranks)
+    given_before = start.given or []
+    if start.resumes and saved and start.given is None:
+        saved, given_before = guess_given(saved, function)
+    config = configure(given, function, saved, ranks, given_before if start.resumes else None)
     return replace(config, options=replace(config.options, out=out))
 
 
-def _open_records(
-    process: RankProcess, config: RunConfig, folder: RunFolder, start: StartPoint, step: int
-) -> Records:
+def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, step: int) -> Records:
     values, report = config.state_dict(), config.options.report
     folder.write_config(values)
-    folder.rewind(step if start.in_place else None)
     sinks = Sinks(
         folder.path, step, tensorboard=report.tensorboard, wandb=report.wandb, config=values, warn=log.warning
     )
@@ -142,6 +157,7 @@ def _announce(config: RunConfig, built: Components, start: StartPoint, status: S
         return
     if start.resumes:
         log.info(f"resuming at step {built.progress.step} from {start.path}")
+        log_changes(start.options, config.state_dict(), config.job.defaults, config.given)
     elif start.path:
         log.info(f"starting from {start.path}")
     options = config.options
@@ -161,12 +177,23 @@ def _run_to_end(
     progress: Progress,
 ) -> int:
     tasks.start()
-    process.watchdog.limit_seconds = config.options.stall_timeout_seconds
+    process.watchdog.limit_seconds = config.options.stall_seconds
     stopped = loop.train(steps, tasks)
-    tasks.finish()
+    failed = stopped and not stopped.signal_number
+    if failed and not progress.step:  # a checkpoint would only keep the job from being corrected
+        raise StokerError(str(stopped))
+    try:
+        if stopped:
+            tasks.report()
+            tasks.save()
+        tasks.finish()
+    except Exception as error:
+        if failed:  # the first error is the one to see
+            raise StokerError(f"{stopped}\nSaving then failed too: {explain(error)}") from None
+        raise
     status.write("stopped" if stopped else "finished")
     where = f"at step {progress.step}; the checkpoint is in {config.options.out}"
-    if stopped and not stopped.signal_number:
-        raise StokerError(f"{stopped}. Stopped {where}")
+    if failed:
+        raise StokerError(f"{stopped}\nStopped {where}")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
     return 128 + stopped.signal_number if stopped else 0

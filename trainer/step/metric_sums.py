@@ -87,6 +87,8 @@ def combine(
             pass  # it belongs to another of the job's losses
         except ArithmeticError:
             means[name] = math.inf
+        except ValueError:  # such as the logarithm of 0
+            means[name] = math.nan
     return means, {name: total for (kind, name), total in totals.items() if kind == "tally"}
 
 

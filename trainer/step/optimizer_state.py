@@ -1,76 +1,202 @@
-"""The optimizers' state as a part of the checkpoint."""
+"""The optimizers' state as a part of the checkpoint. It is matched to parameters by their names."""
 
-from collections.abc import Collection, Mapping
+import copy
+import logging
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from loader_workers.config.parsing import plain
 from loader_workers.protocol.nest import map_tensors
-from trainer.config.options import OptimOptions
-from trainer.job import Job
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.stateful import Mismatch, Stateful
-from trainer.step.optimizers import ADAMW_SETTINGS, parameters_of
+from trainer.step.optimizers import NOT_SETTINGS, changed_settings, parameters_of, settings_of
 
-_NEVER_RESTORED = ("params", "fused", "foreach", "capturable")  # the kernel is chosen for today's device
+log = logging.getLogger("stoker")
 
-
-def overridden_settings(job: Job, optim: OptimOptions, saved_options: Mapping[str, Any]) -> set[str]:
-    """The optimizer's settings that a resumed run takes from its options, and not from its checkpoint."""
-    changed = {
-        name for name in ADAMW_SETTINGS if plain(getattr(optim, name)) != saved_options[f"optim.{name}"]
-    }
-    scheduled = (saved_options["optim.schedule"] or saved_options["optim.warmup"]) and not job.scheduler
-    return changed | {"lr"} if scheduled else changed
+_ADVICE = "use --init instead"
 
 
-class OptimizerState(Stateful):
+class OptimizerStates(Stateful):
     large = True
 
     def __init__(
-        self,
-        optimizers: Mapping[str, Optimizer],
-        overridden: Collection[str],
-        parallelism: Parallelism,
-        group: Group,
+        self, optimizers: Mapping[str, Optimizer], model: nn.Module, parallelism: Parallelism, group: Group
     ) -> None:
-        self._optimizers, self._parallelism, self._group = optimizers, parallelism, group
-        self._not_restored = {*overridden, *_NEVER_RESTORED}
+        """Make it before a scheduler or the job changes the optimizers' settings."""
+        self.parts = {
+            name: OptimizerState(one, model, parallelism, group) for name, one in optimizers.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()}
+        return {name: part.state_dict() for name, part in self.parts.items()}
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        if list(saved) != list(self._optimizers):
-            raise Mismatch(
-                f"it has the optimizers {', '.join(saved)}, but the job has {', '.join(self._optimizers)}; "
-                "use --init instead"
-            )
-        for name, optimizer in self._optimizers.items():
-            ours, theirs = optimizer.param_groups, saved[name]["param_groups"]
-            if [len(one["params"]) for one in ours] != [len(one["params"]) for one in theirs]:
-                raise Mismatch("its optimizer has other parameters than the job's; use --init instead")
+        if saved.keys() != self.parts.keys():
+            theirs, ours = ", ".join(saved), ", ".join(self.parts)
+            raise Mismatch(f"it has the optimizers {theirs}, but the job has {ours}; {_ADVICE}")
+        for name, part in self.parts.items():
+            part.check(saved[name])
 
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
-        for name, optimizer in self._optimizers.items():
-            self._load(optimizer, saved and saved[name])
+        for name, part in self.parts.items():
+            part.load_state_dict(saved and saved[name])
 
-    def _load(self, optimizer: Optimizer, saved: Mapping[str, Any] | None) -> None:
-        groups = optimizer.state_dict()["param_groups"]
-        for ours, theirs in zip(groups, self._group.broadcast(saved and saved["param_groups"]), strict=True):
-            ours.update({key: value for key, value in theirs.items() if key not in self._not_restored})
-        state = {}
+
+class OptimizerState(Stateful):
+    """An optimizer's `state_dict`, and under `layout` what is needed to check it against another's.
+
+    A setting that the job makes as it did before gets its saved value, which a scheduler or the job's step
+    may have changed. One that it makes differently now, as from a new `--job.lr`, gets the new value.
+    """
+
+    large = True
+
+    def __init__(
+        self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism, group: Group
+    ) -> None:
+        self._optimizer, self._model, self._parallelism, self._group = optimizer, model, parallelism, group
+        self._initial = settings_of(optimizer)
+        self.assumed_initial = self._initial
+        """What the job made before, for a checkpoint of release 080d4e2, which has no `layout`."""
+        self.restores_rate = True
+        """False if the saved rate came from a built-in schedule, which works from the initial one."""
+
+    def state_dict(self) -> dict[str, Any]:
+        state, names = self._optimizer.state_dict(), self._names()
+        for parameter, name in names.items():
+            self._parallelism.check_optimizer_state(name, parameter, self._optimizer.state.get(parameter))
+        in_model = set(self._model.parameters())
+        outside = {name: one for one, name in names.items() if one not in in_model}
+        return {**state, "layout": {**self._layout(), "initial": self._initial, "outside": outside}}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if "layout" not in saved:
+            return self._check_without_layout(saved)
+        ours, theirs = self._layout(), saved["layout"]
+        if theirs["kind"] != ours["kind"]:
+            raise Mismatch(f"its optimizer is {theirs['kind']}, but the job's is {ours['kind']}; {_ADVICE}")
+        known = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+        groups = [set(names) for names in self._in_our_names(theirs["names"])]
+        # Groups that the job added as it trained are added again.
+        added = [names for names in groups[len(theirs["initial"]) :] if names <= known]
+        made = [set(names) for names in ours["names"]]
+        _require_groups(groups, made + added, "its")
+        _require_groups(made, groups, "the job's")
+
+    def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
+        optimizer = self._optimizer
+        rest = self._group.broadcast(saved and {key: saved[key] for key in saved if key != "state"})
+        layout = rest.pop("layout", None) or {
+            **self._layout(),
+            "initial": self.assumed_initial,
+            "outside": {},
+        }
+        names = self._in_our_names(layout["names"])
+        self._restore_groups(names, rest["param_groups"], layout["initial"])
+        numbers = {
+            name: number
+            for group, saved_group in zip(names, rest["param_groups"], strict=True)
+            for name, number in zip(group, saved_group["params"], strict=True)
+        }
+        state = self._group.broadcast(saved and _without(saved["state"], set(numbers.values())))
+        named = self._names()
         for number, parameter in enumerate(parameters_of(optimizer)):
-            entry = self._group.broadcast(saved and saved["state"].get(number))
+            entry = self._group.broadcast(saved and saved["state"].get(numbers[named[parameter]]))
             if entry is not None:
                 state[number] = map_tensors(partial(self._lay_out, parameter), entry)
-        optimizer.load_state_dict({"state": state, "param_groups": groups})
+            if named[parameter] in layout["outside"]:
+                parameter.detach().copy_(layout["outside"][named[parameter]])
+        optimizer.load_state_dict(
+            {**rest, "state": state, "param_groups": optimizer.state_dict()["param_groups"]}
+        )
+        for number, parameter in enumerate(parameters_of(optimizer)):
+            if number in state:
+                _undo_casts(
+                    optimizer.state[parameter], state[number], layout["dtypes"][numbers[named[parameter]]]
+                )
+
+    def _names(self) -> dict[Tensor, str]:
+        """A parameter that is not the model's is named by its place among such."""
+        names: dict[Tensor, str] = {one: name for name, one in self._model.named_parameters()}
+        parameters = parameters_of(self._optimizer)
+        outside = [one for one in parameters if one not in names]
+        names |= {one: f"parameter {number} outside the model" for number, one in enumerate(outside, 1)}
+        return {one: names[one] for one in parameters}
+
+    def _in_our_names(self, groups: list[list[str]]) -> list[list[str]]:
+        """A tied parameter goes by its first name, which depends on the order of the model's layers."""
+        first: dict[Tensor, str] = {}
+        named = self._model.named_parameters(remove_duplicate=False)
+        ours = {name: first.setdefault(one, name) for name, one in named}
+        return [[ours.get(name, name) for name in group] for group in groups]
+
+    def _layout(self) -> dict[str, Any]:
+        names = self._names()
+        return {
+            "kind": type(self._optimizer).__name__,
+            "names": [[names[one] for one in group["params"]] for group in self._optimizer.param_groups],
+            "dtypes": [str(one.dtype) for one in parameters_of(self._optimizer)],
+        }
+
+    def _check_without_layout(self, saved: Mapping[str, Any]) -> None:
+        """Only the groups' sizes and their settings' names can be compared."""
+        ours, theirs = self._optimizer.param_groups, saved["param_groups"]
+        if [len(one["params"]) for one in ours] != [len(one["params"]) for one in theirs]:
+            raise Mismatch(f"its optimizer has other parameters than the job's; {_ADVICE}")
+        if (gone := theirs[0].keys() - ours[0].keys() - set(NOT_SETTINGS)) and ours[0].keys() - theirs[
+            0
+        ].keys():
+            raise Mismatch(
+                f"its optimizer has the settings {', '.join(sorted(gone))}, which the job's "
+                f"{type(self._optimizer).__name__} lacks; {_ADVICE}"
+            )
+
+    def _restore_groups(self, names: list[list[str]], saved: list[Any], initial: list[Any]) -> None:
+        places = {frozenset(group): place for place, group in enumerate(self._layout()["names"])}
+        groups, model = self._optimizer.param_groups, dict(self._model.named_parameters())
+        for number, (members, theirs) in enumerate(zip(names, saved, strict=True)):
+            settings = _without(theirs, NOT_SETTINGS)
+            if (place := places.get(frozenset(members))) is None:
+                self._optimizer.add_param_group({**settings, "params": [model[name] for name in members]})
+                continue
+            if number < len(initial) and place < len(self._initial):
+                settings |= _new_settings(initial[number], self._initial[place])
+            groups[place].update(settings if self.restores_rate else _without(settings, ["lr"]))
 
     def _lay_out(self, parameter: Tensor, tensor: Tensor) -> Tensor:
         if tensor.shape != parameter.shape:  # such as Adam's step count
             return tensor.clone()  # a view would keep all of the checkpoint's state in memory
         return self._parallelism.from_stored(tensor, parameter)
+
+
+def _require_groups(wanted: list[set[str]], present: list[set[str]], whose: str) -> None:
+    for names in wanted:
+        if names not in present:
+            nearest = min(present, key=lambda other: len(names ^ other))
+            name = min(names ^ nearest)
+            raise Mismatch(
+                f"its optimizer has other parameters than the job's: {whose} group of {len(names)} "
+                f"{'has' if name in names else 'lacks'} {name}; {_ADVICE}"
+            )
+
+
+def _new_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    new = {key: copy.deepcopy(now[key]) for key in changed_settings(before, now)}
+    for key in new:
+        log.info(f"the optimizer's {key} is now {now[key]}; it was {before[key]}")
+    return new
+
+
+def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any], parameter_dtype: str) -> None:
+    """torch casts all state to its parameter's type, even fp32 moments of bf16 weights, and counters."""
+    for key, value in saved.items():
+        if isinstance(value, Tensor) and str(value.dtype) != parameter_dtype:
+            loaded[key] = value.to(loaded[key].device)
+
+
+def _without(values: Mapping[Any, Any], keys: Any) -> dict[Any, Any]:
+    return {key: value for key, value in values.items() if key not in keys}

@@ -5,21 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from loader_workers import StokerError
+from loader_workers.protocol import nest
 from trainer.config.options import OptimOptions
-from trainer.job import Job
+from trainer.job import Job, needs_arguments
 from trainer.parallel.base import Parallelism
 
-ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
+"""Of a parameter group's keys. The kernel is chosen for today's device."""
 
 
 def make_optimizers(
     job: Job, optim: OptimOptions, model: nn.Module, parallelism: Parallelism
 ) -> dict[str, Optimizer]:
     if not job.optimizer:
-        settings: dict[str, Any] = {name: getattr(optim, name) for name in ADAMW_SETTINGS}
+        settings: dict[str, Any] = {name: getattr(optim, name) for name in _ADAMW_SETTINGS}
         try:
             return {"main": AdamW(model.parameters(), fused=True, **settings)}
         except ValueError as error:
@@ -29,6 +32,8 @@ def make_optimizers(
     if len(optimizers) > 1 and not job.step:
         raise StokerError(f"a job with {len(optimizers)} optimizers needs a step of its own")
     for optimizer in optimizers.values():
+        _check(optimizer)
+        parallelism.check_optimizer(optimizer)
         if parallelism.fuses_sgd or not isinstance(optimizer, SGD):
             _fuse_on_gpu(optimizer)
     return optimizers
@@ -36,6 +41,21 @@ def make_optimizers(
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A copy of each parameter group's hyperparameters."""
+    groups = [{key: one[key] for key in one if key not in NOT_SETTINGS} for one in optimizer.param_groups]
+    try:
+        return nest.loads(nest.dumps(groups))
+    except StokerError as error:
+        kind = type(optimizer).__name__
+        raise StokerError(f"a checkpoint cannot hold the settings of the {kind} optimizer: {error}") from None
+
+
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Keys that only one has are left out, since torch's versions differ in them."""
+    return [key for key in now if key in before and nest.dumps(before[key]) != nest.dumps(now[key])]
 
 
 def step_unless(optimizer: Any, skip: Tensor | float) -> None:
@@ -53,6 +73,20 @@ def step_unless(optimizer: Any, skip: Tensor | float) -> None:
     optimizer.found_inf = skip
     optimizer.step()
     del optimizer.found_inf
+
+
+def _check(optimizer: Any) -> None:
+    kind = type(optimizer).__name__
+    if not hasattr(optimizer, "param_groups"):
+        raise StokerError(
+            f"the job's optimizer function returned a {kind}, not an optimizer or a dict of them"
+        )
+    if needs_arguments(optimizer.step, 1):
+        raise StokerError(f"the {kind} optimizer is not supported, since its step needs a closure")
+    if isinstance(optimizer, SparseAdam):
+        raise StokerError(
+            "the SparseAdam optimizer is not supported, since gradients are made dense; use Adam"
+        )
 
 
 def _fuse_on_gpu(optimizer: Optimizer) -> None:

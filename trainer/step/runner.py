@@ -5,6 +5,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from loader_workers.errors import explain
 from loader_workers.protocol.messages import MAX_PERMITS
 from trainer.data.inputs import Inputs
 from trainer.data.reader import LazyBatches, Reader
@@ -12,7 +13,7 @@ from trainer.data.shares import Share
 from trainer.job import Job, Run
 from trainer.progress import Progress
 from trainer.ranks.group import Group
-from trainer.ranks.stop import Stopper
+from trainer.ranks.stop import Stopped, Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
@@ -66,17 +67,29 @@ class StepRunner:
             self._job.step(self._run)
             self._timed_as_data(self._prepare_next_step)
         else:
-            assert self._job.loss is not None
-            reader = self._inputs.reader("train")
-            share = reader.next_share()
-            # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
-            # micro-batch, and if they must stop, the step is abandoned without a trace.
-            voting = share.rounds > self._queue_size
-            rounds = share.rounds if voting else len(share.batches) or 1
-            batches: Any = LazyBatches(self._batches(reader, share, rounds, voting), rounds, share.real)
-            self._updaters.first.update(self._job.loss, batches, self._seeds.draw())
+            self._default_step()
+        for updater in self._updaters.values():
+            updater.schedule.end_step()
         self._progress.advance(self._inputs.epoch)
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
+
+    def _default_step(self) -> None:
+        assert self._job.loss is not None
+        reader, updater = self._inputs.reader("train"), self._updaters.first
+        share = reader.next_share()
+        # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
+        # micro-batch, and if they must stop, the step is abandoned without a trace.
+        voting = share.rounds > self._queue_size
+        rounds = share.rounds if voting else len(share.batches) or 1
+        batches: Any = LazyBatches(self._batches(reader, share, rounds, voting), rounds)
+        try:
+            updater.update(self._job.loss, batches, self._seeds.draw(), range(share.real, rounds))
+        except Exception as error:
+            # Other ranks may be in a collective that will never end, and could not help to save.
+            if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:
+                raise
+            reader.retreat(share)
+            raise Stopped(explain(error)) from None
 
     def _batches(self, reader: Reader, share: Share, rounds: int, voting: bool) -> Iterator[Any]:
         """A batch for each round, or None where this rank has none."""
@@ -84,7 +97,7 @@ class StepRunner:
             has_batch = round_ < len(share.batches)
             if voting:
                 self._timer.enter("reduce")
-                wait = partial(self._timed_as_data, reader.queue.wait_for_next)
+                wait = partial(self._timed_as_data, reader.wait_for_next)
                 self._stopper.wait_together(wait if has_batch else lambda: None)
             self._timer.enter("data")
             batch = reader.next_batch() if has_batch else None

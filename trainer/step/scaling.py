@@ -24,10 +24,12 @@ class Outcome(NamedTuple):
     skipped: float = 0.0
     loss: float = math.nan
     gradient_norm: float = math.nan
+    empty: bool = False
+    """It was skipped because its count was 0."""
 
     @classmethod
     def of(cls, skipped: float, norm: float, divisor: float, total: float, count: float) -> "Outcome":
-        return cls(skipped, total / count, norm / divisor) if count else cls(skipped)
+        return cls(skipped, total / count, norm / divisor) if count else cls(skipped, empty=True)
 
 
 class HostScaling:

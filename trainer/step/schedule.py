@@ -1,7 +1,8 @@
 """Learning-rate schedules: the built-in ones, and a job's own torch schedulers."""
 
-import inspect
+import logging
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,20 +10,26 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from loader_workers import StokerError
+from loader_workers.protocol import nest
 from trainer.config.cadence import Cadence
 from trainer.config.options import OptimOptions
-from trainer.job import Job
+from trainer.job import Job, needs_arguments
 from trainer.progress import Progress
-from trainer.stateful import Stateful
+from trainer.stateful import Mismatch, Stateful
+from trainer.step.optimizers import changed_settings, settings_of
+
+log = logging.getLogger("stoker")
+
+_TO_THE_HORIZON = ("linear", "cosine", "one_cycle")
 
 
 def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, drops: int = 0) -> float:
-    """The fraction of the peak learning rate after `position` updates, and `drops` reductions on plateaus."""
+    """The fraction of the peak rate after `position` updates or steps, and `drops` reductions on plateaus."""
     kind, warmup = options.schedule, options.warmup or 0
     decay = 0.5 if options.decay is None else options.decay
     if kind == "noam":
         return min((position + 1) / warmup, math.sqrt(warmup / (position + 1)))
-    if kind in ("linear", "cosine", "one_cycle"):
+    if kind in _TO_THE_HORIZON:
         position = min(position, max(horizon - 1, 0))  # past its horizon it holds its last rate
     if kind == "one_cycle":
         warmup = round(0.3 * horizon) if options.warmup is None else warmup
@@ -41,25 +48,44 @@ def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, d
 
 
 class Schedule(Stateful):
-    """A built-in schedule. It scales each parameter group's initial learning rate by `factor`."""
+    """A built-in schedule. It scales each parameter group's initial learning rate by `factor`.
+
+    One that ends at the horizon counts steps, so that it lasts the run. The others count updates.
+    """
+
+    kind = "a built-in one"
 
     def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: Progress) -> None:
         self.position = 0
+        """Updates, less those that followed a skipped one."""
+        self._steps: int | None = 0  # None in a run of release 080d4e2, which counts updates throughout
+        self._held = self._advanced = False  # in this step
         self._optimizer, self._options, self._progress = optimizer, options, progress
-        self._peaks = [group["lr"] for group in optimizer.param_groups if "lr" in group]
+        self._peaks: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+        self._ends_at_horizon = options.schedule in _TO_THE_HORIZON
         self._drops = self._bad_validations = 0
 
     def apply(self) -> None:
         """Set the rates for the coming update."""
         if self._options.schedule or self._options.warmup:  # else the job may be setting them itself
-            fraction = factor(
-                self._options, self.position, self._progress.horizon, self._progress.epoch, self._drops
-            )
-            for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            progress, groups = self._progress, self._optimizer.param_groups
+            fraction = factor(self._options, self._count(), progress.horizon, progress.epoch, self._drops)
+            self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]  # the job has added them
+            for group, peak in zip(groups, self._peaks, strict=True):
                 group["lr"] = peak * fraction
 
     def advance(self) -> None:
         self.position += 1
+        self._advanced = True
+
+    def hold(self) -> None:
+        """In place of `advance`, once an update is known to have been skipped."""
+        self._held = True
+
+    def end_step(self) -> None:
+        if self._steps is not None and (self._advanced or not self._held):
+            self._steps += 1
+        self._held = self._advanced = False
 
     def validated(self, score: float, improved: bool) -> None:
         self._bad_validations = 0 if improved else self._bad_validations + 1
@@ -69,36 +95,90 @@ class Schedule(Stateful):
             self._drops, self._bad_validations = self._drops + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.position, "cuts": self._drops, "stale": self._bad_validations}
+        counts = {"position": self.position, "steps": self._steps}
+        return {**counts, "cuts": self._drops, "stale": self._bad_validations, "peaks": self._peaks}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        # Release 080d4e2 did not record a scheduler's class.
+        unrecorded = "the job's own" if self.kind == Schedule.kind else self.kind
+        theirs = saved.get("kind", unrecorded) if "scheduler" in saved else Schedule.kind
+        if theirs != self.kind:
+            raise Mismatch(f"its schedule is {theirs}, but now it is {self.kind}; use --init instead")
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.position, self._drops, self._bad_validations = saved["position"], saved["cuts"], saved["stale"]
+        self.position, self._steps = saved["position"], saved.get("steps")
+        self._drops, self._bad_validations = saved["cuts"], saved["stale"]
+        self._peaks += saved.get("peaks", [])[len(self._peaks) :]
+
+    def _count(self) -> int:
+        return self._steps if self._ends_at_horizon and self._steps is not None else self.position
 
 
 class JobSchedule(Schedule):
-    """A torch scheduler, stepped after each update, or after each validation if it looks for plateaus."""
+    """A torch scheduler. It is stepped after each step if it was given the horizon, after each validation if
+    it looks for plateaus, and otherwise after each update."""
 
     def __init__(self, optimizer: Optimizer, make: Callable[..., Any], progress: Progress) -> None:
         super().__init__(optimizer, OptimOptions(), progress)
-        bounded = needs_arguments(make, 2)
+        self._ends_at_horizon = bounded = needs_arguments(make, 2)
         self._scheduler = make(optimizer, progress.horizon) if bounded else make(optimizer)
+        self.kind = type(self._scheduler).__name__
         self._end = progress.horizon if bounded else getattr(self._scheduler, "total_steps", math.inf)
+        self._on_plateaus = isinstance(self._scheduler, ReduceLROnPlateau)
+        self._stepped = 0
+        self._initial = _copy(self._scheduler.state_dict(), self.kind)
+        self._initial_groups = settings_of(optimizer)
 
     def advance(self) -> None:
         super().advance()
-        if self.position < self._end and not isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step()
+        self._catch_up()
+
+    def end_step(self) -> None:
+        super().end_step()
+        self._catch_up()
 
     def validated(self, score: float, improved: bool) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
+        if self._on_plateaus:
             self._scheduler.step(score)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "scheduler": self._scheduler.state_dict()}
+        own = {"scheduler": self._scheduler.state_dict(), "kind": self.kind, "initial": self._initial}
+        return super().state_dict() | own
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        self._scheduler.load_state_dict(saved["scheduler"])
+        changed = changed_settings(saved.get("initial", {}), self._initial)
+        if "initial" not in saved:  # from release 080d4e2. The groups have been restored by now.
+            pairs = zip(self._optimizer.param_groups, self._initial_groups, strict=False)
+            changed = ["initial_lr" for then, now in pairs if then.get("initial_lr") != now.get("initial_lr")]
+        if changed and not self._on_plateaus:
+            log.info(f"the {self.kind} scheduler's settings have changed, so it is run again up to this step")
+            return self._replay()
+        self._scheduler.load_state_dict(saved["scheduler"] | {key: self._initial[key] for key in changed})
+        self._stepped = self._due()
+
+    def _due(self) -> int:
+        return 0 if self._on_plateaus else int(min(self._count(), max(self._end - 1, 0)))
+
+    def _catch_up(self) -> None:
+        due = self._due()
+        while self._stepped < due:
+            self._stepped += 1
+            self._scheduler.step()
+
+    def _replay(self) -> None:
+        """Many schedulers work from the last rate, so no saved value can simply be replaced."""
+        for group, initial in zip(self._optimizer.param_groups, self._initial_groups, strict=False):
+            group.update({key: value for key, value in initial.items() if key.endswith(("lr", "momentum"))})
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            self._catch_up()
+
+
+def _copy(state: Any, kind: str) -> Any:
+    try:
+        return nest.loads(nest.dumps(state))
+    except StokerError as error:
+        raise StokerError(f"a checkpoint cannot hold the state of the {kind} scheduler: {error}") from None
 
 
 def make_schedules(
@@ -118,11 +198,3 @@ def make_schedules(
         name: JobSchedule(one, makers[name], progress) if name in makers else Schedule(one, optim, progress)
         for name, one in optimizers.items()
     }
-
-
-def needs_arguments(function: Callable[..., Any], count: int) -> bool:
-    """Whether a job's function has at least this many positional parameters without a default."""
-    parameters = inspect.signature(function).parameters.values()
-    return count <= sum(
-        one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters
-    )

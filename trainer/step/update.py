@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -11,20 +12,32 @@ from torch.optim import Optimizer
 from loader_workers import StokerError
 from loader_workers.plan.seeds import derive
 from trainer.job import Loss
+from trainer.model.average import WeightAverage
+from trainer.model.buffers import Buffers
 from trainer.parallel.base import Parallelism
 from trainer.parallel.reducer import Reducer, clear_gradients
+from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
-from trainer.ranks.stop import Stopped
 from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import Stateful
-from trainer.step.average import WeightAverage
-from trainer.step.buffers import Buffers
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import Sums, checked
 from trainer.step.optimizers import step_unless
 from trainer.step.scaling import Number, Outcome, scaling_for
 from trainer.step.schedule import Schedule
+
+
+class Streak(NamedTuple):
+    """The latest updates in a row whose gradients were not finite."""
+
+    length: int = 0
+    first_step: int = 0
+
+    def after(self, outcome: Outcome, step: int) -> "Streak":
+        if outcome.empty or not (outcome.skipped or self.length):
+            return self
+        return Streak(self.length + 1, self.first_step or step) if outcome.skipped else Streak()
 
 
 class Updater(Stateful):
@@ -40,31 +53,46 @@ class Updater(Stateful):
         parallelism: Parallelism,
         device: Device,
         group: Group,
+        progress: Progress,
         timer: PhaseTimer,
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
         self.sums = Sums()
         """Of the losses and metrics since the last report."""
         self.skips = 0
+        self.streak = Streak()
+        """As of `known_outcome`."""
+        self.stepping = False
+        """The weights are being changed, so that an error would leave a part of an update behind."""
         self.known_outcome = Outcome()
         """The newest that can be had without a device sync: that of the update before the latest."""
         self.learning_rate = math.nan
         self._loss_scale, self._scaling = loss_scale, scaling_for(device, clip)
-        self._model, self._buffers, self._average = model, Buffers(model), average
+        self._model, self._buffers, self._average = model, Buffers(model, group), average
         self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
         self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
+        self._progress, self._latest_step = progress, 0
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
 
-    def update(self, loss: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
+    def update(
+        self,
+        loss: Callable[[Any, Any], Loss],
+        batches: Sequence[Any],
+        seed: int,
+        padding: Collection[int] = (),
+    ) -> None:
+        """Batches at the positions in `padding` are run, to keep the ranks in lockstep, but do not count."""
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
             self._buffers.begin()
         try:
-            self._accumulate(loss, batches, seed)
-        except Stopped:
-            self._buffers.undo()
+            self._accumulate(loss, batches, seed, padding)
+        except Exception:
+            if self._buffers:
+                with suppress(RuntimeError):  # after some errors CUDA refuses all work
+                    self._buffers.undo()
             raise
         self._timer.enter("reduce" if self._group.size > 1 else "update")
         norm = self._reducer.finish()
@@ -72,6 +100,7 @@ class Updater(Stateful):
         self._timer.enter("update")
         divisor = self._loss_scale.apply(count)
         factor, skip = self._scaling.factor_and_skip(norm, divisor)
+        self.stepping = True
         self._step(factor, skip)
         if self._loss_scale.enabled:
             self._loss_scale.update((skip == 0) | (count == 0))
@@ -79,10 +108,13 @@ class Updater(Stateful):
         # If the flag turns out to be set, the next update does not advance it.
         self.known_outcome = self.outcome()
         self._read_outcome = self._scaling.outcome(skip, norm, divisor, total, count)
+        self.streak = self.streak.after(self.known_outcome, self._latest_step)
         if self.known_outcome.skipped:
             self.skips += 1
+            self.schedule.hold()
         else:
             self.schedule.advance()
+        self._latest_step, self.stepping = self._progress.step + 1, False
 
     def add_vote(self, vote: int) -> Callable[[], int]:
         """All-reduce a vote with the gradients of the update under way. The result gives the votes' sum."""
@@ -92,8 +124,13 @@ class Updater(Stateful):
         """Of the latest update. Waits for the device."""
         return self._read_outcome()
 
+    def latest_streak(self) -> "Streak":
+        """With the latest update. Waits for the device."""
+        return self.streak.after(self.outcome(), self._latest_step)
+
     def state_dict(self) -> dict[str, Any]:
         return {
+            "streak": [*self.streak, self._latest_step],
             "schedule": self.schedule.state_dict(),
             "pending": list(self.outcome()),
             "skips": self.skips,
@@ -104,11 +141,18 @@ class Updater(Stateful):
         self.schedule.load_state_dict(saved["schedule"])
         self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
         self._loss_scale.load_state_dict(saved["scale"])
+        length, first_step, self._latest_step = saved.get("streak", (0, 0, self._progress.step))
+        self.streak = Streak(length, first_step)
 
-    def _accumulate(self, function: Callable[[Any, Any], Loss], batches: Sequence[Any], seed: int) -> None:
+    def _accumulate(
+        self,
+        function: Callable[[Any, Any], Loss],
+        batches: Sequence[Any],
+        seed: int,
+        padding: Collection[int],
+    ) -> None:
         """Run forward and backward on this rank's micro-batches."""
         independent = self._parallelism.independent_micro_batches
-        real = getattr(batches, "real", len(batches))  # the rest are padding, for lockstep
         rounds, remaining = self._reducer.begin(len(batches)), iter(batches)
         for round_ in range(rounds):
             batch = next(remaining, None)
@@ -118,9 +162,9 @@ class Updater(Stateful):
                 with self._device.autocast():
                     loss = checked(function(self._model, batch))
                 self._timer.enter("backward")
-                if round_ < real:
+                if real := round_ not in padding:
                     self._reducer.totals.add(*self.sums.add(loss))
-                objective = loss.total if round_ < real else loss.total * 0
+                objective = loss.total if real else loss.total * 0
                 self._reducer.backward(self._loss_scale.apply(objective), last=round_ == rounds - 1)
                 if independent and self._buffers:
                     self._buffers.keep()
@@ -136,7 +180,7 @@ class Updater(Stateful):
         step_unless(self.optimizer, skip)
         clear_gradients(self._parameters)
         if self._buffers:
-            self._buffers.commit(skip, self._group.size)
+            self._buffers.commit(skip)
         if self._average.enabled:
             self._average.update(self._parameters, self.schedule.position, skip)
 
@@ -151,6 +195,7 @@ class Updater(Stateful):
             return
         owned = set(parameters)
         subset = any(one.requires_grad and one not in owned for one in self._model.parameters())
+        self._average.track(parameters)
         self._reducer.close()
         self._parameters, self._reducer = (
             parameters,
@@ -173,6 +218,10 @@ class Updaters(dict[str, Updater], Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         return {name: updater.state_dict() for name, updater in self.items()}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        for name, updater in self.items():
+            updater.schedule.check(saved[name]["schedule"])
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, updater in self.items():

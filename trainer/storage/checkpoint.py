@@ -1,10 +1,12 @@
 """The checkpoint format: one folder of files and their checksums. docs/formats.md describes it."""
 
+import errno
 import hashlib
 import json
 import mmap
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +28,8 @@ MANIFEST, WEIGHTS, AVERAGE, TREE, BLOCK = (
     "state.msgpack",
     "state.bin",
 )
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
+"""Some file systems sync only files. A rename that they lose costs the newest checkpoint, and no other."""
 
 
 class Damaged(StokerError):
@@ -60,7 +64,17 @@ class Checkpoint:
     def weights(self, averaged: bool = False) -> dict[str, Tensor]:
         """The raw weights; or with `averaged`, their average if the run kept one."""
         weights = load_file(self.path / WEIGHTS)
-        return weights | load_file(self.path / AVERAGE) if averaged and self.has_average else weights
+        means = load_file(self.path / AVERAGE) if averaged and self.has_average else {}
+        return weights | {name: mean.to(weights[name].dtype) for name, mean in means.items()}
+
+    @property
+    def best_step(self) -> int | None:
+        """Where the run had its best validation score so far."""
+        if "best_step" in self.manifest:
+            return self.manifest["best_step"]
+        with suppress(nest.Malformed):  # in release 080d4e2, beside state that may need the job's classes
+            return (self.state()["judge"]["best"] or (None, None))[1]
+        return None
 
     @property
     def has_average(self) -> bool:
@@ -184,13 +198,17 @@ def write_weights(weights: dict[str, Tensor], path: Path) -> None:
         save_file(weights, path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner only
+    with suppress(OSError):  # on SMB and in buckets, the mount decides
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner only
 
 
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in _CANNOT_SYNC):
+            raise
     finally:
         os.close(descriptor)
 

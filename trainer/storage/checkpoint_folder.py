@@ -4,35 +4,68 @@ import itertools
 import logging
 import re
 import shutil
-import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from time import time
 from typing import Any
 
+import torch
+
 from loader_workers import StokerError
-from trainer.storage.checkpoint import MANIFEST, WEIGHTS, Checkpoint, Damaged, Snapshot, read_manifest, sync
-from trainer.storage.run_folder import writing
+from trainer.storage.checkpoint import (
+    MANIFEST,
+    WEIGHTS,
+    Checkpoint,
+    Damaged,
+    Snapshot,
+    read_manifest,
+    sync,
+    write_weights,
+)
+from trainer.storage.run_folder import local, writing
 
 log = logging.getLogger("stoker")
+
+_LINKS = ("latest", "best")
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
     """The checkpoint at `path`; or, in a run's folder, its newest or (if it has one) its `best`."""
-    if (path / MANIFEST).exists() or (path / WEIGHTS).exists():
+    if (local(path) / MANIFEST).exists() or (path / WEIGHTS).exists():
         return Checkpoint.open(path.resolve())
+    if path.name in _LINKS and path.parent.name == "checkpoints":  # the link was lost, or could not be made
+        path, best = path.parent, path.name == "best"
     folder = CheckpointFolder(path if path.name == "checkpoints" else path / "checkpoints")
-    if best and (folder.path / "best").exists():
-        try:
+    if best and (folder.path / "best").is_dir():
+        with suppress(Damaged):
             return Checkpoint.open((folder.path / "best").resolve())
-        except Damaged as error:
-            log.warning(f"warning: {error}; using the newest")
     checkpoint = folder.newest()
     if not checkpoint:
         raise StokerError(
             f"{path} holds no checkpoint" if path.exists() else f"{path}: No such file or directory"
         )
-    return checkpoint
+    return (best and _best_of(checkpoint, "using the newest")) or checkpoint
+
+
+def _best_of(checkpoint: Checkpoint, otherwise: str) -> Checkpoint | None:
+    """The checkpoint with the best score among this one and its ancestors."""
+    step, folder = checkpoint.best_step, checkpoint.path.parent
+    if step is None or step == checkpoint.step:
+        return None if step is None else checkpoint
+    if folder.name.startswith("set-aside-") and not (folder / _name(step)).exists():
+        folder = folder.parent
+    try:
+        if not (folder / _name(step)).exists():
+            raise Damaged(f"the checkpoint with the best score, {_name(step)}, is not in {folder}")
+        return Checkpoint.open(folder / _name(step))
+    except Damaged as error:
+        log.warning(f"warning: {error}; {otherwise}")
+        return None
+
+
+def _name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
 class CheckpointFolder:
@@ -40,9 +73,8 @@ class CheckpointFolder:
         self.path = path
         self.latest: tuple[int, float] | None = None
         """The step and time of the newest checkpoint that is safely on disk."""
-        self._snapshot = Snapshot()
-        self._writer: threading.Thread | None = None
-        self._error: Exception | None = None
+        self.recent: list[int] = []
+        """The steps of the checkpoints, in order, without the milestones that pruning has passed."""
 
     def steps(self) -> dict[int, Path]:
         found = (path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
@@ -63,101 +95,118 @@ class CheckpointFolder:
         return None
 
     def recover(self) -> None:
-        """Clear away what a killed writer left. Only the holder of the folder's lock may."""
+        """Clear away what a killed writer, or a copy, left. Only the holder of the folder's lock may."""
         for replaced in self.path.glob(".replaced-*"):
             if not (original := self.path / replaced.name.removeprefix(".replaced-")).exists():
                 replaced.rename(original)
+        for link in self._copied_links():
+            with suppress(Damaged):  # it may be the only copy of its checkpoint
+                if not (original := self.path / _name(read_manifest(link)["step"])).exists():
+                    link.rename(original)
         for pattern in ".replaced-*", ".partial-*", ".pruned-*":
             for leftover in self.path.glob(pattern):
                 shutil.rmtree(leftover)
 
-    def continue_from(self, checkpoint: Checkpoint | None, best_step: int | None) -> None:
-        """Move the checkpoints that the run does not descend from to `set-aside-N`, and fix the links."""
+    def check_writable(self) -> None:
+        """Do now what a save does, since some file systems lack a part of it."""
+        partial, renamed = self.path / ".partial-0", self.path / ".pruned-0"
         with writing(self.path):
-            self.path.mkdir(exist_ok=True)
+            partial.mkdir(parents=True)
+            write_weights({"probe": torch.zeros(1)}, partial / WEIGHTS)
+            sync(partial / WEIGHTS)
+            partial.rename(renamed)
+            sync(self.path)
+            shutil.rmtree(renamed)
+
+    def continue_from(self, checkpoint: Checkpoint | None, best_step: int | None) -> Path | None:
+        """Make this the folder of a run that goes on from `checkpoint`, which may be another folder's.
+
+        Returns the folder to which it has moved the checkpoints that the run does not descend from, if any.
+        """
+        with writing(self.path):
             ours = checkpoint.step if checkpoint and checkpoint.path.parent.samefile(self.path) else -1
-            others = [path for step, path in self.steps().items() if step > ours]
-            if others:
-                aside = next(
-                    path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists()
-                )
-                aside.mkdir()
-                for path in reversed(others):
-                    path.rename(aside / path.name)
-                log.info(f"moved {', '.join(path.name for path in others)} to {aside}")
+            others = {step: path for step, path in self.steps().items() if step > ours}
+            copy = None
+            if checkpoint and best_step not in (None, checkpoint.step, *self.steps().keys() - others.keys()):
+                copy = self._copy_best(checkpoint, others)
+            aside = self._set_aside(list(others.values())) if others else None
+            if copy:
+                copy.rename(self.path / copy.name.removeprefix(".partial-"))
+            for link in self._copied_links():
+                self._delete(link)
             self._link("latest", ours)
             self._link("best", best_step)
+        self.recent = list(self.steps())
         if checkpoint and ours >= 0:
             self.latest = ours, (checkpoint.path / MANIFEST).stat().st_mtime
+        return aside
 
-    def reserve(self, parts: Mapping[str, Any]) -> None:
-        """Before the first `add`, allocate the memory for such parts in the background."""
-        sizes = Snapshot.sizes(parts)
-        self._writer = threading.Thread(target=self._snapshot.reserve, args=(sizes,), name="stoker-save")
-        self._writer.start()
-
-    def add(
-        self, parts: Mapping[str, Any], metadata: Mapping[str, Any], best_step: int | None, keep: int
-    ) -> None:
-        """Copy a `TrainState`'s parts, and write them in the background."""
-        self.wait()
-        self._snapshot.take(parts)
-        self._writer = threading.Thread(
-            target=self._write, args=(metadata, best_step, keep), name="stoker-save"
-        )
-        self._writer.start()
-
-    @property
-    def busy(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
-
-    def wait(self) -> None:
-        if self._writer:
-            self._writer.join()
-        self.check()
-
-    def _write(self, metadata: Mapping[str, Any], best_step: int | None, keep: int) -> None:
-        final = self._folder(metadata["step"])
+    def add(self, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
+        """Write a checkpoint, which appears under its name only when it is whole."""
+        step = metadata["step"]
+        final = self.path / _name(step)
         partial, replaced = (self.path / f".{kind}-{final.name}" for kind in ("partial", "replaced"))
-        try:
-            with writing(final):
-                self._snapshot.write(partial, metadata)
-                if final.exists():
-                    final.rename(replaced)
-                partial.rename(final)
-                self._link("latest", metadata["step"])
-                self._link("best", best_step)
-                sync(self.path)
-                self.latest = metadata["step"], time()
-                self._prune(best_step, keep)
-        except Exception as error:
-            self._error = error
-        self.recover()
+        with writing(final):
+            snapshot.write(partial, metadata)
+            if again := final.exists():
+                final.rename(replaced)
+            partial.rename(final)
+            self._link("latest", step)
+            self._link("best", metadata["best_step"])
+            sync(self.path)
+            self.latest, self.recent = (step, time()), sorted({*self.recent, step})
+            if again:
+                shutil.rmtree(replaced)
 
-    def _prune(self, best_step: int | None, keep: int) -> None:
-        for step, path in list(self.steps().items())[:-keep]:
-            try:
-                if step != best_step and not read_manifest(path)["milestone"]:
-                    path.rename(
-                        self.path / f".pruned-{path.name}"
-                    )  # so that a half-deleted one is never found
-            except StokerError:
-                continue  # it may be a milestone, and someone may be able to repair it
+    def prune(self, keep: int, spared: Collection[int | None]) -> None:
+        """Delete all but the latest `keep`, the milestones, and those of the `spared` steps."""
+        for step in self.recent[:-keep]:
+            if step not in spared:
+                self.recent = [other for other in self.recent if other != step]
+                try:
+                    milestone = read_manifest(self.path / _name(step))["milestone"]
+                except StokerError:
+                    continue  # it may be a milestone, and someone may be able to repair it
+                if not milestone:
+                    with writing(self.path):
+                        self._delete(self.path / _name(step))
+
+    def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
+        """Copy its run's best checkpoint under a hidden name; or if `others` has it, remove it from them."""
+        best = _best_of(checkpoint, "this run has no best one until it beats that score")
+        if not best:
+            return None
+        with suppress(KeyError, Damaged):
+            if Checkpoint.open(others[best.step]).manifest == best.manifest:
+                del others[best.step]
+                return None
+        (copy := self.path / f".partial-{_name(best.step)}").mkdir()
+        for name in *best.manifest["sha256"], MANIFEST:
+            sync(shutil.copyfile(best.path / name, copy / name))
+        return copy
+
+    def _set_aside(self, paths: list[Path]) -> Path:
+        aside = next(path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists())
+        aside.mkdir()
+        for path in reversed(paths):
+            path.rename(aside / path.name)
+        log.info(f"moved {', '.join(path.name for path in paths)} to {aside}")
+        return aside
+
+    def _copied_links(self) -> list[Path]:
+        """Those that a copy has followed, and so made into folders."""
+        return [path for name in _LINKS if (path := self.path / name).is_dir() and not path.is_symlink()]
+
+    def _delete(self, path: Path) -> None:
+        shutil.rmtree(path.rename(self.path / f".pruned-{path.name}"))  # so that none is found half deleted
 
     def _link(self, name: str, step: int | None) -> None:
+        """Links are for people. Stoker does without them where the file system has none."""
         link, fresh = self.path / name, self.path / f".{name}"
-        if link.is_dir() and not link.is_symlink():  # a copy that followed the links
-            link.rename(self.path / f".pruned-{name}")
-        if step is None or not self._folder(step).exists():
-            link.unlink(missing_ok=True)
-            return
         fresh.unlink(missing_ok=True)
-        fresh.symlink_to(self._folder(step).name)
-        fresh.replace(link)
-
-    def _folder(self, step: int) -> Path:
-        return self.path / f"step-{step:08d}"
+        with suppress(OSError):
+            if step is not None and (self.path / _name(step)).exists():
+                fresh.symlink_to(_name(step))
+                fresh.replace(link)
+                return
+        link.unlink(missing_ok=True)

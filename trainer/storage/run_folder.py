@@ -3,7 +3,10 @@
 import errno
 import fcntl
 import json
+import logging
 import math
+import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +18,8 @@ import yaml
 from loader_workers import StokerError
 from loader_workers.protocol import messages, nest
 
+log = logging.getLogger("stoker")
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -24,9 +29,18 @@ def writing(path: Path) -> Iterator[None]:
         raise StokerError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def local(path: Path) -> Path:
+    """`Path` would take `s3://bucket` for a folder named `s3:`."""
+    if match := re.match(r"([A-Za-z][\w+.-]+):/", str(path)):
+        raise StokerError(
+            f"{match[1]}://{str(path)[match.end() :]} is a URL; give a local path, or mount the store"
+        )
+    return path
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = local(path)
         self._lock: IO[str] | None = None
 
     @property
@@ -43,12 +57,15 @@ class RunFolder:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, loaders do not inherit this
         except OSError as error:
-            file.close()
             if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.close()
                 raise StokerError(
                     f"another run is using {self.path}; stop it, or give another --out"
                 ) from None
-            raise StokerError(f"cannot lock {self.path}: {error.strerror}") from None
+            log.warning(
+                f"warning: cannot lock {self.path} ({error.strerror}), "
+                "so nothing stops a second run from using it"
+            )
         self._lock = file
 
     def close(self) -> None:
@@ -85,8 +102,11 @@ class RunFolder:
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self.append("metrics.jsonl", to_json({"step": step, **values}))
 
-    def rewind(self, step: int | None) -> None:
-        """Forget the metrics of steps that will be taken again: those after `step`, or all."""
+    def rewind(self, step: int | None, aside: Path | None) -> None:
+        """Forget the metrics after `step`, or all. A copy goes `aside`, with those steps' checkpoints."""
+        if aside and (self.path / "metrics.jsonl").exists():
+            with writing(aside):
+                shutil.copyfile(self.path / "metrics.jsonl", aside / "metrics.jsonl")
         kept = []
         if step is not None and (self.path / "metrics.jsonl").exists():
             for line in (self.path / "metrics.jsonl").read_bytes().splitlines():

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import torch
 
 from trainer.config.options import OptimOptions
+from trainer.model.average import WeightAverage
 from trainer.parallel.modes import MODES
 from trainer.progress import Progress
-from trainer.step.average import WeightAverage
 from trainer.step.loss_scale import LossScale
 from trainer.step.schedule import Schedule
 from trainer.step.update import Updater
@@ -47,5 +47,6 @@ def updater_of(model, parallel="ddp", fp16=False, clip=None, decay=None):
             torch=META, seed=lambda seed: None, autocast=nullcontext, read_later=optimizer.read_later
         ),
         group=group,
+        progress=Progress(),
         timer=SimpleNamespace(enter=lambda phase: None),
     )

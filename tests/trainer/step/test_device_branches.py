@@ -8,8 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loader_workers import InOrder
 from tests.harness import Started, reports, train, weights
-from trainer import Job, Loss, main
+from trainer import Job, Loss, Stream, main
 from trainer.step import update
 from trainer.step.scaling import DeviceScaling, HostScaling
 
@@ -33,7 +34,7 @@ def test_both_scale_a_gradient_as_clip_grad_norm_does(norm, count, clip, count_a
         assert outcome.skipped == skip == skipped
         if not skipped:
             assert float(norm * factor) == pytest.approx(parameter.grad.item(), rel=1e-5)
-            assert outcome[1:] == pytest.approx((3 / count, norm / count))
+            assert outcome[1:3] == pytest.approx((3 / count, norm / count))
 
 
 def as_on_a_gpu(words):
@@ -67,12 +68,15 @@ def growing():
         return layer
 
     def loss(model, batch):
-        model.seen = torch.cat([model.seen, batch.float()])
+        if batch[0] >= 4:
+            model.seen = torch.cat([model.seen, batch.float()])
         return Loss(model.weight.sum(), 1)
 
-    return Job(model=model, train=lambda: range(8), loss=loss, defaults={"batch.size": 2})
+    return Job(
+        model=model, train=Stream(lambda: range(8), sampler=InOrder()), loss=loss, defaults={"batch.size": 2}
+    )
 
 
-def test_a_buffer_that_changes_its_shape_is_named_when_ranks_must_share_it(tmp_path):
+def test_resizing_a_buffer_that_ranks_do_not_watch_is_refused(tmp_path):
     result = train(f"{__name__}:growing", "--out", tmp_path, "--device", "cpu", ranks=2, check=False)
-    assert result.code == 1 and "the buffer seen changed its shape in a forward pass" in result.output
+    assert result.code == 1 and "a module of your own class" in result.output

@@ -1,0 +1,164 @@
+"""Each seed gives a job, how to run it, and what a plain loop makes of it."""
+
+import copy
+import math
+import random
+from functools import partial
+
+import torch
+from torch import optim
+from torch.utils.data import default_collate
+
+from loader_workers import Shuffle
+from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.seeds import derive
+from tests.trainer.differential import models
+from trainer import Job, Loss
+
+STEPS, BATCH, TRAIN, VALID = 6, 3, 20, 11
+OPTIMIZERS = {
+    "SGD": {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1},
+    "AdamW": {"lr": 0.01, "eps": 1e-3},
+    "Adam": {"lr": 0.01, "eps": 1e-3, "amsgrad": True, "weight_decay": 0.1},
+    "NAdam": {"lr": 0.01, "eps": 1e-3},
+    "RAdam": {"lr": 0.01, "eps": 1e-3},
+    "Adamax": {"lr": 0.01, "eps": 1e-3},
+    "Adagrad": {"lr": 0.02, "eps": 1e-2},
+    "Adadelta": {},
+    "RMSprop": {"lr": 0.002, "eps": 1e-2, "momentum": 0.5},
+    "ASGD": {"lr": 0.02, "t0": 2},
+    "Adafactor": {"eps": (1e-3, 1e-3)},
+    "LBFGS": {},
+    "SparseAdam": {},
+}
+TRAITS = dict.fromkeys(("sparse", "tied", "skips", "repeats", "picks a head", "drops a head"), 0.25)
+TRAITS |= dict.fromkeys(("groups", "clip", "cosine", "scheduler", "average", "poison"), 0.3)
+TRAITS |= {"mixed types": 0.1, "lazy": 0.01}
+
+
+class Case:
+    def __init__(self, seed):
+        draw = random.Random(seed)
+        self.traits = {name for name, chance in TRAITS.items() if draw.random() < chance}
+        self.blocks = draw.choices(list(models.BLOCKS), k=draw.randint(1, 3))
+        self.dtype = draw.choice([torch.float64, torch.float64, torch.float32, torch.bfloat16])
+        self.optimizer = draw.choices(list(OPTIMIZERS), [12, 12, *[5] * 9, 1, 1])[0]
+        self.per_step, self.stop = draw.randint(1, 4), draw.randint(1, STEPS - 1)
+        first, other = ((draw.randint(1, 3), draw.choice(["ddp", "exact", "fsdp", "fsdp"])) for _ in range(2))
+        self.legs = first, draw.choice([first, other])
+        """The ranks and `--parallel` before the stop, and after it."""
+        self.sharded = "fsdp" in (self.legs[0][1], self.legs[1][1])
+        self.traits -= {"average"} if self.sharded else set()
+        self.traits -= {"cosine"} if "scheduler" in self.traits else set()
+        # The schedule hears of a skipped update a step late, which has tests of its own.
+        self.traits -= {"poison"} if self.traits & {"cosine", "scheduler", "average"} else set()
+
+    def __repr__(self):
+        return str(vars(self))
+
+    def refusal(self, parallel):
+        """What the error must name, if the job cannot run."""
+        if "lazy" in self.traits:
+            return "lazy"
+        unsupported = ["LBFGS", "SparseAdam", *["Adafactor"] * (parallel == "fsdp")]
+        return self.optimizer if self.optimizer in unsupported else None
+
+    def make_optimizer(self, model):
+        parameters = list(model.parameters())
+        if "groups" in self.traits and self.optimizer != "LBFGS":
+            parameters = [{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 0.003}]
+        return getattr(optim, self.optimizer)(parameters, **OPTIMIZERS[self.optimizer])
+
+    def loss(self, model, batch):
+        errors = (model(batch).squeeze(1) - batch["x"].sum(1).tanh()).square() * batch["weight"]
+        if "poison" in self.traits and model.training:
+            errors = errors * torch.where(batch["id"] == 0, math.nan, 1)
+        return Loss(errors.sum(), batch["weight"].sum())
+
+
+def rows(count):
+    generator = torch.Generator().manual_seed(count)
+    x, routes = (
+        torch.randn(count, models.WIDTH, generator=generator),
+        torch.randint(12, (count, 4), generator=generator),
+    )
+    return [{"id": i, "x": x[i], "route": routes[i], "weight": 1 + i % 3} for i in range(count)]
+
+
+def scheduler(optimizer):
+    return optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+
+def job(seed: int = 0):
+    case = Case(seed)
+    defaults = {"steps": STEPS, "batch.size": BATCH, "batch.per_step": case.per_step, "loaders.local": 0}
+    options = {
+        "clip": ("optim.clip", 0.5),
+        "cosine": ("optim.schedule", "cosine"),
+        "average": ("average.decay", 0.5),
+    }
+    return Job(
+        model=lambda: models.Net(case),
+        train=partial(rows, TRAIN),
+        valid=partial(rows, VALID),
+        loss=case.loss,
+        optimizer=case.make_optimizer,
+        scheduler=scheduler if "scheduler" in case.traits else None,
+        defaults=defaults | dict(option for trait, option in options.items() if trait in case.traits),
+    )
+
+
+def plain_loop(case):
+    """The final `state_dict` and validation loss."""
+    torch.manual_seed(derive(0, "model"))
+    model, examples = models.Net(case), rows(TRAIN)
+    model.embedding.sparse = False  # the same gradient, which every optimizer takes
+    optimizer, average = case.make_optimizer(model), copy.deepcopy(model).double()
+    if "cosine" in case.traits:  # the run's length at its first start is the stop
+        cosine = lambda step: (1 + math.cos(math.pi * min(step, case.stop - 1) / case.stop)) / 2  # noqa: E731
+        schedule = optim.lr_scheduler.LambdaLR(optimizer, cosine)
+    else:
+        schedule = scheduler(optimizer) if "scheduler" in case.traits else None
+    plan = SizePlan([TRAIN], Shuffle(), derive(0, "train"), BATCH, False)
+    cursor = plan.start()
+    for step in range(STEPS):
+        planned, cursor = plan.take(cursor, case.per_step)
+        batches = [default_collate([examples[i] for i in one.ids]) for one in planned]
+        ranks, parallel = case.legs[step >= case.stop]
+        plain_step(case, model, optimizer, batches, len(batches) if parallel == "exact" else ranks)
+        if schedule:
+            schedule.step()
+        for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+            mean.detach().lerp_(parameter.detach().double(), 1 - min(0.5, (1 + step) / (10 + step)))
+    state, examples = copy.deepcopy(model.state_dict()), rows(VALID)
+    with torch.no_grad():
+        for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+            parameter.copy_(mean if "average" in case.traits else parameter)
+        losses = [
+            case.loss(model.eval(), default_collate(examples[i : i + BATCH])) for i in range(0, VALID, BATCH)
+        ]
+    return state, float(sum(one.total for one in losses) / sum(one.count for one in losses))
+
+
+def plain_step(case, model, optimizer, batches, ranks):
+    """As under torch's DDP, each rank starts from the same buffers, and rank 0's are kept."""
+    count, before, after = sum(batch["weight"].sum() for batch in batches), buffers_of(model), []
+    for rank in range(ranks):
+        set_buffers(model, before)
+        for batch in batches[rank::ranks]:
+            (case.loss(model, batch).total / count).backward()
+        after.append(buffers_of(model))
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5 if "clip" in case.traits else math.inf)
+    if norm.isfinite():
+        optimizer.step()
+    set_buffers(model, after[0] if norm.isfinite() else before)
+    optimizer.zero_grad()
+
+
+def buffers_of(model):
+    return [(copy.deepcopy(one._buffers), getattr(one, "count", None)) for one in model.modules()]
+
+
+def set_buffers(model, saved):
+    for module, (buffers, count) in zip(model.modules(), saved, strict=True):
+        module._buffers, module.count = copy.deepcopy(buffers), count

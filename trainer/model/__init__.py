@@ -1,0 +1,1 @@
+"""The model's own state: its weights, buffers, training flags and weight average."""

@@ -1,0 +1,81 @@
+"""`--average.decay`: an exponential moving average (EMA) of the parameters."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from trainer.ranks.group import Group
+from trainer.stateful import Stateful
+
+
+class WeightAverage(Stateful):
+    """It averages the parameters that an optimizer updates. Any other stands for itself.
+
+    Means are in fp32 at least. In 16 bits, a thousandth of a small change rounds to nothing.
+    """
+
+    large = True
+
+    def __init__(self, model: nn.Module, decay: float | None, group: Group) -> None:
+        self._model, self._decay, self._group = model, decay or 0.0, group
+        self.enabled = bool(decay)
+        self._means: dict[Tensor, Tensor] = {}
+
+    def track(self, parameters: Sequence[Tensor]) -> None:
+        """Before an optimizer first steps these."""
+        if self.enabled:
+            for one in set(self._model.parameters()).intersection(parameters).difference(self._means):
+                self._means[one] = _wide_like(one).copy_(one.detach())
+
+    @torch.no_grad()
+    def update(self, parameters: Sequence[Tensor], updates: int, skip: Tensor | float) -> None:
+        """After an optimizer's step. If that was skipped, the average stays."""
+        parameters = [one for one in parameters if one in self._means]
+        if not parameters:
+            return
+        means = [self._means[one] for one in parameters]
+        # The decay warms up, or the initial weights would linger in the average.
+        weight = 1 - min(self._decay, (1 + updates) / (10 + updates))
+        if isinstance(skip, Tensor):  # `lerp` cannot take one weight on the device for a list of tensors
+            changes = torch._foreach_sub(parameters, means)
+            torch._foreach_mul_(changes, 1 - skip)
+            torch._foreach_add_(means, changes, alpha=weight)
+        elif not skip:
+            wide = [one if one.itemsize >= 4 else one.float() for one in parameters]
+            torch._foreach_lerp_(means, wide, weight)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the averages into the model for a while."""
+        rounded = {
+            one: mean.to(one.dtype) for one, mean in self._means.items()
+        }  # mostly the means themselves
+        _swap(rounded)
+        try:
+            yield
+        finally:
+            _swap(rounded)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        named = self._model.named_parameters(remove_duplicate=False) if self.enabled else ()
+        return {name: self._means.get(one, one) for name, one in named}
+
+    def load_state_dict(self, saved: Mapping[str, Tensor] | None) -> None:
+        for name, parameter in self._model.named_parameters() if self.enabled else ():
+            mean = _wide_like(parameter).copy_(self._group.broadcast(saved and saved[name]))
+            if not torch.equal(mean, parameter.detach().to(mean.dtype)):
+                self._means[parameter] = mean
+
+
+def _wide_like(parameter: Tensor) -> Tensor:
+    return torch.empty_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
+
+
+@torch.no_grad()
+def _swap(values: Mapping[Tensor, Tensor]) -> None:
+    for parameter, value in values.items():
+        raw = parameter.clone()
+        parameter.copy_(value)
+        value.copy_(raw)

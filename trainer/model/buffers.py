@@ -1,0 +1,176 @@
+"""Buffers, such as BatchNorm's statistics: kept equal on all ranks, and undone if a step is skipped."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from loader_workers import StokerError
+from trainer.model.buffer_copy import (
+    EXTRA_STATE,
+    BufferValues,
+    copy_buffers,
+    named_buffers,
+    restore_buffers,
+)
+from trainer.ranks.group import Group, catch_lost_rank
+
+
+class _Copy:
+    """Room for some buffers of one type: a flat tensor, and a view of it for each."""
+
+    def __init__(self, buffers: list[Tensor]) -> None:
+        sizes = [one.numel() for one in buffers]
+        self.flat = buffers[0].new_empty(sum(sizes))
+        self.views = [
+            piece.view(one.shape) for piece, one in zip(self.flat.split(sizes), buffers, strict=True)
+        ]
+
+
+class _FixedBuffers:
+    """While no buffer changes its shape. Each method takes a few operations, however many there are."""
+
+    def __init__(self, model: nn.Module, names: list[str], ranks: int) -> None:
+        self._names, self._ranks = names, ranks
+        split = (name.rpartition(".") for name in names)
+        self._places = [(model.get_submodule(path)._buffers, leaf) for path, _, leaf in split]
+        self._shapes = self._look_up()
+        by_type = defaultdict(list)
+        for number, buffer in enumerate(self._buffers):
+            if buffer is not None:
+                by_type[buffer.dtype].append(number)
+        self._groups = list(by_type.values())
+        self._before, self._after = ([_Copy(alike) for alike in self._by_type()] for _ in range(2))
+
+    def still_fit(self) -> bool:
+        """Call it before each other method, since a module may replace a buffer instead of changing it."""
+        return self._look_up() == self._shapes
+
+    def values(self) -> tuple[BufferValues, BufferValues]:
+        """Those at the update's start, and those that were kept."""
+        before, after = dict.fromkeys(self._names), dict.fromkeys(self._names)
+        for numbers, *copies in zip(self._groups, self._before, self._after, strict=True):
+            for values, copy in zip((before, after), copies, strict=True):
+                values.update(zip([self._names[number] for number in numbers], copy.views, strict=True))
+        return before, after
+
+    def begin(self) -> None:
+        self._copy_to(self._before)
+
+    def keep(self) -> None:
+        self._copy_to(self._after)
+
+    def undo(self) -> None:
+        self._copy_from(self._before)
+
+    def commit(self, skip: Tensor | float, kept: bool) -> None:
+        if not isinstance(skip, Tensor):
+            if skip:
+                return self.undo()
+            if self._ranks == 1 and not kept:
+                return
+        if not kept:
+            self.keep()
+        skipped = skip.bool() if isinstance(skip, Tensor) else None
+        for before, after in zip(self._before, self._after, strict=True):
+            if skipped is not None:
+                torch.where(skipped, before.flat, after.flat, out=after.flat)
+            if self._ranks > 1 and len(after.flat):
+                with catch_lost_rank():
+                    dist.broadcast(after.flat.view(torch.uint8), 0)
+        self._copy_from(self._after)
+
+    def _look_up(self) -> list[torch.Size | None]:
+        self._buffers: list[Any] = [buffers[leaf] for buffers, leaf in self._places]
+        return [None if one is None else one.shape for one in self._buffers]
+
+    def _by_type(self) -> list[list[Tensor]]:
+        return [[self._buffers[number] for number in numbers] for numbers in self._groups]
+
+    @torch.no_grad()
+    def _copy_to(self, copies: list[_Copy]) -> None:
+        for copy, buffers in zip(copies, self._by_type(), strict=True):
+            torch._foreach_copy_(copy.views, buffers)
+
+    @torch.no_grad()
+    def _copy_from(self, copies: list[_Copy]) -> None:
+        for copy, buffers in zip(copies, self._by_type(), strict=True):
+            torch._foreach_copy_(buffers, copy.views)
+
+
+class _AnyBuffers:
+    """For extra state, and for an update in which a buffer is resized. It costs a device sync."""
+
+    def __init__(self, model: nn.Module, group: Group, before: BufferValues, after: BufferValues) -> None:
+        self._model, self._group, self._before, self._after = model, group, before, after
+
+    def keep(self) -> None:
+        self._after = copy_buffers(self._model)
+
+    def undo(self) -> None:
+        restore_buffers(self._model, self._before)
+
+    def commit(self, skip: Tensor | float, kept: bool) -> None:
+        if skip:
+            return self.undo()
+        if not kept:
+            self.keep()
+        restore_buffers(self._model, self._group.broadcast(self._after))
+
+
+class Buffers:
+    """The buffers and extra state in a model's `state_dict`."""
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self._model, self._group = model, group
+        self._names = [name for name, _ in named_buffers(model)]
+        self._has_extra_state = any(name.endswith(EXTRA_STATE) for name in self._names)
+        # Telling the other ranks of a new shape takes a host collective, which BatchNorm can go without.
+        owners = {type(model.get_submodule(name.rpartition(".")[0])) for name in self._names}
+        self._may_resize = not all(owner.__module__.startswith("torch.nn.") for owner in owners)
+        self._fixed = _FixedBuffers(model, [] if self._has_extra_state else self._names, group.size)
+        self._any: _AnyBuffers | None = None  # if this update needs it
+        self._kept = False
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def begin(self) -> None:
+        """Remember their values at the start of an update."""
+        self._any, self._kept = None, False
+        if self._has_extra_state:
+            self._any = _AnyBuffers(self._model, self._group, copy_buffers(self._model), {})
+            return
+        if not self._fixed.still_fit():
+            self._fixed = _FixedBuffers(self._model, self._names, self._group.size)
+        self._fixed.begin()
+
+    def keep(self) -> None:
+        """Their present values are the update's result. Only an update's first call counts."""
+        if not self._kept:
+            self._kept = True
+            self._current().keep()
+
+    def undo(self) -> None:
+        self._current().undo()
+
+    def commit(self, skip: Tensor | float) -> None:
+        """End an update with rank 0's result on every rank, or with the old values if it was skipped."""
+        buffers = self._current()
+        if self._group.size > 1 and not self._has_extra_state:
+            resized = buffers is self._any
+            if resized and not self._may_resize:
+                raise StokerError(
+                    "a buffer of one of torch.nn's own modules changed its shape; on several ranks, "
+                    "register such a buffer on a module of your own class"
+                )
+            if self._may_resize and self._group.max_async(int(resized))() and not resized:
+                buffers = _AnyBuffers(self._model, self._group, *self._fixed.values())
+        buffers.commit(skip, self._kept)
+
+    def _current(self) -> _FixedBuffers | _AnyBuffers:
+        if not self._any and not self._fixed.still_fit():
+            self._any = _AnyBuffers(self._model, self._group, *self._fixed.values())
+        return self._any or self._fixed

@@ -1,0 +1,64 @@
+"""Which modules are in training mode, and which parameters require gradients."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import nn
+
+from trainer.stateful import Stateful
+
+
+def start_training(model: nn.Module) -> None:
+    """`model.train()`, except for each part that is in `eval()` and whose parameters are all frozen."""
+    frozen = [part for part in model.modules() if not part.training and _is_frozen(part)]
+    modes = {module: module.training for part in frozen for module in part.modules()}
+    model.train()
+    _set_modes(modes)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """`model.eval()` for a while. Each module then returns to the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {one.requires_grad for one in module.parameters()} == {False}
+
+
+def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Parents come first. It calls `train`, since some modules do more there than set the flag."""
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
+
+
+class ModelFlags(Stateful):
+    """The flags that the job has changed since its `setup`, as when it unfreezes a layer at some step."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._initial = self._flags()
+
+    def state_dict(self) -> dict[str, dict[str, bool]]:
+        return {
+            kind: {name: flag for name, flag in flags.items() if flag != self._initial[kind].get(name)}
+            for kind, flags in self._flags().items()
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Mapping[str, bool]]) -> None:
+        modules = self._model.named_modules()
+        _set_modes({one: saved["training"].get(name, one.training) for name, one in modules})
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(saved["requires_grad"].get(name, parameter.requires_grad))
+
+    def _flags(self) -> dict[str, dict[str, bool]]:
+        return {
+            "training": {name: one.training for name, one in self._model.named_modules()},
+            "requires_grad": {name: one.requires_grad for name, one in self._model.named_parameters()},
+        }

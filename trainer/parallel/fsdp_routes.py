@@ -1,0 +1,180 @@
+"""Keeps FSDP's collectives matched when ranks take different routes through a model.
+
+FSDP2 all-gathers a block when it is called, and reduce-scatters whichever gradients exist. If two ranks pick
+different heads or experts, it mixes up their weights, with no error. So the ranks compare routes on the host,
+before each block and before the backward pass.
+
+- If they differ only in the parameters that they used within blocks, the missing gradients become zeros.
+- If they differ in blocks, every rank gathers the whole model, finishes the micro-batch without collectives,
+  and then reduces the gradients one by one.
+"""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from loader_workers import StokerError
+from trainer.ranks.group import Group, catch_lost_rank
+
+log = logging.getLogger("stoker")
+
+_END = -1  # of the forward pass
+
+
+class Routes:
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], group: Group) -> None:
+        self._model: Any = model
+        self._units: list[Any] = [*blocks, model]
+        self._group = group
+        self._names, self._shards = zip(*model.named_parameters(), strict=True)
+        self._whole: dict[int, Any] = {}  # FSDP's unsharded parameters, by their number in `_shards`
+        self._calls: list[int] = []  # the units that this forward pass has called
+        self._boundaries: list[set[Any]] = []  # the autograd nodes of each call's inputs, and of its outputs
+        self._gathered = self._in_backward = self._has_warned = False
+        unit_of = {one: number for number, block in enumerate(blocks) for one in block.parameters()}
+        members: list[list[int]] = [[] for _ in self._units]
+        for number, shard in enumerate(self._shards):
+            members[unit_of.get(shard, len(blocks))].append(number)
+        eager = torch.compiler.disable
+        for number, unit in enumerate(self._units):  # around FSDP's own hooks
+            unit.register_forward_pre_hook(eager(partial(self._before, number)), prepend=True)
+            unit.register_forward_pre_hook(eager(partial(self._entered, members[number])), with_kwargs=True)
+            unit.register_forward_hook(eager(lambda _, __, output: self._note_boundary(output)))
+
+    def backward(self, objective: Tensor) -> None:
+        self._agree(_END)
+        hidden = not self._gathered and self._fill_gaps(_graph_of(objective))
+        self._in_backward = True
+        if self._gathered:
+            self._backward_and_reduce(objective)
+        elif hidden:
+            self._backward_and_compare(objective)
+        elif objective.requires_grad:
+            objective.backward()
+        self._reset()
+
+    def end_without_backward(self) -> None:
+        self._agree(_END)
+        self._reset()
+
+    def _before(self, unit: int, *_: Any) -> None:
+        if not self._in_backward:  # where activation checkpointing calls blocks again
+            self._calls.append(unit)
+            self._agree(unit)
+
+    def _entered(self, members: Sequence[int], _: nn.Module, *inputs: Any) -> None:
+        self._note_whole(members)
+        self._note_boundary(inputs)
+
+    def _note_whole(self, members: Sequence[int]) -> None:
+        """FSDP keeps these objects for good, and frees only their storage."""
+        for number in members:
+            if number not in self._whole:
+                self._whole[number] = self._model.get_parameter(self._names[number])
+
+    def _note_boundary(self, values: Any) -> None:
+        if not self._in_backward:
+            self._boundaries.append({getattr(one, "grad_fn", None) for one in tree_leaves(values)})
+
+    def _agree(self, unit: int) -> None:
+        if not self._gathered and (self._of_all_ranks([unit]) != unit).any():
+            self._gather_all()
+
+    def _of_all_ranks(self, numbers: Sequence[int]) -> Tensor:
+        return torch.stack(
+            self._group.all_gather_tensor(torch.tensor(numbers, dtype=torch.int32, device="cpu"))
+        )
+
+    def _fill_gaps(self, nodes: set[Any]) -> bool:
+        """Give zeros to parameters that only other ranks used. Returns whether a graph may hide some."""
+        leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+        used = [self._whole.get(number) in leaves for number in range(len(self._shards))]
+        reached = [not boundary.isdisjoint(nodes) for boundary in self._boundaries]
+        reentrant = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+        table = self._of_all_ranks([*used, *reached, reentrant])
+        differs = (table != table[0]).any(0).tolist()
+        # A block that is called twice is reduced twice, and the zeros would serve only the first.
+        repeats = len(set(self._calls)) < len(self._calls)
+        if any(differs[len(used) :]) or (any(differs) and repeats):
+            self._gather_all()
+            return False
+        for number, parameter in self._whole.items():
+            if differs[number] and not used[number]:
+                parameter.grad = torch.zeros_like(parameter)
+        return reentrant
+
+    def _backward_and_compare(self, objective: Tensor) -> None:
+        """Reentrant checkpointing makes its graphs in the backward pass, so compare routes after that."""
+        used = [0] * len(self._shards)
+        hooks = []
+        for number, parameter in self._whole.items():
+            if parameter.requires_grad:
+                used[number] = parameter.grad is not None
+                hooks.append(parameter.register_hook(lambda _, number=number: used.__setitem__(number, 1)))
+        objective.backward()
+        for hook in hooks:
+            hook.remove()
+        table = self._of_all_ranks(used)
+        if differing := (table != table[0]).any(0).nonzero().flatten().tolist():
+            raise StokerError(
+                f"only some ranks used {self._names[differing[0]]}, which --parallel fsdp cannot foresee "
+                "under reentrant checkpointing; pass use_reentrant=False to torch.utils.checkpoint"
+            )
+
+    def _gather_all(self) -> None:
+        if not self._has_warned and self._group.rank == 0:
+            log.warning(
+                "warning: ranks run different blocks of an nn.ModuleList, so for such micro-batches each "
+                "holds the whole model; keep heads and experts in an nn.ModuleDict, or inside a block"
+            )
+        self._gathered = self._has_warned = True
+        self._set_sharding(False)
+        with catch_lost_rank():
+            for unit in self._units:
+                unit.unshard()
+        self._note_whole(range(len(self._shards)))
+
+    def _backward_and_reduce(self, objective: Tensor) -> None:
+        from torch.distributed.tensor import DTensor, Partial
+
+        if objective.requires_grad:
+            objective.backward()
+        whole = [self._whole[number] for number in range(len(self._shards))]
+        used = self._of_all_ranks([one.grad is not None for one in whole]).any(0).tolist()
+        for shard, parameter in itertools.compress(zip(self._shards, whole, strict=True), used):
+            mine = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = None
+            with catch_lost_rank():
+                summed = DTensor.from_local(mine, shard.device_mesh, [Partial()]).redistribute(
+                    placements=shard.placements
+                )
+            shard.grad = summed.clone() if shard.grad is None else shard.grad.add_(summed)
+
+    def _set_sharding(self, on: bool) -> None:
+        for block in self._units[:-1]:
+            block.set_reshard_after_forward(on, recurse=False)
+        self._model.set_reshard_after_backward(on)
+        self._model.set_requires_gradient_sync(on)
+
+    def _reset(self) -> None:
+        if self._gathered:
+            self._set_sharding(True)
+        for unit in self._units if self._gathered else [self._model]:
+            unit.reshard()
+        self._calls, self._boundaries, self._gathered, self._in_backward = [], [], False, False
+
+
+def _graph_of(objective: Tensor) -> set[Any]:
+    """The autograd nodes that a backward pass would visit."""
+    nodes, waiting = set(), [objective.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return nodes

@@ -1,0 +1,61 @@
+"""Which options a run takes from its checkpoint, so that leaving one out of a command changes nothing."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from loader_workers.config.parsing import plain
+from trainer.startup.run_config import FIXED_ON_RESUME
+
+log = logging.getLogger("stoker")
+
+SHAPE_THE_MODEL = (
+    *FIXED_ON_RESUME,
+    "optim.",
+    "average.",
+    "precision",
+    "threads",
+    "valid.metric",
+    "valid.mode",
+)
+"""Prefixes of the options that `predict` and `evaluate` take from a checkpoint."""
+_OF_ONE_START = (
+    *("name", "job.", "out", "resume", "branch", "init", "device", "backend", "keys", "insecure", "queue."),
+    *("loaders.local", "loaders.connect", "metrics.", "report.tensorboard", "report.wandb"),
+)
+"""Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
+_LENGTH = ("steps", "epochs")
+
+
+def inherited(
+    saved: Mapping[str, Any], given: Collection[str], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a resumed run takes. `given` lists the options that the user has given it before.
+
+    Any other option follows the job's `defaults` if they have it, since the job may have been changed to
+    change it.
+    """
+    values = {}
+    for key, value in saved.items():
+        together = _LENGTH if key in _LENGTH else (key,)
+        from_job = defaults.keys() & together and not set(given).intersection(together)
+        if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
+            values[key] = value
+    return values
+
+
+def log_changes(
+    saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any], given: Collection[str]
+) -> None:
+    changes = [
+        f"--{key} is {now[key]} and was {value}"
+        for key, value in saved.items()
+        if now.get(key, value) != value and (key.startswith("job.") or not key.startswith(_OF_ONE_START))
+    ]
+    if changes:
+        log.info(f"changed since the checkpoint: {'; '.join(changes)}")
+    for key, default in defaults.items():
+        if key.startswith(FIXED_ON_RESUME) and key not in given and now[key] not in (None, plain(default)):
+            log.warning(
+                f"warning: --{key} stays {now[key]}, as the run began; the job's default is now {default}"
+            )

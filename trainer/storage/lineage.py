@@ -1,0 +1,63 @@
+"""Where a run came from. Each of its checkpoints carries this, so that no path has to stay the same."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainer.storage.checkpoint import WEIGHTS, Checkpoint
+
+
+@dataclass(frozen=True)
+class Source:
+    """The checkpoint that `--resume` or `--init` led to."""
+
+    weights: str
+    """Their checksum. Unlike the manifest's, it stays when a step is saved again after its validation."""
+    step: int
+    name: str
+    """The last part of the path that was given, which is all there is to compare once the source is gone."""
+    run: str
+    via: str
+    """`latest` or `best` if the path leads to another checkpoint as its run goes on, and otherwise empty."""
+    branch: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, given: Path, branch: str | None = None) -> "Source":
+        via = given.name if given.name in ("latest", "best") else ""
+        via = via or ("" if given.resolve() == checkpoint.path.resolve() else "latest")
+        run = checkpoint.manifest.get("lineage", {}).get("run", "")
+        return cls(checkpoint.manifest["sha256"][WEIGHTS], checkpoint.step, given.name, run, via, branch)
+
+    def is_what_gave(self, other: "Source") -> bool:
+        """Whether the same `--resume` would have given both."""
+        moved_on = bool(self.via and self.run) and (self.via, self.run) == (other.via, other.run)
+        return self.branch == other.branch and (
+            moved_on or (self.weights, self.step) == (other.weights, other.step)
+        )
+
+
+@dataclass(frozen=True)
+class Lineage:
+    run: str = field(default_factory=lambda: secrets.token_hex(8))
+    """The same in all checkpoints that were written to one folder, one after another."""
+    resume: Source | None = None
+    init: Source | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Lineage":
+        """A checkpoint of release 080d4e2 has none, and gets a new one."""
+        saved = checkpoint.manifest.get("lineage")
+        if not saved:
+            return cls()
+        return cls(saved["run"], *(saved[key] and Source(**saved[key]) for key in ("resume", "init")))
+
+    @property
+    def gone_back_to(self) -> int | None:
+        """The step of the run's own checkpoint that `--resume` named. It is kept, to go back to again."""
+        source = self.resume
+        return source.step if source and source.run == self.run and source.via != "latest" else None
+
+    def state_dict(self) -> Mapping[str, Any]:
+        return asdict(self)
