@@ -27,9 +27,7 @@ Unknown flags and keys are errors. The file's key `name` names the job. A run's 
 `JOB --help` also lists the job's own `--job.*` options. `--hooks.NAME` sets the cadence of a job's hook.
 Reports, validation, hooks and a checkpoint also happen at the end of a run.
 
-When a run resumes, `--seed`, `--batch.*` and the job's options are the checkpoint's, and changing one is refused
-unless the job lists it as free. `--optim.*`, `--average.decay`, `--precision`, `--threads`, `--valid.metric` and
-`--valid.mode` are also the checkpoint's unless you give them.
+A run that [resumes](resuming.md#options) remembers its options, apart from those that say where it runs.
 """
 HOST = """\
 It also takes the job's `--job.*` options, `--metrics.*`, `--loaders.hang_seconds` and `--loaders.reissue_seconds`.
@@ -50,7 +48,7 @@ installed, `predict` and `evaluate` need `--job module:function`. Both take `--j
 | `stoker keygen [DIR]` | Makes the keys for loader hosts beyond loopback. Keys that exist are kept. |
 
 The exit status is 0 for a finished run, 1 after an error, and 128 plus the signal's number for a run that saved
-and stopped on SIGINT or SIGTERM.
+and stopped on SIGINT, SIGTERM or SIGHUP.
 """
 
 
