@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from loader_workers.data._signatures import SIGNATURE_BYTES, format_of
 from loader_workers.data.mapped import Mapped
 from loader_workers.data.text import MAX_LINE_BYTES, is_gzip, read_lines
 from loader_workers.errors import StokerError
@@ -27,17 +28,22 @@ class Lines:
         # An array, not a list: reference counting would trigger copy-on-write in every forked loader.
         self._offsets = array("q", [start])
         digest = hashlib.sha256()
+        checked = is_gzip(path)  # it was unpacked by `read_lines`
         while start < self._file.size:
             block = self._file.read(start, self._file.line_end(start + _BLOCK_BYTES, MAX_LINE_BYTES + 2))
-            if not _passes_quick_check(block):
-                deque(read_lines(path), maxlen=0)  # slow full check, whose error names the bad line
             ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + start + 1
             self._offsets.frombytes(ends.astype(np.int64).tobytes())
             start += len(block)
             if not block.endswith(b"\n"):
                 self._offsets.append(start)
                 block += b"\n"
-            digest.update(block.replace(b"\r\n", b"\n") if b"\r" in block else block)
+            text = block.replace(b"\r\n", b"\n") if b"\r" in block else block
+            if not checked and (len(block) > MAX_LINE_BYTES or not _passes_quick_check(text)):
+                deque(read_lines(path), maxlen=0)  # slow full check, whose error names the bad line
+                checked = True
+            if b"\r" in text:
+                text = b"\n".join(line.rstrip(b"\r") for line in text.split(b"\n"))
+            digest.update(text)
         self.digest = digest.hexdigest()[:32]
 
     def __len__(self) -> int:
@@ -45,21 +51,22 @@ class Lines:
 
     def __getitem__(self, index: int) -> str:
         line = self._file.read(self._offsets[index], self._offsets[index + 1])
-        return line.removesuffix(b"\n").removesuffix(b"\r").decode()
+        return line.rstrip(b"\r\n").decode()
 
 
 def _decompressed(path: Path) -> Iterator[bytes]:
-    # `Lines` strips one byte-order mark and one CRLF a line. Add both, so that it strips none of the text.
-    yield codecs.BOM_UTF8
+    yield codecs.BOM_UTF8  # `Lines` strips one byte-order mark, which must not be part of the text
     for line in read_lines(path):
-        yield f"{line}\r\n".encode()
+        yield f"{line}\n".encode()
 
 
-def _passes_quick_check(block: bytes) -> bool:
+def _passes_quick_check(text: bytes) -> bool:
+    """Whether these lines, with CRLF made LF, are free of all that `read_lines` might refuse."""
     try:
-        return "\n" in block.decode() and len(block) <= MAX_LINE_BYTES
+        text.decode()
     except UnicodeDecodeError:
         return False
+    return b"\r" not in text and b"\0" not in text and not format_of(text[:SIGNATURE_BYTES])
 
 
 class Corpus:

@@ -27,6 +27,8 @@ class Mapped:
     @classmethod
     def open(cls, path: Path) -> Self:
         try:
+            if path.is_fifo():  # its size is 0, so it would pass for an empty file
+                raise StokerError(f"{path} is a pipe, which cannot be memory-mapped; save it to a file")
             with path.open("rb") as file:
                 return cls(file, str(path))
         except OSError as error:

@@ -1,11 +1,12 @@
 import gzip
 import hashlib
 import os
+import re
 import tracemalloc
 from unittest.mock import patch
 
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from loader_workers import StokerError
@@ -20,16 +21,21 @@ def corpus(folder, source=b"eins\nzwei\n", target=b"one\ntwo\n", suffix=""):
     return Corpus(folder / "v1.0", "de", "en")
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.text("a ü\n\r\t\ufeff\u2028", max_size=12), st.booleans(), st.integers(0, 12))
+@settings(derandomize=True, deadline=None, max_examples=400)
+@given(st.text("a ü\0\n\r\t\ufeff\u2028", max_size=12), st.booleans(), st.integers(0, 12))
 @example("\ufeff\ufeffa\r\r\n", True, 1)
 def test_the_index_agrees_with_reading_in_order(tmp_path_factory, text, zipped, block):
-    assume("\n" in text or "\r" not in text)
     path = tmp_path_factory.getbasetemp() / ("lines.gz" if zipped else "lines")
     path.write_bytes(gzip.compress(text.encode()) if zipped else text.encode())
     with patch("loader_workers.data.corpus._BLOCK_BYTES", block):
+        try:
+            expected = list(read_lines(path))
+        except StokerError as error:
+            with pytest.raises(StokerError, match=re.escape(str(error))):
+                Lines(path)
+            return
         lines = Lines(path)
-    assert list(lines) == list(read_lines(path))
+    assert list(lines) == expected
     assert (
         hashlib.sha256("".join(f"{line}\n" for line in lines).encode()).hexdigest().startswith(lines.digest)
     )

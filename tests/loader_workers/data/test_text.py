@@ -1,6 +1,10 @@
+import bz2
 import gzip
 import io
+import lzma
+import os
 import re
+import tarfile
 import tracemalloc
 
 import pytest
@@ -16,6 +20,7 @@ FORMS = {
     "clean.txt": CLEAN,
     "bom.txt": BOM + CLEAN,
     "crlf.txt": CLEAN.replace(b"\n", b"\r\n"),
+    "crlf in text mode.txt": CLEAN.replace(b"\n", b"\r\r\n"),
     "no final newline.txt": CLEAN[:-1],
     "zipped.txt.gz": gzip.compress(CLEAN),
     "two members.gz": gzip.compress(CLEAN[:3]) + gzip.compress(CLEAN[3:]),
@@ -45,8 +50,17 @@ def test_empty_lines_count_and_an_empty_file_has_none(tmp_path, read, content, l
         ("ok\nKöln\n".encode("latin-1"), "line 2: the byte 0xf6 is not UTF-8"),
         ("ok\n".encode("utf-16"), "line 1: the byte 0xff is not UTF-8"),
         (b"one\rtwo\r", "line 1: lines end in CR alone"),
+        (b"one\rtwo\n", "line 1: lines end in CR alone"),
+        (b"one\rtwo\rthree\r\n", "line 1: lines end in CR alone"),
+        (b"one\rtwo\nlines\rthree\rfour", "line 1: lines end in CR alone"),
+        (b"title\none\rtwo\rthree\n", "line 2: lines end in CR alone"),
+        (b"lf\n" * 9 + b"one\rtwo\r", "line 10: lines end in CR alone"),
+        (b"lf\n" * 200 + b"cr\r" * 101 + b"lf\n" * 200, "line 201: lines end in CR alone"),
+        (b"whole\n" + bytes(512) + b"lines\n", "line 2: NUL bytes"),
+        (b"utf-8\n" + "appended\r\n".encode("utf-16-le"), "line 2: NUL bytes"),
         (BOM + b"cut \xc3", "line 1: the byte 0xc3 is not UTF-8"),
     ],
+    ids=lambda value: ascii(value[:30]),
 )
 def test_other_encodings_and_line_ends_are_refused_with_their_line(tmp_path, read, content, message):
     (tmp_path / "a.txt").write_bytes(content)
@@ -92,3 +106,68 @@ def test_an_endless_line_is_refused_in_bounded_memory(tmp_path, read):
 def test_a_line_is_given_before_the_next_is_read():
     stream = io.BytesIO(b"first\n\xff")
     assert next(decode_lines(stream, "input")) == "first"
+
+
+@readers
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["one\ntwo\n", "one\r\ntwo\r\n", "one", "да\nнет\n"])
+def test_wide_encodings_without_a_mark_are_refused(tmp_path, read, encoding, text):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(StokerError, match=r"a\.txt, line [12]: NUL bytes, as in UTF-16"):
+        list(read(tmp_path / "a.txt"))
+
+
+@readers
+def test_the_stray_crs_and_nuls_of_crawled_text_stay_in_their_lines(tmp_path, read):
+    lines = ["a\rb\rc", "d\0e", "f", "g", "h\ri"]
+    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode())
+    assert list(read(tmp_path / "a.txt")) == lines
+
+
+def test_no_line_of_a_stream_with_cr_line_ends_is_given():
+    with pytest.raises(StokerError, match="lines end in CR alone"):
+        next(decode_lines(io.BytesIO(b"a.jpg\rb.jpg\r\n"), "input"))
+
+
+def test_a_long_file_with_cr_line_ends_is_not_taken_for_one_long_line():
+    with pytest.raises(StokerError, match="line 1: lines end in CR alone"):
+        next(decode_lines(io.BytesIO(b"abc\r" * (MAX_LINE_BYTES // 3)), "input"))
+
+
+def tar():
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return stream.getvalue()
+
+
+OTHER_FORMATS = {
+    "a gzip file": ("a", gzip.compress(CLEAN)),
+    "a bzip2 file": ("a.bz2", bz2.compress(CLEAN)),
+    "an xz file": ("a.xz", lzma.compress(CLEAN)),
+    "a tar archive": ("a.tar.gz", gzip.compress(tar())),
+    "a Parquet file": ("a.parquet", b"PAR1\x15\x04\x15\n"),
+    "a Git LFS pointer": ("a", b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n"),
+}
+
+
+@readers
+@pytest.mark.parametrize("found", OTHER_FORMATS)
+def test_another_format_is_named(tmp_path, read, found):
+    name, content = OTHER_FORMATS[found]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(StokerError, match=f"{name} is {found}, not plain text"):
+        list(read(tmp_path / name))
+
+
+@readers
+@pytest.mark.parametrize("line", ["PAR1 is a receptor", "BZh9", "GIF89a", "PK", "RIFF", "version https://a"])
+def test_text_may_start_like_another_format(tmp_path, read, line):
+    (tmp_path / "a").write_text(f"{line}\nand more\n")
+    assert list(read(tmp_path / "a")) == [line, "and more"]
+
+
+def test_a_pipe_is_not_indexed_as_an_empty_file(tmp_path):
+    os.mkfifo(tmp_path / "a")
+    with pytest.raises(StokerError, match="a is a pipe"):
+        Lines(tmp_path / "a")
