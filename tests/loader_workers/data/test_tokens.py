@@ -1,8 +1,12 @@
 import gzip
+import json
+import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from loader_workers import StokerError
 from loader_workers.data.tokens import Windows, files_under, read_ids, read_text
@@ -59,3 +63,122 @@ def test_the_fingerprint_sees_any_one_token_change_but_not_the_path(tmp_path):
     assert ids(tmp_path / "b.bin", values).fingerprint() == original
     for place in (0, 32_767, 32_768, 65_536, 98_304, 100_000):
         assert ids(tmp_path / "c.bin", np.arange(len(values)) == place).fingerprint() != original
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content = text.encode()
+        (folder / name).write_bytes(gzip.compress(content) if name.lower().endswith(".gz") else content)
+    return folder
+
+
+def text_under(folder, **options):
+    tokens = read_text(files_under(folder), "text", **options)
+    return bytes(tokens.read(0, len(tokens)).tolist()).decode()
+
+
+DOCUMENTS = [{"id": 1, "text": "One.\nTwo."}, {"id": 2, "text": "Three."}]
+JSON_LINES = "".join(f"{json.dumps(document)}\n" for document in DOCUMENTS)
+RECORDS = {
+    "a.jsonl": JSON_LINES,
+    "a.JSONL.GZ": "\n" + JSON_LINES,
+    "one record.ndjson": '{"code": "pass"}\n',
+    "commented.jsonl": "# Exported today\n" + JSON_LINES,
+    "strings.jsonl": '"One."\n"Two."\n',
+    "shard.json.gz": JSON_LINES.replace('"text"', '"raw"'),
+    "array.json": json.dumps(DOCUMENTS) + "\n",
+    "indented.json": json.dumps({"data": DOCUMENTS}, indent=2) + "\n",
+    "part-00000": JSON_LINES,
+    "a.txt": JSON_LINES,
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_json_records_are_refused_unless_they_are_wanted_raw(tmp_path, name):
+    write(tmp_path, {"README.md": "Read me.\n", name: RECORDS[name]})
+    with pytest.raises(StokerError, match=f"{name} holds JSON records.*jq -r .text.*raw_json"):
+        text_under(tmp_path)
+    assert text_under(tmp_path, raw_json=True) == "Read me.\n" + RECORDS[name]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": JSON_LINES + "These are two records.\n"},
+        {"a.txt": '{"text": "A single line."}\n'},
+        {"a.txt": '[1] A footnote.\n"Speak," she said.\n{Aside}\n'},
+        {"a.txt": "[" * 100_000 + "\n[]\n"},
+        {"a.log": '{"level": "info"}\n{"level": "error"}\n'},
+        {"a.py": "{'text': 1}\n{'text': 2}\n"},
+        {"package.json": '{\n  "name": "a"\n}\n'},
+        {"a.js": "a()\n", "b.js": "b()\n", "fixture.json": json.dumps(DOCUMENTS) + "\n"},
+    ],
+)
+def test_text_and_source_code_that_resemble_json_are_read(tmp_path, files):
+    assert text_under(write(tmp_path, files)) == "".join(files.values())
+
+
+def test_text_is_read_whole_from_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(b"line\n" * 50)
+        assert text_under(Path(f"/dev/fd/{reading}")) == "line\n" * 50
+
+
+def test_linked_folders_are_read_and_each_only_once(tmp_path):
+    write(tmp_path, {"text/b/1": "b\n", "text/d/e/1": "e\n", "text/@eaDir/1": "x\n", "disk/1": "c\n"})
+    links = {"a": "d/e", "c": "../disk", "f": "../disk", "b/up": "..", "above": "..", ".#lock": "gone"}
+    for name, target in links.items():
+        (tmp_path / "text" / name).symlink_to(target)
+    assert text_under(tmp_path / "text") == "b\nc\ne\n"
+
+
+def test_a_broken_link_among_text_files_is_refused(tmp_path):
+    write(tmp_path, {"a.txt": "a\n"})
+    (tmp_path / "b.txt").symlink_to("unmounted/b.txt")
+    with pytest.raises(StokerError, match=r"b\.txt is a broken link to unmounted/b\.txt"):
+        files_under(tmp_path)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may read any folder")
+def test_a_folder_that_cannot_be_listed_is_refused(tmp_path):
+    (tmp_path / "closed").mkdir(mode=0)
+    try:
+        with pytest.raises(StokerError, match="closed: Permission denied"):
+            files_under(tmp_path)
+    finally:
+        (tmp_path / "closed").chmod(0o700)
+
+
+IDS = np.random.default_rng(0).integers(50_000, size=500).astype("<u2")
+LLM_C_HEADER = np.array([20240520, 1, len(IDS), *[0] * 253], "<i4").tobytes()
+NOT_BARE_IDS = [
+    (lambda file: file.write(IDS.astype("<i4").tobytes()), "holds 32-bit or 64-bit ids"),
+    (lambda file: file.write((IDS % 65).astype("<i8").tobytes()), "holds 32-bit or 64-bit ids"),
+    (lambda file: file.write((IDS.astype("<u4") * 3).tobytes()), "holds 32-bit or 64-bit ids"),
+    (lambda file: np.save(file, IDS), r"is a NumPy \.npy file"),
+    (lambda file: np.savez(file, IDS), "is a zip archive"),
+    (lambda file: file.write(safetensors.numpy.save({"ids": IDS})), "is a safetensors file"),
+    (lambda file: file.write(gzip.compress(IDS.tobytes())), "is a gzip file"),
+    (lambda file: file.write(LLM_C_HEADER + IDS.tobytes()), "is a token file with llm.c's header"),
+    (lambda file: np.savetxt(file, IDS, "%d"), "is text"),
+    (lambda file: file.write(JSON_LINES.encode()), "is text"),
+]
+
+
+@pytest.mark.parametrize(("save", "message"), NOT_BARE_IDS)
+def test_ids_saved_another_way_are_refused_whatever_the_name(tmp_path, save, message):
+    with (tmp_path / "a.bin").open("wb") as file:
+        save(file)
+    with pytest.raises(StokerError, match=f"a.bin {message}.*astype"):
+        read_ids(tmp_path / "a.bin", 2**16)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [IDS, IDS % 2, IDS % 4, IDS % 95 + 32, np.tile([7, 0], 200), np.pad(IDS[:9], (0, 500)), [0x2020] * 99],
+)
+def test_ids_of_any_distribution_are_read(tmp_path, values):
+    assert ids(tmp_path / "a.bin", values).read(0, len(values)).tolist() == list(values)

@@ -1,3 +1,4 @@
+import gzip
 import math
 
 import numpy as np
@@ -59,6 +60,14 @@ def test_with_its_own_validation_text_all_the_text_trains(tmp_path):
     lm = job(text=tmp_path / "a", valid=tmp_path / "b", context=10)
     assert [bytes(window.tolist()) for window in lm.train.factory()] == [b"a" * 11] * 3 + [b"a" * 10 + b"\n"]
     assert len(lm.valid.factory()) == 2
+
+
+def test_json_lines_are_trained_on_only_when_asked_for(tmp_path):
+    path = tmp_path / "a.jsonl.gz"
+    path.write_bytes(gzip.compress(b'{"text": "Some words."}\n' * 9))
+    with pytest.raises(StokerError, match=r"a\.jsonl\.gz holds JSON records.*--job\.raw_json true"):
+        job(text=path, context=7).train.factory()
+    assert bytes(job(text=path, context=7, raw_json=True).train.factory()[0].tolist()) == b'{"text":'
 
 
 def test_the_default_text_is_the_standard_library_alone():

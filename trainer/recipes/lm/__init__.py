@@ -46,6 +46,7 @@ def job(
     dropout: float = 0.0,
     length: int = 200,
     temperature: float = 0.8,
+    raw_json: bool = False,
 ) -> Job:
     """Train a GPT to predict the next byte of text, or the next token.
 
@@ -62,6 +63,7 @@ def job(
         dropout: The dropout probability on each block's outputs.
         length: Tokens that prediction adds to a prompt.
         temperature: The sampling temperature for prediction. 0 means greedy decoding.
+        raw_json: Read files of JSON records as text, keys and quotes included. Default: refuse them.
     """
     if text and tokens:
         raise StokerError("give --job.text or --job.tokens, not both")
@@ -83,7 +85,9 @@ def job(
     def read(path: Path | None) -> Tokens:
         if path is None:
             return read_text(standard_library(), "the source of Python's standard library")
-        return read_ids(path, vocabulary) if tokens else read_text(files_under(path), str(path))
+        if tokens:
+            return read_ids(path, vocabulary)
+        return read_text(files_under(path), str(path), raw_json=raw_json)
 
     def train_set() -> Windows:
         corpus = read(tokens or text)
@@ -119,7 +123,7 @@ def job(
         predict=predict,
         defaults=DEFAULTS,
         data_options=("held_out", "vocabulary", "context"),
-        free_options=("text", "tokens", "valid", "length", "temperature"),
+        free_options=("text", "tokens", "valid", "length", "temperature", "raw_json"),
     )
 
 

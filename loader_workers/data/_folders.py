@@ -1,0 +1,28 @@
+"""Folder listings in which whatever cannot be reached is an error, so that no data is silently left out."""
+
+import os
+from pathlib import Path
+
+from loader_workers.errors import StokerError
+
+__all__ = ["visible_entries"]
+
+_HIDDEN = (".", "__MACOSX", "@eaDir")
+
+
+def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """The entries that are not hidden, in no fixed order. Every link among them leads somewhere."""
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
+    except OSError as error:
+        raise StokerError(f"{folder}: {error.strerror}") from None
+    for link in filter(os.DirEntry.is_symlink, visible):
+        try:
+            link.stat()  # cached, so the caller's is_dir() costs nothing more
+        except OSError as error:
+            raise StokerError(
+                f"{link.path} is a broken link to {os.readlink(link)}: {error.strerror}; "
+                "restore or mount its target, or remove the link"
+            ) from None
+    return visible
