@@ -36,6 +36,12 @@ FORMS = {
     "all quoted": "".join(f'"{image}","{word}"\n' for image, word in [("image", "word"), *ROWS]),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "row numbers and another order": ",word,image\n" + "".join(f"0,{word},{image}\n" for image, word in ROWS),
+    "CRLF in text mode": CLEAN.replace("\n", "\r\r\n"),
+    "repeated header": CLEAN.replace("d.png", "image,word\nd.png"),
+    "repeated header, spelled otherwise": CLEAN.replace("d.png", '"Image", WORD,\nd.png'),
+    "joined files with marks": "\ufeff" + CLEAN.replace("d.png", '\ufeff"image",word\nd.png'),
+    "a mark before a row": CLEAN.replace("d.png", "\ufeffd.png"),
+    "joined files with titles": "Words, 2024\n" + CLEAN.replace("d.png", "Words, 2024\nimage,word\nd.png"),
     "a comma in a column's name": CLEAN.replace(",", "\t").replace("\n", "\tsize (w,h)\n"),
 }
 
@@ -77,9 +83,23 @@ def test_rows_carry_their_line_in_the_file(tmp_path):
         (f"image,word\na.png,{'x' * 131_073}\n", r", line 2: field larger than field limit \(131072\)"),
         (CLEAN.encode("cp1252"), ", line 5: the byte 0xe9 is not UTF-8"),
         (CLEAN.replace("\n", "\r"), ", line 1: lines end in CR alone"),
+        (CLEAN.replace("\n", "\r") + "\n", ", line 1: lines end in CR alone"),
+        (CLEAN.replace("NA\n", "NA\r"), ", line 3: a row ends in CR alone"),
+        (CLEAN + 'a.png,"x\ry"\n', ", line 6: the word runs over several lines"),
+        (CLEAN + "word,image\nx,a.png\n", ", line 6: a second header.*same order"),
+        (CLEAN + "file,label\na.png,x\n", ", line 6: a second header"),
+        ("image,word\na.png,x\n".encode("utf-16-le"), ", line 1: NUL bytes, as in UTF-16"),
+        (b"PK\x03\x04\x14\x00", r" is a zip archive \(as \.xlsx"),
     ],
     ids=lambda value: ascii(value[:30]),
 )
 def test_a_bad_table_is_refused_with_its_line_and_cause(tmp_path, content, message):
     with pytest.raises(StokerError, match=f"labels.csv{message}"):
         read(tmp_path, content)
+
+
+def test_data_may_hold_the_names_of_columns(tmp_path):
+    rows = read(tmp_path, "word,image,kind\nword,a.png,image\nimage,b.png,word\nlabel,c.png,\n")
+    assert pairs(rows) == [("a.png", "word"), ("b.png", "image"), ("c.png", "label")]
+    (tmp_path / "a.csv").write_text("word,count\nword,7\nword,count\ncount,8\n")
+    assert [row["word"] for _, row in read_table(tmp_path / "a.csv", ("word",))] == ["word", "count"]

@@ -107,6 +107,10 @@ def test_a_table_from_windows_or_macos_gives_the_same_words(tmp_path):
     [
         ("image,word\nb.png,x", r", line 2: there is no file .*b\.png"),
         ("image,word\nb\0.png,x", ", line 2: there is no file"),
+        ("word,image\nx\0,b.png", ", line 2: the word .* holds a NUL"),
+        ("a.png,x\nimage,word\nb.png,y", ", line 1: a row of data above the header, which is on line 2"),
+        (f"a,{'0' * 32}\nword,glyphs\nb,{'0' * 32}", ", line 1: a row of data above the header"),
+        ("Cut from page.png,2024\nimage,word\nb.png,x", ", line 3: there is no file"),
         ("image,word,fold\nb.png,x,first", ", line 2: the fold 'first' is not a whole number"),
         ("image,word,fold\nb.png,x,1", " has no row in fold 0"),
         ("image,word\nb.png," + "x" * 257, ", line 2: a word may have 256 characters at most"),
@@ -122,3 +126,12 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, content, message):
         Glyphs(table, 0, False, 16, 32) if "glyphs" in content else Labelled(
             table, tmp_path, 0, False, 16, 32
         )
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_joined_tables_give_the_folds_of_one_table(tmp_path, train):
+    header, rows = "word,glyphs\n", [f"{letter},{'0' * 32}\n" for letter in "abcdefghijkl"]
+    (tmp_path / "one.csv").write_text("".join([header, *rows]))
+    (tmp_path / "joined.csv").write_text("".join([header, *rows[:5], header, *rows[5:]]))
+    one, joined = (Glyphs(tmp_path / name, 0, train, 16, 32) for name in ("one.csv", "joined.csv"))
+    assert (joined.words, joined.fingerprint()) == (one.words, one.fingerprint())

@@ -1,5 +1,6 @@
 """Word recognition, after MViT-TR. Trains for a fixed number of steps, sampling with replacement."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def job(
             if not line.strip():
                 yield ""
                 continue
-            pixels = torch.from_numpy(words.fit(read_image(Path(line).expanduser(), "L"), *shape))
+            pixels = torch.from_numpy(words.fit(read_image(Path(os.path.expanduser(line)), "L"), *shape))
             classes = model(pixels[None].to(model.queries.device))[0].argmax(1)
             yield words.decode(classes.tolist(), data.learned["alphabet"])
 

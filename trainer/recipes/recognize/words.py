@@ -15,7 +15,7 @@ import numpy as np
 
 from loader_workers import StokerError, current, require
 from loader_workers.data.arrays import fingerprint
-from loader_workers.data.images import ImageFiles
+from loader_workers.data.images import SUFFIXES, ImageFiles
 from loader_workers.data.tables import read_table
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ PAD, END, UNKNOWN = -1, 0, 1  # PAD is never predicted, so it has no logit. The 
 FOLDS = 10
 MAX_WORD_LENGTH = 256
 GLYPH_HEIGHT, GLYPH_WIDTH = 16, 8
+# Tells a row of data from a title. A title may name a file too, but among other words.
+IMAGE_OR_GLYPHS = re.compile(rf"\S+({'|'.join(map(re.escape, SUFFIXES))})|([0-9a-f]{{32}} *)+")
 
 
 class Words:
@@ -119,11 +121,19 @@ class Rendered(Words):
 def read_fold(table: Path, column: Sequence[str], fold: int, train: bool) -> dict[int, dict[str, str]]:
     """Rows by line number: outside `fold` if `train`, else in it. Folds default to round-robin."""
     rows = {}
-    all_rows = read_table(table, column, ("word", "label", "text"), optional=[("fold",)])
+    all_rows = read_table(
+        table,
+        column,
+        ("word", "label", "text"),
+        optional=[("fold",)],
+        is_data=lambda row: bool(IMAGE_OR_GLYPHS.fullmatch(row[column[0]].lower())),
+    )
     for number, (line, row) in enumerate(all_rows):
         row["word"] = unicodedata.normalize("NFC", row["word"])
         if len(row["word"]) > MAX_WORD_LENGTH:
             raise StokerError(f"{table}, line {line}: a word may have {MAX_WORD_LENGTH} characters at most")
+        if "\0" in row["word"]:
+            raise StokerError(f"{table}, line {line}: the word {row['word']!r} holds a NUL; remove it")
         fold_match = re.fullmatch(r"([0-9]{1,9})(?:[.,]0+)?", row.get("fold", str(number % FOLDS)))
         if not fold_match:
             raise StokerError(f"{table}, line {line}: the fold {row['fold']!r} is not a whole number")
