@@ -6,12 +6,14 @@ import hashlib
 import os
 import struct
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from loader_workers.data._folders import visible_entries
+from loader_workers.data._signatures import SIGNATURE_BYTES, format_of
 from loader_workers.data.arrays import fingerprint
 from loader_workers.errors import StokerError, require
 
@@ -35,26 +37,45 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 # These raise an error. They are images, so skipping them like other files would silently drop data.
 UNREADABLE_SUFFIXES = (".heic", ".heif", ".avif")
+# A file with a rarer suffix is left out if an image beside it has its name, as a camera's JPEG does its raw
+# file's. Otherwise the first of these are read, and the others raise an error.
+_RARE_SUFFIXES = (".jpe", ".jif", ".mpo", ".apng", ".pbm", ".pnm")
+_RARE_UNREADABLE_SUFFIXES = (
+    *(".jxl", ".jp2", ".j2k", ".hif", ".tga", ".pcx", ".dib", ".psd", ".svg", ".exr", ".hdr", ".dcm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+)
 MAX_FOLDER_DEPTH = 32
 HASHED_BYTES = 64 << 20
 HASHED_FILES = 4096
 
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
+_WHITE_IS_ZERO, _SIGNED = 0, 2
 
-def read_image(path: Path, mode: str = "RGB", at_least: int | None = None) -> Image:
+
+def read_image(
+    path: Path, mode: str = "RGB", at_least: int | None = None, *, formats: Sequence[str] | None = FORMATS
+) -> Image:
     """The image in 8-bit `mode` ("RGB" or "L"), with EXIF rotation applied and transparency made white.
 
     A JPEG is decoded faster, at a half to an eighth of its size, if `at_least` pixels a side remain.
+    `formats` holds Pillow's names of the formats to accept. None accepts all that Pillow reads.
     """
     pillow, image_ops = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
     try:
         with open(path, "rb") as file:
-            image = pillow.open(file, formats=FORMATS)
+            image = pillow.open(file, formats=formats and tuple(formats))
             if at_least:
                 image.draft(None, (at_least, at_least))
             image.load()
             image_ops.exif_transpose(image, in_place=True)
+        image = _with_8_bits(image, path)
+        if image.mode in ("LAB", "La"):  # Pillow converts each of these to one mode only
+            image = image.convert("RGB" if image.mode == "LAB" else "LA")
+        if image.has_transparency_data:
+            image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
     except pillow.UnidentifiedImageError:
-        raise StokerError(f"{path} is not an image, or not one of {', '.join(FORMATS)}") from None
+        known = ", ".join(formats or ["Pillow's formats"])
+        raise StokerError(f"{path} is not an image, or not one of {known}") from None
     except pillow.DecompressionBombError:
         raise StokerError(
             f"{path} has more than the limit of {2 * pillow.MAX_IMAGE_PIXELS:,} pixels"
@@ -62,18 +83,28 @@ def read_image(path: Path, mode: str = "RGB", at_least: int | None = None) -> Im
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
         cause = getattr(error, "strerror", None) or f"cannot be decoded: {error}"
         raise StokerError(f"{path}: {cause}") from None
-
-    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255, not scale them
-        levels = np.asarray(image)
-        if image.mode == "F" or levels.min() < 0 or levels.max() > 0xFFFF:
-            raise StokerError(
-                f"{path} has pixels with no fixed white level (floats, or integers outside 0 to 65535); "
-                "save it with 8 or 16 bits a channel"
-            )
-        image = pillow.fromarray((levels >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
+
+
+def _with_8_bits(image: Image, path: Path) -> Image:
+    """Scale deep grey levels, which convert() would clip at 255. The file's header gives the white level."""
+    tags = getattr(image, "tag_v2", {})
+    signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
+    if not (signed or image.mode.startswith(("I", "F"))):
+        return image
+    levels, bits = np.asarray(image), tags.get(_BITS_PER_SAMPLE, (16,))[0]
+    if image.mode == "F" or signed or bits > 16 or levels.min() < 0 or levels.max() >= 1 << bits:
+        kind = "floats" if image.mode == "F" else "32-bit integers" if bits > 16 else "signed integers"
+        raise StokerError(
+            f"{path} has pixels with no fixed white level ({kind}); "
+            "save it with 8 or 16 unsigned bits a channel"
+        )
+    grey = (levels >> (bits - 8)).astype(np.uint8)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return require("PIL.Image", "images").fromarray(grey)
 
 
 class ImageFiles:
@@ -134,22 +165,43 @@ def class_folders(folder: Path) -> dict[str, list[str]]:
 def _images_below(folder: str, depth: int = 0) -> Iterator[str]:
     if depth > MAX_FOLDER_DEPTH:
         raise StokerError(f"{folder} is over {MAX_FOLDER_DEPTH} folders deep; check for a symlink loop")
-    for entry in _entries(folder):
+    entries = _entries(folder)
+    stems = None
+    for entry in entries:
         if entry.is_dir():
             yield from _images_below(entry.path, depth + 1)
-        elif entry.name.lower().endswith(SUFFIXES):
+        elif (name := entry.name.lower()).endswith(SUFFIXES):
             yield entry.path
-        elif entry.name.lower().endswith(UNREADABLE_SUFFIXES):
-            raise StokerError(f"{entry.path} is in a format that cannot be read; convert it to JPEG")
+        elif name.endswith(UNREADABLE_SUFFIXES):
+            raise _unreadable(entry)
+        elif name.endswith(_RARE_SUFFIXES) or name.endswith(_RARE_UNREADABLE_SUFFIXES):
+            if stems is None:
+                stems = {Path(other.name).stem for other in entries if other.name.lower().endswith(SUFFIXES)}
+            if Path(entry.name).stem in stems:
+                continue
+            if name.endswith(_RARE_UNREADABLE_SUFFIXES):
+                raise _unreadable(entry)
+            yield entry.path
+        elif "." not in name and _starts_as_an_image(entry):
+            raise StokerError(f"{entry.path} is an image without a suffix; add one, such as .jpg")
+
+
+def _unreadable(entry: os.DirEntry[str]) -> StokerError:
+    return StokerError(f"{entry.path} is in a format that cannot be read; convert it to JPEG")
+
+
+def _starts_as_an_image(entry: os.DirEntry[str]) -> bool:
+    if not entry.is_file():
+        return False
+    try:
+        with open(entry, "rb") as file:
+            return format_of(file.read(SIGNATURE_BYTES)) == "an image"
+    except OSError as error:
+        raise StokerError(f"{entry.path}: {error.strerror}") from None
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
-    except OSError as error:
-        raise StokerError(f"{folder}: {error.strerror}") from None
-    return sorted(kept, key=_normalised_name)
+    return sorted(visible_entries(folder), key=_normalised_name)
 
 
 def _normalised_name(entry: os.DirEntry[str]) -> str:

@@ -43,6 +43,10 @@ FORMS = {
     "clear palette.png": (palette(), {"transparency": 0}, WHITE),
     "16 bits.png": (plain("I;16", 100 * 257), {}, GREY),
     "16 bits.pgm": (plain("I", 100 * 257), {}, GREY),
+    "16 bits.tif": (plain("I;16", 100 * 257), {}, GREY),
+    "16 bits, big-endian.tif": (plain("I;16B", 100 * 257), {}, GREY),
+    "16 bits, clear.png": (plain("I;16", 100 * 257), {"transparency": 100 * 257}, WHITE),
+    "lab.tif": (plain("LAB", (108, 128, 128)), {}, GREY),
     "1 bit.tif": (plain("1", 1), {}, WHITE),
     "a.bmp": (plain("RGB", RED), {}, RED),
     "é.webp": (plain("RGB", RED), {"lossless": True}, RED),
@@ -103,6 +107,35 @@ def test_floating_point_pixels_are_refused_and_not_clipped(tmp_path):
         read_image(tmp_path / "a.tif")
 
 
+def tiff(path, pixels, bits, photometric=1, sample_format=1):
+    """A grey image of 2 x 1 pixels, in forms that Pillow cannot write."""
+    tags = {256: 2, 257: 1, 258: bits, 262: photometric, 273: 110, 278: 1, 279: len(pixels)}
+    tags[339] = sample_format
+    entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
+    path.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("pixels", "bits", "photometric"),
+    [(bytes.fromhex("640fff"), 12, 1), (struct.pack("<2H", 155 * 257, 0), 16, 0)],
+    ids=["12 bits", "white is zero"],
+)
+def test_a_tiff_is_scaled_to_the_white_of_its_header(tmp_path, pixels, bits, photometric):
+    image = read_image(tiff(tmp_path / "a.tif", pixels, bits, photometric), "L")
+    assert np.array(image).tolist() == [[100, 255]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cause"), [("<i4", "32-bit"), ("<u4", "32-bit"), ("<i2", "signed"), ("i1", "signed")]
+)
+def test_integers_with_no_fixed_white_are_refused_and_not_read_as_black(tmp_path, dtype, cause):
+    pixels = np.array([0, 100], dtype)
+    path = tiff(tmp_path / "a.tif", pixels.tobytes(), 8 * pixels.itemsize, 1, 1 + (pixels.dtype.kind == "i"))
+    with pytest.raises(StokerError, match=rf"a\.tif has pixels with no fixed white level \({cause} integers"):
+        read_image(path)
+
+
 def make(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -129,11 +162,36 @@ def test_class_folders_hold_their_images_and_no_strays(tmp_path):
         (["a.jpg"], "photos has no class folders"),
         (["cats/a.jpg", "dogs/notes.txt"], "the class folder .*dogs holds no image"),
         (["cats/a.jpg", "cats/b.HEIC"], r"b\.HEIC is in a format that cannot be read"),
+        (["cats/a.jpg", "cats/b.jxl"], r"b\.jxl is in a format that cannot be read"),
+        (["cats/a.jpg", "cats/b.CR2"], r"b\.CR2 is in a format that cannot be read"),
     ],
 )
 def test_a_bad_folder_is_refused_by_name(tmp_path, names, message):
     with pytest.raises(StokerError, match=message):
         class_folders(make(tmp_path / "photos", *names))
+
+
+def test_a_rare_suffix_is_read_unless_the_file_is_a_second_copy(tmp_path):
+    make(tmp_path, "cats/a.jpg", "cats/a.CR2", "cats/a.pbm", "cats/b.jpe", "cats/c.pbm")
+    assert [Path(path).name for path in class_folders(tmp_path)["cats"]] == ["a.jpg", "b.jpe", "c.pbm"]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "TIFF", "WEBP"])
+def test_an_image_without_a_suffix_is_not_left_out(tmp_path, kind):
+    make(tmp_path, "cats/a.jpg")
+    (tmp_path / "cats/LICENSE").write_text("Free to use.")
+    plain("RGB", RED).save(tmp_path / "cats/download", format=kind)
+    with pytest.raises(StokerError, match="download is an image without a suffix"):
+        class_folders(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["dogs", "cats/more", "cats/b.jpg"])
+@pytest.mark.parametrize("circular", [False, True])
+def test_a_broken_link_is_refused_at_any_depth(tmp_path, name, circular):
+    link = make(tmp_path, "cats/a.jpg") / name
+    link.symlink_to(link if circular else "unmounted")
+    with pytest.raises(StokerError, match=f"{name} is a broken link to "):
+        class_folders(tmp_path)
 
 
 def test_links_are_followed_but_not_in_a_circle(tmp_path):

@@ -10,6 +10,7 @@ from loader_workers import StokerError
 from loader_workers.data.images import class_folders
 from tests.harness import reports, stoker, train
 from tests.trainer.recipes.checks import final, kill_and_resume_changes_nothing
+from trainer import Data
 from trainer.recipes.classify import job
 from trainer.recipes.classify.photos import Photos, read_photo
 from trainer.recipes.classify.resnet import ResNet
@@ -69,6 +70,11 @@ def test_only_training_is_augmented_and_prediction_sees_what_validation_sees(fol
     assert not np.array_equal(training[0][0], training[0][0])
     assert (training[0][0].shape, training[0][0].dtype) == ((40, 40, 3), np.uint8)
     assert np.array_equal(valid[0][0], read_photo(folder / "007/00.jpg", 40))
+
+
+def test_a_path_that_starts_with_a_tilde_but_names_no_user_is_a_file_name():
+    with pytest.raises(StokerError, match=r"~\$a\.jpg: No such file"):
+        next(job().predict(ResNet(2, 14, 1), Data({}, {"classes": {}}), iter(["~$a.jpg"])))
 
 
 def test_depth_50_at_width_64_is_resnet_50():

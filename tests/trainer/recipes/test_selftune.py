@@ -6,8 +6,8 @@ from PIL import Image
 from loader_workers.context import Context, active
 from tests.harness import reports, stoker, train
 from tests.trainer.recipes.repeatable import ignores_the_number_of_ranks, survives_a_kill
-from trainer import StokerError
-from trainer.recipes.selftune import images, ridge
+from trainer import Data, StokerError
+from trainer.recipes.selftune import images, job, ridge
 from trainer.recipes.selftune.method import Responsive
 
 PATTERNS = np.stack([np.tri(16), 1 - np.tri(16)])
@@ -65,6 +65,22 @@ def test_it_beats_the_network_left_at_its_starting_values_and_predicts(file, tmp
     result = stoker("predict", out, stdin="a.png\nb.png\nc.png\n", cwd=tmp_path, check=False)
     assert result.stdout.split() == ["lower", "upper"]
     assert "line 3: cannot read the image 'c.png'" in result.output
+
+
+def test_prediction_sees_an_image_as_a_viewer_shows_it(tmp_path):
+    upright = (PATTERNS[0] * 155 + 100).astype(np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(upright.astype(np.uint16) * 257).save(tmp_path / "16 bits.png")
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "turned.png", exif=exif)
+    Image.fromarray(np.where(upright == 255, 0, upright)).save(tmp_path / "clear.png", transparency=0)
+    Image.fromarray(upright).save(tmp_path / "rare.tga")
+    selftune, data, seen = job(width=2), Data({}, {"shape": (1, 16, 16), "classes": ["only"]}), []
+    model = selftune.model(data)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append((inputs[0][0, 0] * 255).round().tolist()))
+    answers = selftune.predict(model, data, iter(["", *map(str, tmp_path.iterdir())]))
+    assert list(answers) == ["", *["only"] * 4]
+    assert seen == [upright.tolist()] * 4
 
 
 def test_values_on_their_way_to_the_loaders_survive_a_kill(file, tmp_path):

@@ -1,5 +1,6 @@
 """Image classification. JPEG decoding is the usual bottleneck, so this job gains most from more loaders."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def job(
             if not line.strip():
                 yield ""
                 continue
-            pixels = torch.from_numpy(read_photo(Path(line).expanduser(), size))
+            pixels = torch.from_numpy(read_photo(Path(os.path.expanduser(line)), size))
             probability, label = model(pixels[None].to(model.head.weight.device))[0].softmax(0).max(0)
             yield f"{names[label]}\t{probability:.3f}"
 

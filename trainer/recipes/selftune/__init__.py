@@ -1,6 +1,7 @@
 """An image classifier whose dropout and augmentation are tuned while it trains."""
 
 import math
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from loader_workers import require
+from loader_workers.data.images import read_image
 from trainer import Data, Hook, Job, Run, StokerError, Stream
 from trainer.recipes.selftune import method, network
 from trainer.recipes.selftune.images import AUGMENTATIONS, Images, augment, augmented_views
@@ -105,13 +106,15 @@ def _show_augmentation(run: Run) -> None:
 
 def _predict(model: network.Classifier, data: Data, lines: Iterator[str]) -> Iterator[str]:
     """For each line, the path of an image, yield the predicted label."""
-    pillow = require("PIL.Image", "images")
     channels, rows, columns = data.learned["shape"]
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            yield ""
+            continue
         try:
-            with pillow.open(Path(line).expanduser()) as file:
-                pixels = np.array(file.convert("RGB" if channels == 3 else "L").resize((columns, rows)))
-        except (OSError, ValueError, pillow.DecompressionBombError) as error:
+            photo = read_image(Path(os.path.expanduser(line)), "RGB" if channels == 3 else "L", formats=None)
+        except StokerError as error:
             raise StokerError(f"line {number}: cannot read the image {line!r}: {error}") from None
+        pixels = np.array(photo.resize((columns, rows)))
         image = torch.from_numpy(pixels).view(1, rows, columns, channels).permute(0, 3, 1, 2)
         yield data.learned["classes"][model(image.to(model.hyper.u.device) / 255).argmax()]
