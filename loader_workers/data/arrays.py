@@ -59,7 +59,7 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, path: Pa
                 "save plain numbers or strings, with rows of equal length"
             ) from None
         raise StokerError(f"{path}: the array {name!r} is damaged: {error}") from None
-    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+    if array.dtype.kind in "fc" and not (finite := np.isfinite(array)).all():
         where = np.unravel_index(finite.argmin(), array.shape)
         raise StokerError(f"{path}: {name}{[*map(int, where)]} is {array[where]}; numbers must be finite")
     return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)

@@ -1,3 +1,4 @@
+import gzip
 import io
 import zipfile
 
@@ -46,6 +47,7 @@ def test_a_later_change_to_the_file_does_not_reach_the_arrays(path):
         ({"arr_0": VALUES}, r" has no array named 'x', only \['arr_0'\]"),
         ({"x": np.array([[1], [1, 2]], dtype=object)}, ": the array 'x' holds Python objects"),
         ({"x": np.array([[0, 1], [np.nan, 2]])}, r": x\[1, 0\] is nan"),
+        ({"x": np.array([1j, np.inf])}, r": x\[1\] is \(inf"),
     ],
 )
 def test_a_bad_array_is_named(path, content, message):
@@ -104,3 +106,22 @@ def test_fashion_mnist_has_a_thousand_test_images_of_each_class():
 def test_fashion_mnist_is_none_without_its_package(tmp_path, monkeypatch):
     monkeypatch.setattr(fashion, "FOLDER", tmp_path)
     assert fashion.fashion_mnist("train") is None
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (None, "labels.*No such file"),
+        (gzip.compress(b"\0\0\x08\x01\0\0\0\x01\x07")[:-9], "labels.*ended before"),
+        (gzip.compress(b"\0\0\x08\x01\0\0\0\x02\x07\x07"), "images.* for 2 labels"),
+    ],
+    ids=["missing", "truncated", "of other images"],
+)
+def test_a_damaged_fashion_mnist_is_not_taken_for_an_absent_one(tmp_path, monkeypatch, labels, message):
+    monkeypatch.setattr(fashion, "FOLDER", tmp_path)
+    images = np.array([0x803, 1, 28, 28], ">u4").tobytes() + bytes(28 * 28)
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+    if labels:
+        (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(labels)
+    with pytest.raises(StokerError, match=f"{message}.*reinstall"):
+        fashion.fashion_mnist("train")

@@ -108,6 +108,7 @@ def test_every_form_gives_the_same_bags(tmp_path, form):
         ({"instances": np.zeros((3, 3, 2))}, r"instances .* must be numbers, as \(2 bags"),
         ({"instances": np.zeros((6, 2))}, "instances .* with an array sizes"),
         ({"instances": np.zeros((6, 2)), "sizes": [3, 2]}, "sizes .* must be 6 in total"),
+        ({"instances": np.full((2, 3, 2), -1e300)}, r"instances holds -1e\+300, which is infinite"),
         ({"sizes": [3, 0]}, "sizes .* none below 1"),
         ({"sizes": [3, 4]}, "sizes .* must be 3 at most"),
         ({"names": ["a", "a"]}, "names .* must be 2 different names"),

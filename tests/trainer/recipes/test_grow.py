@@ -106,9 +106,13 @@ def test_bad_shapes_are_refused_by_name(tmp_path, shapes, message):
 
 
 @pytest.mark.parametrize(
-    "line", ["", "cat", "3", "[3, 4]", "[[1, 2, 3]]", "[[-1, 0]]", "[[0, 9]]", "[[0.5, 1]]"]
+    "line", ["cat", "3", "{}", '""', "[3, 4]", "[[1, 2, 3]]", "[[-1, 0]]", "[[0, 9]]", "[[0.5, 1]]"]
 )
 def test_a_bad_fragment_is_refused_with_its_line(line):
     answers = job().predict(Automaton(2, 1), Data({}, np.zeros((9, 9))), iter(["[[0, 0]]", line]))
     with pytest.raises(StokerError, match="line 2: expected cells"):
         list(answers)
+
+
+def test_a_blank_line_gives_a_blank_line():
+    assert list(job().predict(Automaton(2, 1), Data({}, np.zeros((9, 9))), iter(["", " "]))) == ["", ""]

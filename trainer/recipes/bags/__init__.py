@@ -6,6 +6,7 @@ Each example is a bag of feature vectors (instances) with a set of labels. Insta
 import functools
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -180,7 +181,7 @@ def predict(model: Scorer, data: Data, lines: Iterator[str]) -> Iterator[str]:
         if not line.strip():
             yield ""
             continue
-        instances = torch.from_numpy(read_bag(Path(line).expanduser(), len(model.mean)))
+        instances = torch.from_numpy(read_bag(Path(os.path.expanduser(line)), len(model.mean)))
         scores = model(instances.to(model.mean.device))
         ranked = sorted(zip(names, scores.amax(0).tolist(), strict=True), key=lambda pair: -pair[1])
         best = [names[label] for label in scores.argmax(1).tolist()]

@@ -113,7 +113,7 @@ def read_bags(path: Path) -> Bags:
     )
     check(fits, "instance_labels", f"numbers from -1 to {classes - 1}, as {instances.shape[:-1]}")
     return Bags(
-        instances=as_vectors(instances.reshape(-1, instances.shape[-1])),
+        instances=as_vectors(instances.reshape(-1, instances.shape[-1]), path),
         instance_labels=instance_labels.reshape(-1).astype(np.int64),
         members=[np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)],
         labels=labels.astype(bool),
@@ -133,7 +133,7 @@ def read_bag(path: Path, features: int) -> np.ndarray:
         raise StokerError(
             f"{path}: instances ({found}) must be one bag's numbers, as (instances, {features})"
         )
-    return as_vectors(instances)
+    return as_vectors(instances, path)
 
 
 def whole(numbers: np.ndarray, least: int) -> bool:
@@ -141,8 +141,15 @@ def whole(numbers: np.ndarray, least: int) -> bool:
     return numbers.dtype.kind in "iuf" and bool(((numbers >= least) & (numbers % 1 == 0)).all())
 
 
-def as_vectors(numbers: np.ndarray) -> np.ndarray:
-    return numbers if numbers.dtype == np.uint8 else numbers.astype(np.float32, copy=False)
+def as_vectors(numbers: np.ndarray, path: Path) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return numbers if numbers.dtype == np.uint8 else numbers.astype(np.float32, copy=False)
+    except FloatingPointError:
+        raise StokerError(
+            f"{path}: instances holds {numbers.flat[np.abs(numbers).argmax()]}, which is infinite in "
+            "float32; scale the features, or replace a value that stands for a missing one"
+        ) from None
 
 
 def default_bags(train: bool, generated: bool) -> Bags:

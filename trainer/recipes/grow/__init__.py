@@ -76,9 +76,14 @@ def _predict(model: Automaton, data: Data, lines: Iterator[str], *, steps: int) 
     """A line is a fragment's cells as JSON, [[row, column], ...], and so is its completion."""
     height, width = data.learned.shape
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            yield ""
+            continue
         fragment = torch.zeros(1, height, width, dtype=torch.bool)
         try:
-            for row, column in json.loads(line):
+            if not isinstance(cells := json.loads(line), list):
+                raise ValueError("this is not a list")
+            for row, column in cells:
                 if not (type(row) is type(column) is int and 0 <= row < height and 0 <= column < width):
                     raise ValueError(f"{[row, column]} is not a cell of the {height} x {width} grid")
                 fragment[0, row, column] = True
