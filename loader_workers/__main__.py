@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import SocketFeed, Timeouts
 from loader_workers.config.job_function import JobFunction
@@ -60,13 +61,14 @@ def serve(spec: DataSpec, options: HostOptions) -> None:
         feed = open_feed(stack, spec, Timeouts.of(options.loaders, stall_seconds=math.inf), workers=workers)
         assert isinstance(feed, SocketFeed) and feed.local
         streams = feed.describe()
-        feed.expect(streams)  # a new supervisor opens the data again, and it may have changed
+        feed.expect(comparable(streams))  # a new supervisor opens the data again, and it may have changed
         hello = messages.Hello(messages.PROTOCOL, "", workers, spec.job, dict(spec.options), streams)
         host = Host(feed, hello, endpoint, keys)
         url = serve_metrics(
             HostCollector(host, feed, feed.local.worker_counters), options.metrics, DEFAULT_PORT
         )
-        for number in signal.SIGTERM, signal.SIGINT:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in signal.SIGTERM, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup):
             signal.signal(number, lambda *_: setattr(host, "draining", True))
         log.info(f"serving {spec.job} on {host.endpoint} with {workers} workers; metrics at {url}")
         host.serve()

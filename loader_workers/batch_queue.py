@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,9 @@ import torch.distributed as dist
 
 from loader_workers.client.device_copy import copier_for
 from loader_workers.client.device_queue import DeviceQueue
+from loader_workers.client.handshake import comparable, has_fingerprint
+from loader_workers.client.inline_feed import InlineFeed
+from loader_workers.client.known_batches import KnownBatch
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import Timeouts
 from loader_workers.errors import StokerError, differences
@@ -19,12 +22,15 @@ from loader_workers.plan.base import Cursor
 from loader_workers.plan.indexed import SizePlan
 from loader_workers.plan.samplers import InOrder, Shuffle
 from loader_workers.plan.seeds import derive
+from loader_workers.protocol import nest
+from loader_workers.protocol.digests import batch_digests, differing_fields
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS, Permit
-from loader_workers.server.builder import describe
+from loader_workers.server.builder import describe, describe_collate
 from loader_workers.stream import DataSpec, Stream
 
 _PLANNED_AT_ONCE = 64
+_CURE = "check_batches=False"
 
 
 class BatchQueue:
@@ -42,7 +48,8 @@ class BatchQueue:
         loaders: How many processes to start (with 0, batches are built in this one), or the
             `tcp://HOST:PORT` addresses of loader hosts that serve this data set as `stream`.
         queue_size: The most batches asked for and not yet taken. Default: enough for the loaders.
-        collate_fn: Turns a list of examples into a batch. Default: what torch's default gives.
+        collate_fn: Turns a list of examples into a batch. Default: what torch's default gives. Loader
+            hosts run their own, and one whose differs is refused.
         drop_last: Leave out the examples at an epoch's end that do not fill a batch on every rank.
         stream: Which of a loader host's streams this is.
         keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
@@ -50,6 +57,8 @@ class BatchQueue:
         timeout_seconds: The longest wait for a batch.
         device: Where the batches' tensors should be, such as "cuda". They are copied from page-locked
             memory without blocking, and are ready for the current stream. Default: the CPU.
+        check_batches: Refuse a saved position or a loader host if the first batch comes out different.
+            Give False after a deliberate change to the data or its code.
     """
 
     def __init__(
@@ -68,6 +77,7 @@ class BatchQueue:
         insecure: bool = False,
         timeout_seconds: float = 600.0,
         device: torch.device | str | int | None = None,
+        check_batches: bool = True,
     ) -> None:
         if batch_size < 1 or (isinstance(loaders, int) and loaders < 0):
             raise StokerError(
@@ -98,8 +108,14 @@ class BatchQueue:
             # Only now, so that the loaders are forked before this starts CUDA.
             self._copier = None if device is None else copier_for(device)
             self._feed.pin = self._copier.pin if self._copier else None
-            description = description or self._feed.describe()[stream]
-            self._feed.expect({stream: description})
+            # With no data here to build a batch from, only the function itself can be compared.
+            collate = describe_collate(collate_fn) if only_remote and collate_fn else {}
+            if not check_batches:
+                collate = comparable({stream: collate})[stream]
+            if only_remote:
+                self._feed.expect({stream: collate} if collate else {})
+                description = self._feed.describe()[stream]
+            self._feed.expect({stream: comparable({stream: description})[stream] | collate})
             sampler = Shuffle() if shuffle else InOrder()
             self._plan = SizePlan(
                 description["parts"], sampler, derive(seed, stream), batch_size, drop_last, self._ranks
@@ -119,6 +135,11 @@ class BatchQueue:
         self._begun = False  # a loop has taken a part of this epoch
         self._loop: object = None  # identifies the newest loop, the only one that may take batches
         self._queue: DeviceQueue | None = None
+        self._checks, self._has_hosts = check_batches, bool(hosts)
+        self._own_spec = None if only_remote else spec
+        self._first = next(_permits(self._plan, self._plan.start(), stream, seed, 0, 1))
+        self._digests: Mapping[str, str] | None = None  # of that batch; empty if it does not repeat
+        self._hosts_checked, self._has_fingerprint = False, has_fingerprint(description)
 
     @property
     def epoch(self) -> int:
@@ -134,14 +155,23 @@ class BatchQueue:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch taken, as plain data. It is the same on every rank."""
-        return {**self._identity, "taken": self._taken}
+        known = {"first_batch": dict(self._digests)} if self._digests else {}
+        return {**self._identity, **known, "taken": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next `for` loop go on from a saved position, without reading what came before."""
-        saved = {key: value for key, value in state.items() if key != "taken"}
+        """Make the next `for` loop go on from a saved position.
+
+        If the data has no `fingerprint`, the very first batch is read again, to see that it is the same.
+        """
+        saved = {key: value for key, value in state.items() if key not in ("taken", "first_batch")}
         found = differences(self._identity, saved, "in this queue", "in the saved state")
         if found:
             raise StokerError(f"the saved position is in another sequence of batches: {'; '.join(found)}")
+        digests = state.get("first_batch") if self._checks else None
+        if digests and self._has_fingerprint and not self._has_hosts:
+            self._digests = self._digests or digests
+        elif digests:
+            self._compare(digests)
         self._loop = None
         self._seek(state["taken"])
 
@@ -188,16 +218,67 @@ class BatchQueue:
 
     def _start(self) -> DeviceQueue:
         feed, stream, size, sharers = self._feed, self._stream, self._queue_size, self._sharers
+        # A lone process that starts from the beginning hashes its first batch as it passes, at no cost.
+        in_passing = self._digests is None and self._ranks == 1 and not self._taken and not self._has_hosts
+        if not in_passing:
+            self._check_hosts()
         feed.describe()
         cursor = self._plan.cursor_at(self._taken * self._ranks)
         permits = _permits(self._plan, cursor, stream, self._seed, self._rank, self._ranks)
-        self._queue = DeviceQueue(
+        queue = DeviceQueue(
             feed,
             permits,
             lambda: size or feed.default_queue_size(stream, feed.loaders / sharers),
             self._copier,
         )
-        return self._queue
+        if in_passing:
+            self._hash_first_of(queue)
+        self._queue = queue
+        return queue
+
+    def _hash_first_of(self, queue: DeviceQueue) -> None:
+        try:
+            queue.fill()
+            queue.wait_for_next()
+        except BaseException:
+            queue.close()
+            raise
+        request = queue.requests[0]
+        if request.answer and request.memory is not None:
+            with suppress(nest.Malformed):
+                self._digests = batch_digests(nest.unpack(request.answer.tree, request.memory))
+
+    def _check_hosts(self) -> None:
+        """Learn what the first batch is, and require it of every loader host."""
+        if self._digests is None:
+            self._digests = self._first_batch()
+        if self._checks and self._digests and not self._hosts_checked:
+            self._feed.require([KnownBatch(self._first, self._digests)], _CURE)
+            self._hosts_checked = True
+
+    def _first_batch(self) -> Mapping[str, str]:
+        """Its digests, or none if it fails or does not repeat. The data set here comes before the hosts'."""
+        if self._has_hosts and self._own_spec and self._checks:
+            # It fails if it is a stand-in that has only a length.
+            with suppress(StokerError), closing(InlineFeed(self._own_spec)) as here:
+                known = here.known_batch(self._first)
+                return known.digests if known else {}
+        self._feed.describe()
+        known = self._feed.known_batch(self._first, may_fail=True)  # the loop raises it, in its turn
+        return known.digests if known else {}
+
+    def _compare(self, saved: Mapping[str, str]) -> None:
+        if saved == self._digests:
+            return
+        if not self._close.alive:
+            raise StokerError("this BatchQueue is closed")
+        now = self._first_batch()
+        if now and (fields := differing_fields(now, saved)):
+            raise StokerError(
+                f"the saved position is in other data: the first batch now differs in {fields}. If you have "
+                f"changed the data or its code on purpose, or moved to another processor, give {_CURE}"
+            )
+        self._digests = now
 
 
 def _permits(

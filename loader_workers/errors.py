@@ -33,7 +33,8 @@ def explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
-    return "".join(traceback.format_exception(error)).rstrip()
+    text = "".join(traceback.format_exception(error)).rstrip()
+    return f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

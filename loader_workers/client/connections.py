@@ -28,6 +28,8 @@ class Connection:
         self.shares_memory = endpoint.startswith("ipc://")
         self.hello: messages.Hello | None = None
         self.refusal = ""
+        self.trial = ""
+        """Why a loader host that has said hello has not joined yet."""
         self.greeted = False
         self.learned_sent: dict[str, float] = {}
         self.socket = context.socket(zmq.DEALER)
@@ -135,8 +137,8 @@ class Connections:
         """Why each address gives no batches."""
         notes = [f"{name} does not resolve" for name, endpoints in self._resolved.items() if not endpoints]
         for connection in self.by_socket.values():
-            if connection.refusal:
-                notes.append(connection.refusal)
+            if connection.refusal or connection.trial:
+                notes.append(connection.refusal or connection.trial)
             elif connection.endpoint in self._handshake_failures:
                 notes.append(
                     f"the handshake with {connection.endpoint} fails; do both sides have the same --keys?"

@@ -1,22 +1,29 @@
 """A feed turns permits into batches. This is the base of `SocketFeed` and `InlineFeed`."""
 
+import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from loader_workers.client.known_batches import KnownBatch
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.slots import Slots
-from loader_workers.errors import StokerError
+from loader_workers.errors import Starved, StokerError
 from loader_workers.protocol import messages, nest
 from loader_workers.protocol.arena import Arena
+from loader_workers.protocol.digests import batch_digests
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Permit
+from loader_workers.protocol.subclasses import forget_classes
 
+log = logging.getLogger("stoker")
+
+_LOGGED_RETRIES = 8
 _SMALL_BATCH_BYTES = 256 << 10
 _QUICK_BATCH_SECONDS = 1e-3
 
@@ -40,6 +47,8 @@ class Feed:
     """Permits that were given to a second loader."""
     dropped: int = 0
     """Malformed messages."""
+    retries: int = 0
+    """I/O errors of the data set that loaders retried."""
 
     def __init__(self) -> None:
         self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
@@ -50,6 +59,7 @@ class Feed:
         """Called now and then during a wait for loaders, which they may end by raising."""
         self._arena = Arena()
         self._slots: dict[str, Slots] = {}
+        forget_classes()
 
     def describe(self) -> dict[str, Any]:
         """Wait for a loader, and return what it says of each stream."""
@@ -57,6 +67,12 @@ class Feed:
 
     def expect(self, streams: Mapping[str, Mapping[str, Any]]) -> None:
         """From now on, take batches only from loaders whose streams agree with these."""
+
+    def require(self, known: Sequence[KnownBatch] | None, cure: str = "") -> None:
+        """From now on, use a loader host only once it has built these batches; with None, use no host.
+
+        `cure` says how the user turns the check off.
+        """
 
     def release(self, permit: Permit) -> Request:
         """Release a permit to the loaders, as a semaphore's would be: ask for its batch, without waiting."""
@@ -102,12 +118,30 @@ class Feed:
         """Release a permit, and wait for its result."""
         request = self.release(permit)
         self.wait(request)
-        return nest.unpack(*self.claim(request))
+        return self.unpack(request)
+
+    def known_batch(self, permit: Permit, may_fail: bool = False) -> KnownBatch | None:
+        """Have one loader build a batch twice. None if the two differ, or if it fails and `may_fail`."""
+        try:
+            digests = self.call(permit._replace(task="repeatable"))
+            if digests is True:  # a loader host of the first release does not hash
+                digests = batch_digests(self.call(permit))
+        except StokerError as error:
+            if not may_fail or isinstance(error, Starved):
+                raise
+            return None
+        return KnownBatch(permit, digests) if digests else None
 
     def close(self) -> None:
         for slots in self._slots.values():
             slots.close()
         self._arena.close()
+
+    def _count_retries(self, lines: str) -> None:
+        for line in lines.splitlines():
+            self.retries += 1
+            if self.retries <= _LOGGED_RETRIES or self.retries.bit_count() == 1:
+                log.warning(f"warning: retried {line} (I/O errors so far: {self.retries})")
 
     def _memory_for(self, permit: Permit, size: int) -> np.ndarray:
         if permit.task != "batch":

@@ -41,6 +41,8 @@ class InlineFeed(Feed):
             request.memory = self._memory_for(request.permit, packed.size)
             packed.write(request.memory)
         request.answer = Answer(0, "slot", packed.tree, packed.size, skipped=skipped)
+        if self._builder.retried:
+            self._count_retries(self._builder.retried)
         if request.permit.task == "batch":
             stats = self.stats[request.permit.stream]
             stats.batches += 1

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from loader_workers.protocol.messages import Answer, Permit
+from loader_workers.protocol.messages import SCANS, Answer, Permit
 
 _TIMEOUT_FACTOR = 4
 """An attempt times out after this many times its expected duration."""
@@ -227,7 +227,7 @@ class PermitScheduler:
         timeout_seconds = max(self._reissue_seconds, _TIMEOUT_FACTOR * expected) * 2 ** min(
             request.timeouts, 16
         )
-        if request.permit.task != "batch":  # reads a whole data set, so only a death issues it again
+        if request.permit.task in SCANS:  # only a death issues it again
             timeout_seconds = float("inf")
         attempt = Attempt(next(self._numbers), request, loader, now, timeout_seconds)
         loader.attempts[attempt.number] = attempt

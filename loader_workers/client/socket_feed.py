@@ -6,7 +6,7 @@ the calls that ask for batches.
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -17,6 +17,7 @@ import zmq
 from loader_workers.client.connections import Connection, Connections
 from loader_workers.client.feed import Feed
 from loader_workers.client.handshake import mismatches
+from loader_workers.client.known_batches import HostTrials, KnownBatch
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Attempt, PermitScheduler, Request
 from loader_workers.config.options import LoaderOptions
@@ -72,6 +73,8 @@ class SocketFeed(Feed):
         self._spec, self._timeouts = spec, timeouts
         self._scheduler = PermitScheduler(timeouts.reissue_seconds, tie_break=rank)
         self._expected: Mapping[str, Mapping[str, Any]] = {}
+        self._trials = HostTrials(self.learned_cache)
+        self._announced: set[Connection] = set()  # the hosts that the log shows as joined
         self._last_poll = self._next_tick = 0.0
         self._may_warn = local is not None  # so that the ranks of one host warn once
 
@@ -91,8 +94,16 @@ class SocketFeed(Feed):
     def expect(self, streams: Mapping[str, Mapping[str, Any]]) -> None:
         self._expected = streams
         for connection in self.connections.by_socket.values():
-            if connection.hello:
-                self._on_hello(connection, connection.hello, recheck=True)
+            if connection.hello and mismatches(connection.hello, self._spec, streams):
+                self._on_hello(connection, connection.hello)
+            elif connection.hello and connection.refusal and not self._trials.known:
+                self._on_hello(connection, connection.hello)  # it was refused by an earlier expectation
+
+    def require(self, known: Sequence[KnownBatch] | None, cure: str = "") -> None:
+        self._trials.known, self._trials.cure = known, cure
+        for connection in self.connections.by_socket.values():
+            if connection.hello and not connection.local and not connection.refusal:
+                self._on_hello(connection, connection.hello)
 
     def release(self, permit: Permit) -> Request:
         return self._scheduler.release(permit)
@@ -210,6 +221,7 @@ class SocketFeed(Feed):
                     self._disconnect(connection)
         self.connections.refresh(now)
         self._scheduler.expire(now)
+        self._trials.resend(now)
         self.reissued = self._scheduler.reissued
 
     def _read(self, connection: Connection) -> None:
@@ -242,7 +254,11 @@ class SocketFeed(Feed):
             connection, answer.attempt, answer.build_seconds, answer.queued_seconds
         )
         if attempt is None:
+            if (verdict := self._trials.answered(connection, answer, frame, monotonic())) is not None:
+                self._admit(connection, verdict)
             return
+        if answer.error and answer.outcome != "error":
+            self._count_retries(answer.error)
         request, permit = attempt.request, attempt.request.permit
         if request.open and answer.outcome == "slot" and attempt.slot and answer.size <= attempt.slot.size:
             request.memory = self.slots(permit.stream).lease(attempt.slot, answer.size)
@@ -303,33 +319,48 @@ class SocketFeed(Feed):
         memory[:] = frame
         return memory
 
-    def _on_hello(self, connection: Connection, hello: Hello, recheck: bool = False) -> None:
-        """Accept or refuse a loader. A new hello means a new connection, so its open permits are reissued."""
+    def _on_hello(self, connection: Connection, hello: Hello) -> None:
+        """Check a loader. A new hello means a new connection, so its open permits are reissued."""
         if connection.local and hello.error:
             raise StokerError(hello.error)
-        found = mismatches(hello, self._spec, self._expected)
-        if recheck and not found and connection in self._scheduler.loaders:
-            return
-        self._disconnect(connection)
+        found = "; ".join(mismatches(hello, self._spec, self._expected))
+        if hello is connection.hello:  # the run's expectations have changed
+            self._withdraw(connection)
+        else:
+            self._disconnect(connection)
         connection.hello, connection.greeted = hello, True
         if found and connection.local:
-            raise StokerError(f"the data on this host differs from the run's: {'; '.join(found)}")
-        if found:
-            connection.refusal = f"refused the loader at {connection.endpoint}: {'; '.join(found)}"
+            raise StokerError(f"the data on this host differs from the run's: {found}")
+        if found or connection.local or self._trials.admits(connection, monotonic()):
+            self._admit(connection, found)
+
+    def _admit(self, connection: Connection, objection: str) -> None:
+        """Let a loader join, or refuse it."""
+        assert connection.hello is not None
+        if objection:
+            connection.refusal = f"refused the loader at {connection.endpoint}: {objection}"
+            self._announced.discard(connection)
             if self.loaders or self._expected:  # at the start, it may become the run's one error
                 log.warning(connection.refusal)
             return
-        self._scheduler.join(connection, hello.workers, hello.session)
+        self._scheduler.join(connection, connection.hello.workers, connection.hello.session)
         self._count_loaders()
-        if not connection.local and not recheck:
-            log.info(f"loader host {connection.endpoint} joined with {hello.workers} workers")
+        if not connection.local and connection not in self._announced:
+            self._announced.add(connection)
+            log.info(f"loader host {connection.endpoint} joined with {connection.hello.workers} workers")
 
     def _disconnect(self, connection: Connection) -> None:
-        if connection in self._scheduler.loaders and not connection.local:
+        if connection in self._announced:
+            self._announced.remove(connection)
             log.info(f"loader host {connection.endpoint} left")
+        self._withdraw(connection)
+        connection.hello = None
+
+    def _withdraw(self, connection: Connection) -> None:
         for attempt in self._scheduler.leave(connection):
             self._free_slot(attempt)
-        connection.hello, connection.refusal = None, ""
+        self._trials.forget(connection)
+        connection.refusal = ""
         self._count_loaders()
 
     def _free_slot(self, attempt: Attempt) -> None:

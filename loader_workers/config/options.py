@@ -16,6 +16,8 @@ class LoaderOptions:
         reissue_seconds: The least time that a loader has for a batch before another is asked too.
         hang_seconds: A loader that is stopped, or stuck on one batch, is replaced after this long.
         skip_examples: How many failing examples to leave out before the run ends.
+        check_batches: Refuse a resume or a loader host if a known batch comes out different. Give false,
+            for one start, after a deliberate change to the data's code or to a sampler's settings.
     """
 
     local: int | None = None
@@ -24,6 +26,7 @@ class LoaderOptions:
     reissue_seconds: float = 5.0
     hang_seconds: float = 30.0
     skip_examples: int = 0
+    check_batches: bool = True
 
     @property
     def addresses(self) -> list[str]:

@@ -31,6 +31,7 @@ class HostCollector(Collector):
         restarts = sum(cells[counters.RESTARTS] for cells in self._worker_counters)
         for name, text, value in (
             ("restarts", "Loader processes that were replaced.", restarts),
+            ("io_retries", "I/O errors of the data set that were retried.", self._feed.retries),
             ("sent_bytes", "Bytes of batches sent to ranks.", self._host.sent_bytes),
             ("dropped_messages", "Malformed or oversized messages, and refused keys.", self._host.dropped),
             (

@@ -8,12 +8,14 @@ import numpy as np
 
 from loader_workers.errors import StokerError
 from loader_workers.plan.base import Cursor, PlannedBatch
-from loader_workers.plan.samplers import InOrder
+from loader_workers.plan.checked_sampler import CheckedSampler
+from loader_workers.plan.identity import hash_of
+from loader_workers.plan.samplers import VERSION, InOrder
 from loader_workers.plan.seeds import derive, permute
 from loader_workers.stream import Sampler
 
 KIND = "indexed/1"
-"""Stored in permits and checkpoints."""
+"""Stored in permits, and in checkpoints unless a later version changes the sampler's order."""
 
 POOL = 16_384
 """Examples that are sampled, and for token batches sorted by length, at one time."""
@@ -34,15 +36,14 @@ class _Position(NamedTuple):
 class IndexedPlan:
     """A `Plan` that cuts a sampler's epochs into micro-batches, one pool at a time. Subclasses say how."""
 
-    kind = KIND
-
-    def __init__(self, parts: Sequence[int], sampler: Sampler, seed: int, pool: int) -> None:
+    def __init__(self, parts: Sequence[int], sampler: Sampler, seed: int, pool: int, version: int) -> None:
         self.seed = seed
-        self._parts = parts
-        self._sampler = sampler
-        self._examples = sampler.epoch_size(parts)
+        self._sampler = CheckedSampler(sampler, parts, version)
+        self.kind = f"indexed/{self._sampler.version}"
+        self._in_order = isinstance(sampler, InOrder)
+        self.examples = self._sampler.epoch_size
         self._pool_size = pool
-        self._pools = max(1, self._examples // pool)  # the last one takes the remainder too
+        self._pools = max(1, self.examples // pool)  # the last one takes the remainder too
         self._cache: dict[tuple[int, int], list[np.ndarray]] = {}
 
     def start(self) -> Cursor:
@@ -56,7 +57,7 @@ class IndexedPlan:
             some = batches[offset : offset + count - len(planned)]
             planned += [PlannedBatch(number, epoch, ids) for number, ids in enumerate(some, taken)]
             offset, taken = offset + len(some), taken + len(some)
-            if offset == len(batches):
+            if offset >= len(batches):
                 pool, offset = pool + 1, 0
                 if pool == self._pools:
                     return planned, Cursor(_Position(epoch + 1, 0, 0, taken))
@@ -78,12 +79,18 @@ class IndexedPlan:
             return sum(len(self._pool(epoch, pool)) for pool in range(self._pools))
         return last * len(self._pool(epoch, 0)) + len(self._pool(epoch, last))
 
+    def order(self) -> str:
+        """A hash of the ids at both ends of the first epoch, drawn afresh."""
+        return hash_of(b"".join(self._ids(0, pool).tobytes() for pool in sorted({0, self._pools - 1})))
+
+    def _ids(self, epoch: int, pool: int) -> np.ndarray:
+        end = self.examples if pool == self._pools - 1 else (pool + 1) * self._pool_size
+        return self._sampler.ids(np.arange(pool * self._pool_size, end), epoch, self.seed)
+
     def _pool(self, epoch: int, pool: int) -> list[np.ndarray]:
         batches = self._cache.get((epoch, pool))
         if batches is None:
-            end = self._examples if pool == self._pools - 1 else (pool + 1) * self._pool_size
-            ids = self._sampler.ids(np.arange(pool * self._pool_size, end), self._parts, epoch, self.seed)
-            batches = self._cut(np.asarray(ids, "<i8"), derive(self.seed, "pool", epoch, pool))
+            batches = self._cut(self._ids(epoch, pool), derive(self.seed, "pool", epoch, pool))
             if len(self._cache) == _CACHED_POOLS:
                 del self._cache[next(iter(self._cache))]
             self._cache[epoch, pool] = batches
@@ -97,14 +104,21 @@ class SizePlan(IndexedPlan):
     """Micro-batches of `size` examples, and a multiple of `multiple` of them in each epoch."""
 
     def __init__(
-        self, parts: Sequence[int], sampler: Sampler, seed: int, size: int, drop_last: bool, multiple: int = 1
+        self,
+        parts: Sequence[int],
+        sampler: Sampler,
+        seed: int,
+        size: int,
+        drop_last: bool,
+        multiple: int = 1,
+        version: int = VERSION,
     ) -> None:
         self._size, self._multiple, self._drop_last = size, multiple, drop_last
         self._group_size = size * multiple
-        super().__init__(parts, sampler, seed, math.ceil(POOL / self._group_size) * self._group_size)
-        if drop_last and self._examples < self._group_size:
+        super().__init__(parts, sampler, seed, math.ceil(POOL / self._group_size) * self._group_size, version)
+        if drop_last and self.examples < self._group_size:
             raise StokerError(
-                f"drop_last leaves no batch: {self._examples} examples are fewer than {self._group_size}"
+                f"drop_last leaves no batch: {self.examples} examples are fewer than {self._group_size}"
             )
 
     def cursor_at(self, taken: int) -> Cursor:
@@ -136,9 +150,16 @@ class TokenPlan(IndexedPlan):
     """
 
     def __init__(
-        self, parts: Sequence[int], sampler: Sampler, seed: int, tokens: int, lengths: np.ndarray, pool: int
+        self,
+        parts: Sequence[int],
+        sampler: Sampler,
+        seed: int,
+        tokens: int,
+        lengths: np.ndarray,
+        pool: int,
+        version: int = VERSION,
     ) -> None:
-        super().__init__(parts, sampler, seed, pool)
+        super().__init__(parts, sampler, seed, pool, version)
         self._tokens, self._lengths = tokens, lengths
 
     def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
@@ -153,6 +174,6 @@ class TokenPlan(IndexedPlan):
             assert count, "the caller refuses examples that are longer than the budget"
             batches.append(ids[start : start + count])
             start += count
-        if isinstance(self._sampler, InOrder):
+        if self._in_order:
             return batches
         return [batches[i] for i in permute(np.arange(len(batches)), len(batches), seed)]

@@ -2,13 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
 
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive, permute, scramble
+
+VERSION = 2
+"""Of new plans. In version 1, `Mix` rounded each epoch's counts alike, and could leave a rare part out."""
+plan_version: ContextVar[int] = ContextVar("plan_version", default=VERSION)
+"""That of the plan which is calling. It also reaches a `Mix` inside a user's sampler."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,8 @@ class Mix:
     """The parts of a `ConcatDataset` in proportion to `weights`, whatever their sizes.
 
     An epoch is `draws` examples (default: the total length). Each part is drawn without
-    replacement and reshuffled when it runs out. Its position carries over from one epoch to the next.
+    replacement and reshuffled when it runs out. Its position carries over from one epoch to the next,
+    and so does the fraction of a draw that it is owed.
     """
 
     weights: Sequence[float]
@@ -85,15 +93,45 @@ class Mix:
         return self.draws or sum(parts)
 
     def ids(self, positions: np.ndarray, parts: Sequence[int], epoch: int, seed: int) -> np.ndarray:
-        draws = self.epoch_size(parts)
-        totals = list(itertools.accumulate(map(Fraction, self.weights), initial=Fraction(0)))
-        edges = [round(total * draws / totals[-1]) for total in totals]
+        draws = int(self.epoch_size(parts))
+        before, after = self._drawn(epoch, draws), self._drawn(epoch + 1, draws)
+        edges = itertools.accumulate(
+            (end - start for start, end in zip(before, after, strict=True)), initial=0
+        )
         shuffled = permute(positions, draws, derive(seed, epoch))
         ids = np.empty_like(shuffled)
         for part, (start, end) in enumerate(itertools.pairwise(edges)):
             chosen = np.flatnonzero((start <= shuffled) & (shuffled < end))
-            passes, offsets = np.divmod(shuffled[chosen] - start + epoch * (end - start), parts[part] or 1)
+            passes, offsets = np.divmod(shuffled[chosen] - start + before[part], parts[part] or 1)
             for pass_ in np.unique(passes).tolist():
                 drawn = permute(offsets[passes == pass_], parts[part], derive(seed, "part", part, pass_))
                 ids[chosen[passes == pass_]] = sum(parts[:part]) + drawn
         return ids
+
+    def lost_in_version_1(self, draws: int) -> list[int]:
+        """The parts, numbered from 1, that have a weight but are never drawn by a plan of version 1."""
+        counts = _counts_of_version_1(self._fractions(), draws)
+        return [part + 1 for part, count in enumerate(counts) if self.weights[part] and not count]
+
+    def _drawn(self, epochs: int, draws: int) -> list[int]:
+        """How many examples each part gives in the first `epochs`."""
+        weights = self._fractions()
+        if plan_version.get() == 1:
+            return [epochs * count for count in _counts_of_version_1(weights, draws)]
+        # Each part takes its share of what the earlier ones left, so no count falls as `epochs` rises.
+        counts, left, weight_left = [], epochs * draws, sum(weights)
+        for weight in weights:
+            counts.append(round(left * weight / weight_left) if weight else 0)
+            left, weight_left = left - counts[-1], weight_left - weight
+        return counts
+
+    def _fractions(self) -> list[Fraction]:
+        return [
+            Fraction(one if isinstance(one, int | Fraction | Decimal) else float(one)) for one in self.weights
+        ]
+
+
+def _counts_of_version_1(weights: list[Fraction], draws: int) -> list[int]:
+    totals = list(itertools.accumulate(weights, initial=Fraction(0)))
+    edges = [round(total * draws / totals[-1]) for total in totals]
+    return [end - start for start, end in itertools.pairwise(edges)]

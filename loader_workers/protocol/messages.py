@@ -21,13 +21,18 @@ MAX_HEADER_BYTES = 64 << 20
 MAX_BATCH_BYTES = 2 << 30
 MAX_PERMITS = 1024
 """In one message, and in one queue."""
+SCANS = frozenset({"learn", "lengths"})
+"""The tasks that read a whole data set, and so have no deadline in a loader."""
 
 
 class Permit(NamedTuple):
     """Describes one piece of work for a loader. The answer is a pure function of it."""
 
     task: str
-    """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts."""
+    """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts.
+
+    `repeatable` builds a batch twice, and gives False if the two differ, or else their `batch_digests`.
+    """
     stream: str
     number: int = 0
     epoch: int = 0
@@ -39,6 +44,7 @@ class Permit(NamedTuple):
     """The hash of the run's `Job.learn` result."""
     may_skip: bool = False
     plan: str = KIND
+    """The kind of plan whose permits look like this one. Every version of an indexed plan sends the first."""
 
     @classmethod
     def of(cls, stream: str, batch: PlannedBatch, seed: int, **rest: Any) -> "Permit":
@@ -50,9 +56,9 @@ class Permit(NamedTuple):
         return memoryview(self.ids).cast("q").tolist()
 
     def __str__(self) -> str:
-        return (
-            f"batch {self.number} of {self.stream}" if self.task == "batch" else f"{self.task}({self.stream})"
-        )
+        if self.task in ("batch", "repeatable"):
+            return f"batch {self.number} of {self.stream}"
+        return f"{self.task}({self.stream})"
 
 
 class Assignment(NamedTuple):
@@ -74,6 +80,7 @@ class Answer(NamedTuple):
     queued_seconds: float = 0.0
     skipped: list = []  # noqa: RUF012
     error: str = ""
+    """Why it failed. Beside a batch: a line for each I/O error that was retried while it was built."""
     floats: bool = True
     """Whether the batch holds floating-point numbers, which need a stricter alignment."""
 
@@ -88,7 +95,7 @@ class Hello(NamedTuple):
     job: str = ""
     options: dict = {}  # noqa: RUF012
     streams: dict = {}  # noqa: RUF012
-    """For each stream: `length`, `parts`, `fingerprint` and `collate`."""
+    """For each stream: `length`, `parts`, `fingerprint`, and what `describe_collate` gives."""
     error: str = ""
 
 
@@ -196,6 +203,8 @@ def _hello(fields: Any) -> Hello:
 def _is_stream(description: Mapping[str, Any]) -> bool:
     return (
         type(description["fingerprint"]) is type(description["collate"]) is str
+        and type(description.get("collate_code", "")) is str
+        and type(description.get("collate_settings", {})) is dict
         and all(type(size) is int and size >= 0 for size in description["parts"])
         and description["length"] == sum(description["parts"])
     )

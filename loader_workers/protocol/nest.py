@@ -1,8 +1,8 @@
 """Serializes nests (pytrees) as a msgpack tree and one block of aligned bytes. Decoding runs no code."""
 
+import enum
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,12 +12,13 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from loader_workers.errors import StokerError
+from loader_workers.protocol import subclasses
 
 MAX_DEPTH = 64
 ALIGNMENT = 64  # BLAS results can depend on alignment, so floats get the same over every transport
 WORD = 8  # enough for every other type
 
-_LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG = range(10)
+_LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG, _MASKED, _SUBCLASS = range(12)
 _PLAIN = frozenset({str, float, bool, type(None)})
 _LEAVES = _PLAIN | {int}
 _DTYPES = {
@@ -29,6 +30,16 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _ARRAY_KINDS = "biufcSUMm"
 _CACHED_TREE_BYTES = 4096
 _pack = msgpack.Packer(unicode_errors="surrogatepass").pack
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    np.ma.MAError,
+)
 _Rebuild = Callable[[np.ndarray], Any]
 _IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhilefd"}
 
@@ -65,12 +76,16 @@ class Rows:
 
 
 _TENSORS = (Stack, Rows, torch.Tensor)
+# A parameter and a mapped array arrive as their plain values, which is all that they are to a reader.
+_EXACT = frozenset({*_TENSORS, torch.nn.Parameter, np.ndarray, np.memmap, list, tuple, dict, bytes, complex})
 
 
 class Packed:
     """A nest that has been laid out, but whose tensors have not been copied yet."""
 
-    def __init__(self, nest: Any) -> None:
+    def __init__(self, nest: Any, strict: bool = False) -> None:
+        """A subclass that cannot be rebuilt is refused if `strict`, and else laid out as its base type."""
+        self._strict = strict
         self.size = 0
         self.floats = False
         self._leaves: list[tuple[Any, int]] = []
@@ -102,6 +117,8 @@ class Packed:
             return node
         if kind is int:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
+        if kind not in _EXACT and depth < MAX_DEPTH and (tree := self._flatten_subclass(node, depth)):
+            return tree
         if isinstance(node, _TENSORS):
             if node.dtype not in _NAMES or getattr(node, "layout", torch.strided) != torch.strided:
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
@@ -136,30 +153,67 @@ class Packed:
             "arrays, strings, bytes, numbers and None"
         )
 
+    def _flatten_subclass(self, node: Any, depth: int) -> list | None:
+        """None if the rules for the base types cover it."""
+        kind = type(node)
+        if isinstance(node, tuple) and hasattr(node, "_fields") and not getattr(node, "__dict__", None):
+            return None
+        if kind is np.ma.MaskedArray or node is np.ma.masked:
+            mask = None if node.mask is np.ma.nomask else np.asarray(node.mask)
+            fill = None if node is np.ma.masked else node.fill_value
+            parts = np.asarray(node.data), mask, fill, bool(node.hardmask)
+            return [_MASKED, *(self._flatten(part, depth + 1) for part in parts)]
+        if not isinstance(node, subclasses.SUBCLASSED) or isinstance(node, np.generic):
+            return None
+        size, leaves = self.size, len(self._leaves)
+        try:
+            value, attributes, needed = subclasses.take_apart(node)
+            # A checkpoint must open without the job's code, as for `stoker export`.
+            head = [_SUBCLASS, kind.__module__, kind.__qualname__, needed and self._strict]
+            return [*head, self._flatten(value, depth + 1), self._flatten(attributes, depth + 1)]
+        except StokerError as error:
+            if self._strict:
+                raise StokerError(
+                    f"a {kind.__qualname__} cannot be sent, so convert it to a plain type: {error}"
+                ) from None
+            self.size = size
+            del self._leaves[leaves:]
+            return None
+
 
 def unpack(tree: bytes, memory: np.ndarray) -> Any:
     """The nest that `Packed` laid out. Its tensors and arrays are views that keep `memory` alive."""
     try:
         # Batches of one shape have one tree, which is then parsed and checked only once.
         return (_parse_cached if len(tree) <= _CACHED_TREE_BYTES else _parse)(tree)(memory)
-    except (ValueError, TypeError, LookupError, OverflowError, RuntimeError, SyntaxError) as error:
+    except _DAMAGE as error:
         raise Malformed(f"damaged data: {error!r}") from None
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
     """A copy of a nest with each tensor changed."""
-    if isinstance(nest, torch.Tensor):
+    kind = type(nest)
+    if kind is torch.Tensor:
         return change(nest)
+    if kind is list:
+        return [map_tensors(change, item) for item in nest]
     if isinstance(nest, Mapping):
         return {key: map_tensors(change, item) for key, item in nest.items()}
-    if isinstance(nest, list):
-        return [map_tensors(change, item) for item in nest]
+    if isinstance(nest, torch.Tensor):
+        changed = change(nest)
+        if changed is not nest and type(changed) is kind and not vars(changed):  # `to` drops attributes
+            vars(changed).update(map_tensors(change, vars(nest)))
+        return changed
     if isinstance(nest, PackedSequence):  # its batch sizes must stay on the host
         data, sizes, *indices = nest
         return tuple.__new__(PackedSequence, [change(data), sizes, *map_tensors(change, indices)])
-    if isinstance(nest, tuple):
-        kind = type(nest) if hasattr(nest, "_fields") else tuple
-        return tuple.__new__(kind, map_tensors(change, list(nest)))
+    if isinstance(nest, list | tuple) and not isinstance(nest, enum.Enum):
+        base: Any = list if isinstance(nest, list) else tuple
+        items = base([map_tensors(change, item) for item in base.__iter__(nest)])
+        if kind is tuple:
+            return items
+        attributes = getattr(nest, "__dict__", None)
+        return subclasses.instance_of(kind, items, map_tensors(change, attributes) if attributes else {})
     return nest
 
 
@@ -247,33 +301,35 @@ def _tensor(dtype: torch.dtype, shape: Any, offset: int, memory: np.ndarray) -> 
     return _compile_tensor(dtype, shape, offset)(memory)
 
 
-@lru_cache(maxsize=256)
-def _named_tuple(module: str, name: str, fields: int) -> type:
-    """Only a class that this process has already defined: a peer must not cause an import."""
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    for candidate in (found, *reversed(list(_subclasses(tuple)))):
-        if (
-            isinstance(candidate, type)
-            and issubclass(candidate, tuple)
-            and (candidate.__module__, candidate.__qualname__) == (module, name)
-            and len(getattr(candidate, "_fields", ())) == fields
-        ):
-            return candidate
-    raise Malformed(f"the named tuple {module}.{name} is not defined in this process; import it in the job")
+def _named_tuple(module: str, name: str, *fields: Any) -> tuple:
+    kind = subclasses.find_class(module, name, (tuple,))
+    if not hasattr(kind, "_fields") or len(kind._fields) != len(fields):
+        raise Malformed(
+            f"the named tuple {module}.{name} is not defined in this process; import it in the job"
+        )
+    return tuple.__new__(kind, fields)
 
 
-def _subclasses(parent: type) -> Iterator[type]:
-    child: type
-    for child in type.__subclasses__(parent):
-        yield child
-        yield from _subclasses(child)
+def _subclass(items: list) -> Any:
+    try:
+        return subclasses.put_together(*items)
+    except LookupError as error:
+        raise Malformed(f"{error}; define or import it outside the function that opens the data") from None
+
+
+def _masked(data: np.ndarray, mask: np.ndarray | None, fill: Any, hard: bool) -> np.ndarray:
+    if fill is None:
+        return np.ma.masked
+    return np.ma.MaskedArray(data, np.ma.nomask if mask is None else mask, fill_value=fill, hard_mask=hard)
 
 
 _CONTAINERS: dict[int, Callable[[list], Any]] = {
     _LIST: lambda items: items,
     _TUPLE: tuple,
     _DICT: lambda items: dict(zip(items[::2], items[1::2], strict=True)),
-    _NAMED: lambda items: tuple.__new__(_named_tuple(items[0], items[1], len(items) - 2), items[2:]),
+    _NAMED: lambda items: _named_tuple(*items),
     _SCALAR: lambda items: items[0][()],
     _COMPLEX: lambda items: complex(*items),
+    _MASKED: lambda items: _masked(*items),
+    _SUBCLASS: _subclass,
 }

@@ -1,19 +1,33 @@
 """Builds the batch that a permit describes. This is the only code that touches a data set."""
 
+import os
+import signal
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset
+from torch.utils.data import default_collate as torch_collate
 
 from loader_workers import context
 from loader_workers.errors import StokerError, explain
 from loader_workers.plan.global_rng import seed_everything
+from loader_workers.plan.identity import code_of, settings_of
 from loader_workers.plan.indexed import KIND
 from loader_workers.protocol import messages
+from loader_workers.protocol.digests import batch_digests
 from loader_workers.protocol.messages import Permit
-from loader_workers.protocol.nest import Packed, allocate
-from loader_workers.server.collate import default_collate, is_plain_tensor_dataset, pick_rows
+from loader_workers.protocol.nest import Packed, allocate, unpack
+from loader_workers.server.collate import (
+    default_collate,
+    has_torchs_rules,
+    is_plain_tensor_dataset,
+    pick_rows,
+)
+from loader_workers.server.retries import Retries
 from loader_workers.stream import DataSpec, Stream
 
 
@@ -33,35 +47,60 @@ def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
         "length": len(dataset),
         "parts": [len(part) for part in parts],  # type: ignore[arg-type]
         "fingerprint": "+".join(str(one.fingerprint()) for one in owners if hasattr(one, "fingerprint")),
-        "collate": getattr(stream.collate, "__name__", "a callable object")
-        if stream.collate
-        else "the default",
+        **describe_collate(stream.collate),
     }
+
+
+def describe_collate(collate: Any) -> dict[str, Any]:
+    """What tells one collate function from another without running it."""
+    if not collate:
+        return {"collate": "the default"}
+    name = getattr(collate, "__name__", "a callable object")
+    return {"collate": name, "collate_code": code_of(collate), "collate_settings": settings_of(collate)}
 
 
 class Builder:
     def __init__(self, spec: DataSpec) -> None:
+        self.process = os.getpid()
+        """The one that builds. A fork that a data set makes must be free to exit."""
+        self.on_progress: Callable[[], object] = lambda: None
+        """Called within one permit's work, each time that a batch is begun again."""
         self._spec = spec
-        self._datasets = {}
+        self._retries: Retries | None = None  # made at a permit's first error
+        self._datasets, streams = {}, {}
         for name, stream in spec.streams.items():
             seed_everything(0)  # a factory that draws its data gives the same on every host
-            self._datasets[name] = stream.factory()
+            try:
+                self._datasets[name] = stream.factory()
+                streams[name] = describe(name, stream, self._datasets[name])
+            except BaseException as error:
+                if isinstance(error, Exception) or not self._is_failure(error):
+                    raise
+                raise StokerError(f"opening the {name} data failed: {explain(error)}") from None
+        self._default_collate = default_collate if has_torchs_rules() else torch_collate
         self._tensor_datasets = {
-            name for name, data in self._datasets.items() if is_plain_tensor_dataset(data)
+            name
+            for name, data in self._datasets.items()
+            if has_torchs_rules() and is_plain_tensor_dataset(data)
         }
-        streams = {name: describe(name, spec.streams[name], data) for name, data in self._datasets.items()}
         self.hello = messages.Hello(messages.PROTOCOL, "", 1, spec.job, dict(spec.options), streams)
+
+    @property
+    def retried(self) -> str:
+        """A line for each I/O error that the last `build` retried."""
+        return "\n".join(self._retries.lines) if self._retries else ""
 
     def build(self, permit: Permit, learned: Any) -> tuple[Packed, list[int]]:
         """The permit's answer, and the examples that it had to skip."""
         if permit.plan != KIND or permit.stream not in self._datasets:
             raise StokerError(f"this loader has no stream {permit.stream!r} with a plan {permit.plan!r}")
+        self._retries = None
         token = context.active.set(context.Context(permit.seed, permit.epoch, permit.values, learned))
         try:
             if permit.task == "batch":
                 packed, skipped = self._batch(permit)
             else:
-                packed, skipped = Packed(self._task(permit)), []
+                packed, skipped = Packed(self._task(permit), strict=True), []
         finally:
             context.active.reset(token)
         if packed.size > messages.MAX_BATCH_BYTES or len(packed.tree) > messages.MAX_HEADER_BYTES // 2:
@@ -73,7 +112,19 @@ class Builder:
         return packed, skipped
 
     def _task(self, permit: Permit) -> Any:
+        if permit.task == "repeatable":
+            first = self._digests(permit)
+            self.on_progress()
+            return first == self._digests(permit) and first
         seed_everything(permit.seed)
+        try:
+            return self._retrying().call(partial(self._scan, permit), str(permit))
+        except BaseException as error:
+            if isinstance(error, Exception) or not self._is_failure(error):
+                raise
+            raise StokerError(f"{permit} failed: {explain(error)}") from None
+
+    def _scan(self, permit: Permit) -> Any:
         dataset, lengths = self._datasets[permit.stream], self._spec.streams[permit.stream].lengths
         if permit.task == "learn" and self._spec.learn:
             return self._spec.learn(dataset)
@@ -84,15 +135,13 @@ class Builder:
             if found.ndim and len(found) != len(dataset):
                 raise StokerError(f"{permit.stream} has {len(dataset)} examples but {len(found)} lengths")
             return found.astype(np.min_scalar_type(found.max()))
-        if permit.task == "repeatable":
-            return self._content(permit) == self._content(permit)
         raise StokerError(f"this loader's job cannot run the task {permit}")
 
-    def _content(self, permit: Permit) -> bytes:
+    def _digests(self, permit: Permit) -> dict[str, str]:
         packed, _ = self._batch(permit)
         memory = allocate(packed.size)
         packed.write(memory)
-        return packed.tree + memory.tobytes()
+        return batch_digests(unpack(packed.tree, memory))
 
     def _batch(self, permit: Permit) -> tuple[Packed, list[int]]:
         ids = permit.examples
@@ -100,8 +149,13 @@ class Builder:
         while ids:
             reading: list[int] = []
             try:
-                return Packed(self._collated(permit, ids, reading)), skipped
-            except Exception as error:
+                return Packed(self._collated(permit, ids, reading), strict=True), skipped
+            except BaseException as error:
+                if not self._is_failure(error):
+                    raise
+                what = f"example {reading[0]} of {permit.stream}" if reading else str(permit)
+                if self._retrying().allow(error, what):
+                    continue
                 example, cause = (reading[0], error) if reading else self._failing_example(permit, ids, error)
             if not permit.may_skip:
                 raise StokerError(f"example {example} of {permit.stream} failed: {explain(cause)}")
@@ -120,23 +174,48 @@ class Builder:
         else:
             examples = []
             try:
-                for example in ids:
-                    examples.append(dataset[example])
-            except Exception:
+                if self._retries and self._retries.lines:  # so that the next error repeats only its example
+                    for example in ids:
+                        read, what = (
+                            partial(dataset.__getitem__, example),
+                            f"example {example} of {permit.stream}",
+                        )
+                        examples.append(self._retries.call(read, what))
+                else:
+                    for example in ids:
+                        examples.append(dataset[example])
+            except BaseException:
                 reading.append(ids[len(examples)])
                 raise
-        return (collate or default_collate)(examples)
+        return (collate or self._default_collate)(examples)
 
-    def _failing_example(self, permit: Permit, ids: list[int], error: Exception) -> tuple[int, Exception]:
+    def _failing_example(
+        self, permit: Permit, ids: list[int], error: BaseException
+    ) -> tuple[int, BaseException]:
         for example in ids:
             try:
                 self._collated(permit, [example], [])
-            except Exception as alone:
+            except BaseException as alone:
+                if not self._is_failure(alone):
+                    raise
                 return example, alone
         shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
         raise StokerError(
             f"{permit} (examples {shown}) failed, though no example does alone: {explain(error)}"
         )
+
+    def _retrying(self) -> Retries:
+        self._retries = self._retries or Retries(self.on_progress)
+        return self._retries
+
+    def _is_failure(self, error: BaseException) -> bool:
+        """Whether the data set failed, as by `sys.exit`. If not, it was interrupted by a signal's handler."""
+        if isinstance(error, Exception):
+            return True
+        if isinstance(error, KeyboardInterrupt) or os.getpid() != self.process:
+            return False
+        handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+        return not any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
     def try_alone(self, permit: Permit, learned: Any, example: int) -> None:
         """Build one example of a batch, to see whether the process survives it."""

@@ -18,6 +18,13 @@ def default_collate(examples: Any) -> Any:
     return collate(examples, collate_fn_map={**default_collate_fn_map, **_RULES})
 
 
+def has_torchs_rules() -> bool:
+    """False if the program has registered its own rule for tensors or arrays, which ours would bypass."""
+    return all(
+        getattr(default_collate_fn_map[kind], "__module__", "") == collate.__module__ for kind in _RULES
+    )
+
+
 def is_plain_tensor_dataset(dataset: Any) -> bool:
     """Whether `pick_rows` gives what reading and collating its examples would."""
     return type(dataset) is TensorDataset and all(
@@ -33,9 +40,14 @@ def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[Rows]:
 
 def _tensors(rows: Any, *, collate_fn_map: Any) -> Any:
     first = rows[0]
-    if first.layout == torch.strided and _alike(rows) and not first.requires_grad:
+    if (
+        type(first) is torch.Tensor
+        and first.layout == torch.strided
+        and _alike(rows)
+        and not first.requires_grad
+    ):
         return Stack(rows, first.dtype)
-    return torch.stack(rows)  # promotes mixed types, or says which shapes differ
+    return torch.stack(rows)  # promotes mixed types, lets a subclass decide, or says which shapes differ
 
 
 def _arrays(rows: Any, *, collate_fn_map: Any) -> Any:

@@ -4,8 +4,9 @@ import mmap
 import time
 from dataclasses import dataclass
 
-# Indices into one loader's counters. SEED identifies the permit that it is working on.
-STATE, SEED, EXAMPLE, ANSWERS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS = range(9)
+# Indices into one loader's counters. SEED identifies the permit that it is working on. PROGRESS changes
+# with each answer and each retry.
+STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS = range(9)
 _CELLS = 16  # two cache lines for each loader
 
 # Values of STATE. SCANNING is a task that reads a whole data set, and so has no deadline.

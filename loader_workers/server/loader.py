@@ -1,5 +1,6 @@
 """One loader process: answers permits, in the order they come, until it is killed."""
 
+import os
 import secrets
 import time
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from loader_workers.protocol.messages import Answer, Assignment
 from loader_workers.protocol.nest import Malformed, allocate
 from loader_workers.server import counters
 from loader_workers.server.builder import Builder
+from loader_workers.server.processes import stop_signals
 
 _GATHER_SECONDS = 4e-3  # answers built within this time go in one message, which saves system calls
 
@@ -38,6 +40,9 @@ class Loader:
         self._hello = hello._replace(session=secrets.token_hex(8))
         self._learned_cache = LearnedCache()
         self._arenas = MappedArenas()
+        self._process = os.getpid()
+        if not isinstance(builder, str):
+            builder.process, builder.on_progress = self._process, self._progress
 
     def serve(self) -> NoReturn:
         while True:
@@ -73,9 +78,9 @@ class Loader:
         permit, mine = assignment.permit, self._counters
         if permit.learned not in self._learned_cache:
             return Answer(assignment.attempt, "unlearned")
-        start = time.perf_counter_ns()
+        start, signals = time.perf_counter_ns(), len(stop_signals)
         mine[counters.SEED], mine[counters.EXAMPLE] = permit.seed, counters.UNTRIED
-        mine[counters.STATE] = counters.BUILDING if permit.task == "batch" else counters.SCANNING
+        mine[counters.STATE] = counters.SCANNING if permit.task in messages.SCANS else counters.BUILDING
         try:
             if isinstance(self._builder, str):
                 raise StokerError(self._builder)
@@ -86,16 +91,26 @@ class Loader:
             slot = self._arenas.view(arena, assignment.offset, packed.size) if fits else None
             memory = allocate(packed.size) if slot is None else slot
             packed.write(memory)
-        except Exception as error:
-            return Answer(assignment.attempt, "error", error=explain(error))
-        finally:
-            mine[counters.STATE] = counters.IDLE
-            mine[counters.ANSWERS] += 1
+            retried = self._builder.retried
+            failure = ""
+        except BaseException as error:
+            if os.getpid() != self._process:  # a fork that the data set made is exiting
+                raise
+            failure = explain(error)
+        mine[counters.STATE] = counters.IDLE
+        mine[counters.PROGRESS] += 1
+        if len(stop_signals) != signals and permit.task not in messages.SCANS:
+            # Slurm and systemd signal every process, so a child of the data set may have died part way.
+            return self._answer(assignment, arena, frames)
+        if failure:
+            return Answer(assignment.attempt, "error", error=failure)
         elapsed = time.perf_counter_ns() - start
         if permit.task == "batch":
             mine[counters.BATCHES] += 1
             mine[counters.BUILD_NS] += elapsed
             mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed)
+        elif permit.task == "repeatable":  # it builds two
+            mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed // 2)
         if slot is None:
             frames.append(memory)
         outcome = "frame" if slot is None else "slot"
@@ -107,18 +122,24 @@ class Loader:
             elapsed / 1e9,
             0.0,
             skipped,
-            floats=packed.floats,
+            retried,
+            packed.floats,
         )
+
+    def _progress(self) -> None:
+        """Restart the clock of `hang_seconds`."""
+        self._counters[counters.PROGRESS] += 1
 
     def _find_crashing_example(self, builder: Builder, permit: messages.Permit) -> None:
         """Loaders have died on this permit. After the second, find out which example kills them."""
         crashes = self._crashes[permit.seed]
         if crashes.expired:
             return
-        if crashes.count >= counters.MAX_CRASHES and crashes.example != counters.UNTRIED:
+        searched = crashes.example != counters.UNTRIED or permit.task in messages.SCANS
+        if crashes.count >= counters.MAX_CRASHES and searched:
             where = f", at example {crashes.example}" if crashes.example >= 0 else ""
             raise StokerError(f"{permit} has killed {crashes.count} loaders{where}: {crashes.cause}")
-        if crashes.count >= 2:
+        if crashes.count >= 2 and permit.task not in messages.SCANS:
             for example in permit.examples:
                 self._counters[counters.EXAMPLE] = example
                 builder.try_alone(

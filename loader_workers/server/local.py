@@ -2,80 +2,42 @@
 
 import os
 import secrets
-import signal
 import socket
 import sys
-import threading
-from contextlib import suppress
 
-from loader_workers.errors import StokerError
-from loader_workers.server import counters, processes
+from loader_workers.server import counters
+from loader_workers.server.reaper import Reaper
 from loader_workers.server.supervisor import Supervisor
 from loader_workers.stream import DataSpec
 
 
 class LocalLoaders:
-    """Starts a supervisor with `count` loaders, and starts it again if it dies.
+    """Starts `count` loaders, below a supervisor, below a reaper.
 
     The listening sockets are made here and inherited, so an address outlives any one loader.
     """
 
     def __init__(self, spec: DataSpec, count: int, hang_seconds: float) -> None:
-        self.worker_counters = counters.allocate(count)
-        self._listeners = [_listen() for _ in range(count)]
-        self.addresses = [address for address, _ in self._listeners]
-        self._spec, self._hang_seconds = spec, hang_seconds
-        self._owner = os.getpid()
-        self._supervisor = 0
-        self._closing = False
-        self._failure = ""
-        self._started = threading.Event()
-        # A child dies with the thread that forked it, so that thread lives as long as the loaders.
-        self._monitor = threading.Thread(
-            target=self._keep_supervisor_running, name="stoker-monitor", daemon=True
-        )
-        self._monitor.start()
-        self._started.wait()
+        self.worker_counters = cells = counters.allocate(count)
+        self._listeners = listeners = [_listen() for _ in range(count)]
+        self.addresses = [address for address, _ in listeners]
+        self._owner, group = os.getpid(), os.getpgrp()
+        self._reaper = Reaper(lambda: Supervisor(spec, listeners, cells, hang_seconds, group).run(), cells)
+        try:
+            self._reaper.keep_running()
+        except BaseException:
+            self.close()
+            raise
 
     def check(self) -> None:
-        if self._failure:
-            raise StokerError(self._failure)
+        """Raises if the loaders cannot be kept running."""
+        self._reaper.keep_running()
 
     def close(self) -> None:
-        if self._closing or os.getpid() != self._owner:
-            return
-        self._closing = True
-        for number in signal.SIGUSR1, signal.SIGKILL:
-            if self._monitor.is_alive() and self._monitor is not threading.current_thread():
-                with suppress(ProcessLookupError):
-                    os.kill(self._supervisor, number)
-                self._monitor.join(2)
-        for _, listener in self._listeners:
-            listener.close()
-
-    def _keep_supervisor_running(self) -> None:
-        failed_starts = 0
-        try:
-            while not self._closing:
-                self.worker_counters[0][counters.PROCESS] = 0
-                self._supervisor = processes.fork("stoker-super", self._supervise)
-                self._started.set()
-                _, status = os.waitpid(self._supervisor, 0)
-                if os.waitstatus_to_exitcode(status) == -signal.SIGALRM:  # deadlocked on an inherited lock
-                    continue
-                failed_starts = 0 if self.worker_counters[0][counters.PROCESS] else failed_starts + 1
-                if failed_starts == counters.MAX_CRASHES:
-                    self._failure = (
-                        f"opening the data keeps killing its process: {processes.cause_of_death(status)}"
-                    )
-                    return
-        except OSError as error:
-            self._failure = f"cannot start loaders: {error}"
-        finally:
-            self._started.set()
-
-    def _supervise(self) -> None:
-        Supervisor(self._spec, self._listeners, self.worker_counters, self._hang_seconds).run()
+        if os.getpid() == self._owner:
+            self._reaper.close()
+            for _, listener in self._listeners:
+                listener.close()
 
 
 def _listen() -> tuple[str, socket.socket]:

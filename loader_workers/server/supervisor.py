@@ -5,16 +5,16 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
 import zmq
 
 from loader_workers.errors import explain
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.protocol import messages
-from loader_workers.server import counters, processes
+from loader_workers.server import counters, files, processes
 from loader_workers.server.builder import Builder
 from loader_workers.server.loader import Loader
 from loader_workers.stream import DataSpec
@@ -25,7 +25,7 @@ _TICK_SECONDS = 0.1
 @dataclass
 class _Child:
     process: int
-    answers: int = -1
+    progress: int = -1
     stuck_seconds: float = 0.0
     """Counted in ticks, so that time for which the whole run was suspended does not count."""
     stopped: bool = False
@@ -39,53 +39,55 @@ class Supervisor:
         listeners: Sequence[tuple[str, socket.socket]],
         worker_counters: Sequence[memoryview],
         hang_seconds: float,
+        owners_group: int,
     ) -> None:
         self._listeners, self._worker_counters, self._hang_seconds = listeners, worker_counters, hang_seconds
         self._crashes: dict[int, counters.Crashes] = {}
-        self._owner = os.getppid()
-        gc.freeze()  # objects inherited from the rank, such as CUDA tensors, must not be collected here
-        # A replacement supervisor is forked while the rank runs, so it may inherit a random generator's
-        # lock in the held state. The alarm turns that deadlock into a death, and the owner forks again.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(1)
-        torch.set_num_threads(1)
-        seed_everything(0)
-        signal.alarm(0)
-        processes.reopen_files()
+        self._reaper = os.getppid()
+        files.reopen_files()
         self._builder: Builder | str
         try:
-            self._builder = Builder(spec)
+            with _able_to_prompt(owners_group):
+                self._builder = Builder(spec)
         except Exception as error:
             self._builder = explain(error)
         gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share
 
     def run(self) -> None:
-        """Until the owner closes it with SIGUSR1, or dies."""
-        closing: list[int] = []
-        signal.signal(signal.SIGUSR1, lambda number, _: closing.append(number))
+        """Until the reaper kills it, or dies."""
+        processes.wake_when_parent_dies()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        children = [self._start(worker) for worker in range(len(self._worker_counters))]
+        children: dict[int, _Child] = {}
         try:
-            while not closing and os.getppid() == self._owner:
-                time.sleep(_TICK_SECONDS)
-                for worker, child in enumerate(children):
-                    if not self._alive(child, self._worker_counters[worker]):
-                        self._worker_counters[worker][counters.RESTARTS] += 1
+            while os.getppid() == self._reaper:
+                for worker, cells in enumerate(self._worker_counters):
+                    if worker in children and not self._alive(children[worker], cells):
+                        # What it started may hang, or hold its sockets open and so hide its death.
+                        processes.kill_group(children.pop(worker).process)
+                        cells[counters.RESTARTS] += 1
+                    if worker not in children:
                         children[worker] = self._start(worker)
+                time.sleep(_TICK_SECONDS)
         finally:
-            for child in children:
-                os.kill(child.process, signal.SIGKILL)
-            for child in children:
-                os.waitpid(child.process, 0)
+            for child in children.values():
+                processes.kill_group(child.process)
+        if os.getpgrp() == self._reaper:
+            processes.kill_group(self._reaper)  # this process, and what it started as it opened the data
 
     def _start(self, worker: int) -> _Child:
         cells = self._worker_counters[worker]
         cells[counters.STATE] = counters.IDLE
-        cells[counters.PROCESS] = process = processes.fork("stoker-loader", lambda: self._serve(worker))
+        cells[counters.PROCESS] = process = processes.fork_worker(
+            "stoker-loader", lambda: self._serve(worker)
+        )
         return _Child(process)
 
     def _serve(self, worker: int) -> None:
-        processes.reopen_files()
+        # A signal to the run's process group must not end the data set's children in the middle of a batch.
+        os.setpgid(0, 0)
+        files.close_stdin()
+        files.reopen_files()
+        torch.set_num_threads(1)  # opening the data may have raised it
         address, listener = self._listeners[worker]
         router = zmq.Context().socket(zmq.ROUTER)
         router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_HEADER_BYTES)
@@ -113,9 +115,9 @@ class Supervisor:
                 )
             return False
         stuck = child.stopped or (
-            cells[counters.STATE] == counters.BUILDING and cells[counters.ANSWERS] == child.answers
+            cells[counters.STATE] == counters.BUILDING and cells[counters.PROGRESS] == child.progress
         )
-        child.answers = cells[counters.ANSWERS]
+        child.progress = cells[counters.PROGRESS]
         child.stuck_seconds = child.stuck_seconds + _TICK_SECONDS if stuck else 0.0
         if child.stuck_seconds > self._hang_seconds and child.stuck_seconds > (
             limit := self._limit(child, cells)
@@ -133,3 +135,17 @@ class Supervisor:
             max(self._hang_seconds, 4 * longest)
             * 2 ** self._crashes.get(cells[counters.SEED], counters.Crashes()).count
         )
+
+
+@contextmanager
+def _able_to_prompt(owners_group: int) -> Iterator[None]:
+    """Join the owner's process group if it has the terminal, since opening data may ask for a password."""
+    own = os.getpgrp()
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == owners_group:
+            os.setpgid(0, owners_group)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.setpgid(0, own)

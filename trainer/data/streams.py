@@ -7,13 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers import InOrder, Shuffle, StokerError
+from loader_workers import InOrder, StokerError
+from loader_workers.client.handshake import comparable, has_fingerprint
+from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import differences
 from loader_workers.plan.base import Plan, PlannedBatch
-from loader_workers.plan.indexed import SizePlan, TokenPlan
+from loader_workers.plan.checked_sampler import require_sampler
+from loader_workers.plan.indexed import IndexedPlan, SizePlan, TokenPlan
+from loader_workers.plan.record import CURE, PlanChanged, PlanRecord
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, nest
+from loader_workers.protocol.digests import batch_digests, differing_fields
 from loader_workers.protocol.messages import Permit
+from loader_workers.server.builder import describe_collate
 from trainer.config.options import Options
 from trainer.data.learned import Learned
 from trainer.data.loaders import Loaders
@@ -25,17 +31,29 @@ log = logging.getLogger("stoker")
 ArrayCache = Callable[[str, Callable[[], np.ndarray], bool], np.ndarray]
 """As `RunFolder.cached`."""
 
+_WHOLE_PASS_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
+
 
 def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
     return {name: description["length"] for name, description in descriptions.items()}
 
 
 class Streams(Stateful):
+    """For each stream, a checkpoint holds its description and these keys, which earlier releases lack.
+
+    `version` is its plan's, and `plan` its `PlanRecord`. `known` is a permit with its batch's digests, or
+    None if that batch does not repeat.
+    """
+
     def __init__(self, loaders: Loaders, learned: Learned, options: Options, group: Group) -> None:
         self._loaders, self._feed, self._spec = loaders, loaders.feed, loaders.spec
         self._learned, self._options, self._group = learned, options, group
         self._lengths: dict[str, np.ndarray] = {}
         self._resumed = False
+        self._checks, self._has_hosts = options.loaders.check_batches, bool(options.loaders.addresses)
+        self._builds_here = bool(loaders.local) or not self._has_hosts
+        self._known: dict[str, KnownBatch | None] = {}
+        self._records = {name: self._new_record(name) for name in self._spec.streams}
 
     @cached_property
     def descriptions(self) -> dict[str, Any]:
@@ -45,28 +63,29 @@ class Streams(Stateful):
     def open(self, cache: ArrayCache | None) -> None:
         """Require the same data of all loaders, run `Job.learn`, and find the examples' lengths."""
         first = self._group.rank == 0
-        self._feed.expect(self.descriptions)
+        collates = self._collates_to_expect()
+        if collates and not self._resumed:
+            self._feed.expect(collates)
+        self._feed.expect(
+            {name: one | collates.get(name, {}) for name, one in comparable(self.descriptions).items()}
+        )
         self._feed.describe()
         if self._spec.learn and not self._learned.digest:
             self._learned.set(self._group.broadcast(first and self._run_task("learn", "train")))
         for name, stream in self._spec.streams.items():
             if self._options.batch.tokens and not stream.batch:
                 self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
+            if self._records[name].saved:  # compare it now, and not when the job first reads it
+                self.plan(name, training=True)
 
     def plan(self, name: str, training: bool) -> Plan:
-        if name not in self.descriptions:
-            raise StokerError(f"the job has no stream {name!r}; it has {', '.join(self.descriptions)}")
-        stream, batch, parts = self._spec.streams[name], self._options.batch, self.descriptions[name]["parts"]
-        sampler = (stream.sampler or Shuffle()) if training else InOrder()
-        seed, lengths = derive(self._options.seed, name), self._lengths.get(name)
-        size = stream.batch or batch.size or 0
-        if lengths is not None and batch.tokens:
-            if lengths.ndim:
-                return TokenPlan(
-                    parts, sampler, seed, batch.tokens, lengths.reshape(len(lengths), -1), batch.pool
-                )
-            size = batch.tokens // max(1, int(lengths))
-        return SizePlan(parts, sampler, seed, size, stream.drop_last and training)
+        plan, record = self._make_plan(name, training), self._records[name]
+        if training and not record.current and self._group.rank == 0:
+            try:
+                record.observe(plan, self._lengths.get(name))
+            except PlanChanged as error:
+                raise StokerError(f"cannot resume from the checkpoint: {error}") from None
+        return plan
 
     def permit(
         self, name: str, batch: PlannedBatch, values: Mapping[str, float], training: bool = True
@@ -76,31 +95,139 @@ class Streams(Stateful):
         return Permit.of(name, batch, seed, values=values, learned=self._learned.digest, may_skip=may_skip)
 
     def check_batches(self, values: Mapping[str, float]) -> None:
-        """On every rank, once all parts are restored and before the first permit for training."""
-        if self._resumed or self._group.rank:
+        """On every rank, once all parts are restored and before the first permit for training.
+
+        Rank 0 builds each stream's known batch, or takes it from the checkpoint. Every other trainer host's
+        loaders must then build the same, and so must every loader host, now or when it joins.
+        """
+        group = self._group
+        if group.rank == 0:
+            self._find_known_batches(values)
+        self._known = group.broadcast(self._known)
+        if not self._checks:
             return
-        plan = self.plan("train", training=True)
-        (batch,), _ = plan.take(plan.start(), 1)
-        if not self._feed.call(self.permit("train", batch, values)._replace(task="repeatable")):
-            log.warning(
-                "warning: one batch built twice came out different, so the data has randomness of its own "
-                "and a resumed run will not be exact; draw from `random`, `numpy.random` or `torch`, or "
-                "seed your generator with `loader_workers.current().seed`"
-            )
+        if group.rank and not group.info.local_rank and self._builds_here:
+            self._feed.require(None)
+            for permit, digests in self._known_batches():
+                if fields := differing_fields(digests, batch_digests(self._feed.call(permit))):
+                    raise StokerError(
+                        f"{permit} on rank {group.rank}'s host differs from rank 0's in {fields}. Give every "
+                        f"host the same data and code; or if the difference is only rounding, give {CURE}"
+                    )
+        self._feed.require(self._known_batches(), CURE)
+        self._feed.describe()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.descriptions
+        state = comparable(self.descriptions)
+        for name, record in self._records.items():
+            state[name] |= {"version": record.version, "plan": record.current}
+        for name, known in self._known.items():
+            state[name]["known"] = known and {"permit": known.permit._asdict(), "digests": known.digests}
+        return state
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        expected = {name: _identity(one) for name, one in saved.items() if name in self._spec.streams}
+        saved = {name: one for name, one in saved.items() if name in self._spec.streams}
+        for name, one in saved.items():
+            try:
+                self._records[name].resume(one.get("version", 1), one.get("plan"))
+            except PlanChanged as error:
+                raise Mismatch(str(error)) from None
+            if self._checks and "known" in one:
+                known = one["known"]
+                self._known[name] = known and KnownBatch(Permit(**known["permit"]), known["digests"])
+        expected = {name: _identity(one) for name, one in saved.items()}
         if not self._loaders.local:  # a loader host with other data is ignored, and is no error
-            self._feed.expect(expected)
+            collates = self._collates_to_expect()
+            self._feed.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
         for name, identity in expected.items():
             if found := differences(_identity(self.descriptions[name]), identity, "now", "in the checkpoint"):
                 raise Mismatch(f"the {name} data has changed: its {'; its '.join(found)}")
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._resumed = True  # the data is the same, so the lengths in the run's cache still hold
+        self._resumed = True  # `check` has taken the rest, since it decides which loader hosts to trust
+
+    def _new_record(self, name: str) -> PlanRecord:
+        stream, batch = self._spec.streams[name], self._options.batch
+        if stream.batch and (not hasattr(stream.batch, "__index__") or stream.batch < 1):
+            raise StokerError(f"the {name} Stream's batch must be a whole number from 1 up: {stream.batch!r}")
+        # Evaluation goes through each example once, which is all that some of torch's samplers ask for.
+        harmless = name != "train" and type(stream.sampler).__name__ in _WHOLE_PASS_SAMPLERS
+        if stream.sampler is not None and not harmless:
+            require_sampler(stream.sampler)
+        size = int(stream.batch or 0) or ("--batch.tokens" if batch.tokens else batch.size or 0)
+        return PlanRecord(name, stream, size, self._checks)
+
+    def _make_plan(self, name: str, training: bool) -> IndexedPlan:
+        if name not in self.descriptions:
+            raise StokerError(f"the job has no stream {name!r}; it has {', '.join(self.descriptions)}")
+        stream, batch, parts = self._spec.streams[name], self._options.batch, self.descriptions[name]["parts"]
+        sampler = self._records[name].sampler if training else InOrder()
+        seed, lengths = derive(self._options.seed, name), self._lengths.get(name)
+        size, version = stream.batch or batch.size or 0, self._records[name].version
+        if lengths is not None and batch.tokens:
+            if lengths.ndim:
+                sides = lengths.reshape(len(lengths), -1)
+                return TokenPlan(parts, sampler, seed, batch.tokens, sides, batch.pool, version)
+            size = batch.tokens // max(1, int(lengths))
+        return SizePlan(parts, sampler, seed, size, stream.drop_last and training, version=version)
+
+    def _collates_to_expect(self) -> dict[str, dict[str, Any]]:
+        """Where no batch from this run's own code is known, loader hosts must have its collate function."""
+        expected: dict[str, dict[str, Any]] = {}
+        for name, stream in self._spec.streams.items():
+            if self._checks and not self._builds_here and not self._known.get(name):
+                expected[name] = describe_collate(stream.collate)
+                expected[name].pop(
+                    "collate_settings", None
+                )  # they may hold options that hosts need not share
+        return expected
+
+    def _known_batches(self) -> list[KnownBatch]:
+        return [known for known in self._known.values() if known]
+
+    def _find_known_batches(self, values: Mapping[str, float]) -> None:
+        self._feed.require(None if self._builds_here else self._known_batches(), CURE)
+        self._feed.describe()
+        others_build = self._has_hosts or self._group.size > self._group.info.local_size
+        for name, description in self.descriptions.items():
+            wanted = others_build or not has_fingerprint(description)
+            if name not in self._known and (wanted or name == "train"):
+                self._known[name] = self._first_known_batch(name, values)
+            elif (saved := self._known.get(name)) and wanted and self._builds_here:
+                self._known[name] = self._same_known_batch(saved)
+        if not self._checks:
+            self._feed.require(())
+
+    def _first_known_batch(self, name: str, values: Mapping[str, float]) -> KnownBatch | None:
+        training = name == "train"
+        plan = self.plan(name, training)
+        (batch,), _ = plan.take(plan.start(), 1)
+        permit = self.permit(name, batch, dict(values), training)
+        if self._resumed or not training:  # it may need a value that is not published yet
+            return self._feed.known_batch(permit, may_fail=True)
+        known = self._feed.known_batch(permit)
+        if not known:
+            log.warning(
+                "warning: one batch built twice came out different, so the data has randomness of its own "
+                "and a resumed run will not be exact; draw from `random`, `numpy.random` or `torch`, or "
+                "seed your generator with `loader_workers.current().seed`"
+            )
+        return known
+
+    def _same_known_batch(self, saved: KnownBatch) -> KnownBatch | None:
+        permit, name = saved.permit, saved.permit.stream
+        now = self._feed.known_batch(permit, may_fail=True)
+        if not now:
+            log.warning(f"warning: {permit} now fails or does not repeat, so other data would go unnoticed")
+        elif fields := differing_fields(saved.digests, now.digests):
+            change = f"the {name} data or its code has changed: {permit} now differs in {fields}"
+            if not has_fingerprint(self.descriptions[name]):
+                raise StokerError(
+                    f"cannot resume from the checkpoint: {change}. Change it back; or if that is intended, "
+                    f"or is only another processor's rounding, give {CURE} for this start"
+                )
+            log.warning(f"warning: {change}")
+        return now
 
     def _run_task(self, task: str, name: str) -> Any:
         seed = derive(self._options.seed, task, name)
@@ -116,7 +243,11 @@ class Streams(Stateful):
             f"lengths-{messages.digest(nest.dumps(inputs))}",
             partial(self._run_task, "lengths", name),
         )
-        lengths = cache(key, compute, not self._resumed) if cache else compute()
+        record = self._records[name]
+        trusted = self._resumed and record.keeps_lengths
+        lengths = cache(key, compute, not trusted) if cache else compute()
+        if cache and trusted and not record.has_lengths(lengths):
+            lengths = cache(key, compute, True)  # a start that was refused has left its own
         longest, budget = int(lengths.max()), self._options.batch.tokens or 0
         if longest > budget:
             example = np.unravel_index(lengths.argmax(), lengths.shape)[0] if lengths.ndim else 0

@@ -102,6 +102,7 @@ class RankCollector(Collector):
         yield one("queue_capacity_batches", "Permits.", capacity, "stream")
         yield one("loaders", "Loader processes within reach.", feed.loaders)
         yield one("permits_reissued_total", "Permits given to a second loader.", feed.reissued)
+        yield one("io_retries_total", "I/O errors of the data set that were retried.", feed.retries)
         yield one("received_bytes_total", "Bytes of batches received.", received)
         yield one("dropped_messages_total", "Malformed messages.", feed.dropped)
         yield one(

@@ -1,0 +1,106 @@
+"""Known batches: permits whose results have been hashed, by which other data or other code is noticed."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from loader_workers.client.connections import Connection
+from loader_workers.protocol import messages, nest
+from loader_workers.protocol.digests import batch_digests, differing_fields
+from loader_workers.protocol.learned import LearnedCache
+from loader_workers.protocol.messages import Answer, Assignment, Permit
+
+_RESEND_SECONDS = 5.0
+
+
+class KnownBatch(NamedTuple):
+    permit: Permit
+    digests: Mapping[str, str]
+    """As `batch_digests` gives them."""
+
+
+@dataclass
+class _Trial:
+    """One loader host's turn at the known batches."""
+
+    left: list[KnownBatch]
+    first_attempt: int = 0
+    """Attempts count down from -1, apart from the scheduler's. Those from this one on are for `left[0]`."""
+    wait_seconds: float = _RESEND_SECONDS
+    resend_at: float = 0.0
+
+
+class HostTrials:
+    """Has each loader host build the known batches before it is given any other permit."""
+
+    def __init__(self, learned_cache: LearnedCache) -> None:
+        self.known: Sequence[KnownBatch] | None = ()
+        """While it is None they are being made, and hosts must wait."""
+        self.cure = ""
+        """How the user turns this check off."""
+        self._learned_cache = learned_cache
+        self._trials: dict[Connection, _Trial] = {}
+        self._passed: dict[str, Sequence[KnownBatch]] = {}  # by session, so that reconnecting costs nothing
+        self._attempts = itertools.count(-1, -1)
+
+    def admits(self, connection: Connection, now: float) -> bool:
+        """Whether a host that has said hello may join now. If not, its trial begins."""
+        assert connection.hello is not None
+        if self.known is None:
+            return False
+        if not self.known or self._passed.get(connection.hello.session) is self.known:
+            return True
+        self._trials[connection] = trial = _Trial(list(self.known))
+        self._ask(connection, trial, now, first=True)
+        return False
+
+    def forget(self, connection: Connection) -> None:
+        self._trials.pop(connection, None)
+        connection.trial = ""
+
+    def resend(self, now: float) -> None:
+        """A host may drop a message, or fail a batch for a while."""
+        for connection, trial in self._trials.items():
+            if now > trial.resend_at:
+                trial.wait_seconds *= 2
+                self._ask(connection, trial, now)
+
+    def answered(self, connection: Connection, answer: Answer, frame: Any, now: float) -> str | None:
+        """The verdict, if this answer ends a trial: empty if the host may join, or else why it may not."""
+        trial = self._trials.get(connection)
+        if trial is None or answer.attempt > trial.first_attempt:
+            return None
+        permit, digests = trial.left[0]
+        if answer.outcome == "unlearned" and permit.learned and permit.learned in self._learned_cache:
+            connection.send(messages.Learned(self._learned_cache.data(permit.learned)))
+            self._ask(connection, trial, now)
+            return None
+        if frame is None:
+            connection.trial = f"{connection.endpoint} cannot build {permit}: {answer.error}"
+            return None
+        memory = nest.allocate(answer.size)
+        memory.data[:] = frame.buffer
+        if fields := differing_fields(digests, batch_digests(nest.unpack(answer.tree, memory))):
+            self.forget(connection)
+            return (
+                f"its {permit} differs from this run's in {fields}. Start it with this run's data, code and "
+                f"options; or if the difference is intended, or is only rounding, give {self.cure}"
+            )
+        del trial.left[0]
+        if trial.left:
+            self._ask(connection, trial, now, first=True)
+            return None
+        assert connection.hello is not None and self.known is not None
+        self._passed[connection.hello.session] = self.known
+        self.forget(connection)
+        return ""
+
+    def _ask(self, connection: Connection, trial: _Trial, now: float, first: bool = False) -> None:
+        assert connection.hello is not None
+        attempt, permit = next(self._attempts), trial.left[0].permit
+        trial.resend_at = now + trial.wait_seconds
+        if first:
+            trial.first_attempt = attempt
+            connection.trial = f"{connection.endpoint} is building {permit}, to be compared with this run's"
+        connection.send_assignments(connection.hello.session, [], [Assignment(attempt, 0, 0, permit)])

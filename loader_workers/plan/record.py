@@ -1,0 +1,111 @@
+"""What a checkpoint records of a stream's plan, since a cursor means nothing in any other plan."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from loader_workers.errors import StokerError, differences
+from loader_workers.plan.identity import code_of, hash_of, settings_of
+from loader_workers.plan.indexed import IndexedPlan, TokenPlan
+from loader_workers.plan.samplers import VERSION, Mix, Shuffle
+from loader_workers.stream import Stream
+
+log = logging.getLogger("stoker")
+
+CURE = "--loaders.check_batches false"
+_NEW_RUN = "start a new run from these weights with --init"
+
+
+class PlanChanged(StokerError):
+    """The plan is not the one that the checkpoint's cursor is in."""
+
+
+class PlanRecord:
+    def __init__(self, name: str, stream: Stream, batch: int | str, checks: bool) -> None:
+        """`batch` is the size in effect. Without `checks`, another order is only a warning."""
+        self.sampler = Shuffle() if stream.sampler is None else stream.sampler
+        self.version = VERSION
+        self.saved: Mapping[str, Any] | None = None
+        """From the checkpoint, unless the stream was not trained on, or the first release wrote it."""
+        self.current: dict[str, Any] | None = None
+        """For the next checkpoint."""
+        self._name, self._checks = name, checks
+        self._batching = {"batch": batch, "drop_last": bool(stream.drop_last)}
+        # Described before it is used, since a sampler's attributes may change as it runs.
+        self._settings = {f"sampler's {key}": text for key, text in settings_of(self.sampler).items()}
+        self._settings["sampler"] = type(self.sampler).__name__
+        self._lengths_code = hash_of(ascii([code_of(stream.lengths), settings_of(stream.lengths)]).encode())
+        self._accepted_change = ""
+
+    def resume(self, version: int, saved: Mapping[str, Any] | None) -> None:
+        """Compare what is known before the data is opened."""
+        if version > VERSION:
+            raise PlanChanged(f"its plan has version {version}, and this Stoker has only up to {VERSION}")
+        self.version, self.saved = version, saved
+        if not saved:
+            return
+        batching = {key: self._batching[key] for key in saved["batching"]}
+        if found := differences(batching, saved["batching"], "now", "in the checkpoint"):
+            self._refuse("; its ".join(found))
+        now, before = self._settings, saved["sampler"]
+        # A setting that only one side has was added to the sampler's code. The order shows its effect.
+        keys = [key for key in now if key in before] if now["sampler"] == before["sampler"] else ["sampler"]
+        changed = [key for key in keys if now[key] != before[key]]
+        if found := [f"{key} is {before[key]} in the checkpoint but {now[key]} now" for key in changed]:
+            self._refuse_unless_intended("; its ".join(found))
+
+    def observe(self, plan: IndexedPlan, lengths: np.ndarray | None) -> None:
+        """Record the plan, and compare what only the plan itself shows."""
+        order, saved = plan.order(), self.saved
+        if order != plan.order():
+            order = ""
+            log.warning(
+                f"warning: the sampler of {self._name} gave other ids when it was asked again, so ranks may "
+                "take the same examples and a resumed run will not be exact; draw only from its `seed`"
+            )
+        if isinstance(self.sampler, Mix) and self.version == 1:
+            for number in self.sampler.lost_in_version_1(plan.examples):
+                log.warning(
+                    f"warning: source {number} of {self._name}'s Mix is never drawn, since this run keeps "
+                    f"the order of the release that began it; to draw it, {_NEW_RUN}"
+                )
+        if saved and plan.examples != saved["examples"]:
+            self._refuse(f"epoch has {saved['examples']} examples in the checkpoint but {plan.examples} now")
+        if not self.has_lengths(lengths):
+            self._refuse_unless_intended("lengths are not those of the checkpoint")
+        if saved and saved["order"] not in ("", order):
+            self._refuse_unless_intended("sampler gives another order than it did for the checkpoint")
+        if self._accepted_change:
+            log.warning(f"warning: {self._accepted_change}, so this epoch may repeat or miss some examples")
+        self.current = {
+            # Token batches drop nothing.
+            "batching": {"batch": self._batching["batch"]} if isinstance(plan, TokenPlan) else self._batching,
+            "sampler": self._settings,
+            "examples": plan.examples,
+            "order": order,
+            "lengths": _hash_of_lengths(lengths),
+            "lengths_code": self._lengths_code,
+        }
+
+    def has_lengths(self, lengths: np.ndarray | None) -> bool:
+        """Whether these are the checkpoint's lengths, as far as it tells."""
+        return not self.saved or self.saved["lengths"] == _hash_of_lengths(lengths)
+
+    @property
+    def keeps_lengths(self) -> bool:
+        """Whether lengths that were cached for the checkpoint's run should still hold."""
+        return self._checks and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
+
+    def _refuse(self, change: str, other_cure: str = "") -> None:
+        raise PlanChanged(f"the {self._name} Stream's {change}. Change it back, or {_NEW_RUN}{other_cure}")
+
+    def _refuse_unless_intended(self, change: str) -> None:
+        if self._checks:
+            self._refuse(change, f", or go on in the new order with {CURE}")
+        self._accepted_change = self._accepted_change or f"the {self._name} Stream's {change}"
+
+
+def _hash_of_lengths(lengths: np.ndarray | None) -> str:
+    return "" if lengths is None else hash_of(f"{lengths.shape}".encode() + lengths.tobytes())
