@@ -54,7 +54,7 @@ def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str
         {key: ours[key] for key in keys}, {key: theirs.get(key) for key in keys}, _HERE, _THERE
     )
     if not found and not same_code(ours.get("collate_code", ""), theirs.get("collate_code", "")):
-        return ["collate function has other code on the loader; start the loader with this run's code"]
+        return ["collate function has other code on the loader; restart it, or turn check_batches off"]
     if not found and "collate_settings" in ours and "collate_settings" in theirs:
         settings = differences(ours["collate_settings"], theirs["collate_settings"], _HERE, _THERE)
         return [f"collate function's {one}" for one in settings]

@@ -1,8 +1,11 @@
 """A feed with no loader processes."""
 
+import os
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +16,8 @@ from loader_workers.client.feed import Feed
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.protocol.messages import Answer, Permit
 from loader_workers.server.builder import Builder
+from loader_workers.server.marked_children import MarkedChildren, is_marking
+from loader_workers.server.processes import die_with_parent
 from loader_workers.stream import DataSpec
 
 
@@ -21,8 +26,22 @@ class InlineFeed(Feed):
 
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
-        with _like_a_loader():
-            self._builder = Builder(spec)
+        # A `BatchQueue`'s data set belongs to the user's program, and so do the processes that it starts.
+        self._children = MarkedChildren() if spec.job and sys.platform == "linux" else None
+        self._marking = self._children.marking if self._children else nullcontext
+        if self._children:
+            _end_marked_forks_with_their_parent()
+        try:
+            with _like_a_loader(), self._marking():
+                self._builder = Builder(spec)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._children:
+            self._children.close()
+        super().close()
 
     def describe(self) -> dict[str, Any]:
         return self._builder.hello.streams
@@ -34,7 +53,7 @@ class InlineFeed(Feed):
         if request.answer:
             return
         start = perf_counter()
-        with _like_a_loader():
+        with _like_a_loader(), self._marking():
             packed, skipped = self._builder.build(
                 request.permit, self.learned_cache.value(request.permit.learned)
             )
@@ -48,6 +67,12 @@ class InlineFeed(Feed):
             stats.batches += 1
             stats.build_seconds += perf_counter() - start
             stats.blocked_seconds = stats.build_seconds
+
+
+@cache
+def _end_marked_forks_with_their_parent() -> None:
+    """/proc shows the environment as it was at `exec`, so a process that has only forked shows no mark."""
+    os.register_at_fork(after_in_child=lambda: die_with_parent(os.getppid()) if is_marking() else None)
 
 
 @contextmanager

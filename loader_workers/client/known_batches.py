@@ -67,7 +67,10 @@ class HostTrials:
                 self._ask(connection, trial, now)
 
     def answered(self, connection: Connection, answer: Answer, frame: Any, now: float) -> str | None:
-        """The verdict, if this answer ends a trial: empty if the host may join, or else why it may not."""
+        """The verdict, if there is one: empty if the host may join, or else why it may not.
+
+        A host that fails a batch is refused, but is asked again later.
+        """
         trial = self._trials.get(connection)
         if trial is None or answer.attempt > trial.first_attempt:
             return None
@@ -77,8 +80,7 @@ class HostTrials:
             self._ask(connection, trial, now)
             return None
         if frame is None:
-            connection.trial = f"{connection.endpoint} cannot build {permit}: {answer.error}"
-            return None
+            return f"it cannot build {permit}, which is compared unless you give {self.cure}: {answer.error}"
         memory = nest.allocate(answer.size)
         memory.data[:] = frame.buffer
         if fields := differing_fields(digests, batch_digests(nest.unpack(answer.tree, memory))):

@@ -343,6 +343,7 @@ class SocketFeed(Feed):
             if self.loaders or self._expected:  # at the start, it may become the run's one error
                 log.warning(connection.refusal)
             return
+        connection.refusal = ""
         self._scheduler.join(connection, connection.hello.workers, connection.hello.session)
         self._count_loaders()
         if not connection.local and connection not in self._announced:

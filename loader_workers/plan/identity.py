@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 _SHOWN_CHARACTERS = 80
+_MAX_ITEMS = 100_000  # anything larger may be the data itself, which is too slow to read
 
 
 def settings_of(thing: Any) -> dict[str, str]:
@@ -28,7 +29,9 @@ def settings_of(thing: Any) -> dict[str, str]:
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 held[name] = cell.cell_contents
-        return _shown(held | {name: one.default for name, one in inspect.signature(thing).parameters.items()})
+        with suppress(ValueError):  # it wraps a function that has no signature
+            held |= {name: one.default for name, one in inspect.signature(thing).parameters.items()}
+        return _shown(held)
     names = [
         *getattr(thing, "_fields", ()),
         *getattr(thing, "__slots__", ()),
@@ -78,22 +81,26 @@ def _shown(values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _text(value: Any, depth: int = 0) -> str:
-    """Empty for what is not plain data, since its `repr` may hold an address."""
+def _text(value: Any, room: int = _MAX_ITEMS, depth: int = 0) -> str:
+    """Empty for more than `room` items, and for what is not plain data, whose `repr` may hold an address."""
     if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-        value = value.detach().cpu().double().numpy()
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        return str(value.name)
+    if type(value) is torch.Tensor and value.is_cpu and value.numel() <= room:
+        with suppress(TypeError, RuntimeError):  # NumPy lacks its type or its layout
+            value = value.detach().numpy()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU" and value.size <= room:
         if value.size > _SHOWN_CHARACTERS:
             return f"an array with the hash {hash_of(value.tobytes())}"
         value = value.tolist()
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if value is None or isinstance(value, bool | int | float | str | bytes | range):
+    if isinstance(value, str | bytes):
+        return ascii(value) if len(value) <= _MAX_ITEMS else ""
+    if value is None or isinstance(value, int | float | range):
         return ascii(value)
-    if depth < 4 and isinstance(value, list | tuple | set | frozenset | dict):
-        items = [_text(one, depth + 1) for one in (value.items() if isinstance(value, dict) else value)]
-        if all(items):
-            return f"[{', '.join(items if isinstance(value, list | tuple) else sorted(items))}]"
+    if depth < 4 and isinstance(value, list | tuple | set | frozenset | dict) and len(value) <= room:
+        items = value.items() if isinstance(value, dict) else value
+        texts = [_text(one, room // len(value), depth + 1) for one in items]
+        if all(texts):
+            return f"[{', '.join(texts if isinstance(value, list | tuple) else sorted(texts))}]"
     return ""

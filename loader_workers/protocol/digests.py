@@ -35,7 +35,8 @@ def _digest(node: Any) -> bytes:
         if plain.numel():
             hashed.update(plain.reshape(-1).view(torch.uint8).numpy().data)
     elif isinstance(node, np.ma.MaskedArray):
-        hashed.update(_digest([np.ma.filled(node), np.ma.getmaskarray(node)]))
+        mask = np.ma.getmaskarray(node)
+        hashed.update(_digest([np.asarray(node)[~mask], mask]))  # what is masked may be uninitialised
     elif isinstance(node, np.ndarray | np.generic):
         hashed.update(f"{node.dtype.str}{list(node.shape)}".encode() + np.asarray(node).tobytes())
     elif isinstance(node, dict):

@@ -120,6 +120,8 @@ class Packed:
         if kind not in _EXACT and depth < MAX_DEPTH and (tree := self._flatten_subclass(node, depth)):
             return tree
         if isinstance(node, _TENSORS):
+            if getattr(node, "is_nested", False):
+                raise StokerError("a nested tensor cannot be sent; pad it, or make it a list of tensors")
             if node.dtype not in _NAMES or getattr(node, "layout", torch.strided) != torch.strided:
                 raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
             self.floats |= node.dtype.is_floating_point or node.dtype.is_complex
@@ -168,8 +170,9 @@ class Packed:
         size, leaves = self.size, len(self._leaves)
         try:
             value, attributes, needed = subclasses.take_apart(node)
-            # A checkpoint must open without the job's code, as for `stoker export`.
-            head = [_SUBCLASS, kind.__module__, kind.__qualname__, needed and self._strict]
+            # A checkpoint should open without the job's code, as for `stoker export`.
+            needed &= self._strict or isinstance(node, enum.Enum)
+            head = [_SUBCLASS, kind.__module__, kind.__qualname__, needed]
             return [*head, self._flatten(value, depth + 1), self._flatten(attributes, depth + 1)]
         except StokerError as error:
             if self._strict:
@@ -302,8 +305,8 @@ def _tensor(dtype: torch.dtype, shape: Any, offset: int, memory: np.ndarray) -> 
 
 
 def _named_tuple(module: str, name: str, *fields: Any) -> tuple:
-    kind = subclasses.find_class(module, name, (tuple,))
-    if not hasattr(kind, "_fields") or len(kind._fields) != len(fields):
+    kind = subclasses.find_class(module, name, (tuple,), len(fields))
+    if kind is None:
         raise Malformed(
             f"the named tuple {module}.{name} is not defined in this process; import it in the job"
         )

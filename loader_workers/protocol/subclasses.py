@@ -77,12 +77,12 @@ def instance_of(kind: Any, value: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def find_class(module: str, name: str, bases: tuple[type, ...]) -> Any:
-    """The subclass of one of `bases` that has this name, or None."""
+def find_class(module: str, name: str, bases: tuple[type, ...], fields: int | None = None) -> Any:
+    """The subclass of one of `bases` that has this name, and this many fields if a named tuple. Or None."""
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    if isinstance(found, type) and issubclass(found, bases) and _name(found) == (module, name):
+    if isinstance(found, type) and issubclass(found, bases) and _fits(found, module, name, fields):
         return found
-    return _search(module, name, bases, len(sys.modules))
+    return _search(module, name, bases, fields, len(sys.modules))
 
 
 def forget_classes() -> None:
@@ -91,14 +91,16 @@ def forget_classes() -> None:
 
 
 @lru_cache(maxsize=256)
-def _search(module: str, name: str, bases: tuple[type, ...], modules: int) -> type | None:
+def _search(module: str, name: str, bases: tuple[type, ...], fields: int | None, modules: int) -> type | None:
     """For a class that is defined in a function or in another class. An import makes it search again."""
-    matches = [kind for base in bases for kind in _descendants(base) if _name(kind) == (module, name)]
+    matches = [kind for base in bases for kind in _descendants(base) if _fits(kind, module, name, fields)]
     return matches[-1] if matches else None
 
 
-def _name(kind: type) -> tuple[str, str]:
-    return getattr(kind, "__module__", ""), kind.__qualname__
+def _fits(kind: Any, module: str, name: str, fields: int | None) -> bool:
+    if kind.__qualname__ != name or getattr(kind, "__module__", "") != module:
+        return False
+    return fields is None or (hasattr(kind, "_fields") and len(kind._fields) == fields)
 
 
 def _descendants(parent: type) -> Iterator[type]:

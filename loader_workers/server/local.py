@@ -31,7 +31,8 @@ class LocalLoaders:
 
     def check(self) -> None:
         """Raises if the loaders cannot be kept running."""
-        self._reaper.keep_running()
+        if os.getpid() == self._owner:
+            self._reaper.keep_running()
 
     def close(self) -> None:
         if os.getpid() == self._owner:

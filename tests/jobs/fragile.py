@@ -7,6 +7,8 @@ global generators. `tests.faults.injector` holds the other end of the points.
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -37,14 +39,49 @@ def _raise():
     raise ValueError("a torn page")
 
 
-_HARM = {"raise": _raise, "hang": signal.pause, "kill": lambda: os.kill(os.getpid(), signal.SIGKILL)}
+def _blip():
+    with suppress(FileExistsError):
+        os.mkdir("blipped")
+        raise ConnectionResetError("a blip")
+
+
+def _start_helpers():
+    """One is in a session of its own and ignores SIGTERM, and one has lost its parent."""
+    subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 600"], start_new_session=True)
+    subprocess.run(["sh", "-c", "sleep 600 &"], check=True)
+    if not os.fork():
+        time.sleep(600)
+        os._exit(0)
+
+
+def _wait_for_child():
+    child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    reach("child")
+    if child.communicate(b"whole")[0] != b"whole":
+        raise ValueError("its child died")
+
+
+_HARM = {
+    "raise": _raise,
+    "hang": signal.pause,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "exit": sys.exit,
+    "blip": _blip,
+    "helpers": _start_helpers,
+    "child": _wait_for_child,
+}
 
 
 class Rows:
-    """`FAULT_EXAMPLES=raise:3,kill:5` makes examples fail, and `FAULT_EDITION` changes the data."""
+    """`FAULT_EXAMPLES=raise:3,kill:5` makes examples fail, and `FAULT_EDITION` changes the data.
+
+    `FAULT_OFFSET` changes the examples but not the fingerprint. `FAULT_OPENING=exit` harms the opening.
+    """
 
     def __init__(self, name, size):
         reach(f"open-{name}")
+        _HARM.get(os.environ.get("FAULT_OPENING"), int)()
+        self.offset = int(os.environ.get("FAULT_OFFSET", 0))
         self.name, self.edition = name, int(os.environ.get("FAULT_EDITION", 0))
         self.x = torch.randn(size, 8, generator=torch.Generator().manual_seed(size + self.edition))
         harms = os.environ.get("FAULT_EXAMPLES", "") if name == "train" else ""
@@ -62,7 +99,7 @@ class Rows:
         mean = current().learned
         x = self.x[i] if mean is None else self.x[i] - mean
         noisy = x * random.uniform(0.9, 1.1) + np.random.normal(0, 0.1) + 0.1 * torch.randn(8)
-        return noisy, x.sum().tanh()
+        return noisy + self.offset, x.sum().tanh()
 
     def fingerprint(self):
         return f"edition {self.edition}"
