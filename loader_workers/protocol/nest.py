@@ -160,9 +160,12 @@ class Packed:
         kind = type(node)
         if isinstance(node, tuple) and hasattr(node, "_fields") and not getattr(node, "__dict__", None):
             return None
-        if kind is np.ma.MaskedArray or node is np.ma.masked:
+        if node is np.ma.masked:
+            return [_MASKED]
+        if kind is np.ma.MaskedArray:
             mask = None if node.mask is np.ma.nomask else np.asarray(node.mask)
-            fill = None if node is np.ma.masked else node.fill_value
+            # The default may not fit the array's type, and passing it back would wrap it around.
+            fill = None if node.fill_value == np.ma.default_fill_value(node) else node.fill_value
             parts = np.asarray(node.data), mask, fill, bool(node.hardmask)
             return [_MASKED, *(self._flatten(part, depth + 1) for part in parts)]
         if not isinstance(node, subclasses.SUBCLASSED) or isinstance(node, np.generic):
@@ -321,8 +324,6 @@ def _subclass(items: list) -> Any:
 
 
 def _masked(data: np.ndarray, mask: np.ndarray | None, fill: Any, hard: bool) -> np.ndarray:
-    if fill is None:
-        return np.ma.masked
     return np.ma.MaskedArray(data, np.ma.nomask if mask is None else mask, fill_value=fill, hard_mask=hard)
 
 
@@ -333,6 +334,6 @@ _CONTAINERS: dict[int, Callable[[list], Any]] = {
     _NAMED: lambda items: _named_tuple(*items),
     _SCALAR: lambda items: items[0][()],
     _COMPLEX: lambda items: complex(*items),
-    _MASKED: lambda items: _masked(*items),
+    _MASKED: lambda items: _masked(*items) if items else np.ma.masked,
     _SUBCLASS: _subclass,
 }

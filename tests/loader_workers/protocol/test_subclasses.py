@@ -75,7 +75,7 @@ def examples():
         having(Tokens(1, 2), language="de"),
         Word("word"),
         Metres(1.5),
-        having(Span(1, 2), text="ab"),
+        having(Span(4, 5), text="ab"),
         bytearray(b"ab"),
         torch.Size([2, 3]),
         torch.ones(2, 2).max(0),
