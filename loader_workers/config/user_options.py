@@ -10,7 +10,16 @@ from loader_workers.config.parsing import NO_VALUE
 from loader_workers.config.yaml_file import flatten, read_config
 from loader_workers.errors import StokerError, suggest
 
-_SWITCHES = ("insecure", "compile", "deterministic", "report.tensorboard", "valid.at_start", "help", "h")
+_SWITCHES = (
+    "insecure",
+    "compile",
+    "deterministic",
+    "report.tensorboard",
+    "valid.at_start",
+    "loaders.check_batches",
+    "help",
+    "h",
+)
 """The boolean options. The job's name may follow these."""
 
 
