@@ -17,7 +17,7 @@ def test_only_the_options_that_say_where_a_start_runs_are_forgotten():
     options = flat(Options())
     assert " ".join(key for key in options if key not in inherited(options, [], {})) == (
         "out resume branch init device backend keys insecure queue.size loaders.local loaders.connect "
-        "report.tensorboard report.wandb metrics.port metrics.host"
+        "loaders.check_batches report.tensorboard report.wandb metrics.port metrics.host"
     )
 
 
