@@ -42,11 +42,9 @@ def _adopted_by(parent: int) -> bool:
 def leave(status: int) -> NoReturn:
     if status and os.environ.get("WORLD_SIZE", "1") != "1":
         # torch's destructors would wait for collectives with ranks that may be gone.
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(status)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
     sys.exit(status)
 
 

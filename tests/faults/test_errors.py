@@ -125,6 +125,7 @@ def piped_to_head(lr):
         os.close(reader)
         for stream in sys.stdout, sys.stderr:
             os.dup2(writer, stream.fileno())
+        print("the job is the first to notice", flush=True)
 
     return in_step_3(close_the_reader)
 

@@ -154,7 +154,8 @@ class Reader(Stateful):
 
     def _error_of(self, request: Request) -> str:
         """A job may never take another stream's next batch."""
-        return request.answer.error if request.answer and self.stream == "train" else ""
+        answer = request.answer
+        return answer.error if answer and answer.outcome == "error" and self.stream == "train" else ""
 
     def _next_steps_requests(self) -> Iterator[Request]:
         count = 0

@@ -36,9 +36,44 @@ def restore_buffers(model: nn.Module, values: BufferValues) -> None:
         if value is None:
             module._buffers[leaf] = None
         elif leaf == EXTRA_STATE:
-            module.set_extra_state(value.clone())
+            module.set_extra_state(value.to(module.get_extra_state().device, copy=True))
         elif buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
             buffer.copy_(value)
         else:
             neighbour = next(model.parameters(), value) if buffer is None else buffer
             module._buffers[leaf] = value.to(neighbour.device, copy=True)
+
+
+class BufferSnapshot:
+    """A model's buffers as they are now, to compare with or to go back to."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._values = model, copy_buffers(model)
+        self._numbers = {
+            owner: {key: value for key, value in vars(owner).items() if type(value) is int}
+            for owner in map(self._owner, self._values)
+        }
+
+    def changed(self) -> list[str]:
+        buffers = dict(named_buffers(self._model))
+        return [name for name, before in self._values.items() if not _same(before, buffers.get(name))]
+
+    def restore(self, of_classes_in: str = "") -> None:
+        """All of them, or those of the modules whose classes come from one package."""
+        buffers, values = dict(named_buffers(self._model)), {}
+        for name, before in self._values.items():
+            owner = self._owner(name)
+            if any(kind.__module__.startswith(of_classes_in) for kind in type(owner).__mro__):
+                values[name] = before
+                if getattr(before, "shape", None) != getattr(buffers.get(name), "shape", None):
+                    vars(owner).update(self._numbers[owner])  # a cache that has grown keeps its length in one
+        restore_buffers(self._model, values)
+
+    def _owner(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name.rpartition(".")[0])
+
+
+def _same(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first.dtype == second.dtype and torch.equal(first, second)

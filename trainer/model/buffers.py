@@ -30,7 +30,7 @@ class _Copy:
 
 
 class _FixedBuffers:
-    """While no buffer changes its shape. Each method takes a few operations, however many there are."""
+    """While no buffer changes shape or type. Each method takes a few operations, however many there are."""
 
     def __init__(self, model: nn.Module, names: list[str], ranks: int) -> None:
         self._names, self._ranks = names, ranks
@@ -82,9 +82,9 @@ class _FixedBuffers:
                     dist.broadcast(after.flat.view(torch.uint8), 0)
         self._copy_from(self._after)
 
-    def _look_up(self) -> list[torch.Size | None]:
+    def _look_up(self) -> list[tuple[torch.Size, torch.dtype] | None]:
         self._buffers: list[Any] = [buffers[leaf] for buffers, leaf in self._places]
-        return [None if one is None else one.shape for one in self._buffers]
+        return [None if one is None else (one.shape, one.dtype) for one in self._buffers]
 
     def _by_type(self) -> list[list[Tensor]]:
         return [[self._buffers[number] for number in numbers] for numbers in self._groups]
@@ -163,7 +163,7 @@ class Buffers:
             resized = buffers is self._any
             if resized and not self._may_resize:
                 raise StokerError(
-                    "a buffer of one of torch.nn's own modules changed its shape; on several ranks, "
+                    "a buffer of one of torch.nn's own modules changed its shape or type; on several ranks, "
                     "register such a buffer on a module of your own class"
                 )
             if self._may_resize and self._group.max_async(int(resized))() and not resized:

@@ -8,12 +8,25 @@ from torch import nn
 from trainer.stateful import Stateful
 
 
-def start_training(model: nn.Module) -> None:
-    """`model.train()`, except for each part that is in `eval()` and whose parameters are all frozen."""
-    frozen = [part for part in model.modules() if not part.training and _is_frozen(part)]
-    modes = {module: module.training for part in frozen for module in part.modules()}
-    model.train()
-    _set_modes(modes)
+class FrozenParts(Stateful):
+    """Parts that are in `eval()` and whose parameters are all frozen. Release 080d4e2 put them into training
+    mode, and its runs, whose checkpoints lack this part, go on as they began."""
+
+    def __init__(self, stay_in_eval: bool) -> None:
+        self._stay_in_eval = stay_in_eval
+
+    def start_training(self, model: nn.Module) -> None:
+        frozen = [part for part in model.modules() if not part.training and _is_frozen(part)]
+        modes = {module: module.training for part in frozen for module in part.modules()}
+        model.train()
+        if self._stay_in_eval:
+            _set_modes(modes)
+
+    def state_dict(self) -> bool:
+        return self._stay_in_eval
+
+    def load_state_dict(self, saved: bool) -> None:
+        self._stay_in_eval = saved
 
 
 @contextmanager

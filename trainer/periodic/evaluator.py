@@ -17,6 +17,7 @@ from trainer.data.loaders import Loaders
 from trainer.data.shares import rank_share
 from trainer.data.streams import Streams
 from trainer.job import Loss
+from trainer.model.buffer_copy import BufferSnapshot
 from trainer.parallel.base import Parallelism
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
@@ -40,6 +41,8 @@ class Evaluator:
         timer: PhaseTimer,
     ) -> None:
         self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
+        self.restores_buffers = True
+        """Undo what a pass does to the model's buffers."""
         self._parallelism = parallelism
         self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
 
@@ -93,7 +96,10 @@ class Evaluator:
                         if real:
                             use(permit.number, result)
 
+        buffers = BufferSnapshot(self._model) if self.restores_buffers and not self._model.training else None
         self._stopper.wait_together(work)
+        if buffers:
+            buffers.restore()
 
     def _batches(self, stream: str, limit: int | None) -> Iterator[tuple[PlannedBatch, bool]]:
         """This rank's batches of one epoch, each with whether it is real or is padding for lockstep."""

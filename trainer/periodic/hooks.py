@@ -1,6 +1,8 @@
 """Runs a job's validation and hooks: in `eval()`, without gradients, on the averaged weights."""
 
+import logging
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 
 import torch
 
@@ -8,14 +10,25 @@ from loader_workers.protocol import nest
 from trainer.data.published import PublishedValues, to_number
 from trainer.job import Job, Run, hook_cadences, validates
 from trainer.model.average import WeightAverage
-from trainer.model.buffer_copy import copy_buffers, restore_buffers
+from trainer.model.buffer_copy import BufferSnapshot, named_buffers, restore_buffers
 from trainer.model.flags import evaluating
+from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopped
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
 
+log = logging.getLogger("stoker")
+
 HookFunction = Callable[[Run], Mapping[str, float] | None]
+
+
+class Occasion(Enum):
+    ON_CADENCE = auto()
+    AT_THE_END = auto()
+    """Only because the run ends here."""
+    ONLY_REPORTED = auto()
+    """As at a start. It must change nothing."""
 
 
 def hook_functions(job: Job) -> dict[str, HookFunction]:
@@ -34,6 +47,7 @@ class HookRunner:
         job: Job,
         run: Run,
         *,
+        evaluator: Evaluator,
         average: WeightAverage,
         published: PublishedValues,
         seeds: StepSeeds,
@@ -42,26 +56,32 @@ class HookRunner:
     ) -> None:
         self.functions = hook_functions(job)
         self._run, self._average, self._published = run, average, published
-        self._seeds, self._group, self._timer = seeds, group, timer
+        self._evaluator, self._seeds, self._group, self._timer = evaluator, seeds, group, timer
 
-    def call(self, name: str, keep_buffers: bool = False) -> dict[str, float]:
-        """Returns rank 0's results on every rank, so that all come to the same decisions.
-
-        Some modules, such as `FakeQuantize`, change their buffers even in `eval()`. That is undone, or with
-        `keep_buffers`, every rank gets rank 0's.
-        """
+    def call(self, name: str, occasion: Occasion = Occasion.ONLY_REPORTED) -> dict[str, float]:
+        """Returns rank 0's results on every rank, so that all come to the same decisions."""
         run = self._run
         self._timer.enter("validate")
         self._seeds.begin(f"hook {name}")
-        before, buffers = nest.dumps([run.state, self._published.pending]), copy_buffers(run.model)
+        before, buffers = nest.dumps([run.state, self._published.pending]), BufferSnapshot(run.model)
+        # Some modules change their buffers even in `eval()`. Only a hook on its cadence may mean them to.
+        only_measures = occasion is not Occasion.ON_CADENCE or name in ("valid", "test")
+        self._evaluator.restores_buffers = only_measures
         try:
             with torch.no_grad(), evaluating(run.model), self._average.applied():
                 results = self.functions[name](run) or {}
         except Stopped:  # the hook runs again after resuming, so undo what it changed
             run.state, self._published.pending = nest.loads(before)
-            restore_buffers(run.model, buffers)
+            buffers.restore()
             raise
-        restore_buffers(
-            run.model, self._group.broadcast(copy_buffers(run.model)) if keep_buffers else buffers
-        )
+        if only_measures:
+            buffers.restore("" if occasion is Occasion.ONLY_REPORTED else "torch.ao.")
+        if changed := sorted({one for names in self._group.all_gather(buffers.changed()) for one in names}):
+            values = dict(named_buffers(run.model))
+            restore_buffers(run.model, self._group.broadcast({one: values[one] for one in changed}))
+            if occasion is Occasion.AT_THE_END:
+                log.info(
+                    f"{name} has changed {changed[0]} off its cadence, so if this run is continued, "
+                    "it will differ from one that never stopped"
+                )
         return self._group.broadcast({key: float(to_number(value)) for key, value in results.items()})

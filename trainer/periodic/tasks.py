@@ -9,7 +9,7 @@ from trainer.data.skipped import SkippedExamples
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.divergence import DivergenceCheck
 from trainer.periodic.early_stopping import EarlyStopping
-from trainer.periodic.hooks import HookRunner
+from trainer.periodic.hooks import HookRunner, Occasion
 from trainer.progress import Progress
 from trainer.reporting.console import number
 from trainer.reporting.reporter import Reporter
@@ -102,7 +102,7 @@ class PeriodicTasks:
 
     def validate(self) -> None:
         self._hold()
-        step, results = self._progress.step, self._hooks.call("valid")
+        step, results = self._progress.step, self._hooks.call("valid", self._occasion("valid"))
         score = self._early_stopping.score(results)
         self._early_stopping.update_best(score, step)
         if self._cadences["valid"].due(self._progress):  # and not only because the run ends here
@@ -126,10 +126,7 @@ class PeriodicTasks:
 
     def run_hook(self, name: str) -> None:
         self._hold()
-        # A hook's extra run at the end must leave no trace, or a run that is continued would differ.
-        cadence = self._cadences[f"hooks.{name}"]
-        keep_buffers = name != "test" and (not cadence.count or cadence.due(self._progress))
-        self._reporter.report_hook(name, self._hooks.call(name, keep_buffers))
+        self._reporter.report_hook(name, self._hooks.call(name, self._occasion(f"hooks.{name}")))
         self._history.last_step[f"hooks.{name}"] = self._progress.step
 
     def save(self) -> None:
@@ -160,6 +157,13 @@ class PeriodicTasks:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
             self._divergence.at_end()
+
+    def _occasion(self, task: str) -> Occasion:
+        """A task with no cadence is meant for the end."""
+        cadence = self._cadences[task]
+        return (
+            Occasion.ON_CADENCE if not cadence.count or cadence.due(self._progress) else Occasion.AT_THE_END
+        )
 
     def _hold(self) -> None:
         """Validation and hooks run the job's least tried code, often hours after the last save."""

@@ -61,8 +61,7 @@ class Watchdog:
             if self._info.rank == 0:
                 messages = self._store.get("messages").decode().split("\0")[:-1]
         if first and message:
-            with suppress(OSError):  # the terminal may be gone
-                print(f"error: {message}", file=sys.stderr, flush=True)
+            print(f"error: {message}", file=sys.stderr, flush=True)
         for callback in self.on_failure:
             with suppress(Exception):  # on a full disk, for one; the message is out already
                 callback(list(dict.fromkeys(messages)))
@@ -116,8 +115,7 @@ class Watchdog:
 
     def _end(self, message: str | None) -> None:
         self.fail(message, secondary=True)
-        with suppress(OSError):
-            sys.stdout.flush()
+        sys.stdout.flush()
         os._exit(1)
 
 

@@ -1,7 +1,6 @@
 """What people read: lines on the screen and in `train.log`, and a progress bar on a terminal."""
 
 import logging
-import os
 import sys
 from collections.abc import Mapping
 
@@ -20,9 +19,6 @@ class Console(logging.Handler):
         """Keep standard output for a command's result."""
         self._prefix = f"rank {rank}: " if rank else ""
         self._bar: tqdm | None = None
-        for name in "stdout", "stderr":
-            if getattr(sys, name) is None:  # it was closed from the start
-                setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         log = logging.getLogger("stoker")
         log.handlers, log.propagate = [self], False
         log.setLevel(logging.INFO)
@@ -30,17 +26,11 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         line = self._prefix + record.getMessage()
         stream = sys.stderr if record.levelno > logging.INFO or self.reserve_stdout else sys.stdout
-        try:
-            if self._bar is not None:
-                self._bar.write(line, file=stream)
-            else:
-                stream.write(line + "\n")
-            stream.flush()
-        except (
-            OSError
-        ):  # the pipe's reader or the terminal is gone. The job's own prints must not fail either.
-            with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), stream.fileno())
+        if self._bar is not None:
+            self._bar.write(line, file=stream)
+        else:
+            stream.write(line + "\n")
+        stream.flush()
         self.write_to_log(line)
 
     def write_to_log(self, line: str) -> None:

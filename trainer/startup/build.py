@@ -19,7 +19,7 @@ from trainer.data.streams import Streams, sizes_of
 from trainer.job import Data, Job, needs_arguments
 from trainer.model.average import WeightAverage
 from trainer.model.checks import check_model
-from trainer.model.flags import start_training
+from trainer.model.flags import FrozenParts
 from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
@@ -36,7 +36,7 @@ from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
-from trainer.train_state import TrainState
+from trainer.train_state import Purpose, TrainState
 
 
 def open_streams(
@@ -101,7 +101,8 @@ class Components:
 
         self.device.seed(derive(options.seed, "model"))
         self.model, self.parallelism = make_model(config.job, data, state, group), config.parallelism
-        start_training(self.model)
+        frozen_parts = FrozenParts(stay_in_eval=state.purpose is not Purpose.RESUME)
+        state.add("frozen_parts", frozen_parts).start_training(self.model)
         self.parallelism.prepare(self.model, self.device.torch, group)
         self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
 
@@ -119,9 +120,7 @@ class Components:
             lockstep=config.lockstep,
             publish_delay=config.job.publish_delay,
         )
-
-    def make_run(self, updaters: Updaters) -> JobRun:
-        evaluator = Evaluator(
+        self.evaluator = Evaluator(
             self.model,
             loaders=self.loaders,
             streams=self.streams,
@@ -132,6 +131,8 @@ class Components:
             stopper=self.stopper,
             timer=self.timer,
         )
+
+    def make_run(self, updaters: Updaters) -> JobRun:
         return JobRun(
             self.job,
             self.model,
@@ -141,7 +142,7 @@ class Components:
             progress=self.progress,
             inputs=self.inputs,
             updaters=updaters,
-            evaluator=evaluator,
+            evaluator=self.evaluator,
             seeds=self.seeds,
             device=self.device,
             timer=self.timer,
@@ -151,6 +152,7 @@ class Components:
         return HookRunner(
             self.job,
             run,
+            evaluator=self.evaluator,
             average=self.average,
             published=self.inputs.published,
             seeds=self.seeds,

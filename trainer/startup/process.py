@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from loader_workers.errors import StokerError, explain
@@ -15,6 +15,7 @@ from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
 from trainer.reporting.console import Console
+from trainer.reporting.output import discard_output_once_closed
 
 log = logging.getLogger("stoker")
 
@@ -37,6 +38,7 @@ class RankProcess:
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:
     info = RankInfo.from_environment()
+    discard_output_once_closed()
     console, watchdog = Console(info.rank), None
     try:
         rendezvous = Rendezvous(info, STARTUP_SECONDS)
@@ -76,8 +78,7 @@ def _report_failure(error: Exception, info: RankInfo, watchdog: Watchdog) -> Non
 
 def _exit_soon(cleanup: ExitStack) -> None:
     """After a failure, cleaning up may wait for a GPU that waits for a dead rank. The outputs get longer."""
-    with suppress(OSError):
-        sys.stdout.flush()
+    sys.stdout.flush()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(CLEAN_UP_SECONDS)
     cleanup.callback(threading.Timer(_AFTER_FAILURE_SECONDS, os._exit, [1]).start)

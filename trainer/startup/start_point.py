@@ -18,6 +18,8 @@ from trainer.train_state import Purpose, TrainState
 
 log = logging.getLogger("stoker")
 
+_OF_THE_FOLDER = ("steps", "epochs", "checkpoint.")
+
 
 @dataclass(frozen=True)
 class StartPoint:
@@ -105,7 +107,17 @@ def _for_resume(checkpoints: CheckpointFolder, resume: Path, branch: str | None)
         lineage = replace(lineage, resume=replace(source, run=lineage.run))
     else:
         lineage = Lineage(resume=source, init=lineage.init)
-    return StartPoint.at(named, Purpose.RESUME, in_place=in_place, lineage=lineage)
+    start = StartPoint.at(named, Purpose.RESUME, in_place=in_place, lineage=lineage)
+    return _with_later_options(start, newest) if in_place and newest else start
+
+
+def _with_later_options(start: StartPoint, newest: Checkpoint) -> StartPoint:
+    """Going back changes neither how long the run should be, nor which checkpoints it keeps."""
+    later = {key: value for key, value in newest.options.items() if key.startswith(_OF_THE_FOLDER)}
+    given = [key for key in newest.manifest.get("given", ()) if key in later]
+    return replace(
+        start, options={**start.options, **later}, given=None if start.given is None else start.given + given
+    )
 
 
 def _descends_from(newest: Checkpoint, resume: Path, branch: str | None) -> bool:
@@ -119,12 +131,14 @@ def _descends_from(newest: Checkpoint, resume: Path, branch: str | None) -> bool
     try:
         return source.is_what_gave(Source.of(find_checkpoint(resume), resume, branch))
     except StokerError:  # it has been deleted since
-        return (source.name, source.branch) == (resume.name, branch)
+        return source.name == resume.name and branch in (None, source.branch)
 
 
 def _began_from(newest: Checkpoint, init: Path) -> bool:
     if not (source := Lineage.of(newest).init):
-        return newest.options["init"] == str(init)  # release 080d4e2 recorded no more
+        return False
+    if not source.weights:
+        return source.name == str(init)
     try:
         return source.weights == Source.of(find_checkpoint(init, best=True), init).weights
     except StokerError:

@@ -160,6 +160,8 @@ class OptimizerState(Stateful):
         groups, model = self._optimizer.param_groups, dict(self._model.named_parameters())
         for number, (members, theirs) in enumerate(zip(names, saved, strict=True)):
             settings = _without(theirs, NOT_SETTINGS)
+            if number >= len(initial):
+                settings |= _for_added_group(initial[0], self._initial[0], settings, self.restores_rate)
             if (place := places.get(frozenset(members))) is None:
                 self._optimizer.add_param_group({**settings, "params": [model[name] for name in members]})
                 continue
@@ -189,6 +191,17 @@ def _new_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
     for key in new:
         log.info(f"the optimizer's {key} is now {now[key]}; it was {before[key]}")
     return new
+
+
+def _for_added_group(
+    before: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any], restores_rate: bool
+) -> dict[str, Any]:
+    """A group that the job added as it trained takes a new setting, if it had the first group's."""
+    keys = [key for key in changed_settings(before, now) if restores_rate or key != "lr"]
+    own = changed_settings(before, saved)
+    for key in set(keys).intersection(own):
+        log.warning(f"warning: a parameter group that the job added keeps its own {key}, {saved[key]}")
+    return {key: copy.deepcopy(now[key]) for key in keys if key not in own}
 
 
 def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any], parameter_dtype: str) -> None:

@@ -1,5 +1,6 @@
 """Learning-rate schedules: the built-in ones, and a job's own torch schedulers."""
 
+import copy
 import logging
 import math
 import warnings
@@ -108,7 +109,8 @@ class Schedule(Stateful):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.position, self._steps = saved["position"], saved.get("steps")
         self._drops, self._bad_validations = saved["cuts"], saved["stale"]
-        self._peaks += saved.get("peaks", [])[len(self._peaks) :]
+        peaks = saved.get("peaks", [])  # those of groups that the job added follow the first one's, if equal
+        self._peaks += [self._peaks[0] if peak == peaks[0] else peak for peak in peaks[len(self._peaks) :]]
 
     def _count(self) -> int:
         return self._steps if self._ends_at_horizon and self._steps is not None else self.position
@@ -121,6 +123,7 @@ class JobSchedule(Schedule):
     def __init__(self, optimizer: Optimizer, make: Callable[..., Any], progress: Progress) -> None:
         super().__init__(optimizer, OptimOptions(), progress)
         self._ends_at_horizon = bounded = needs_arguments(make, 2)
+        self._given_groups = settings_of(optimizer)
         self._scheduler = make(optimizer, progress.horizon) if bounded else make(optimizer)
         self.kind = type(self._scheduler).__name__
         self._end = progress.horizon if bounded else getattr(self._scheduler, "total_steps", math.inf)
@@ -128,6 +131,8 @@ class JobSchedule(Schedule):
         self._stepped = 0
         self._initial = _copy(self._scheduler.state_dict(), self.kind)
         self._initial_groups = settings_of(optimizer)
+        # Some schedulers, such as OneCycleLR, keep their settings in the parameter groups.
+        self._rates = [_rates_in(group) for group in (*self._given_groups, *self._initial_groups)]
 
     def advance(self) -> None:
         super().advance()
@@ -142,20 +147,31 @@ class JobSchedule(Schedule):
             self._scheduler.step(score)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"scheduler": self._scheduler.state_dict(), "kind": self.kind, "initial": self._initial}
-        return super().state_dict() | own
+        own = {"kind": self.kind, "initial": self._initial, "rates": self._rates}
+        return super().state_dict() | own | {"scheduler": self._scheduler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
         changed = changed_settings(saved.get("initial", {}), self._initial)
-        if "initial" not in saved:  # from release 080d4e2. The groups have been restored by now.
-            pairs = zip(self._optimizer.param_groups, self._initial_groups, strict=False)
-            changed = ["initial_lr" for then, now in pairs if then.get("initial_lr") != now.get("initial_lr")]
-        if changed and not self._on_plateaus:
+        if (changed or self._has_new_rates(saved)) and not self._on_plateaus:
             log.info(f"the {self.kind} scheduler's settings have changed, so it is run again up to this step")
             return self._replay()
-        self._scheduler.load_state_dict(saved["scheduler"] | {key: self._initial[key] for key in changed})
+        state = saved["scheduler"] | {key: self._initial[key] for key in changed}
+        self._scheduler.load_state_dict(_with_types_of(self._scheduler.state_dict(), state))
         self._stepped = self._due()
+
+    def _has_new_rates(self, saved: Mapping[str, Any]) -> bool:
+        if "rates" in saved:
+            return any(map(changed_settings, saved["rates"], self._rates))
+        # From release 080d4e2. The groups have been restored by now, apart from a rate that the user changed.
+        last = saved["scheduler"].get("_last_lr", [])
+        groups = zip(
+            self._optimizer.param_groups, self._given_groups, self._initial_groups, last, strict=False
+        )
+        return any(
+            group.get("initial_lr") != initial.get("initial_lr") or given["lr"] == group["lr"] != rate
+            for group, given, initial, rate in groups
+        )
 
     def _due(self) -> int:
         return 0 if self._on_plateaus else int(min(self._count(), max(self._end - 1, 0)))
@@ -169,9 +185,25 @@ class JobSchedule(Schedule):
     def _replay(self) -> None:
         """Many schedulers work from the last rate, so no saved value can simply be replaced."""
         for group, initial in zip(self._optimizer.param_groups, self._initial_groups, strict=False):
-            group.update({key: value for key, value in initial.items() if key.endswith(("lr", "momentum"))})
+            group.update(copy.deepcopy(_rates_in(initial)))
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
             self._catch_up()
+
+
+def _rates_in(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key.endswith(("lr", "momentum"))}
+
+
+def _with_types_of(fresh: Any, saved: Any) -> Any:
+    """A checkpoint gives every mapping back as a dict, but MultiStepLR needs its `Counter`."""
+    if isinstance(fresh, dict) and isinstance(saved, dict):
+        (typed := copy.copy(fresh)).clear()
+        for key, value in saved.items():
+            typed[key] = _with_types_of(fresh.get(key), value)
+        return typed
+    if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
+        return list(map(_with_types_of, fresh, saved))
+    return saved
 
 
 def _copy(state: Any, kind: str) -> Any:

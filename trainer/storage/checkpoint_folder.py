@@ -137,8 +137,8 @@ class CheckpointFolder:
             self._link("latest", ours)
             self._link("best", best_step)
         self.recent = list(self.steps())
-        if checkpoint and ours >= 0:
-            self.latest = ours, (checkpoint.path / MANIFEST).stat().st_mtime
+        if ours in self.recent:
+            self.latest = ours, (self.path / _name(ours) / MANIFEST).stat().st_mtime
         return aside
 
     def add(self, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:

@@ -28,6 +28,8 @@ class CheckpointWriter:
     def hold(self, parts: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
         """Copy a `TrainState`'s parts, for `write_held` or `write_after_failure`."""
         self.wait()
+        if self._held:
+            Snapshot.sizes(parts)  # if they cannot be saved, keep the copy that can
         with self._failing:
             self._held = None
         self._snapshot.take(parts)

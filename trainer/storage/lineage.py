@@ -33,7 +33,7 @@ class Source:
     def is_what_gave(self, other: "Source") -> bool:
         """Whether the same `--resume` would have given both."""
         moved_on = bool(self.via and self.run) and (self.via, self.run) == (other.via, other.run)
-        return self.branch == other.branch and (
+        return other.branch in (None, self.branch) and (
             moved_on or (self.weights, self.step) == (other.weights, other.step)
         )
 
@@ -47,10 +47,11 @@ class Lineage:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Lineage":
-        """A checkpoint of release 080d4e2 has none, and gets a new one."""
+        """A checkpoint of release 080d4e2 has none. It tells only the whole path given to `--init`."""
         saved = checkpoint.manifest.get("lineage")
         if not saved:
-            return cls()
+            init = checkpoint.options["init"]
+            return cls(init=Source("", 0, init, "", "") if init else None)
         return cls(saved["run"], *(saved[key] and Source(**saved[key]) for key in ("resume", "init")))
 
     @property

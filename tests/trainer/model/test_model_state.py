@@ -1,5 +1,8 @@
 """Buffers, frozen parts and the weight average behave as in plain PyTorch, and survive a resume."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -8,16 +11,53 @@ from torch.ao import quantization
 
 from tests.harness import stoker, weights
 from tests.jobs.editable import curve, pairs, refusal, resumes_exactly, squares, train
-from trainer import Hook, Loss
-from trainer.model.flags import start_training
+from trainer import Hook, Loss, Stream
+from trainer.model.flags import FrozenParts
 
 
 def test_only_a_frozen_part_that_is_in_eval_stays_there():
     teacher = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()).requires_grad_(False)
     model = nn.Sequential(teacher, nn.BatchNorm1d(4), nn.Dropout()).eval()  # as from `from_pretrained`
     model.append(nn.BatchNorm1d(4).requires_grad_(False))
-    start_training(model)
+    FrozenParts(stay_in_eval=True).start_training(model)
     assert [name for name, module in model.named_modules() if not module.training] == ["0", "0.0", "0.1"]
+
+
+def frozen(lr):
+    return {"model": lambda: nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 4))}
+
+
+def test_a_frozen_part_trains_only_in_a_run_that_the_first_release_began(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "storage/format-1/frozen", tmp_path / "old")
+    for out, batches in (old, 4), (tmp_path / "new", 0):
+        for steps in 3, 4:
+            train(frozen, out, "--steps", steps)
+        assert weights(out)["0.num_batches_tracked"] == batches
+
+
+class Cached(nn.Linear):
+    """One buffer grows with the longest batch, and the other turns from an integer into a float."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.length = 0
+        self.register_buffer("positions", torch.zeros(0, 1))
+        self.register_buffer("scale", torch.tensor(1))
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.positions = len(x), torch.arange(len(x))[:, None] / 10
+        self.scale = self.scale * 0.5
+        return super().forward(x + self.positions[: len(x)])
+
+
+def cached(lr):
+    return {"model": Cached, "valid": Stream(pairs, batch=20)}
+
+
+def test_buffers_that_grow_in_validation_or_change_type_resume_exactly(tmp_path):
+    assert resumes_exactly(cached, tmp_path, "--valid.every", 3, ranks=2)
+    assert weights(tmp_path / "whole")["scale"] == 0.5**8
 
 
 def quantised(lr):
@@ -45,9 +85,19 @@ def calibrated(lr):
     return {"model": lambda: nn.BatchNorm1d(4), "hooks": {"calibrate": Hook(calibrate)}}
 
 
-def test_a_hook_may_still_change_buffers(tmp_path):
-    train(calibrated, tmp_path, "--steps", 3)
+def calibrated_in_validation(lr):
+    def validate(run):
+        run.model.running_mean.fill_(run.step)
+        return {"loss": 1}
+
+    return {"model": lambda: nn.BatchNorm1d(4), "validate": validate}
+
+
+@pytest.mark.parametrize("edit", [calibrated, calibrated_in_validation])
+def test_what_a_job_itself_writes_into_a_buffer_is_kept(tmp_path, edit):
+    output = train(edit, tmp_path, "--steps", 3).output
     assert weights(tmp_path)["running_mean"].tolist() == [3] * 4
+    assert ("valid has changed running_mean off its cadence" in output) == (edit is not calibrated)
 
 
 def with_buffer(tensor):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness import weights
 from tests.jobs.editable import pairs, refusal, squares, train
+from trainer import Loss
 
 
 def sgd(model):
@@ -78,6 +79,14 @@ def two_types(lr):
     return {"model": lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).double())}
 
 
+def penalised(lr):
+    def loss(model, batch):
+        penalty = model.bias.square().sum()
+        return Loss(squares(model, batch).total + penalty, 8)
+
+    return {"loss": loss}
+
+
 def channels_last(lr):
     return {"model": lambda: nn.Conv2d(4, 4, 3).to(memory_format=torch.channels_last)}
 
@@ -88,6 +97,7 @@ def channels_last(lr):
         (routed, "pass use_reentrant=False"),
         (adafactor, "does not support Adafactor"),
         (two_types, "cannot shard 0.weight and 1.weight together"),
+        (penalised, "a loss that reads sharded parameters"),
         (channels_last, "cannot shard weight, which is not contiguous"),
     ],
 )

@@ -137,6 +137,36 @@ def test_a_new_rate_replaces_one_that_was_lowered_on_a_plateau_or_by_hand(tmp_pa
     assert curve(tmp_path, "train/lr")[4:] == pytest.approx([1e-5 * rate for rate in rates])
 
 
+def other_cycle(lr):
+    """OneCycleLR ignores the optimizer's own rate."""
+    return adam(lr) | {"scheduler": lambda one: lr_scheduler.OneCycleLR(one, 0.01, 9, final_div_factor=2)}
+
+
+@pytest.mark.parametrize(("before", "lr"), [(one_cycle, 0.01), (other_cycle, 0.5)])
+def test_settings_that_a_scheduler_keeps_in_the_optimizer_are_obeyed(tmp_path, before, lr):
+    train(other_cycle, tmp_path / "whole", "--steps", 9, *EACH_STEP)
+    train(before, tmp_path / "parts", "--steps", 4, *EACH_STEP)
+    train(other_cycle, tmp_path / "parts", "--steps", 9, "--job.lr", lr)
+    assert curve(tmp_path / "parts", "train/lr")[4:] == curve(tmp_path / "whole", "train/lr")[4:]
+
+
+def adds_a_group(lr):
+    def step(run):
+        if run.step == 1:
+            run.optimizer.add_param_group({"params": run.model.b.parameters()})
+        run.update(run.optimizer, squares, run.batches())
+        run.log(lr=run.optimizer.param_groups[-1]["lr"])
+
+    return only_a(lr) | {"step": step}
+
+
+@pytest.mark.parametrize("options", [[], ["--optim.warmup", 1]])
+def test_a_new_rate_reaches_a_group_that_the_job_added(tmp_path, options):
+    train(adds_a_group, tmp_path, "--steps", 2, *options)
+    train(adds_a_group, tmp_path, "--steps", 3, "--job.lr", 1e-5)
+    assert curve(tmp_path, "job/lr") == [0.01, 1e-5]
+
+
 def steeper(lr):
     return step_lr(lr, gamma=0.1)
 
@@ -193,7 +223,16 @@ def master_weights(lr):
     }
 
 
-@pytest.mark.parametrize("edit", [temperature, unfreezing, master_weights, halved_by_hand])
+def sequential(lr):
+    def scheduler(one):
+        return lr_scheduler.SequentialLR(
+            one, [lr_scheduler.LinearLR(one), lr_scheduler.MultiStepLR(one, [1])], [6]
+        )
+
+    return adam(lr) | {"scheduler": scheduler}
+
+
+@pytest.mark.parametrize("edit", [temperature, unfreezing, master_weights, halved_by_hand, sequential])
 def test_unusual_optimizer_state_resumes_exactly(tmp_path, edit):
     assert resumes_exactly(edit, tmp_path)
 

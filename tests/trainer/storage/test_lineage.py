@@ -46,6 +46,13 @@ def test_a_run_goes_back_once_for_each_branch_even_after_a_move(a, tmp_path):
     assert saved_steps(moved) == [2, 4, 10]
     steps = [resumed_at(".", *back, "--branch", 2, "--steps", end, cwd=moved, env=env) for end in (6, 7)]
     assert steps == [4, 6]
+    assert resumed_at(".", *back, "--steps", 8, cwd=moved, env=env) == 7  # a forgotten label is no new one
+
+
+def test_going_back_keeps_the_runs_latest_length_and_retention(a):
+    train(best_at_2, a, "--steps", 16, "--checkpoint.keep", 20)
+    assert resumed_at(a, "--resume", a / "checkpoints/step-00000006") == 6
+    assert saved_steps(a) == list(range(2, 17, 2))
 
 
 @pytest.mark.parametrize("source", ["", "checkpoints/latest", "checkpoints/step-00000008"])
