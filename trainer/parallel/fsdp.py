@@ -129,16 +129,6 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-class _ShardTotals(ReducedTotals):
-    def add(self, total: Tensor | float, count: Tensor | float) -> None:
-        if hasattr(total, "placements"):  # a DTensor
-            raise StokerError(
-                "--parallel fsdp does not support a loss that reads sharded parameters outside the model's "
-                "forward; compute that term in forward, or use the optimizer's weight decay"
-            )
-        super().add(total, count)
-
-
 class ShardReducer(Reducer):
     """FSDP reduce-scatters the gradients. This all-reduces the totals and the squared gradient norm."""
 
@@ -146,7 +136,7 @@ class ShardReducer(Reducer):
 
     def __init__(self, parameters: Sequence[Any], routes: Routes) -> None:
         self._parameters, self._routes, self._norm_dtype = parameters, routes, totals_dtype(parameters)
-        self.totals = _ShardTotals(
+        self.totals = ReducedTotals(
             torch.zeros(ReducedTotals.SIZE + 1, dtype=torch.float64, device=parameters[0].device)
         )
 
