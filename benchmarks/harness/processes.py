@@ -60,10 +60,10 @@ class CandidateProcess:
     def measure(self, **request: Any) -> Sample:
         """Let the candidate run until it has taken one sample."""
         self.resume()
-        print(json.dumps(request), file=self._lines, flush=True)
         try:
+            print(json.dumps(request), file=self._lines, flush=True)
             answer = json.loads(self._lines.readline())
-        except (TimeoutError, json.JSONDecodeError):
+        except (OSError, json.JSONDecodeError):
             raise self._failure("did not answer") from None
         self._suspend()
         return answer
