@@ -59,6 +59,7 @@ def wait_until(condition, what="a condition"):
 def _child(entry, words, environment, cwd, files):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup this
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
