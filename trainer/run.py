@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from loader_workers import StokerError
+from loader_workers.protocol.nest import map_tensors
 from trainer.data.inputs import Inputs
 from trainer.data.padding import Padding
 from trainer.data.published import to_number
@@ -35,7 +36,8 @@ class JobState(Stateful):
         return self.values
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.values = self._device.move(saved)
+        # Copies, since `+=` on a CSR tensor resizes its memory, which a view of the checkpoint's cannot do.
+        self.values = self._device.move(map_tensors(lambda tensor: tensor.clone(), saved))
 
 
 class JobRun:

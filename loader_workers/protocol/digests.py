@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from loader_workers.protocol import data_classes, sparse
+
 _MAX_FIELDS = 32
 
 
 def batch_digests(batch: Any) -> dict[str, str]:
-    """A hash for each field of an unpacked batch, by its key or position, so that a difference has a name."""
+    """A hash for each field of an unpacked batch, by its key, name or position, to name a difference."""
     if isinstance(batch, dict | list | tuple) and 0 < len(batch) <= _MAX_FIELDS:
         fields = batch.items() if isinstance(batch, dict) else enumerate(batch)
         return {f"batch[{key!r}]": _digest(field).hex() for key, field in fields}
+    if data_classes.is_instance(batch) and 0 < len(named := data_classes.attributes_of(batch)) <= _MAX_FIELDS:
+        return {f"batch.{name}": _digest(field).hex() for name, field in named.items()}
     return {"the batch": _digest(batch).hex()}
 
 
@@ -29,7 +33,10 @@ def _digest(node: Any) -> bytes:
     hashed = hashlib.sha256()
     if isinstance(node, enum.Enum):
         return _digest(node.value)
-    if isinstance(node, torch.Tensor):
+    if isinstance(node, torch.Tensor) and sparse.is_sparse(node):
+        layout, shape, _, parts = sparse.take_apart(node)
+        hashed.update(f"{layout}{shape}".encode() + _digest(parts))
+    elif isinstance(node, torch.Tensor):
         plain = torch.Tensor.as_subclass(node, torch.Tensor)
         hashed.update(f"{plain.dtype}{list(plain.shape)}".encode())
         if plain.numel():
@@ -51,4 +58,6 @@ def _digest(node: Any) -> bytes:
         hashed.update(hex(node).encode())
     elif isinstance(node, float | complex):
         hashed.update(f"{float(node.real).hex()} {float(node.imag).hex()}".encode())
+    elif data_classes.is_instance(node):
+        hashed.update(b"d" + _digest(data_classes.attributes_of(node)))
     return hashed.digest()[:8]

@@ -12,13 +12,14 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from loader_workers.errors import StokerError
-from loader_workers.protocol import subclasses
+from loader_workers.protocol import data_classes, sparse, subclasses
 
 MAX_DEPTH = 64
 ALIGNMENT = 64  # BLAS results can depend on alignment, so floats get the same over every transport
 WORD = 8  # enough for every other type
 
 _LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG, _MASKED, _SUBCLASS = range(12)
+_DATACLASS, _SPARSE = range(12, 14)
 _PLAIN = frozenset({str, float, bool, type(None)})
 _LEAVES = _PLAIN | {int}
 _DTYPES = {
@@ -122,8 +123,11 @@ class Packed:
         if isinstance(node, _TENSORS):
             if getattr(node, "is_nested", False):
                 raise StokerError("a nested tensor cannot be sent; pad it, or make it a list of tensors")
-            if node.dtype not in _NAMES or getattr(node, "layout", torch.strided) != torch.strided:
-                raise StokerError("a sparse or quantised tensor cannot be sent; make it a dense one")
+            if node.dtype not in _NAMES or getattr(node, "is_mkldnn", False):
+                raise StokerError("a quantised or MKL-DNN tensor cannot be sent; make it a plain one")
+            if isinstance(node, torch.Tensor) and node.layout != torch.strided:
+                layout, shape, coalesced, dense = sparse.take_apart_checked(node)
+                return [_SPARSE, layout, [_LIST, *shape], coalesced, *(self._flatten(p, 0) for p in dense)]
             self.floats |= node.dtype.is_floating_point or node.dtype.is_complex
             offset = self._place(node, math.prod(node.shape) * node.dtype.itemsize)
             return [_TENSOR, _NAMES[node.dtype], list(node.shape), offset]
@@ -149,9 +153,14 @@ class Packed:
             return node
         if isinstance(node, int):
             return self._flatten(int(node), depth)
+        if data_classes.is_instance(node):
+            module, name, fields = data_classes.identify(kind)
+            attributes = data_classes.attributes_of(node).items()
+            items = [part for key, value in attributes for part in (key, self._flatten(value, depth + 1))]
+            return [_DATACLASS, module, name, [_LIST, *fields], *items]
         what = f"an array of {node.dtype}" if isinstance(node, np.ndarray) else f"a {kind.__qualname__}"
         raise StokerError(
-            f"{what} cannot be sent or saved; use dicts, lists, tuples, named tuples, tensors, "
+            f"{what} cannot be sent or saved; use dicts, lists, tuples, named tuples, dataclasses, tensors, "
             "arrays, strings, bytes, numbers and None"
         )
 
@@ -196,11 +205,18 @@ def unpack(tree: bytes, memory: np.ndarray) -> Any:
         raise Malformed(f"damaged data: {error!r}") from None
 
 
+def split(tree: bytes) -> dict[str, bytes]:
+    """The tree of each value in a dict with string keys, so that one can be unpacked without the others."""
+    tag, *items = msgpack.unpackb(tree, unicode_errors="surrogatepass")
+    assert tag == _DICT
+    return dict(zip(items[::2], map(_pack, items[1::2]), strict=True))
+
+
 def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
-    """A copy of a nest with each tensor changed."""
+    """A copy of a nest with each tensor changed. Of a sparse one, `change` gets the indices and values."""
     kind = type(nest)
     if kind is torch.Tensor:
-        return change(nest)
+        return sparse.map_parts(change, nest) if sparse.is_sparse(nest) else change(nest)
     if kind is list:
         return [map_tensors(change, item) for item in nest]
     if isinstance(nest, Mapping):
@@ -220,6 +236,8 @@ def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
             return items
         attributes = getattr(nest, "__dict__", None)
         return subclasses.instance_of(kind, items, map_tensors(change, attributes) if attributes else {})
+    if kind not in _LEAVES and data_classes.is_instance(nest):
+        return data_classes.put_together(kind, map_tensors(change, data_classes.attributes_of(nest)))
     return nest
 
 
@@ -323,6 +341,16 @@ def _subclass(items: list) -> Any:
         raise Malformed(f"{error}; define or import it outside the function that opens the data") from None
 
 
+def _dataclass(module: str, name: str, fields: list[str], *items: Any) -> Any:
+    if type(fields) is not list or any(type(one) is not str for one in (module, name, *fields, *items[::2])):
+        raise TypeError("a dataclass with a name that is not a string")
+    attributes = dict(zip(items[::2], items[1::2], strict=True))
+    try:
+        return data_classes.put_together(data_classes.find(module, name, fields), attributes)
+    except StokerError as error:
+        raise Malformed(str(error)) from None
+
+
 def _masked(data: np.ndarray, mask: np.ndarray | None, fill: Any, hard: bool) -> np.ndarray:
     return np.ma.MaskedArray(data, np.ma.nomask if mask is None else mask, fill_value=fill, hard_mask=hard)
 
@@ -336,4 +364,6 @@ _CONTAINERS: dict[int, Callable[[list], Any]] = {
     _COMPLEX: lambda items: complex(*items),
     _MASKED: lambda items: _masked(*items) if items else np.ma.masked,
     _SUBCLASS: _subclass,
+    _DATACLASS: lambda items: _dataclass(*items),
+    _SPARSE: lambda items: sparse.from_untrusted(items[0], _shape(items[1]), items[2], items[3:]),
 }

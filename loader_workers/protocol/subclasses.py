@@ -28,6 +28,7 @@ _BASES: dict[type, Callable[[Any], Any]] = {  # each gives an instance's value, 
 }
 _HARMLESS = {"__new__", "__init__", "__repr__", "__str__", "__reduce__", "__reduce_ex__", "__getnewargs__"}
 SUBCLASSED = (enum.Enum, *_BASES)
+_Fields = int | Callable[[type], bool] | None
 
 
 def take_apart(node: Any) -> tuple[Any, dict[str, Any], bool]:
@@ -37,7 +38,9 @@ def take_apart(node: Any) -> tuple[Any, dict[str, Any], bool]:
         return node.value, {}, not isinstance(node, int | str | float)
     base = next(base for base in _BASES if isinstance(node, base))
     if base is torch.Tensor and (
-        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or node.is_nested
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or node.is_nested
+        or node.layout != torch.strided
     ):
         raise StokerError("its values are not in one plain tensor")
     state: Any = object.__getstate__(node) if hasattr(kind, "__slots__") else getattr(node, "__dict__", None)
@@ -77,8 +80,11 @@ def instance_of(kind: Any, value: Any, attributes: dict[str, Any]) -> Any:
     return made
 
 
-def find_class(module: str, name: str, bases: tuple[type, ...], fields: int | None = None) -> Any:
-    """The subclass of one of `bases` that has this name, and this many fields if a named tuple. Or None."""
+def find_class(module: str, name: str, bases: tuple[type, ...], fields: _Fields = None) -> Any:
+    """The subclass of one of `bases` that has this name, or None.
+
+    `fields` is the number that a named tuple must have, or a test of the class.
+    """
     found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if isinstance(found, type) and issubclass(found, bases) and _fits(found, module, name, fields):
         return found
@@ -91,15 +97,17 @@ def forget_classes() -> None:
 
 
 @lru_cache(maxsize=256)
-def _search(module: str, name: str, bases: tuple[type, ...], fields: int | None, modules: int) -> type | None:
+def _search(module: str, name: str, bases: tuple[type, ...], fields: _Fields, modules: int) -> type | None:
     """For a class that is defined in a function or in another class. An import makes it search again."""
     matches = [kind for base in bases for kind in _descendants(base) if _fits(kind, module, name, fields)]
     return matches[-1] if matches else None
 
 
-def _fits(kind: Any, module: str, name: str, fields: int | None) -> bool:
+def _fits(kind: Any, module: str, name: str, fields: _Fields) -> bool:
     if kind.__qualname__ != name or getattr(kind, "__module__", "") != module:
         return False
+    if callable(fields):
+        return fields(kind)
     return fields is None or (hasattr(kind, "_fields") and len(kind._fields) == fields)
 
 

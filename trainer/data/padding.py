@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from loader_workers.protocol import data_classes
 from trainer.data.reader import Batches
 
 log = logging.getLogger("stoker")
@@ -47,4 +48,10 @@ class Padding:
 
 
 def _tensors_in(batch: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+    tensors = []
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif data_classes.is_instance(leaf):
+            tensors += _tensors_in(data_classes.attributes_of(leaf))
+    return tensors

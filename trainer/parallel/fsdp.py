@@ -47,12 +47,13 @@ class FullySharded(Parallelism):
     def check_optimizer_state(self, name: str, parameter: Any, state: Any) -> None:
         from torch.distributed.tensor import DTensor
 
-        def check(tensor: Tensor) -> None:
+        def check(tensor: Tensor) -> Tensor:
             if isinstance(tensor, DTensor) != (tensor.shape == parameter.shape):
                 raise StokerError(
                     f"--parallel fsdp does not support this optimizer: its state for {name} is not sharded "
                     "as that parameter is"
                 )
+            return tensor
 
         map_tensors(check, state)
 

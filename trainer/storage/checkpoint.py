@@ -82,14 +82,18 @@ class Checkpoint:
 
     def state(self) -> dict[str, Any]:
         """Every part of the `TrainState` but the options, the model and its average."""
+        return nest.unpack((self.path / TREE).read_bytes(), self.block())
+
+    def block(self) -> np.ndarray:
+        """The memory of the tensors in `state`."""
         memory = nest.allocate((self.path / BLOCK).stat().st_size)
         with (self.path / BLOCK).open("rb") as file:
             file.readinto(memory.data)
-        return nest.unpack((self.path / TREE).read_bytes(), memory)
+        return memory
 
 
 class StoredParts(Mapping[str, Any]):
-    """A checkpoint's parts by name, each read when first used. With `averaged`, `model` is the EMA."""
+    """A checkpoint's parts by name, each read when it is used. With `averaged`, `model` is the EMA."""
 
     def __init__(self, checkpoint: Checkpoint, averaged: bool) -> None:
         self._checkpoint, self._averaged = checkpoint, averaged
@@ -101,25 +105,34 @@ class StoredParts(Mapping[str, Any]):
             return self._checkpoint.weights(self._averaged)
         if name == "average" and self._checkpoint.has_average:
             return load_file(self._checkpoint.path / AVERAGE)
-        return self._state[name]
+        # Part by part, since `run.state` may need classes that `Job.setup` defines, or that `--init` lacks.
+        try:
+            return nest.unpack(self._trees[name], self._block)
+        except nest.Malformed as error:
+            raise nest.Malformed(
+                f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
+            ) from None
 
     def __contains__(self, name: object) -> bool:
-        return name in self._separate or name in self._state
+        return name in self._separate or name in self._trees
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._separate, *self._state])
+        return iter([*self._separate, *self._trees])
 
     def __len__(self) -> int:
-        return len(self._separate) + len(self._state)
+        return len(self._separate) + len(self._trees)
 
     @property
     def _separate(self) -> list[str]:
         return ["options", "model", "average"] if self._checkpoint.has_average else ["options", "model"]
 
     @cached_property
-    def _state(self) -> dict[str, Any]:
-        # Not before the job is imported, since the state may hold named tuples that the job defines.
-        return self._checkpoint.state()
+    def _trees(self) -> dict[str, bytes]:
+        return nest.split((self._checkpoint.path / TREE).read_bytes())
+
+    @cached_property
+    def _block(self) -> np.ndarray:
+        return self._checkpoint.block()
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 import sys
 from collections import OrderedDict, UserDict, namedtuple
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgpack
 import numpy as np
@@ -96,18 +95,17 @@ def test_other_mappings_arrive_as_dicts():
     assert_same(nest.loads(nest.dumps([UserDict(a=1), OrderedDict(b=2)])), [{"a": 1}, {"b": 2}])
 
 
-@dataclass
 class Custom:
-    value: int
+    pass
 
 
 @pytest.mark.parametrize(
     ("data", "name"),
     [
-        (Custom(1), "a Custom"),
+        (Custom(), "a Custom"),
         ({1}, "a set"),
         (np.array([{}]), "array of object"),
-        (torch.eye(2).to_sparse(), "sparse"),
+        (torch.eye(2).to_mkldnn(), "MKL-DNN"),
     ],
 )
 def test_what_is_not_data_is_named(data, name):
