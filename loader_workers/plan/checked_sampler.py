@@ -24,13 +24,34 @@ _SAME_IN_EVERY_VERSION = (InOrder, Shuffle, Replacement, Bootstrap)
 def require_sampler(sampler: Any) -> None:
     if isinstance(sampler, type):
         raise StokerError(f"a Stream's sampler must be an instance: write {sampler.__name__}(...)")
-    if not all(callable(getattr(sampler, method, None)) for method in ("epoch_size", "ids")):
+    if not _is_sampler(sampler):
         names = [kind.__name__ for kind in type(sampler).__mro__]
         known = [f"use loader_workers' {_IN_PLACE_OF[name]}, or " for name in names if name in _IN_PLACE_OF]
         raise StokerError(
             f"a {names[0]} cannot be a Stream's sampler, which must give any position's example without "
             f"iterating; {''.join(known[:1])}write a loader_workers.Sampler, with `epoch_size` and `ids`"
         )
+
+
+def sampler_for_queue(sampler: Any, shuffle: bool) -> Sampler:
+    """The one that `BatchQueue`'s two arguments stand for."""
+    if sampler is None:
+        return Shuffle() if shuffle else InOrder()
+    if not _is_sampler(sampler):
+        raise StokerError(
+            f"a {type(sampler).__name__} cannot be a BatchQueue's sampler; give Shuffle, InOrder, Mix, "
+            "Replacement, Bootstrap or a loader_workers.Sampler, with `epoch_size` and `ids`, "
+            "or use loader_workers.DataLoader, which takes torch's samplers"
+        )
+    if isinstance(sampler, type):
+        raise StokerError(f"a BatchQueue's sampler must be an instance: write {sampler.__name__}(...)")
+    if shuffle:
+        raise StokerError("give sampler= or shuffle=True, not both: the sampler decides the order")
+    return sampler
+
+
+def _is_sampler(sampler: Any) -> bool:
+    return all(callable(getattr(sampler, method, None)) for method in ("epoch_size", "ids"))
 
 
 class CheckedSampler:

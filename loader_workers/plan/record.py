@@ -107,5 +107,15 @@ class PlanRecord:
         self._accepted_change = self._accepted_change or f"the {self._name} Stream's {change}"
 
 
+def sampler_changes(now: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    """How a sampler's `settings` and `order` differ from those in a `BatchQueue`'s saved state."""
+    ours, theirs = now["settings"], saved["settings"]
+    # A setting that only one side has was added to the sampler's code. The order shows its effect.
+    changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
+    if not changed and saved["order"] not in ("", now["order"]):
+        return ["the sampler gives another order than it did for the saved state"]
+    return [f"the sampler's {key} is {theirs[key]} in the saved state but {ours[key]} now" for key in changed]
+
+
 def _hash_of_lengths(lengths: np.ndarray | None) -> str:
     return "" if lengths is None else hash_of(f"{lengths.shape}".encode() + lengths.tobytes())
