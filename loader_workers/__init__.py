@@ -1,5 +1,6 @@
 """Loader processes and the bounded queue that they fill. Useful without the trainer."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from loader_workers.context import current
@@ -9,10 +10,12 @@ from loader_workers.stream import Sampler, Stream
 
 if TYPE_CHECKING:
     from loader_workers.batch_queue import BatchQueue
+    from loader_workers.data_loader import DataLoader, use_in_accelerate
 
 __all__ = [
     "BatchQueue",
     "Bootstrap",
+    "DataLoader",
     "InOrder",
     "Mix",
     "Replacement",
@@ -22,13 +25,13 @@ __all__ = [
     "Stream",
     "current",
     "require",
+    "use_in_accelerate",
 ]
+_LAZY = {"BatchQueue": "batch_queue", "DataLoader": "data_loader", "use_in_accelerate": "data_loader"}
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and a rank must set its parent-death signal before that.
-    if name == "BatchQueue":
-        from loader_workers.batch_queue import BatchQueue
-
-        return BatchQueue
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

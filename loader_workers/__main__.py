@@ -7,6 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
+
+import torch
 
 from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import open_feed
@@ -21,6 +24,8 @@ from loader_workers.host.service import Host, endpoint_for
 from loader_workers.metrics import serve_metrics
 from loader_workers.protocol import messages
 from loader_workers.protocol.keys import Keys
+from loader_workers.server.collate import own_collate
+from loader_workers.server.local import LocalLoaders
 from loader_workers.server.processes import cores
 from loader_workers.stream import DataSpec, Stream
 
@@ -39,8 +44,8 @@ def configure(arguments: Sequence[str]) -> tuple[DataSpec, HostOptions]:
     named = function.call(given.values(function.keys))
     if hasattr(named.job, "all_streams"):
         spec, shared = named.data_spec(), named.job.option_names()
-    else:  # a plain data set, for `BatchQueue`
-        spec, shared = DataSpec({"train": Stream(lambda: named.job)}, named.name), []
+    else:
+        spec, shared = DataSpec({"train": _stream_of(named.job)}, named.name), []
     given.refuse_unknown([*known, *function.keys], in_file=shared)
     if shared:  # the file's port is the ranks', and they may be on this host
         given.file.pop("metrics.port", None)
@@ -53,13 +58,20 @@ def configure(arguments: Sequence[str]) -> tuple[DataSpec, HostOptions]:
     return spec, options
 
 
+def _stream_of(data: Any) -> Stream:
+    """For `BatchQueue` and `DataLoader`, a function returns a data set, or a loader that has one."""
+    if isinstance(data, torch.utils.data.DataLoader):
+        return Stream(lambda: data.dataset, own_collate(data))
+    return Stream(lambda: data)
+
+
 def serve(spec: DataSpec, options: HostOptions) -> None:
     keys = Keys.read(options.keys.expanduser(), "loader") if options.keys else None
     endpoint = endpoint_for(options.bind, guarded=bool(keys) or options.insecure)
     workers = options.workers or cores()
     with ExitStack() as stack:
         feed = open_feed(stack, spec, Timeouts.of(options.loaders, stall_seconds=math.inf), workers=workers)
-        assert isinstance(feed, SocketFeed) and feed.local
+        assert isinstance(feed, SocketFeed) and isinstance(feed.local, LocalLoaders)
         streams = feed.describe()
         feed.expect(comparable(streams))  # a new supervisor opens the data again, and it may have changed
         hello = messages.Hello(messages.PROTOCOL, "", workers, spec.job, dict(spec.options), streams)

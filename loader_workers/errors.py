@@ -16,6 +16,10 @@ class Starved(StokerError):
     """A wait for loaders timed out, or was interrupted by a request to stop."""
 
 
+class WorkerError(StokerError, RuntimeError):
+    """A `DataLoader` gave up on its workers. Programs catch it as the `RuntimeError` that torch raises."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the command that installs it."""
     try:
@@ -35,6 +39,10 @@ def explain(error: BaseException) -> str:
         return f"{error.filename}: {error.strerror}"
     text = "".join(traceback.format_exception(error)).rstrip()
     return f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text
+
+
+def type_name(error: BaseException) -> str:
+    return f"{type(error).__module__}:{type(error).__qualname__}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -40,6 +40,25 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class WorkerSetup:
+    """What makes local loaders the workers of a `DataLoader`."""
+
+    parts: Callable[[], tuple[Any, Any, Any]]
+    """Gives the data set, `collate_fn` and `worker_init_fn`. Each worker calls it once."""
+    count: int
+    base_seed: int
+    batch_size: int | None
+    """For an `IterableDataset`. Of any other data set it only says whether keys come in lists."""
+    drop_last: bool
+    iterable: bool
+    persistent: bool
+    spawn: bool
+    """Whether the workers must not be copies of the user's process."""
+    secret: str
+    """Permits must repeat it. It passes by inheritance, so no other program can have a pickle loaded."""
+
+
+@dataclass(frozen=True)
 class DataSpec:
     """The part of a job that loaders need."""
 
@@ -49,3 +68,4 @@ class DataSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The job's options that affect the data. A loader host must have the same."""
     learn: Callable[[Any], Any] | None = None
+    workers: WorkerSetup | None = None

@@ -62,6 +62,10 @@ class Connection:
     def send(self, message: messages.Message) -> bool:
         return self._send(messages.encode(message))
 
+    def probe(self) -> None:
+        """Wake the loader."""
+        self._send(b"")
+
     def send_assignments(self, session: str, arena: list, assignments: list[messages.Assignment]) -> bool:
         """In messages small enough for a loader to accept."""
         if len(assignments) <= _MAX_ASSIGNMENTS:

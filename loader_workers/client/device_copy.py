@@ -20,12 +20,15 @@ class Copier:
     pin: Callable[[np.ndarray], Callable[[], None]] | None = None
     """As `Feed.pin`."""
 
+    map_tensors = staticmethod(map_tensors)
+    """How it finds a batch's tensors."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def copy(self, batch: Any, size: int) -> Any:
         """The batch on the device, ready for the current stream. It has `size` bytes."""
-        return map_tensors(lambda tensor: tensor.to(self.device), batch)
+        return self.map_tensors(lambda tensor: tensor.to(self.device), batch)
 
     def copies_ahead(self, size: int) -> bool:
         """Whether it is worth calling `start` one batch early."""
@@ -47,7 +50,7 @@ class CudaCopier(Copier):
     def copy(self, batch: Any, size: int) -> Any:
         if self.copies_ahead(size):
             return self.start(batch)()
-        copy = map_tensors(self._copy_tensor, batch)
+        copy = self.map_tensors(self._copy_tensor, batch)
         self._hold(batch, torch.cuda.current_stream(self._index))
         return copy
 
@@ -66,7 +69,7 @@ class CudaCopier(Copier):
             before = torch.cuda.current_stream(self._index)
             torch.cuda.set_stream(self._copy_stream)
             try:
-                copy = map_tensors(copy_tensor, batch)
+                copy = self.map_tensors(copy_tensor, batch)
             finally:
                 torch.cuda.set_stream(before)
         done = self._hold(batch, self._copy_stream)

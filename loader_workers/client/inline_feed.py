@@ -1,7 +1,6 @@
 """A feed with no loader processes."""
 
 import os
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,11 +8,11 @@ from functools import cache
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from loader_workers.client.feed import Feed
 from loader_workers.client.permit_scheduler import Request
+from loader_workers.plan.global_rng import undisturbed
 from loader_workers.protocol.messages import Answer, Permit
 from loader_workers.server.builder import Builder
 from loader_workers.server.marked_children import MarkedChildren, is_marking
@@ -78,12 +77,10 @@ def _end_marked_forks_with_their_parent() -> None:
 @contextmanager
 def _like_a_loader() -> Iterator[None]:
     """One thread and no autocast, and the caller's random numbers go on undisturbed afterwards."""
-    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        with undisturbed(), torch.autocast("cpu", enabled=False):
             yield
     finally:
         torch.set_num_threads(threads)
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -1,4 +1,4 @@
-"""The one place where a feed is wired up, for ranks, `BatchQueue` and loader hosts."""
+"""The one place where a feed is wired up, for ranks, `BatchQueue`, `DataLoader` and loader hosts."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -7,8 +7,10 @@ from loader_workers.client.connections import Connections
 from loader_workers.client.feed import Feed
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.socket_feed import SocketFeed, Timeouts
+from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.protocol.keys import Keys
-from loader_workers.server.local import LocalLoaders
+from loader_workers.server.local import LocalLoaders, listen
+from loader_workers.server.spawned import SpawnedLoaders
 from loader_workers.stream import DataSpec
 
 
@@ -29,11 +31,15 @@ def open_feed(
     Closing `stack` ends it all. `exchange` lets the processes of one machine use the same local loaders:
     it is given the addresses of those forked here, and returns the addresses to connect to.
     """
-    local = None
-    if workers:
-        local = stack.enter_context(closing(LocalLoaders(spec, workers, timeouts.hang_seconds)))
+    local: LocalLoaders | SpawnedLoaders | None = None
+    listeners = [listen() for _ in range(workers)]
+    if spec.workers and spec.workers.spawn:
+        local = stack.enter_context(closing(SpawnedLoaders(spec.workers, listeners, timeouts.hang_seconds)))
+    elif workers:
+        local = stack.enter_context(closing(LocalLoaders(spec, listeners, timeouts.hang_seconds)))
     addresses = exchange(local.addresses if local else [])
     if not addresses and not hosts:
         return stack.enter_context(closing(InlineFeed(spec)))
-    feed = SocketFeed(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)
+    kind = WorkerFeed if spec.workers else SocketFeed
+    feed = kind(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)
     return stack.enter_context(closing(feed))

@@ -8,6 +8,7 @@ permits, or has been slow.
 
 import bisect
 import itertools
+import math
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Request:
     holders: list["Peer"] = field(default_factory=list)
     answer: Answer | None = None
     memory: Any = None
+    only: Hashable = None
+    """The key of the one loader that may have it, as for a `DataLoader`'s worker. It then never times out."""
 
 
 @dataclass(eq=False, slots=True)
@@ -144,6 +147,12 @@ class PermitScheduler:
             request = self.waiting.popleft()
             if not request.open:
                 continue
+            if request.only is not None:
+                if loader := self.loaders.get(request.only):
+                    attempts.append(self._attempt(request, loader, now))
+                else:
+                    self.waiting.append(request)
+                continue
             if preferred := self._preferred_if_idle(request):
                 attempts.append(self._attempt(request, preferred, now))
                 continue
@@ -159,6 +168,10 @@ class PermitScheduler:
                 self.waiting.append(request)
         return attempts
 
+    def awaits(self, key: Hashable, number: int) -> bool:
+        """Whether this attempt is still with this loader."""
+        return key in self.loaders and number in self.loaders[key].attempts
+
     def answered(
         self, key: Hashable, number: int, build_seconds: float, queued_seconds: float = 0.0
     ) -> Attempt | None:
@@ -171,7 +184,7 @@ class PermitScheduler:
             return loader.lost.pop(number, None)
         attempt.request.holders.remove(loader)
         loader.late = False
-        if build_seconds and attempt.request.permit.task == "batch":
+        if build_seconds and attempt.request.only is None and attempt.request.permit.task == "batch":
             self._record(loader, build_seconds, queued_seconds)
         return attempt
 
@@ -223,12 +236,12 @@ class PermitScheduler:
         self._answer_seconds = usual + 0.1 * (seconds - usual)
 
     def _attempt(self, request: Request, loader: Peer, now: float) -> Attempt:
-        expected = loader.work_seconds() + loader.build_seconds
-        timeout_seconds = max(self._reissue_seconds, _TIMEOUT_FACTOR * expected) * 2 ** min(
-            request.timeouts, 16
-        )
-        if request.permit.task in SCANS:  # only a death issues it again
-            timeout_seconds = float("inf")
+        if request.only is not None or request.permit.task in SCANS:  # only a death issues it again
+            timeout_seconds = math.inf
+        else:
+            expected = loader.work_seconds() + loader.build_seconds
+            backoff = 2 ** min(request.timeouts, 16)
+            timeout_seconds = max(self._reissue_seconds, _TIMEOUT_FACTOR * expected) * backoff
         attempt = Attempt(next(self._numbers), request, loader, now, timeout_seconds)
         loader.attempts[attempt.number] = attempt
         request.holders.append(loader)

@@ -72,12 +72,18 @@ class Slots:
         lease.key, lease.slot = id(memory), slot
         return memory
 
-    def hand_over(self, memory: np.ndarray) -> np.ndarray:
-        """Leased bytes for the user, or a copy if the user already holds `MAX_HELD` slots."""
-        if id(memory) not in self._leases:  # it is in no slot
-            return memory
+    def hold(self, memory: np.ndarray) -> bool:
+        """Count these bytes as the user's. False if they are a slot, and the user already has `MAX_HELD`."""
+        if id(memory) not in self._leases:
+            return True
         if len(self._held) < MAX_HELD:
             self._held.add(id(memory))
+            return True
+        return False
+
+    def hand_over(self, memory: np.ndarray) -> np.ndarray:
+        """Leased bytes for the user, or a copy if the user holds too many slots."""
+        if self.hold(memory):
             return memory
         copy = allocate(len(memory))
         copy[:] = memory
@@ -87,7 +93,8 @@ class Slots:
         while self._pinned:
             self._unpin(next(iter(self._pinned)))
         self._leases.clear()
-        self._free.clear()
+        while self._free:  # a batch that is kept, or a process that was forked, would keep their pages too
+            self._retire(self._free.pop())
         self._unused = []
 
     def _end_lease(self, lease: _Lease) -> None:
@@ -102,6 +109,6 @@ class Slots:
                 slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
 
     def _unpin(self, slot: Slot) -> None:
-        if slot.unpin:
+        if slot in self._pinned and slot.unpin:
             slot.unpin()
             self._pinned.discard(slot)

@@ -26,6 +26,7 @@ from loader_workers.protocol import messages
 from loader_workers.protocol.messages import Answer, Hello, Permit
 from loader_workers.protocol.nest import ALIGNMENT, WORD, Malformed
 from loader_workers.server.local import LocalLoaders
+from loader_workers.server.spawned import SpawnedLoaders
 from loader_workers.stream import DataSpec
 
 log = logging.getLogger("stoker")
@@ -49,6 +50,8 @@ class Timeouts:
     """For any one batch."""
     hang_seconds: float = LoaderOptions.hang_seconds
     """Until a local loader that is stuck is replaced."""
+    quiet_seconds: float = 5.0
+    """Until a wait is logged."""
 
     @classmethod
     def of(cls, options: LoaderOptions, stall_seconds: float) -> "Timeouts":
@@ -61,7 +64,7 @@ class SocketFeed(Feed):
         spec: DataSpec,
         connections: Connections,
         timeouts: Timeouts,
-        local: LocalLoaders | None = None,
+        local: LocalLoaders | SpawnedLoaders | None = None,
         rank: int = 0,
     ) -> None:
         """`local` holds the loaders that this process forked, if any."""
@@ -71,6 +74,7 @@ class SocketFeed(Feed):
         self.finished: list[Request] | None = None
         """If set, answered requests are added to it."""
         self._spec, self._timeouts = spec, timeouts
+        self._secret = spec.workers.secret if spec.workers else ""
         self._scheduler = PermitScheduler(timeouts.reissue_seconds, tie_break=rank)
         self._expected: Mapping[str, Mapping[str, Any]] = {}
         self._trials = HostTrials(self.learned_cache)
@@ -113,6 +117,9 @@ class SocketFeed(Feed):
             start = monotonic()
             self._poll_until(lambda: request.answer is not None, request.permit)
             self.stats[request.permit.stream].blocked_seconds += monotonic() - start
+
+    def wait_for_any(self, requests: Sequence[Request]) -> None:
+        self._poll_until(lambda: any(request.answer for request in requests), "a batch")
 
     def unpack(self, request: Request) -> Any:
         tries = _DAMAGED_TRIES
@@ -165,8 +172,8 @@ class SocketFeed(Feed):
             )
         for connection, some in assignments.items():
             assert connection.hello is not None
-            session, arena = connection.hello.session, self._arena.address if connection.shares_memory else []
-            if not connection.send_assignments(session, arena, some):
+            arena = self._arena.address if connection.shares_memory else []
+            if not connection.send_assignments(connection.hello.session + self._secret, arena, some):
                 self._disconnect(connection)
 
     def check(self) -> None:
@@ -182,7 +189,7 @@ class SocketFeed(Feed):
 
     def _poll_until(self, done: Callable[[], bool], what: object) -> None:
         start = alone_since = now = monotonic()
-        remind = start + 5.0
+        remind = start + self._timeouts.quiet_seconds
         while not done():
             self.poll(_TICK_SECONDS)
             gap, now = self._last_poll - now, self._last_poll

@@ -21,6 +21,8 @@ MAX_HEADER_BYTES = 64 << 20
 MAX_BATCH_BYTES = 2 << 30
 MAX_PERMITS = 1024
 """In one message, and in one queue."""
+KEYS = "keys/1"
+"""The plan of a permit whose examples are named by something other than a list of whole numbers."""
 SCANS = frozenset({"learn", "lengths"})
 """The tasks that read a whole data set, and so have no deadline in a loader."""
 
@@ -45,6 +47,8 @@ class Permit(NamedTuple):
     may_skip: bool = False
     plan: str = KIND
     """The kind of plan whose permits look like this one. Every version of an indexed plan sends the first."""
+    keys: bytes = b""
+    """Under the plan `KEYS`, what a `DataLoader`'s sampler gave, in place of `ids`."""
 
     @classmethod
     def of(cls, stream: str, batch: PlannedBatch, seed: int, **rest: Any) -> "Permit":
@@ -83,6 +87,11 @@ class Answer(NamedTuple):
     """Why it failed. Beside a batch: a line for each I/O error that was retried while it was built."""
     floats: bool = True
     """Whether the batch holds floating-point numbers, which need a stricter alignment."""
+    error_type: str = ""
+    """The class of the exception that the data set raised, as MODULE:NAME."""
+    worker_state: bytes = b""
+    """From a `DataLoader`'s worker: the states of the data set's own generators after this batch."""
+    warning: str = ""
 
 
 class Hello(NamedTuple):

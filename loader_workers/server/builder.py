@@ -1,4 +1,4 @@
-"""Builds the batch that a permit describes. This is the only code that touches a data set."""
+"""Builds the batch that a permit describes."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, IterableDataset
+from torch.utils.data import ConcatDataset, IterableDataset, default_convert
 from torch.utils.data import default_collate as torch_collate
 
 from loader_workers import context
@@ -20,13 +20,14 @@ from loader_workers.plan.indexed import KIND
 from loader_workers.protocol import messages
 from loader_workers.protocol.digests import batch_digests
 from loader_workers.protocol.messages import Permit
-from loader_workers.protocol.nest import Packed, allocate, unpack
+from loader_workers.protocol.nest import Packed, allocate, loads, unpack
 from loader_workers.server.collate import (
     default_collate,
     has_torchs_rules,
     is_plain_tensor_dataset,
     pick_rows,
 )
+from loader_workers.server.fetcher import read_examples
 from loader_workers.server.retries import Retries
 from loader_workers.stream import DataSpec, Stream
 
@@ -92,7 +93,7 @@ class Builder:
 
     def build(self, permit: Permit, learned: Any) -> tuple[Packed, list[int]]:
         """The permit's answer, and the examples that it had to skip."""
-        if permit.plan != KIND or permit.stream not in self._datasets:
+        if permit.plan not in (KIND, messages.KEYS) or permit.stream not in self._datasets:
             raise StokerError(f"this loader has no stream {permit.stream!r} with a plan {permit.plan!r}")
         self._retries = None
         token = context.active.set(context.Context(permit.seed, permit.epoch, permit.values, learned))
@@ -144,6 +145,8 @@ class Builder:
         return batch_digests(unpack(packed.tree, memory))
 
     def _batch(self, permit: Permit) -> tuple[Packed, list[int]]:
+        if permit.plan == messages.KEYS:
+            return self._batch_of_keys(permit), []
         ids = permit.examples
         skipped: list[int] = []
         while ids:
@@ -158,10 +161,18 @@ class Builder:
                     continue
                 example, cause = (reading[0], error) if reading else self._failing_example(permit, ids, error)
             if not permit.may_skip:
-                raise StokerError(f"example {example} of {permit.stream} failed: {explain(cause)}")
+                raise StokerError(f"example {example} of {permit.stream} failed: {explain(cause)}") from cause
             skipped.append(example)
             ids = [other for other in ids if other != example]
         return Packed(None), skipped
+
+    def _batch_of_keys(self, permit: Permit) -> Packed:
+        dataset, collate = self._datasets[permit.stream], self._spec.streams[permit.stream].collate
+        batched, keys = loads(permit.keys)
+        collate = collate or (self._default_collate if batched else default_convert)
+        seed_everything(permit.seed)
+        examples = self._retrying().call(partial(read_examples, dataset, keys, batched), str(permit))
+        return Packed(collate(examples), strict=True)
 
     def _collated(self, permit: Permit, ids: list[int], reading: list[int]) -> Any:
         """If one example's own read raises, `reading` is left holding its id."""
@@ -202,7 +213,7 @@ class Builder:
         shown = ", ".join(map(str, ids[:8])) + ", ..." * (len(ids) > 8)
         raise StokerError(
             f"{permit} (examples {shown}) failed, though no example does alone: {explain(error)}"
-        )
+        ) from error
 
     def _retrying(self) -> Retries:
         self._retries = self._retries or Retries(self.on_progress)

@@ -18,6 +18,34 @@ def default_collate(examples: Any) -> Any:
     return collate(examples, collate_fn_map={**default_collate_fn_map, **_RULES})
 
 
+def collate_plain_examples(examples: Any) -> Any:
+    """Like `default_collate`, but a user's own container is given real tensors, since it may look at them."""
+    if len(examples) and _is_plain(examples[0]):
+        return default_collate(examples)
+    return torch.utils.data.default_collate(examples)
+
+
+def stack_in_private_memory() -> None:
+    """In a worker, torch's rule makes a new file in /dev/shm for each tensor, which is what makes it slow."""
+    torchs = default_collate_fn_map[torch.Tensor]
+
+    def stack(rows: Any, *, collate_fn_map: Any = None) -> Any:
+        if rows[0].is_nested or rows[0].layout != torch.strided:  # it refuses them
+            return torchs(rows, collate_fn_map=collate_fn_map)
+        return torch.stack(rows)
+
+    if torchs.__module__ == collate.__module__:
+        default_collate_fn_map[torch.Tensor] = stack
+
+
+def own_collate(loader: torch.utils.data.DataLoader) -> Any:
+    """The loader's `collate_fn`, or None if it has torch's default."""
+    default = (
+        torch.utils.data.default_convert if loader.batch_sampler is None else torch.utils.data.default_collate
+    )
+    return None if loader.collate_fn is default else loader.collate_fn
+
+
 def has_torchs_rules() -> bool:
     """False if the program has registered its own rule for tensors or arrays, which ours would bypass."""
     return all(
@@ -36,6 +64,16 @@ def is_plain_tensor_dataset(dataset: Any) -> bool:
 def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[Rows]:
     picks = torch.from_numpy(np.array(ids, np.int64))
     return [Rows(tensor, picks) for tensor in dataset.tensors]
+
+
+def _is_plain(example: Any) -> bool:
+    kind = type(example)
+    if kind is torch.Tensor:
+        return example.is_cpu and example.layout == torch.strided and not example.is_nested
+    if kind is dict or kind is list or kind is tuple:
+        items = example.values() if kind is dict else example
+        return kind not in default_collate_fn_map and all(map(_is_plain, items))
+    return kind in _PLAIN or isinstance(example, np.generic)
 
 
 def _tensors(rows: Any, *, collate_fn_map: Any) -> Any:
@@ -67,5 +105,6 @@ def _alike(rows: Any) -> bool:
     return countOf(map(_SHAPE, rows), shape) == countOf(map(_DTYPE, rows), dtype) == len(rows)
 
 
+_PLAIN = frozenset({np.ndarray, np.memmap, int, float, bool, str, bytes})
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 _RULES: dict[Any, Any] = {torch.Tensor: _tensors, np.ndarray: _arrays}

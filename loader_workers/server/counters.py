@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass
 
 # Indices into one loader's counters. SEED identifies the permit that it is working on. PROGRESS changes
-# with each answer and each retry.
-STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS = range(9)
+# with each answer and each retry. The owner sets CLOSING to ask a `DataLoader`'s worker to exit.
+STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS, CLOSING = range(10)
 _CELLS = 16  # two cache lines for each loader
 
-# Values of STATE. SCANNING is a task that reads a whole data set, and so has no deadline.
-IDLE, BUILDING, SCANNING = range(3)
+# Values of STATE. SCANNING has no deadline: it is a task that reads a whole data set, or `worker_init_fn`.
+IDLE, BUILDING, SCANNING, EXITED = range(4)
 
 # Values of EXAMPLE that are no example's id: a batch's examples have not been built one by one yet,
 # or they have and none of them crashed the loader.
@@ -27,6 +27,11 @@ def allocate(workers: int) -> list[memoryview]:
     return [cells[worker * _CELLS : (worker + 1) * _CELLS] for worker in range(workers)]
 
 
+def start_seed(worker: int) -> int:
+    """Stands for `worker_init_fn` where a permit's seed is expected. No permit's is negative."""
+    return -1 - worker
+
+
 @dataclass
 class Crashes:
     """The loaders that died while building one permit."""
@@ -35,6 +40,8 @@ class Crashes:
     cause: str = ""
     example: int = UNTRIED
     when: float = 0.0
+    hangs: int = 0
+    """How many of them the supervisor killed for taking too long."""
 
     @property
     def expired(self) -> bool:

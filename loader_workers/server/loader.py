@@ -5,16 +5,16 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import zmq
 
-from loader_workers.errors import StokerError, explain
+from loader_workers.errors import StokerError, explain, type_name
 from loader_workers.protocol import messages
 from loader_workers.protocol.arena import MappedArenas
 from loader_workers.protocol.learned import LearnedCache
-from loader_workers.protocol.messages import Answer, Assignment
-from loader_workers.protocol.nest import Malformed, allocate
+from loader_workers.protocol.messages import Answer, Assignment, Permit
+from loader_workers.protocol.nest import Malformed, Packed, allocate
 from loader_workers.server import counters
 from loader_workers.server.builder import Builder
 from loader_workers.server.processes import stop_signals
@@ -23,39 +23,52 @@ _GATHER_SECONDS = 4e-3  # answers built within this time go in one message, whic
 
 
 class Loader:
+    """The messages, slots and counters. A subclass builds the batches."""
+
     def __init__(
         self,
         socket: zmq.Socket,
-        builder: Builder | str,
+        hello: messages.Hello,
         own_counters: memoryview,
         crashes: Mapping[int, counters.Crashes],
+        secret: str = "",
     ) -> None:
-        """`builder` is a message if the data could not be opened. `crashes` is keyed by permit seed."""
-        self._socket, self._builder, self._counters, self._crashes = socket, builder, own_counters, crashes
-        hello = (
-            messages.Hello(messages.PROTOCOL, "", error=builder)
-            if isinstance(builder, str)
-            else builder.hello
-        )
+        """`crashes` is keyed by permit seed. Permits must give the `secret` after the session's name."""
+        self._socket, self._counters, self._crashes = socket, own_counters, crashes
         self._hello = hello._replace(session=secrets.token_hex(8))
+        self._password = (self._hello.session + secret).encode()
         self._learned_cache = LearnedCache()
         self._arenas = MappedArenas()
         self._process = os.getpid()
-        if not isinstance(builder, str):
-            builder.process, builder.on_progress = self._process, self._progress
 
-    def serve(self) -> NoReturn:
+    def serve(self) -> None:
         while True:
-            peer, header, *_ = self._socket.recv_multipart()
-            if not header:  # ZeroMQ's probe: a rank has connected
-                self._socket.send_multipart([peer, messages.encode(self._hello)])
-                continue
-            with suppress(Malformed):
-                message = messages.decode(header)
-                if isinstance(message, messages.Learned):
-                    self._learned_cache.add(message.data)
-                elif isinstance(message, messages.Permits) and message.session == self._hello.session:
-                    self._answer_all(peer, message)
+            self._handle(*self._socket.recv_multipart()[:2])
+
+    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+        """The permit's result, and any further fields of its `Answer`."""
+        raise NotImplementedError
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        """The fields of the `Answer` that reports an error."""
+        raise NotImplementedError
+
+    def _rewind(self, permit: Permit) -> bool:
+        """Get ready to build the last permit again, if that can be done."""
+        return permit.task not in messages.SCANS
+
+    def _handle(self, peer: bytes, header: bytes) -> None:
+        if not header:  # ZeroMQ's probe: a rank has connected
+            self._socket.send_multipart([peer, messages.encode(self._hello)])
+            return
+        with suppress(Malformed):
+            message = messages.decode(header)
+            if isinstance(message, messages.Learned):
+                self._learned_cache.add(message.data)
+            elif isinstance(message, messages.Permits) and secrets.compare_digest(
+                message.session.encode(errors="replace"), self._password
+            ):
+                self._answer_all(peer, message)
 
     def _answer_all(self, peer: bytes, message: messages.Permits) -> None:
         answers: list[Answer] = []
@@ -82,28 +95,23 @@ class Loader:
         mine[counters.SEED], mine[counters.EXAMPLE] = permit.seed, counters.UNTRIED
         mine[counters.STATE] = counters.SCANNING if permit.task in messages.SCANS else counters.BUILDING
         try:
-            if isinstance(self._builder, str):
-                raise StokerError(self._builder)
-            if permit.seed in self._crashes:
-                self._find_crashing_example(self._builder, permit)
-            packed, skipped = self._builder.build(permit, self._learned_cache.value(permit.learned))
+            packed, fields = self._build(permit)
             fits = arena and assignment.size and packed.size <= assignment.size
             slot = self._arenas.view(arena, assignment.offset, packed.size) if fits else None
             memory = allocate(packed.size) if slot is None else slot
             packed.write(memory)
-            retried = self._builder.retried
-            failure = ""
+            failure = None
         except BaseException as error:
             if os.getpid() != self._process:  # a fork that the data set made is exiting
                 raise
-            failure = explain(error)
+            failure = self._failure(error)
         mine[counters.STATE] = counters.IDLE
         mine[counters.PROGRESS] += 1
-        if len(stop_signals) != signals and permit.task not in messages.SCANS:
+        if len(stop_signals) != signals and self._rewind(permit):
             # Slurm and systemd signal every process, so a child of the data set may have died part way.
             return self._answer(assignment, arena, frames)
         if failure:
-            return Answer(assignment.attempt, "error", error=failure)
+            return Answer(assignment.attempt, "error", **failure)
         elapsed = time.perf_counter_ns() - start
         if permit.task == "batch":
             mine[counters.BATCHES] += 1
@@ -120,17 +128,49 @@ class Loader:
             packed.tree,
             packed.size,
             elapsed / 1e9,
-            0.0,
-            skipped,
-            retried,
-            packed.floats,
+            floats=packed.floats,
+            **fields,
         )
+
+
+class JobLoader(Loader):
+    """Serves a job's streams, or a `BatchQueue`'s one."""
+
+    def __init__(
+        self,
+        socket: zmq.Socket,
+        builder: Builder | str,
+        own_counters: memoryview,
+        crashes: Mapping[int, counters.Crashes],
+    ) -> None:
+        """`builder` is a message if the data could not be opened."""
+        hello = (
+            messages.Hello(messages.PROTOCOL, "", error=builder)
+            if isinstance(builder, str)
+            else builder.hello
+        )
+        super().__init__(socket, hello, own_counters, crashes)
+        self._builder = builder
+        if not isinstance(builder, str):
+            builder.process, builder.on_progress = self._process, self._progress
+
+    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+        if isinstance(self._builder, str):
+            raise StokerError(self._builder)
+        if permit.seed in self._crashes:
+            self._find_crashing_example(self._builder, permit)
+        packed, skipped = self._builder.build(permit, self._learned_cache.value(permit.learned))
+        return packed, {"skipped": skipped, "error": self._builder.retried}
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        cause = error.__cause__ if isinstance(error, StokerError) and error.__cause__ else error
+        return {"error": explain(error), "error_type": type_name(cause)}
 
     def _progress(self) -> None:
         """Restart the clock of `hang_seconds`."""
         self._counters[counters.PROGRESS] += 1
 
-    def _find_crashing_example(self, builder: Builder, permit: messages.Permit) -> None:
+    def _find_crashing_example(self, builder: Builder, permit: Permit) -> None:
         """Loaders have died on this permit. After the second, find out which example kills them."""
         crashes = self._crashes[permit.seed]
         if crashes.expired:

@@ -4,22 +4,27 @@ import os
 import secrets
 import socket
 import sys
+import time
+from collections.abc import Callable, Sequence
 
 from loader_workers.server import counters
 from loader_workers.server.reaper import Reaper
 from loader_workers.server.supervisor import Supervisor
 from loader_workers.stream import DataSpec
 
+EXIT_SECONDS = 5.0  # as torch gives its workers
+Listener = tuple[str, socket.socket]
+
 
 class LocalLoaders:
-    """Starts `count` loaders, below a supervisor, below a reaper.
+    """Starts a loader for each listener, below a supervisor, below a reaper.
 
-    The listening sockets are made here and inherited, so an address outlives any one loader.
+    The listening sockets are inherited, so an address outlives any one loader.
     """
 
-    def __init__(self, spec: DataSpec, count: int, hang_seconds: float) -> None:
-        self.worker_counters = cells = counters.allocate(count)
-        self._listeners = listeners = [_listen() for _ in range(count)]
+    def __init__(self, spec: DataSpec, listeners: Sequence[Listener], hang_seconds: float) -> None:
+        self.worker_counters = cells = counters.allocate(len(listeners))
+        self._listeners = listeners
         self.addresses = [address for address, _ in listeners]
         self._owner, group = os.getpid(), os.getpgrp()
         self._reaper = Reaper(lambda: Supervisor(spec, listeners, cells, hang_seconds, group).run(), cells)
@@ -34,6 +39,15 @@ class LocalLoaders:
         if os.getpid() == self._owner:
             self._reaper.keep_running()
 
+    def stop_workers(self, wake: Callable[[], object] = lambda: None) -> None:
+        """Let a `DataLoader`'s workers finish their batches and exit, leaving no file half written."""
+        for cells in self.worker_counters:
+            cells[counters.CLOSING] = 1
+        wake()
+        deadline = time.monotonic() + EXIT_SECONDS
+        while time.monotonic() < deadline and any(map(_is_running, self.worker_counters)):
+            time.sleep(0.0005)
+
     def close(self) -> None:
         if os.getpid() == self._owner:
             self._reaper.close()
@@ -41,7 +55,17 @@ class LocalLoaders:
                 listener.close()
 
 
-def _listen() -> tuple[str, socket.socket]:
+def _is_running(cells: memoryview) -> bool:
+    if not cells[counters.PROCESS] or cells[counters.STATE] == counters.EXITED:
+        return False
+    try:
+        os.kill(cells[counters.PROCESS], 0)
+    except OSError:
+        return False
+    return True
+
+
+def listen() -> Listener:
     if sys.platform == "linux":  # an abstract socket leaves no file behind
         name = f"stoker-{secrets.token_hex(8)}"
         listener = socket.socket(socket.AF_UNIX)

@@ -16,10 +16,12 @@ from loader_workers.errors import explain
 from loader_workers.protocol import messages
 from loader_workers.server import counters, files, processes
 from loader_workers.server.builder import Builder
-from loader_workers.server.loader import Loader
-from loader_workers.stream import DataSpec
+from loader_workers.server.loader import JobLoader
+from loader_workers.server.worker import Worker
+from loader_workers.stream import DataSpec, WorkerSetup
 
 _TICK_SECONDS = 0.1
+_STOPPED_SECONDS = 3.0
 
 
 @dataclass
@@ -45,12 +47,8 @@ class Supervisor:
         self._crashes: dict[int, counters.Crashes] = {}
         self._reaper = os.getppid()
         files.reopen_files()
-        self._builder: Builder | str
-        try:
-            with _able_to_prompt(owners_group):
-                self._builder = Builder(spec)
-        except Exception as error:
-            self._builder = explain(error)
+        self._source = spec.workers or _open(spec, owners_group)
+        self._replaces_soon = bool(spec.workers and not spec.workers.iterable)
         gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share
 
     def run(self) -> None:
@@ -65,7 +63,7 @@ class Supervisor:
                         # What it started may hang, or hold its sockets open and so hide its death.
                         processes.kill_group(children.pop(worker).process)
                         cells[counters.RESTARTS] += 1
-                    if worker not in children:
+                    if worker not in children and not cells[counters.CLOSING]:
                         children[worker] = self._start(worker)
                 time.sleep(_TICK_SECONDS)
         finally:
@@ -96,14 +94,18 @@ class Supervisor:
         if address.startswith("ipc://"):  # an abstract socket has no permissions of its own
             router.setsockopt(zmq.IPC_FILTER_UID, os.getuid())
         router.bind(address)
-        Loader(router, self._builder, self._worker_counters[worker], self._crashes).serve()
+        cells = self._worker_counters[worker]
+        if isinstance(self._source, WorkerSetup):
+            Worker(router, self._source, worker, cells, self._crashes).serve()
+        else:
+            JobLoader(router, self._source, cells, self._crashes).serve()
 
     def _alive(self, child: _Child, cells: memoryview) -> bool:
         changed, status = os.waitpid(child.process, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if changed and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
             child.stopped = os.WIFSTOPPED(status)
         elif changed:
-            if cells[counters.STATE] and not child.stopped:
+            if cells[counters.STATE] in (counters.BUILDING, counters.SCANNING) and not child.stopped:
                 # Loaders forked from now on inherit this, and give up on a permit that keeps killing them.
                 for seed in [seed for seed, crashes in self._crashes.items() if crashes.expired]:
                     del self._crashes[seed]
@@ -111,7 +113,7 @@ class Supervisor:
                 example = max(before.example, cells[counters.EXAMPLE])  # older loaders did not look for it
                 cause = child.killed_for or processes.cause_of_death(status)
                 self._crashes[cells[counters.SEED]] = counters.Crashes(
-                    before.count + 1, cause, example, time.monotonic()
+                    before.count + 1, cause, example, time.monotonic(), before.hangs + bool(child.killed_for)
                 )
             return False
         stuck = child.stopped or (
@@ -119,22 +121,29 @@ class Supervisor:
         )
         child.progress = cells[counters.PROGRESS]
         child.stuck_seconds = child.stuck_seconds + _TICK_SECONDS if stuck else 0.0
-        if child.stuck_seconds > self._hang_seconds and child.stuck_seconds > (
-            limit := self._limit(child, cells)
-        ):
+        if stuck and child.stuck_seconds > (limit := self._limit(child, cells)):
             child.killed_for = f"it gave no answer in {limit:.0f} s (see --loaders.hang_seconds)"
             os.kill(child.process, signal.SIGKILL)
         return True
 
     def _limit(self, child: _Child, cells: memoryview) -> float:
         """The limit doubles with each kill and follows the slowest batch so far, so slow batches finish."""
-        if child.stopped:
-            return self._hang_seconds
+        if child.stopped:  # no other worker of a `DataLoader` can take its batches meanwhile
+            return min(self._hang_seconds, _STOPPED_SECONDS) if self._replaces_soon else self._hang_seconds
         longest = max(other[counters.LONGEST_NS] for other in self._worker_counters) / 1e9
         return (
             max(self._hang_seconds, 4 * longest)
             * 2 ** self._crashes.get(cells[counters.SEED], counters.Crashes()).count
         )
+
+
+def _open(spec: DataSpec, owners_group: int) -> Builder | str:
+    """A message if the data cannot be opened."""
+    try:
+        with _able_to_prompt(owners_group):
+            return Builder(spec)
+    except Exception as error:
+        return explain(error)
 
 
 @contextmanager

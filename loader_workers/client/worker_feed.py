@@ -1,0 +1,62 @@
+"""The feed of a `DataLoader` with local workers. Each permit is for one worker, and batches are pickled."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import zmq
+
+from loader_workers.client.connections import Connection
+from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.permit_scheduler import Request
+from loader_workers.client.socket_feed import SocketFeed
+from loader_workers.protocol import pickled
+from loader_workers.protocol.messages import Answer, Hello, Permit
+
+
+class WorkerFeed(SocketFeed):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.workers = list(self.connections.by_socket.values())
+        self._states: dict[Connection, bytes] = {}  # of the data set's generators, after the last answer
+
+    def release(self, permit: Permit) -> Request:
+        """Workers take turns, as under torch, so each reads the same examples as it would there."""
+        return self.release_to(permit.number % len(self.workers), permit)
+
+    def release_to(self, worker: int, permit: Permit) -> Request:
+        request = self._scheduler.release(permit)
+        request.only = self.workers[worker]
+        return request
+
+    def restore(self, states: Mapping[int, bytes]) -> None:
+        """Before any permit is sent: have these workers' generators go on from a saved position."""
+        self._states.update({self.workers[worker]: state for worker, state in states.items()})
+
+    def wait_for_workers(self) -> None:
+        """Until each has its first permits."""
+        self._poll_until(lambda: all(worker.greeted for worker in self.workers), "the workers")
+        self.send()
+
+    def flush(self, enough: int) -> None:
+        super().flush(enough if 2 * enough >= DEEP_QUEUE else 1)
+
+    def unpack(self, request: Request) -> Any:
+        tree, memory = self.claim(request)
+        return pickled.unpack(tree, memory, copy=not self.slots(request.permit.stream).hold(memory))
+
+    def close(self) -> None:
+        assert self.local is not None
+        self.local.stop_workers(wake=lambda: [worker.probe() for worker in self.workers])
+        for worker in self.workers:
+            self._withdraw(worker)
+        super().close()
+
+    def _on_answer(self, connection: Connection, answer: Answer, frame: zmq.Frame | None) -> None:
+        if answer.worker_state and self._scheduler.awaits(connection, answer.attempt):
+            self._states[connection] = answer.worker_state
+        super()._on_answer(connection, answer, frame)
+
+    def _on_hello(self, connection: Connection, hello: Hello) -> None:
+        super()._on_hello(connection, hello)
+        if state := self._states.get(connection):  # it goes on where the worker before it ended
+            self._scheduler.retry(Request(Permit("restore", "", keys=state), only=connection))

@@ -1,0 +1,161 @@
+"""Opens the feed of one iterator: its own workers, or connections to loader hosts."""
+
+import math
+import multiprocessing
+import os
+import secrets
+import warnings
+import weakref
+from collections import deque
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from loader_workers.client.device_queue import DeviceQueue
+from loader_workers.client.handshake import comparable
+from loader_workers.client.inline_feed import InlineFeed
+from loader_workers.client.open_feed import open_feed
+from loader_workers.client.permit_scheduler import Request
+from loader_workers.client.socket_feed import SocketFeed, Timeouts
+from loader_workers.client.worker_feed import WorkerFeed
+from loader_workers.data_loader.delivery import copier_of
+from loader_workers.errors import StokerError, WorkerError
+from loader_workers.protocol.keys import Keys
+from loader_workers.protocol.messages import Answer
+from loader_workers.server.builder import describe
+from loader_workers.server.collate import own_collate
+from loader_workers.stream import DataSpec, Stream, WorkerSetup
+
+_QUIET_SECONDS = 60.0
+
+
+@dataclass
+class Experience:
+    """What a loader's earlier iterators have seen."""
+
+    largest_bytes: int = 0
+    longest_seconds: float = 0.0
+    warned: bool = False
+
+    def note(self, answer: Answer) -> None:
+        if answer.size > self.largest_bytes:
+            self.largest_bytes = answer.size
+        if answer.build_seconds > self.longest_seconds:
+            self.longest_seconds = answer.build_seconds
+        if answer.warning and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"DataLoader: {answer.warning} is a random generator that every worker gets a copy of, so "
+                "the workers make the same draws, and make them again in each epoch. Draw from `random`, "
+                "`numpy.random` or `torch`, or seed it in a worker_init_fn with "
+                "torch.utils.data.get_worker_info().seed",
+                stacklevel=5,
+            )
+
+
+class OpenFeed:
+    def __init__(self, loader: Any, base_seed: int, owner: object) -> None:
+        """It is closed when `owner` is garbage, at the latest."""
+        self.experience: Experience = loader._experience
+        self._deadline = _Deadline(loader.timeout)
+        self._checks = loader.check_batches
+        with ExitStack() as stack:
+            feed = self._connect(stack, loader) if loader.hosts else self._fork(stack, loader, base_seed)
+            assert isinstance(feed, SocketFeed)
+            self.feed = feed
+            self.copier = copier_of(loader)
+            feed.pin = self.copier.pin if self.copier else None
+            feed.slots(loader.stream).fit(self.experience.largest_bytes)
+            feed.on_wait.append(self._deadline.check)
+            self.close = weakref.finalize(owner, _close_in, os.getpid(), stack.pop_all())
+
+    def is_open(self) -> bool:
+        return self.close.alive
+
+    def start(self, queue: DeviceQueue) -> None:
+        """Send an epoch's first permits, so that the loaders work while the user does something else."""
+        if isinstance(self.feed, WorkerFeed):
+            queue.fill()
+            self.feed.wait_for_workers()
+            return
+        self.feed.require(None)
+        queue.fill()
+        known = None
+        if self._checks and queue.requests:
+            # It fails if the data set here is a stand-in that has only a length.
+            with suppress(StokerError), closing(InlineFeed(self._spec)) as here:
+                known = here.known_batch(queue.requests[0].permit)
+        self.feed.require([known] if known else [], "check_batches=False")
+        self._deadline.start()
+        try:
+            self.feed.describe()
+        finally:
+            self._deadline.stop()
+        self.feed.send()
+
+    def wait(self, requests: deque[Request], in_order: bool) -> None:
+        self._deadline.start()
+        try:
+            self.feed.wait(requests[0]) if in_order else self.feed.wait_for_any(requests)
+        finally:
+            self._deadline.stop()
+
+    def worker_of(self, request: Request) -> int | None:
+        return self.feed.workers.index(request.only) if isinstance(self.feed, WorkerFeed) else None  # type: ignore[arg-type]
+
+    def _fork(self, stack: ExitStack, loader: Any, base_seed: int) -> Any:
+        context, iterable = loader.multiprocessing_context, isinstance(loader.dataset, IterableDataset)
+        method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+        setup = WorkerSetup(
+            parts=partial(tuple, (loader.dataset, loader.collate_fn, loader.worker_init_fn)),  # type: ignore[arg-type]
+            count=loader.num_workers,
+            base_seed=base_seed,
+            batch_size=(loader.batch_size or 1) if loader._auto_collation else None,
+            drop_last=loader.drop_last,
+            iterable=iterable,
+            persistent=loader.persistent_workers,
+            spawn=method not in (None, "fork"),
+            secret=secrets.token_hex(16),
+        )
+        # The worker of an `IterableDataset` cannot be replaced, so it may take as long as it likes.
+        hang_seconds = math.inf if iterable else max(loader.hang_seconds, 4 * self.experience.longest_seconds)
+        timeouts = Timeouts(stall_seconds=math.inf, hang_seconds=hang_seconds, quiet_seconds=_QUIET_SECONDS)
+        return open_feed(stack, DataSpec({}, workers=setup), timeouts, workers=loader.num_workers)
+
+    def _connect(self, stack: ExitStack, loader: Any) -> Any:
+        dataset = loader.dataset
+        stream = Stream(lambda: dataset, own_collate(loader))
+        self._spec = DataSpec({loader.stream: stream})
+        keys = Keys.read(Path(loader.keys).expanduser(), "trainer") if loader.keys else None
+        timeouts = Timeouts(stall_seconds=math.inf)
+        feed = open_feed(stack, self._spec, timeouts, hosts=loader.hosts, keys=keys, insecure=loader.insecure)
+        feed.expect(comparable({loader.stream: describe(loader.stream, stream, dataset)}))
+        return feed
+
+
+class _Deadline:
+    """The user's `timeout`, for one wait at a time."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._end = seconds, math.inf
+
+    def start(self) -> None:
+        if self._seconds:
+            self._end = monotonic() + self._seconds
+
+    def stop(self) -> None:
+        self._end = math.inf
+
+    def check(self) -> None:
+        if monotonic() > self._end:
+            raise WorkerError(f"DataLoader timed out after {self._seconds} seconds")
+
+
+def _close_in(owner: int, stack: ExitStack) -> None:
+    if os.getpid() == owner:  # a forked copy must not close its parent's workers
+        stack.close()

@@ -1,0 +1,99 @@
+"""What every iterator of a `DataLoader` does, and those that have no loader processes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from loader_workers.data_loader.delivery import copier_of, device_copier
+from loader_workers.plan.global_rng import undisturbed
+from loader_workers.server.fetcher import Fetcher, OwnGenerators
+
+
+class BaseIterator(Iterator[Any]):
+    """It never refers to its loader, and nothing that it holds refers to it."""
+
+    def __init__(self, loader: Any) -> None:
+        self._index_sampler = loader._index_sampler
+
+    def __next__(self) -> Any:
+        if not torch.autograd._profiler_enabled():  # naming the range costs as much as a small batch
+            return self._next()
+        with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
+            return self._next()
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+    def __getstate__(self) -> NoReturn:
+        raise NotImplementedError("a DataLoader's iterator cannot be pickled; save the loader's state_dict()")
+
+    def _next(self) -> Any:
+        raise NotImplementedError
+
+    def _reset(self, loader: Any) -> None:
+        """torch calls this to begin another epoch on persistent workers."""
+        raise NotImplementedError
+
+
+class InProcessIterator(BaseIterator):
+    """With `num_workers=0`. The batches are those that workers would build, random numbers included."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self._epoch = loader._progress.begin(loader)
+        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader._auto_collation)
+        self._copier = copier_of(loader)
+        self._states = loader._progress.worker_states
+        self._generators = OwnGenerators(loader.dataset, loader.collate_fn)
+        self._generators.load(self._states.get(0, b""))
+
+    def _next(self) -> Any:
+        position, work = self._epoch.position, self._epoch.next()
+        if work is None:
+            position.finished = True
+            raise StopIteration
+        with undisturbed():
+            batch = self._fetcher.fetch(work.keys, work.seed, position.epoch)
+        if self._copier:
+            batch = self._copier.copy(batch, 0)
+        if self._generators.by_path:
+            self._states[0] = self._generators.dump()
+        position.take(work.number, in_order=True)
+        return batch
+
+
+class TorchIterator(BaseIterator):
+    """torch's own iterator, for DataPipes and for an `IterableDataset` with no workers."""
+
+    def __init__(self, loader: Any, inner: Any) -> None:
+        super().__init__(loader)
+        self._inner, self._position = inner, loader._progress.follow()
+        self._copier = device_copier(loader.device)
+
+    def _next(self) -> Any:
+        try:
+            batch = next(self._inner)
+        except StopIteration:
+            self._position.finished = True
+            raise
+        self._position.taken += 1
+        return self._copier.copy(batch, 0) if self._copier else batch
+
+    def _reset(self, loader: Any) -> None:
+        self._inner._reset(loader)
+        self._position = loader._progress.follow()
+
+
+class LateIterator(BaseIterator):
+    """Begins its epoch only when the first batch is asked for."""
+
+    def __init__(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> None:
+        super().__init__(loader)
+        self._begin = begin
+        self._inner: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._inner is None:
+            self._inner = self._begin()
+        return next(self._inner)

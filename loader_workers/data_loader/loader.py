@@ -1,0 +1,180 @@
+"""The `DataLoader` class."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from loader_workers.config.options import LoaderOptions
+from loader_workers.data_loader.feeds import Experience
+from loader_workers.data_loader.iterators import InProcessIterator, LateIterator, TorchIterator
+from loader_workers.data_loader.progress import Progress
+from loader_workers.data_loader.queue_iterators import DefaultPrefetch, MapIterator, StreamIterator
+from loader_workers.errors import StokerError
+from loader_workers.protocol.addresses import split_address
+
+_Example = TypeVar("_Example", covariant=True)
+
+
+class DataLoader(data.DataLoader[_Example]):
+    """torch's `DataLoader`, with faster workers that are replaced if they die, and a position to save.
+
+    torch's arguments keep their meaning. docs/dataloader.md lists what differs.
+
+    Args:
+        device: Where the batches' tensors should be, such as "cuda". They are copied from page-locked
+            memory without blocking, and are ready for the current stream.
+        hosts: The `tcp://HOST:PORT` addresses of loader hosts, which then take the place of local workers.
+        keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
+        insecure: Connect beyond loopback without keys.
+        stream: Which stream to ask for, of loader hosts that serve a whole job.
+        hang_seconds: A worker is replaced once it has spent this long on one batch, and four times as long as
+            on any before. Its replacement gets twice the time.
+        check_batches: Refuse a saved position whose keys do not come again, and a loader host whose first
+            batch differs from the one that `dataset` gives here.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_Example],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler | Iterable | None = None,
+        batch_sampler: data.Sampler[list] | Iterable[list] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: torch.device | str | int | None = None,
+        hosts: str | Sequence[str] | None = None,
+        keys: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        stream: str = "train",
+        hang_seconds: float = LoaderOptions.hang_seconds,
+        check_batches: bool = True,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if prefetch_factor is None and self.prefetch_factor:
+            self.prefetch_factor = DefaultPrefetch(self.prefetch_factor)
+        if not hang_seconds > 0:
+            raise ValueError(f"hang_seconds must be above 0, not {hang_seconds}")
+        # Frameworks rebuild a loader from the attributes that are named like its arguments.
+        self.device = (
+            None
+            if device is None
+            else torch.device("cuda", device)
+            if isinstance(device, int)
+            else torch.device(device)
+        )
+        self.hosts = None if hosts is None else self._addresses(hosts)
+        self.keys, self.insecure, self.stream = keys, insecure, stream
+        self.hang_seconds, self.check_batches = hang_seconds, check_batches
+        self._progress, self._experience = Progress(self), Experience()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that the newest iterator gave, as data that JSON can hold."""
+        return self._progress.save(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop give the rest of the saved epoch, or a new epoch if that loop had ended."""
+        self._progress.load(self, state, replays=not (self._is_iterable() or self._is_pipe()))
+        self._iterator = None  # persistent workers were started with other seeds
+
+    def __iter__(self) -> Any:
+        loaded = self._progress.loaded
+        return LateIterator(self, super().__iter__) if loaded and loaded["begin_late"] else super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        if self._is_pipe() or (self._is_iterable() and not self.num_workers):
+            return TorchIterator(self, super()._get_iterator())
+        if self.hosts:
+            if self.worker_init_fn:
+                warnings.warn("DataLoader: worker_init_fn does not run on loader hosts", stacklevel=4)
+        elif not self.num_workers:
+            if self.timeout:
+                raise AssertionError("a timeout needs num_workers > 0")
+            return InProcessIterator(self)
+        else:
+            self.check_worker_number_rationality()
+        if self.num_workers and not (self.prefetch_factor or 0) > 0:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        return StreamIterator(self) if self._is_iterable() else MapIterator(self)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it builds another loader in this one's place."""
+        if not self.__dict__.get("_prepared"):
+            if self.hosts:
+                raise StokerError(
+                    "Accelerate's prepare would drop hosts=; give this DataLoader a DistributedSampler and "
+                    "device=, and leave it out of prepare"
+                )
+            if getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None) is data.DataLoader:
+                warnings.warn(
+                    "Accelerate's prepare rebuilds this DataLoader as torch's own; call "
+                    "loader_workers.use_in_accelerate() before it",
+                    stacklevel=2,
+                )
+        return self.__dict__.get("_prepared", False)
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, prepared: bool) -> None:
+        self._prepared = prepared
+
+    def _is_iterable(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    def _is_pipe(self) -> bool:
+        """torch wraps a DataPipe, and shares its seeds and shards among the ranks in its own iterator."""
+        return type(self.dataset).__name__.endswith("DataPipeSerializationWrapper")
+
+    def _addresses(self, hosts: str | Sequence[str]) -> list[str]:
+        addresses = [address.strip() for address in (hosts.split(",") if isinstance(hosts, str) else hosts)]
+        if not addresses:
+            raise StokerError("hosts is an empty list; give at least one address, or None")
+        for address in addresses:
+            split_address(address)
+        if self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__"):
+            raise StokerError("hosts= needs a data set with __len__ and __getitem__")
+        return addresses
+
+
+def use_in_accelerate() -> None:
+    """From now on, Accelerate's `prepare` and transformers' `Trainer` build their loaders as `DataLoader`s.
+
+    They otherwise rebuild any loader as torch's own.
+    """
+    import accelerate.data_loader
+
+    accelerate.data_loader.DataLoader = DataLoader  # type: ignore[misc]

@@ -1,0 +1,232 @@
+"""Where a `DataLoader` is in its epochs: beginning one, saving the position, and getting back to it."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import data
+
+from loader_workers.data_loader import frameworks
+from loader_workers.data_loader.epoch import Epoch, Position
+from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode, fingerprint
+from loader_workers.errors import StokerError, differences
+from loader_workers.plan.generators import GLOBALS, set_state, state_of
+from loader_workers.plan.seeds import derive
+
+FORMAT = 1
+_POSITION = [one.name for one in fields(Position)]
+_CURE = "To go on regardless, give the DataLoader check_batches=False"
+
+
+class Progress:
+    """A loader and its iterators share it. It refers to neither, so that dropping them ends the workers."""
+
+    def __init__(self, loader: data.DataLoader) -> None:
+        self.position: Position | None = None
+        """Of the newest iterator."""
+        self.worker_states: dict[int, bytes] = {}
+        """Of the data set's own generators, after the last batch that was taken from each worker."""
+        self.loaded: dict[str, Any] | None = None
+        """A state that the next iterator starts from."""
+        self._snapshots = Snapshots(Samplers(loader))
+        self._foreign, self._unshared = False, set[str]()
+
+    def begin(self, loader: data.DataLoader, workers_persist: bool = False) -> Epoch:
+        """Use the sampler and the generators just as torch's iterator does, unless an epoch is resumed."""
+        samplers, loaded = Samplers(loader), self.loaded
+        if loaded and not loaded["finished"]:
+            epoch = self._resume(loader, samplers, loaded)
+        else:
+            if loaded:
+                workers_persist = loaded["persistent"] and loader.persistent_workers
+            epoch = self._begin_anew(loader, samplers, workers_persist)
+        self.position, self.loaded = epoch.position, None
+        resumed = loaded and (not loaded["finished"] or workers_persist or not loader.num_workers)
+        self.worker_states = dict(self.worker_states) if resumed or workers_persist else {}
+        return epoch
+
+    def follow(self) -> Position:
+        """Begin an epoch that torch's own iterator runs."""
+        self.position = Position(0, 0, self.position.epoch + 1 if self.position else 0)
+        self.loaded, self.worker_states = None, {}
+        return self.position
+
+    def save(self, loader: data.DataLoader) -> dict[str, Any]:
+        if self.loaded:
+            return dict(self.loaded)
+        position = self.position or Position(0, 0, -1, finished=True)
+        trainer = frameworks.saving_lightning_trainer()
+        if trainer and trainer.is_last_batch:
+            position = replace(position, finished=True)
+        elif trainer and trainer.num_training_batches == math.inf:  # it then holds one batch in advance
+            position = replace(position, taken=max(0, position.taken - 1), finished=False)
+        samplers, (rank, ranks) = Samplers(loader), _rank_and_count()
+        if position.finished:
+            position = Position(position.base_seed, position.repeats, position.epoch, finished=True)
+            now = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
+        else:
+            now = self._snapshots.of_generators(samplers)
+        return {
+            "format": FORMAT,
+            **_identity(loader),
+            **{name: getattr(position, name) for name in _POSITION},
+            "taken_early": list(position.taken_early),
+            "now": now,
+            "rank": rank,
+            "origins": self._snapshots.origins(),
+            "workers": loader.num_workers,
+            "persistent": bool(loader.persistent_workers and self.position),
+            "worker_states": {str(worker): encode(state) for worker, state in self.worker_states.items()},
+            # On resuming, Lightning calls `iter` before `set_epoch` and the hooks of the epoch's start.
+            "begin_late": bool(trainer and position.finished),
+        }
+
+    def load(self, loader: data.DataLoader, state: Mapping[str, Any], replays: bool) -> None:
+        """`replays` is False if the loader cannot go back to the middle of an epoch."""
+        if state.get("format") != FORMAT or not state.keys() >= {*_POSITION, "now"}:
+            raise StokerError(
+                f"this state has the format {state['format']}, and this Stoker reads only {FORMAT}"
+                if "now" in state and "format" in state
+                else "this is not a state of loader_workers.DataLoader; it has the keys "
+                + ", ".join(map(str, state))
+            )
+        loaded = dict(state)
+        if not loaded["finished"]:
+            identity = _identity(loader)
+            saved = {key: loaded[key] for key in identity}
+            if found := differences(identity, saved, "in this loader", "in the saved state"):
+                _refuse(loader, f"the saved position is in other batches: {'; '.join(found)}")
+                loaded["checksum"] = None
+            if not replays:
+                loaded["finished"] = True
+                if loaded["taken"]:
+                    _warn(
+                        f"this epoch starts again from its first batch, not after {loaded['taken']}: the "
+                        "position in an IterableDataset or a DataPipe is not saved"
+                    )
+        self._foreign = loaded["rank"] != _rank_and_count()[0]
+        origins = self._snapshots.origins() if self._foreign else {}
+        self._unshared = {
+            path for path, origin in origins.items() if loaded["origins"].get(path, origin) != origin
+        }
+        self._restore(Samplers(loader), loaded["now"])
+        self._load_worker_states(loader, loaded)
+        self.position = Position(loaded["base_seed"], loaded["repeats"], loaded["epoch"], finished=True)
+        self.loaded = loaded
+
+    def _load_worker_states(self, loader: data.DataLoader, loaded: Mapping[str, Any]) -> None:
+        states = {int(worker): decode(text) for worker, text in loaded["worker_states"].items()}
+        usable = loaded["workers"] == loader.num_workers and not self._foreign
+        if states and not usable and not loaded["finished"]:
+            _warn(
+                "the data set has a random generator of its own, which resumes only on the same rank "
+                f"and with num_workers={loaded['workers']}; its draws will not be those of an unbroken run"
+            )
+        self.worker_states = states if usable else {}
+
+    def _begin_anew(self, loader: data.DataLoader, samplers: Samplers, workers_persist: bool) -> Epoch:
+        before = self.position
+        position = Position(0, 0, before.epoch + 1 if before else 0)
+        if workers_persist and before:
+            position.base_seed, position.repeats = before.base_seed, before.repeats + 1
+            keys = self._iterate(samplers, position)
+        else:
+            keys = self._iterate(samplers, position)
+            position.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+            if loader.num_workers:  # torch asks for the keys a second time once its workers have started
+                keys = self._iterate(samplers, position)
+        seed = frameworks.accelerate_seed(samplers.parts) or (position.base_seed, position.repeats)
+        position.seed, position.skipped = derive(*seed), frameworks.skipped_by_accelerate(samplers.parts)
+        return Epoch(position, keys, partial(_snapshot, self._snapshots, samplers))
+
+    def _iterate(self, samplers: Samplers, position: Position) -> Iterator[Any]:
+        if not inspect.isgeneratorfunction(getattr(samplers.outermost, "__iter__", None)):
+            position.before_iter = _snapshot(self._snapshots, samplers)
+        return iter(samplers.outermost)
+
+    def _resume(self, loader: data.DataLoader, samplers: Samplers, saved: Mapping[str, Any]) -> Epoch:
+        """Draw the epoch's keys again, as far as they had been drawn. No example is read."""
+        generators = samplers.generators() | dict(GLOBALS)
+        current = {path: state_of(generator) for path, generator in generators.items()}
+        at_start = {path: fingerprint(generators[path]) for path in self._unshared & generators.keys()}
+        position = Position(**{name: saved[name] for name in _POSITION})
+        position = replace(
+            position, drawn=0, exhausted=False, checksum=0, taken_early=list(position.taken_early)
+        )
+        try:
+            self._restore(samplers, position.before_iter)
+            epoch = Epoch(position, iter(samplers.outermost), partial(_snapshot, self._snapshots, samplers))
+            self._restore(samplers, position.before_first)
+            still_drawing = _replay(epoch, saved["drawn"] + saved["exhausted"])
+            used = [path for path, before in at_start.items() if fingerprint(generators[path]) != before]
+            for path in *still_drawing, *used:
+                current.pop(path, None)
+        finally:
+            for path, state in current.items():
+                set_state(generators[path], state)
+        if self._foreign:
+            self._warn_of_other_seeds(saved["rank"], used)
+        elif saved["checksum"] not in (None, position.checksum):
+            _refuse(
+                loader,
+                "the sampler does not give the saved epoch's keys again, so examples would be repeated and "
+                "missed. It must be the same sampler, on as many ranks, and its order must follow from its "
+                "attributes or from a generator that training does not draw from meanwhile",
+            )
+        return epoch
+
+    def _restore(self, samplers: Samplers, snapshot: str) -> None:
+        self._snapshots.restore(samplers, snapshot, self._unshared, self._foreign)
+
+    def _warn_of_other_seeds(self, saver: int, used: list[str]) -> None:
+        if used or self._unshared & {"generator", "torch"}:
+            what = "its order" if used else "the random numbers in its examples"
+            _warn(
+                f"rank {_rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
+                f"differently, so {what} in this epoch will not be as in an unbroken run. Seed the ranks "
+                "alike, or have each save its own state"
+            )
+
+
+def _replay(epoch: Epoch, count: int) -> list[str]:
+    """Returns the global generators that the sampler went on drawing from after its first keys."""
+    position, after_first = epoch.position, {}
+    for number in range(count):
+        if (work := epoch.draw()) is None:
+            break
+        if number >= position.taken and number not in position.taken_early:
+            epoch.waiting.append(work)
+        if not number:
+            after_first = {name: fingerprint(generator) for name, generator in GLOBALS.items()}
+    return [name for name, before in after_first.items() if fingerprint(GLOBALS[name]) != before]
+
+
+def _snapshot(snapshots: Snapshots, samplers: Samplers) -> str:
+    return snapshots.take(samplers, with_globals=True, with_containers=_rank_and_count()[1] == 1)
+
+
+def _identity(loader: data.DataLoader) -> dict[str, Any]:
+    sized = hasattr(loader.dataset, "__len__") and not isinstance(loader.dataset, data.IterableDataset)
+    return {"length": len(loader.dataset) if sized else None, "batch_size": loader.batch_size}  # type: ignore[arg-type]
+
+
+def _rank_and_count() -> tuple[int, int]:
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+def _refuse(loader: Any, message: str) -> None:
+    if loader.check_batches:
+        raise StokerError(f"{message}. {_CURE}")
+    _warn(message)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"DataLoader: {message}", stacklevel=2)

@@ -1,0 +1,175 @@
+"""Snapshots of all that decides a sampler's next keys: generators, its epoch, and attributes that change."""
+
+import base64
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from loader_workers.data_loader.samplers import parts_of
+from loader_workers.errors import StokerError
+from loader_workers.plan.generators import GLOBALS, is_own_generator, set_state, state_of
+from loader_workers.protocol import nest
+
+_NUMBERS = (int, float, bool, np.integer, np.floating)
+_CONTAINERS = (list, dict, np.ndarray, torch.Tensor)
+_MAX_ITEMS = 1 << 24
+_EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch")
+
+
+def encode(raw: bytes) -> str:
+    """As text, a state passes through JSON, `torch.load` with any `map_location`, and `weights_only`."""
+    return base64.b64encode(raw).decode()
+
+
+def decode(text: str) -> bytes:
+    return base64.b64decode(text)
+
+
+class Samplers:
+    """A loader's samplers as they are now. It does not keep the loader alive."""
+
+    def __init__(self, loader: data.DataLoader) -> None:
+        self.outermost = loader._index_sampler
+        self.parts = parts_of(loader)
+        self._generator, self._dataset = loader.generator, loader.dataset
+
+    def generators(self) -> dict[str, Any]:
+        """Other than the global ones."""
+        found = {"generator": self._generator} | {path: value for path, _, _, value in self._members()}
+        return {path: value for path, value in found.items() if is_own_generator(value)}
+
+    def attributes(self) -> dict[str, tuple[Any, str, Any]]:
+        """Numbers and containers of a bounded size: each one's owner, name and value."""
+        return {
+            path: (part, name, value)
+            for path, part, name, value in self._members()
+            if isinstance(value, _NUMBERS)
+            or (type(value) in _CONTAINERS and value is not self._dataset and _size(value) <= _MAX_ITEMS)
+        }
+
+    def _members(self) -> list[tuple[str, Any, str, Any]]:
+        return [
+            (f"{owner}.{name}", part, name, value)
+            for owner, part in self.parts.items()
+            for name, value in vars(part).items()
+            if name not in ("data_source", "dataset")
+        ]
+
+
+class Snapshots:
+    """Takes and restores snapshots, which hold only what has changed since the loader was made."""
+
+    def __init__(self, samplers: Samplers) -> None:
+        self._initial: dict[str, Any] = {}
+        self._origins = {name: _origin(generator) for name, generator in GLOBALS.items()}
+        self._notice(samplers)
+
+    def origins(self) -> dict[str, int]:
+        """How each generator was seeded. Ranks that agree on this can use each other's states of it."""
+        return self._origins | {"torch": torch.initial_seed()}
+
+    def of_generators(self, samplers: Samplers) -> str:
+        states = {path: state_of(generator) for path, generator in samplers.generators().items()}
+        return encode(nest.dumps([states, None, False])) if states else ""
+
+    def take(self, samplers: Samplers, with_globals: bool, with_containers: bool) -> str:
+        """Containers, such as a list that is shuffled in place, may hold one rank's keys."""
+        self._notice(samplers)
+        generators = samplers.generators() | (dict(GLOBALS) if with_globals else {})
+        changed = {}
+        for path, (_, name, value) in samplers.attributes().items():
+            wanted = with_containers or isinstance(value, _NUMBERS)
+            if wanted and (name in _EPOCH_NAMES or not _same(value, self._initial[path])):
+                with suppress(StokerError):  # it is no nest, and the keys' checksum will tell if it mattered
+                    changed[path] = nest.dumps(value)
+        states = {path: state_of(generator) for path, generator in generators.items()}
+        return encode(nest.dumps([states, changed, with_containers]))
+
+    def restore(self, samplers: Samplers, snapshot: str, leave: Collection[str], foreign: bool) -> None:
+        """Generators named in `leave` stay as they are. A `foreign` snapshot is another rank's."""
+        if not snapshot:
+            return
+        self._notice(samplers)
+        states, changed, with_containers = nest.loads(decode(snapshot))
+        if changed is not None:
+            saved = {path: nest.loads(value) for path, value in changed.items()}
+            self._restore_attributes(samplers, saved, with_containers, foreign)
+        for path, generator in (samplers.generators() | dict(GLOBALS)).items():
+            if path in states and path not in leave:
+                set_state(generator, states[path])
+
+    def _restore_attributes(
+        self, samplers: Samplers, saved: Mapping[str, Any], with_containers: bool, foreign: bool
+    ) -> None:
+        for path, (part, name, value) in samplers.attributes().items():
+            if name in _EPOCH_NAMES and path in saved and not _same(value, saved[path]):
+                if hasattr(part, "set_epoch"):  # it may do more than store the number
+                    part.set_epoch(saved[path])
+                setattr(part, name, saved[path])
+        self._notice(samplers)
+        for path, (part, name, value) in samplers.attributes().items():
+            if foreign:  # what this rank has set for itself stays
+                if path in saved and "rank" not in name and _same(value, self._initial[path]):
+                    setattr(part, name, saved[path])
+            elif path in saved:
+                setattr(part, name, saved[path])
+            elif (with_containers or isinstance(value, _NUMBERS)) and not _same(value, self._initial[path]):
+                setattr(part, name, _copy(self._initial[path]))
+
+    def _notice(self, samplers: Samplers) -> None:
+        """A framework may put other samplers into a loader after it was made."""
+        for path, (_, _, value) in samplers.attributes().items():
+            if path not in self._initial:
+                self._initial[path] = _copy(value)
+        for path, generator in samplers.generators().items():
+            if path not in self._origins:
+                self._origins[path] = _origin(generator)
+
+
+def fingerprint(generator: Any) -> int:
+    return zlib.crc32(nest.dumps(state_of(generator)))
+
+
+def _origin(generator: Any) -> int:
+    return generator.initial_seed() if isinstance(generator, torch.Generator) else fingerprint(generator)
+
+
+def _size(container: Any) -> int:
+    return len(container) if type(container) in (list, dict) else int(np.prod(container.shape))
+
+
+def _is_nested(container: Any) -> bool:
+    return type(next(iter(container.values() if type(container) is dict else container), None)) in _CONTAINERS
+
+
+def _copy(value: Any) -> Any:
+    """Deep, but a long list of numbers takes one call."""
+    kind = type(value)
+    if kind in (list, dict) and _is_nested(value):
+        return list(map(_copy, value)) if kind is list else {key: _copy(one) for key, one in value.items()}
+    if kind is torch.Tensor:
+        return value.detach().clone()
+    return value.copy() if kind in _CONTAINERS else value
+
+
+def _same(value: Any, other: Any) -> bool:
+    kind = type(value)
+    if kind is not type(other):
+        return False
+    if kind is torch.Tensor:
+        return value.device == other.device and torch.equal(value, other)
+    if kind is np.ndarray:
+        return np.array_equal(value, other)
+    if kind in (list, dict) and _is_nested(value):
+        if kind is dict:
+            return list(value) == list(other) and all(map(_same, value.values(), other.values()))
+        return len(value) == len(other) and all(map(_same, value, other))
+    try:
+        return bool(value == other)
+    except (ValueError, RuntimeError):  # it holds arrays among other things
+        return False

@@ -1,0 +1,244 @@
+"""Batches of any class: a pickle whose tensors and arrays lie beside it, in one block of aligned bytes.
+
+Loading a pickle runs code, so this format passes only between a `DataLoader` and its own workers.
+"""
+
+import io
+import math
+import pickle
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from loader_workers.protocol import nest, sparse
+from loader_workers.protocol.nest import Packed, Rows, Stack
+
+_MAX_SPARE = 2
+"""A tensor stays a view of its whole storage if that is at most this many times as large."""
+_SMALL_BYTES = 64 << 10
+_SMALL_SHARE = 16
+_PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_block: ContextVar[tuple[np.ndarray, bool]] = ContextVar("block")
+_kept: ContextVar[list[Any]] = ContextVar("kept")
+
+
+class Pickled(Packed):
+    """Like `Packed`, for anything that a worker of torch's `DataLoader` can send."""
+
+    def __init__(self, batch: Any) -> None:
+        self.size, self.floats, self._leaves = 0, True, []
+        file = io.BytesIO()
+        _Pickler(file, self._place).dump(batch)
+        data = np.frombuffer(file.getbuffer(), np.uint8)
+        self.tree = self._place(data, len(data)).to_bytes(8, "little")
+
+
+def unpack(tree: bytes, memory: np.ndarray, copy: bool = False) -> Any:
+    """What `Pickled` laid out. Its tensors and arrays are views of `memory`, or with `copy` each a copy."""
+    token = _block.set((memory, copy))
+    try:
+        return pickle.loads(memory.data[int.from_bytes(tree, "little") :])
+    finally:
+        _block.reset(token)
+
+
+def dumps(value: Any) -> bytes:
+    """Unlike `pickle.dumps`, it leaves out the rest of a large tensor that `value` has a view of."""
+    pickled = Pickled(value)
+    memory = nest.allocate(pickled.size)
+    pickled.write(memory)
+    return pickled.tree + memory.tobytes()
+
+
+def loads(data: bytes) -> Any:
+    return unpack(data[:8], np.frombuffer(data, np.uint8, offset=8), copy=True)
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
+    """A copy of a batch of any class, with each dense tensor changed."""
+    kind = type(batch)
+    if kind in _PLAIN:
+        return batch
+    if kind is list or kind is tuple:
+        return kind([map_tensors(change, item) for item in batch])
+    if kind is dict:
+        return {key: map_tensors(change, item) for key, item in batch.items()}
+    if isinstance(batch, torch.Tensor | PackedSequence):
+        return nest.map_tensors(change, batch)
+    file, kept = io.BytesIO(), list[Any]()
+    _Mapper(file, change, kept).dump(batch)  # a class's own `__getstate__` knows how to copy it
+    token = _kept.set(kept)
+    try:
+        return pickle.loads(file.getbuffer())
+    finally:
+        _kept.reset(token)
+
+
+class _Pickler(pickle.Pickler):
+    # For connections, sockets and the like, as in a `multiprocessing` queue.
+    dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
+
+    def __init__(self, file: io.BytesIO, place: Callable[[Any, int], int]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._place = place
+        self._storages: dict[tuple[int, int], _Storage] = {}
+
+    def reducer_override(self, node: Any) -> Any:
+        kind = type(node)
+        if kind is Stack or kind is Rows:
+            return self._compact(node)
+        if isinstance(node, torch.Tensor):
+            return self._tensor(node)
+        if kind is np.ndarray and not node.dtype.hasobject and node.nbytes:
+            transposed = node.flags.f_contiguous and not node.flags.c_contiguous
+            rows = node.T if transposed else node
+            return _array, (node.dtype, rows.shape, self._place(rows, node.nbytes), transposed)
+        if kind is _Storage:
+            return _bytes, (self._place(node.data, len(node.data)), len(node.data))
+        if kind is torch.UntypedStorage:
+            return _untyped, (torch.empty(0, dtype=torch.uint8, device=node.device).set_(node),)
+        if kind is torch.storage.TypedStorage:
+            return _typed, (node._untyped_storage, node.dtype)
+        return NotImplemented
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        kind = type(tensor)
+        if tensor.requires_grad and not tensor.is_leaf:
+            raise RuntimeError(
+                "a batch holds a non-leaf tensor that requires grad, and autograd does not cross processes; "
+                "call detach() on it"
+            )
+        if kind is torch.Tensor and tensor.is_nested:
+            sizes = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+            parts = tensor.values().detach(), *sizes, tensor._nested_tensor_storage_offsets()
+            return _nested, (parts, tensor.requires_grad)
+        if tensor.is_nested or tensor.is_quantized or tensor.is_meta or not _is_ordinary(kind):
+            return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # its inner tensors come back here
+        if kind is not torch.Tensor or tensor.requires_grad or vars(tensor):
+            with torch._C.DisableTorchFunctionSubclass():
+                return _dressed, (tensor.detach(), kind, tensor.requires_grad, vars(tensor))
+        if not tensor.is_cpu:
+            return _moved, (tensor.cpu(), tensor.device)
+        if tensor.layout != torch.strided:
+            return sparse.put_together, (*sparse.take_apart(tensor), False)
+        storage = tensor.untyped_storage()
+        key = storage.data_ptr(), storage.nbytes()
+        if key not in self._storages:
+            if not 0 < storage.nbytes() <= _MAX_SPARE * tensor.nbytes:
+                return self._compact(tensor)
+            self._storages[key] = _Storage(storage)
+        if tensor.is_conj() or tensor.is_neg():
+            return self._compact(tensor)
+        place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        return _view, (self._storages[key], str(tensor.dtype), *place)
+
+    def _compact(self, leaf: Any) -> _Reduced:
+        size = math.prod(leaf.shape) * leaf.dtype.itemsize
+        return _dense, (str(leaf.dtype), tuple(leaf.shape), self._place(leaf, size), size)
+
+
+class _Storage:
+    """Pickled once, however many tensors are views of it."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.data = torch.empty(0, dtype=torch.uint8).set_(storage)
+
+
+class _Mapper(pickle.Pickler):
+    """Pickles the objects around the tensors, and keeps the leaves aside."""
+
+    def __init__(self, file: io.BytesIO, change: Callable[[torch.Tensor], Any], kept: list[Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._change, self._kept = change, kept
+
+    def reducer_override(self, node: Any) -> Any:
+        if isinstance(node, torch.Tensor | PackedSequence):
+            self._kept.append(nest.map_tensors(self._change, node))
+        elif isinstance(node, np.ndarray | type | FunctionType) and node is not _kept_leaf:
+            self._kept.append(node)
+        else:
+            return NotImplemented
+        return _kept_leaf, (len(self._kept) - 1,)
+
+
+@lru_cache(maxsize=256)
+def _is_ordinary(kind: Any) -> bool:
+    """Whether an instance is its values and its attributes, and nothing more."""
+    hooks = "__torch_dispatch__", "__reduce_ex__", "__getstate__", "__setstate__"
+    return kind is torch.nn.Parameter or (
+        all(getattr(kind, name, None) is getattr(torch.Tensor, name, None) for name in hooks)
+        and not getattr(kind, "__slots__", ())
+    )
+
+
+# What follows is called by the pickles.
+
+
+def _bytes(offset: int, size: int) -> np.ndarray:
+    """A small part of a large batch is copied, so that labels which the user keeps do not hold the images."""
+    memory, copy = _block.get()
+    if copy or (size <= _SMALL_BYTES < len(memory) and size * _SMALL_SHARE <= len(memory)):
+        own = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned, and not zeroed first
+        own[:] = memory[offset : offset + size]
+        return own
+    return np.frombuffer(memory.data, np.uint8, size, offset)  # a slice would not keep `memory` itself alive
+
+
+def _dense(dtype: str, shape: tuple[int, ...], offset: int, size: int) -> torch.Tensor:
+    return _tensor_maker(dtype, shape)(_bytes(offset, size))
+
+
+@lru_cache(maxsize=256)
+def _tensor_maker(dtype: str, shape: tuple[int, ...]) -> Callable[[np.ndarray], torch.Tensor]:
+    return nest._compile_tensor(_dtype(dtype), shape, 0)
+
+
+def _dtype(name: str) -> torch.dtype:
+    return getattr(torch, name.removeprefix("torch."))
+
+
+def _view(data: np.ndarray, dtype: str, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    kind = _dtype(dtype)
+    return torch.frombuffer(data, dtype=kind, count=len(data) // kind.itemsize).as_strided(
+        shape, stride, offset
+    )
+
+
+def _array(dtype: np.dtype, shape: tuple[int, ...], offset: int, transposed: bool) -> np.ndarray:
+    array = np.ndarray(shape, dtype, _bytes(offset, math.prod(shape) * dtype.itemsize))
+    return array.T if transposed else array
+
+
+def _dressed(tensor: torch.Tensor, kind: Any, requires_grad: bool, attributes: dict[str, Any]) -> Any:
+    made = torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    vars(made).update(attributes)
+    return made
+
+
+def _nested(parts: tuple[torch.Tensor, ...], requires_grad: bool) -> torch.Tensor:
+    return torch._nested_view_from_buffer(*parts).requires_grad_(requires_grad)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device)
+
+
+def _untyped(data: torch.Tensor) -> torch.UntypedStorage:
+    return data.untyped_storage()
+
+
+def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _kept_leaf(index: int) -> Any:
+    return _kept.get()[index]

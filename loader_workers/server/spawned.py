@@ -1,0 +1,89 @@
+"""A `DataLoader`'s workers under the start methods `spawn` and `forkserver`.
+
+One new interpreter starts the loaders in the user's place, and each of them unpickles the data set.
+"""
+
+import multiprocessing
+import os
+import pickle
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from loader_workers.errors import WorkerError
+from loader_workers.server.local import EXIT_SECONDS, Listener, LocalLoaders
+from loader_workers.stream import DataSpec, WorkerSetup
+
+_CHECK_SECONDS = 0.5
+
+
+class SpawnedLoaders:
+    """As `LocalLoaders`."""
+
+    def __init__(self, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
+        self.addresses = [address for address, _ in listeners]
+        self._listeners = listeners
+        self._arguments = (
+            replace(setup, parts=_PickledParts(setup.parts)),
+            listeners,
+            hang_seconds,
+            os.getpid(),
+        )
+        self._start()
+
+    def check(self) -> None:
+        code = self._process.exitcode
+        if code is not None and code >= 0:
+            raise WorkerError(
+                f"the process that starts the DataLoader's workers exited unexpectedly, with status {code}"
+            )
+        if code is not None:
+            self._pipe.close()
+            self._start()
+
+    def stop_workers(self, wake: Callable[[], object] = lambda: None) -> None:
+        with suppress(OSError):
+            self._pipe.send_bytes(b"")
+        self._process.join(2 * EXIT_SECONDS)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        for _, listener in self._listeners:
+            listener.close()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        theirs, self._pipe = context.Pipe(duplex=False)
+        with theirs:
+            self._process = context.Process(target=_own, args=(theirs, *self._arguments), daemon=True)
+            self._process.start()
+
+
+class _PickledParts:
+    """Arrives still pickled. Its locks and shared tensors can be pickled only while a process is spawned."""
+
+    def __init__(self, parts: Callable[[], Any]) -> None:
+        self._parts = parts
+
+    def __call__(self) -> Any:
+        return self._parts()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (pickle.loads, bytes(ForkingPickler.dumps(self._parts())))
+
+
+def _own(
+    pipe: Connection, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float, parent: int
+) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the user's process to handle
+    with closing(LocalLoaders(DataSpec({}, workers=setup), listeners, hang_seconds)) as local:
+        while os.getppid() == parent and not pipe.poll(_CHECK_SECONDS):
+            local.check()
+        local.stop_workers()

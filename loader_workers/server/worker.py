@@ -1,0 +1,173 @@
+"""A loader that is the worker of a `DataLoader`: it has a number, and a copy of the data set of its own."""
+
+import multiprocessing.util
+import random
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+import zmq
+from torch.utils.data import _utils as torch_data
+
+from loader_workers.errors import WorkerError, type_name
+from loader_workers.protocol import messages, pickled
+from loader_workers.protocol.messages import Permit
+from loader_workers.protocol.nest import Packed
+from loader_workers.protocol.pickled import Pickled
+from loader_workers.server import collate, counters
+from loader_workers.server.fetcher import Fetcher, OwnGenerators
+from loader_workers.server.loader import Loader
+from loader_workers.stream import WorkerSetup
+
+MAX_DEATHS = 8
+"""Of workers on one batch, or in `worker_init_fn`. Those that were killed for being slow do not count."""
+_POLL_MILLISECONDS = 200
+_SHOWN_KEYS = 200
+
+
+class Worker(Loader):
+    def __init__(
+        self,
+        socket: zmq.Socket,
+        setup: WorkerSetup,
+        number: int,
+        own_counters: memoryview,
+        crashes: Mapping[int, counters.Crashes],
+    ) -> None:
+        super().__init__(socket, messages.Hello(messages.PROTOCOL, ""), own_counters, crashes, setup.secret)
+        self._setup, self._number = setup, number
+        self._start_error: BaseException | None = None
+        self._state = self._state_before = b""  # of the data set's own generators, around the last batch
+        self._unseeded: dict[str, bytes] = {}  # those that `worker_init_fn` left as they were
+        self._stream: Any = None  # torch's fetcher for an `IterableDataset`
+        self._stream_at = (-1, 0)  # the epoch and the number of its next batch
+
+    def serve(self) -> None:
+        """Until the owner asks it to exit. It says hello first, so `iter` need not wait for its start."""
+        self._socket.setsockopt(zmq.RCVTIMEO, _POLL_MILLISECONDS)
+        started = False
+        while not self._counters[counters.CLOSING]:
+            with suppress(zmq.Again):
+                self._handle(*self._socket.recv_multipart()[:2])
+                if not started:
+                    started = True
+                    self._start()
+        # As any `multiprocessing` child does, so that what the data set has put in a queue is sent.
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+        self._counters[counters.STATE] = counters.EXITED
+
+    def _start(self) -> None:
+        seed = counters.start_seed(self._number)
+        self._counters[counters.SEED], self._counters[counters.STATE] = seed, counters.SCANNING
+        try:
+            self._check_deaths(seed, "as it starts, or in worker_init_fn")
+            self._become_worker()
+        except Exception as error:
+            self._start_error = error
+        self._counters[counters.STATE] = counters.IDLE
+
+    def _become_worker(self) -> None:
+        """The seeds and `get_worker_info` are exactly torch's."""
+        setup, number = self._setup, self._number
+        dataset, collate_fn, init = setup.parts()
+        seed = setup.base_seed + number
+        random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        np.random.seed(torch_data.worker._generate_state(setup.base_seed, number))
+        torch_data.worker._worker_info = torch_data.worker.WorkerInfo(
+            id=number, num_workers=setup.count, seed=seed, dataset=dataset
+        )
+        self._generators = OwnGenerators(dataset, collate_fn)
+        self._unseeded = inherited = self._generators.each()
+        if init:
+            init(number)
+            self._generators = OwnGenerators(dataset, collate_fn)
+            self._unseeded = dict(self._generators.each().items() & inherited.items())
+        if setup.persistent and setup.count == 1:  # its one copy never starts again
+            self._unseeded = {}
+        self._state = self._generators.dump()
+        is_default = collate_fn is torch.utils.data.default_collate and collate.has_torchs_rules()
+        self._picks_rows = is_default and collate.is_plain_tensor_dataset(dataset)
+        collate.stack_in_private_memory()
+        collate_fn = collate.collate_plain_examples if is_default else collate_fn
+        self._fetcher = Fetcher(dataset, collate_fn, setup.batch_size is not None)
+
+    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+        if self._counters[counters.CLOSING]:
+            raise WorkerError("the DataLoader's iterator is closed")
+        if self._start_error:
+            raise self._start_error
+        if permit.task == "restore":
+            self._generators.load(permit.keys)
+            self._state, self._unseeded = permit.keys, {}
+            return Pickled(None), {}
+        self._state_before = self._state
+        try:
+            batch = Pickled(self._next_in_stream(permit) if self._setup.iterable else self._fetch(permit))
+        finally:
+            if self._state:
+                self._state = self._generators.dump()
+        if not self._state:
+            return batch, {}
+        return batch, {"worker_state": self._state, "warning": self._repeated_generator()}
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        text = str(error) if isinstance(error, WorkerError) else "".join(traceback.format_exception(error))
+        return {"error": text, "error_type": type_name(error), "worker_state": self._state}
+
+    def _rewind(self, permit: Permit) -> bool:
+        if self._setup.iterable or self._start_error or permit.task != "batch":
+            return False
+        self._generators.load(self._state_before)
+        self._state = self._state_before
+        return True
+
+    def _fetch(self, permit: Permit) -> Any:
+        keys = pickled.loads(permit.keys) if permit.keys else permit.examples
+        if permit.seed in self._crashes:
+            self._check_deaths(
+                permit.seed, f"on batch {permit.number}, of the keys {str(keys)[:_SHOWN_KEYS]}"
+            )
+        if self._picks_rows and not permit.keys and max(keys) < len(self._fetcher.dataset):
+            return collate.pick_rows(self._fetcher.dataset, keys)
+        return self._fetcher.fetch(keys, permit.seed, permit.epoch)
+
+    def _next_in_stream(self, permit: Permit) -> Any:
+        """Raises `StopIteration` at its end."""
+        fetcher, size = self._fetcher, self._setup.batch_size
+        number = permit.number // self._setup.count
+        if not number and permit.seed not in self._crashes:
+            self._stream, self._stream_at = None, (permit.epoch, 0)
+        if self._stream_at != (permit.epoch, number):
+            cause = "".join(f" ({crashes.cause})" for crashes in list(self._crashes.values())[-1:])
+            raise WorkerError(
+                f"DataLoader worker {self._number} exited unexpectedly{cause}, "
+                "and its place in the IterableDataset is lost"
+            )
+        self._stream_at = permit.epoch, number + 1
+        self._stream = self._stream or torch_data.fetch._IterableDatasetFetcher(
+            fetcher.dataset, fetcher.batched, fetcher.collate, self._setup.drop_last
+        )
+        return self._stream.fetch(list(repeat(None, size)) if size else None)
+
+    def _check_deaths(self, seed: int, where: str) -> None:
+        crashes = self._crashes.get(seed)
+        if crashes and not crashes.expired and crashes.count - crashes.hangs >= MAX_DEATHS:
+            raise WorkerError(
+                f"DataLoader worker {self._number} exited unexpectedly {MAX_DEATHS} times {where}: "
+                f"{crashes.cause}"
+            )
+
+    def _repeated_generator(self) -> str:
+        """The path of a generator that this batch drew from, though every worker has the same copy of it."""
+        if not self._unseeded or self._state == self._state_before:
+            return ""
+        now = self._generators.each()
+        drawn = next((path for path, state in self._unseeded.items() if now[path] != state), "")
+        if drawn:
+            self._unseeded = {}
+        return drawn
