@@ -46,10 +46,14 @@ class WorkerFeed(SocketFeed):
 
     def close(self) -> None:
         assert self.local is not None
-        self.local.stop_workers(wake=lambda: [worker.probe() for worker in self.workers])
+        self.local.stop_workers(wake=self._wake_workers)
         for worker in self.workers:
             self._withdraw(worker)
         super().close()
+
+    def _wake_workers(self) -> None:
+        for worker in self.workers:
+            worker.probe()
 
     def _on_answer(self, connection: Connection, answer: Answer, frame: zmq.Frame | None) -> None:
         if answer.worker_state and self._scheduler.awaits(connection, answer.attempt):

@@ -112,7 +112,7 @@ class OpenFeed:
         context, iterable = loader.multiprocessing_context, isinstance(loader.dataset, IterableDataset)
         method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
         setup = WorkerSetup(
-            parts=partial(tuple, (loader.dataset, loader.collate_fn, loader.worker_init_fn)),  # type: ignore[arg-type]
+            parts=partial(tuple, (loader.dataset, loader.collate_fn, loader.worker_init_fn)),
             count=loader.num_workers,
             base_seed=base_seed,
             batch_size=(loader.batch_size or 1) if loader._auto_collation else None,

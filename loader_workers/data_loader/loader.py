@@ -177,4 +177,4 @@ def use_in_accelerate() -> None:
     """
     import accelerate.data_loader
 
-    accelerate.data_loader.DataLoader = DataLoader  # type: ignore[misc]
+    accelerate.data_loader.DataLoader = DataLoader

@@ -78,8 +78,8 @@ def _members(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """It runs none of the object's own code, which might load data or talk to another process."""
     kind = type(value)
     for base in list, tuple, dict:
-        if issubclass(kind, base) and base.__len__(value) <= _MAX_ITEMS:  # type: ignore[attr-defined]
-            items = dict.items(value) if base is dict else enumerate(base.__iter__(value))  # type: ignore[attr-defined]
+        if issubclass(kind, base) and base.__len__(value) <= _MAX_ITEMS:
+            items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
             yield from ((f"[{key!r}]", one) for key, one in items if type(key) in (str, int))
     if kind is MethodType:
         yield from (("", value.__self__), ("", value.__func__))
