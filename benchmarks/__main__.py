@@ -12,6 +12,8 @@ from benchmarks.harness.settings import Settings, Skipped
 
 BENCHMARKS = {
     "dataloader": "loaders.throughput:dataloader",
+    "drop_in": "loaders.drop_in:drop_in",
+    "first_batch": "loaders.drop_in:first_batch",
     "tokens": "loaders.throughput:tokens",
     "images": "loaders.throughput:images",
     "decode": "loaders.throughput:decode",

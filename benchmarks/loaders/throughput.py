@@ -24,7 +24,7 @@ def dataloader(settings: Settings) -> dict[str, Samples]:
     """BatchQueue and DataLoader on tokens and images that are already in memory."""
     results = {}
     for workload in ("tokens", "images"):
-        samples = results[workload] = _measure(workload, _with_dataloader(workload), settings)
+        samples = results[workload] = measure(workload, _with_dataloader(workload), settings)
         _compare_with_dataloader(samples)
     return results
 
@@ -41,10 +41,10 @@ def decode(settings: Settings) -> dict[str, Samples]:
     """JPEGs decoded, cropped and flipped, where the loaders' work is the cost."""
     photos = {"dataset": "Photos", "arguments": [str(settings.data_folder("flowers"))]}
     commands = {
-        "BatchQueue": _consumer("batch_queue:local", "photos", **photos),
-        "DataLoader": _consumer("peers:dataloader", "photos", **photos),
+        "BatchQueue": consumer("batch_queue:local", "photos", **photos),
+        "DataLoader": consumer("peers:dataloader", "photos", **photos),
     }
-    samples = _measure("photos", commands, settings.with_longer_samples(2))
+    samples = measure("photos", commands, settings.with_longer_samples(2))
     compare(samples, "BatchQueue", "DataLoader", least=1)
     return {"photos": samples}
 
@@ -54,13 +54,13 @@ def _compare_all(workload: str, settings: Settings) -> Samples:
     _install_peers()
     served = f"benchmarks.loaders.datasets:{workload}"
     commands = _with_dataloader(workload) | {
-        "SPDL": _consumer("peers:spdl", workload),
-        "DataLoader, no workers": _consumer("peers:dataloader_no_workers", workload, tensors=True),
-        "BatchQueue, TCP": _consumer("batch_queue:over_tcp", workload, served=served),
-        "BatchQueue, CURVE": _consumer("batch_queue:over_tcp", workload, served=served, curve=True),
-        "OpenNMT's queue": _consumer("peers:opennmt", workload, tensors=True),
-        "Grain, processes": _consumer("peers:grain_processes", workload),
-        "Grain, threads": _consumer("peers:grain_threads", workload),
+        "SPDL": consumer("peers:spdl", workload),
+        "DataLoader, no workers": consumer("peers:dataloader_no_workers", workload, tensors=True),
+        "BatchQueue, TCP": consumer("batch_queue:over_tcp", workload, served=served),
+        "BatchQueue, CURVE": consumer("batch_queue:over_tcp", workload, served=served, curve=True),
+        "OpenNMT's queue": consumer("peers:opennmt", workload, tensors=True),
+        "Grain, processes": consumer("peers:grain_processes", workload),
+        "Grain, threads": consumer("peers:grain_threads", workload),
     }
     if subprocess.call(["env", *_LOOPBACK_ONLY, "true"]) == 0:
         commands["Ray Data"] = _ray(workload)
@@ -71,7 +71,7 @@ def _compare_all(workload: str, settings: Settings) -> Samples:
         baseline = [sys.executable, "-m", "benchmarks.loaders.copy_baseline", workload]
         commands["only the copy"] = [*baseline, "copy"]
         commands["only the copy and TCP"] = [*baseline, "tcp"]
-    samples = _measure(workload, commands, settings)
+    samples = measure(workload, commands, settings)
     _compare_with_dataloader(samples)
     for peer in sorted(peers, key=lambda name: -median(samples[name], "rate"))[:2]:
         compare(samples, "BatchQueue, arrays", peer, least=1.5)
@@ -84,7 +84,7 @@ def _compare_all(workload: str, settings: Settings) -> Samples:
     return samples
 
 
-def _measure(title: str, commands: Mapping[str, Sequence[object]], settings: Settings) -> Samples:
+def measure(title: str, commands: Mapping[str, Sequence[object]], settings: Settings) -> Samples:
     samples: Samples = {name: [] for name in commands}
     for _ in range(1 if settings.toy else _STARTS):
         with start_candidates(commands) as started:
@@ -106,19 +106,19 @@ def _compare_with_dataloader(samples: Samples) -> None:
 def _with_dataloader(workload: str) -> dict[str, list[object]]:
     """Both loaders on arrays and on tensors, since indexing a tensor is several times slower."""
     return {
-        "BatchQueue, arrays": _consumer("batch_queue:local", workload),
-        "BatchQueue, tensors": _consumer("batch_queue:local", workload, tensors=True),
-        "DataLoader, arrays": _consumer("peers:dataloader", workload),
-        "DataLoader, tensors": _consumer("peers:dataloader", workload, tensors=True),
+        "BatchQueue, arrays": consumer("batch_queue:local", workload),
+        "BatchQueue, tensors": consumer("batch_queue:local", workload, tensors=True),
+        "DataLoader, arrays": consumer("peers:dataloader", workload),
+        "DataLoader, tensors": consumer("peers:dataloader", workload, tensors=True),
     }
 
 
 def _ray(workload: str) -> list[object]:
     block = {"tokens": 128, "images": 8}[workload]
-    return [*_LOOPBACK_ONLY, *_consumer("peers:ray_data", workload, batches_in_block=block, warm_seconds=8)]
+    return [*_LOOPBACK_ONLY, *consumer("peers:ray_data", workload, batches_in_block=block, warm_seconds=8)]
 
 
-def _consumer(source: str, workload: str, tensors: bool = False, **options: Any) -> list[object]:
+def consumer(source: str, workload: str, tensors: bool = False, **options: Any) -> list[object]:
     # DataLoader needs nothing but torch, so it can be measured without the peers' environment.
     python = _PEERS_PYTHON if source.startswith("peers:") and _PEERS_READY.exists() else sys.executable
     defaults = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}

@@ -72,6 +72,9 @@ class Progress:
             now = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
         else:
             now = self._snapshots.of_generators(samplers)
+            if not position.before_first:  # with no workers, the sampler starts only with the first batch
+                first = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
+                position = replace(position, before_first=first)
         return {
             "format": FORMAT,
             **_identity(loader),
@@ -163,6 +166,7 @@ class Progress:
             self._restore(samplers, position.before_iter)
             epoch = Epoch(position, iter(samplers.outermost), partial(_snapshot, self._snapshots, samplers))
             self._restore(samplers, position.before_first)
+            position.before_first = ""  # it is taken again
             still_drawing = _replay(epoch, saved["drawn"] + saved["exhausted"])
             used = [path for path, before in at_start.items() if fingerprint(generators[path]) != before]
             for path in *still_drawing, *used:

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,8 @@ def _members(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
             yield from ((f"[{key!r}]", one) for key, one in items if type(key) in (str, int))
     if kind is MethodType:
         yield from (("", value.__self__), ("", value.__func__))
+    elif kind is BuiltinMethodType:
+        yield "", value.__self__
     elif kind is partial:
         yield from (("", value.func), (".args", value.args), (".keywords", value.keywords))
     elif kind is FunctionType:

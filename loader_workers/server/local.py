@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from loader_workers.server import counters
 from loader_workers.server.reaper import Reaper
@@ -27,7 +28,11 @@ class LocalLoaders:
         self._listeners = listeners
         self.addresses = [address for address, _ in listeners]
         self._owner, group = os.getpid(), os.getpgrp()
-        self._reaper = Reaper(lambda: Supervisor(spec, listeners, cells, hang_seconds, group).run(), cells)
+        self._reaper = Reaper(
+            partial(Supervisor, spec, listeners, cells, hang_seconds, group),
+            cells,
+            opens_data=not spec.workers,
+        )
         try:
             self._reaper.keep_running()
         except BaseException:

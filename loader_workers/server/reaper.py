@@ -1,7 +1,10 @@
 """The reaper: keeps a supervisor running, and ends every process below it when its owner closes it or dies.
 
 It is forked from the user's thread and runs none of the user's code. So every supervisor that it forks starts
-as a copy of that thread, with its thread-local objects and SQLite connections, as `DataLoader`'s workers do.
+as a copy of that thread, with its thread-local objects and SQLite connections, as torch's workers do.
+
+A `DataLoader` has no data to open, and starts its workers in every epoch. So to save a fork, its supervisor
+runs within the reaper.
 """
 
 import gc
@@ -20,6 +23,7 @@ from loader_workers.errors import StokerError
 from loader_workers.plan.global_rng import seed_everything
 from loader_workers.server import counters, processes
 from loader_workers.server.files import reopen_files
+from loader_workers.server.supervisor import TICK_SECONDS, Supervisor
 
 _GRACE_SECONDS = 1.0  # between SIGTERM and SIGKILL
 _CLOSE_SECONDS = 10.0
@@ -30,8 +34,14 @@ _MESSAGE_BYTES = 1024
 class Reaper:
     """The owner calls the public methods. The rest run in the reaper's process."""
 
-    def __init__(self, supervise: Callable[[], object], worker_counters: Sequence[memoryview]) -> None:
-        self._supervise, self._worker_counters = supervise, worker_counters
+    def __init__(
+        self,
+        make_supervisor: Callable[[], Supervisor],
+        worker_counters: Sequence[memoryview],
+        opens_data: bool,
+    ) -> None:
+        self._make_supervisor, self._worker_counters = make_supervisor, worker_counters
+        self._opens_data = opens_data
         self._owner, self._process = os.getpid(), 0
         self._closing, self._failure = mmap.mmap(-1, 1), mmap.mmap(-1, _MESSAGE_BYTES)
 
@@ -91,16 +101,30 @@ class Reaper:
         os.write(ready, b"!")
         os.close(ready)
         try:
-            self._keep_supervisor_running()
+            if self._opens_data:
+                self._keep_supervisor_running()
+            else:
+                self._supervise()
         except OSError as error:
             self._fail(f"cannot start loaders: {error}")
+
+    def _supervise(self) -> None:
+        supervisor = self._make_supervisor()
+        try:
+            while self._wanted():
+                supervisor.check()
+                _reap_orphans(supervisor.loaders)
+                _wait_for_signal(TICK_SECONDS)
+        finally:
+            supervisor.kill_loaders()
+            self._end_descendants(0)
 
     def _keep_supervisor_running(self) -> None:
         failed_starts = 0
         while self._wanted():
             for cells in self._worker_counters:
                 cells[counters.PROCESS] = 0
-            supervisor = processes.fork_worker("stoker-super", self._supervise)
+            supervisor = processes.fork_worker("stoker-super", lambda: self._make_supervisor().run())
             status = self._wait_for(supervisor)
             self._end_descendants(supervisor if status is None else 0)
             failed_starts = 0 if self._worker_counters[0][counters.PROCESS] else failed_starts + 1
@@ -170,6 +194,15 @@ def _wait_for_signal(seconds: float) -> None:
         signal.sigtimedwait([signal.SIGCHLD, signal.SIGCONT], seconds)
     else:
         time.sleep(min(seconds, 0.05))
+
+
+def _reap_orphans(loaders: set[int]) -> None:
+    """A loader's status is left for the supervisor to read."""
+    with suppress(ChildProcessError, AttributeError):  # macOS has no `waitid`, and no orphans come there
+        while (
+            ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        ) and ended.si_pid not in loaders:
+            os.waitpid(ended.si_pid, 0)
 
 
 def _children() -> set[int]:

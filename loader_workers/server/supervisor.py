@@ -20,7 +20,7 @@ from loader_workers.server.loader import JobLoader
 from loader_workers.server.worker import Worker
 from loader_workers.stream import DataSpec, WorkerSetup
 
-_TICK_SECONDS = 0.1
+TICK_SECONDS = 0.1
 _STOPPED_SECONDS = 3.0
 
 
@@ -29,7 +29,6 @@ class _Child:
     process: int
     progress: int = -1
     stuck_seconds: float = 0.0
-    """Counted in ticks, so that time for which the whole run was suspended does not count."""
     stopped: bool = False
     killed_for: str = ""
 
@@ -45,32 +44,46 @@ class Supervisor:
     ) -> None:
         self._listeners, self._worker_counters, self._hang_seconds = listeners, worker_counters, hang_seconds
         self._crashes: dict[int, counters.Crashes] = {}
-        self._reaper = os.getppid()
-        files.reopen_files()
+        self._children: dict[int, _Child] = {}
+        self._reaper, self._checked = os.getppid(), time.monotonic()
         self._source = spec.workers or _open(spec, owners_group)
         self._replaces_soon = bool(spec.workers and not spec.workers.iterable)
         gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share
 
     def run(self) -> None:
-        """Until the reaper kills it, or dies."""
+        """As a process below the reaper, until that kills it or dies."""
         processes.wake_when_parent_dies()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        children: dict[int, _Child] = {}
         try:
             while os.getppid() == self._reaper:
-                for worker, cells in enumerate(self._worker_counters):
-                    if worker in children and not self._alive(children[worker], cells):
-                        # What it started may hang, or hold its sockets open and so hide its death.
-                        processes.kill_group(children.pop(worker).process)
-                        cells[counters.RESTARTS] += 1
-                    if worker not in children and not cells[counters.CLOSING]:
-                        children[worker] = self._start(worker)
-                time.sleep(_TICK_SECONDS)
+                self.check()
+                time.sleep(TICK_SECONDS)
         finally:
-            for child in children.values():
-                processes.kill_group(child.process)
+            self.kill_loaders()
         if os.getpgrp() == self._reaper:
             processes.kill_group(self._reaper)  # this process, and what it started as it opened the data
+
+    @property
+    def loaders(self) -> set[int]:
+        """Their process ids."""
+        return {child.process for child in self._children.values()}
+
+    def check(self) -> None:
+        """Start the loaders that are missing, and kill those that are stuck. Call it once a tick or more."""
+        before, self._checked = self._checked, time.monotonic()
+        seconds = min(self._checked - before, 2 * TICK_SECONDS)  # any more, and the whole run was suspended
+        for worker, cells in enumerate(self._worker_counters):
+            if worker in self._children and not self._alive(self._children[worker], cells, seconds):
+                # What it started may hang, or hold its sockets open and so hide its death.
+                processes.kill_group(self._children.pop(worker).process)
+                cells[counters.RESTARTS] += 1
+            if worker not in self._children and not cells[counters.CLOSING]:
+                self._children[worker] = self._start(worker)
+
+    def kill_loaders(self) -> None:
+        for process in self.loaders:
+            os.kill(process, signal.SIGKILL)  # it may not have made its group yet
+            processes.kill_group(process)
 
     def _start(self, worker: int) -> _Child:
         cells = self._worker_counters[worker]
@@ -100,7 +113,7 @@ class Supervisor:
         else:
             JobLoader(router, self._source, cells, self._crashes).serve()
 
-    def _alive(self, child: _Child, cells: memoryview) -> bool:
+    def _alive(self, child: _Child, cells: memoryview, seconds: float) -> bool:
         changed, status = os.waitpid(child.process, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if changed and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
             child.stopped = os.WIFSTOPPED(status)
@@ -120,7 +133,7 @@ class Supervisor:
             cells[counters.STATE] == counters.BUILDING and cells[counters.PROGRESS] == child.progress
         )
         child.progress = cells[counters.PROGRESS]
-        child.stuck_seconds = child.stuck_seconds + _TICK_SECONDS if stuck else 0.0
+        child.stuck_seconds = child.stuck_seconds + seconds if stuck else 0.0
         if stuck and child.stuck_seconds > (limit := self._limit(child, cells)):
             child.killed_for = f"it gave no answer in {limit:.0f} s (see --loaders.hang_seconds)"
             os.kill(child.process, signal.SIGKILL)
@@ -139,6 +152,7 @@ class Supervisor:
 
 def _open(spec: DataSpec, owners_group: int) -> Builder | str:
     """A message if the data cannot be opened."""
+    files.reopen_files()
     try:
         with _able_to_prompt(owners_group):
             return Builder(spec)
