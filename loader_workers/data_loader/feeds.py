@@ -109,8 +109,7 @@ class OpenFeed:
         return self.feed.workers.index(request.only) if isinstance(self.feed, WorkerFeed) else None  # type: ignore[arg-type]
 
     def _fork(self, stack: ExitStack, loader: Any, base_seed: int) -> Any:
-        context, iterable = loader.multiprocessing_context, isinstance(loader.dataset, IterableDataset)
-        method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+        iterable = isinstance(loader.dataset, IterableDataset)
         setup = WorkerSetup(
             parts=partial(tuple, (loader.dataset, loader.collate_fn, loader.worker_init_fn)),
             count=loader.num_workers,
@@ -119,7 +118,7 @@ class OpenFeed:
             drop_last=loader.drop_last,
             iterable=iterable,
             persistent=loader.persistent_workers,
-            spawn=method not in (None, "fork"),
+            spawn=_start_method(loader.multiprocessing_context) != "fork",
             secret=secrets.token_hex(16),
         )
         # The worker of an `IterableDataset` cannot be replaced, so it may take as long as it likes.
@@ -154,6 +153,14 @@ class _Deadline:
     def check(self) -> None:
         if monotonic() > self._end:
             raise WorkerError(f"DataLoader timed out after {self._seconds} seconds")
+
+
+def _start_method(context: Any) -> str:
+    """`fork`, unless the user chose another. Any use of `multiprocessing` makes its default look chosen."""
+    if context:
+        return context.get_start_method()
+    method = multiprocessing.get_start_method(allow_none=True)
+    return method if method and method != multiprocessing.get_all_start_methods()[0] else "fork"
 
 
 def _close_in(owner: int, stack: ExitStack) -> None:

@@ -11,7 +11,7 @@ from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.worker_feed import WorkerFeed
-from loader_workers.data_loader.delivery import raise_error
+from loader_workers.data_loader.delivery import copy_small_tensors, raise_error
 from loader_workers.data_loader.epoch import Epoch, Work
 from loader_workers.data_loader.feeds import OpenFeed
 from loader_workers.data_loader.iterators import BaseIterator
@@ -86,7 +86,8 @@ class _QueueIterator(BaseIterator):
         if answer.worker_state and (worker := self._open.worker_of(request)) is not None:
             self._states[worker] = answer.worker_state
         self._open.experience.note(answer)
-        return self._queue.batch_of(request)
+        batch = self._queue.batch_of(request)
+        return batch if self._workers or self._open.copier else copy_small_tensors(batch, answer.size)
 
 
 class MapIterator(_QueueIterator):

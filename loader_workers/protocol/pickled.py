@@ -22,7 +22,7 @@ from loader_workers.protocol.nest import Packed, Rows, Stack
 
 _MAX_SPARE = 2
 """A tensor stays a view of its whole storage if that is at most this many times as large."""
-_SMALL_BYTES = 64 << 10
+SMALL_BYTES = 64 << 10
 _SMALL_SHARE = 16
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -49,6 +49,11 @@ def unpack(tree: bytes, memory: np.ndarray, copy: bool = False) -> Any:
         return pickle.loads(memory.data[int.from_bytes(tree, "little") :])
     finally:
         _block.reset(token)
+
+
+def is_small(part: int, whole: int) -> bool:
+    """Such a part of a batch is copied out, so that labels which the user keeps do not hold the images."""
+    return part <= SMALL_BYTES < whole and part * _SMALL_SHARE <= whole
 
 
 def dumps(value: Any) -> bytes:
@@ -184,9 +189,8 @@ def _is_ordinary(kind: Any) -> bool:
 
 
 def _bytes(offset: int, size: int) -> np.ndarray:
-    """A small part of a large batch is copied, so that labels which the user keeps do not hold the images."""
     memory, copy = _block.get()
-    if copy or (size <= _SMALL_BYTES < len(memory) and size * _SMALL_SHARE <= len(memory)):
+    if copy or is_small(size, len(memory)):
         own = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned, and not zeroed first
         own[:] = memory[offset : offset + size]
         return own

@@ -43,6 +43,7 @@ class LocalLoaders:
         """Raises if the loaders cannot be kept running."""
         if os.getpid() == self._owner:
             self._reaper.keep_running()
+            self._reaper.wake()
 
     def stop_workers(self, wake: Callable[[], object] = lambda: None) -> None:
         """Let a `DataLoader`'s workers finish their batches and exit, leaving no file half written."""

@@ -62,9 +62,14 @@ class Reaper:
         self._closing[0] = 1
         deadline = time.monotonic() + _CLOSE_SECONDS
         while self._alive() and time.monotonic() < deadline:
+            self.wake()
+            time.sleep(0.001)
+
+    def wake(self) -> None:
+        """Also if it was stopped."""
+        if self._process:
             with suppress(ProcessLookupError):
                 os.kill(self._process, signal.SIGCONT)
-            time.sleep(0.002)
 
     def _alive(self) -> bool:
         try:

@@ -76,7 +76,8 @@ class Worker(Loader):
         dataset, collate_fn, init = setup.parts()
         seed = setup.base_seed + number
         random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        # The first is slow, but also seeds CUDA, which only a new interpreter can use.
+        (torch.manual_seed if setup.spawn else torch.default_generator.manual_seed)(seed)
         np.random.seed(torch_data.worker._generate_state(setup.base_seed, number))
         torch_data.worker._worker_info = torch_data.worker.WorkerInfo(
             id=number, num_workers=setup.count, seed=seed, dataset=dataset

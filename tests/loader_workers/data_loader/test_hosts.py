@@ -90,6 +90,20 @@ def test_a_host_dies_and_the_epoch_resumes_with_the_same_batches():
     assert rows(remote) == expected[5:]
 
 
+def images():
+    return torch.utils.data.TensorDataset(torch.zeros(80, 3, 128, 128), torch.arange(80))
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_labels_that_are_kept_do_not_keep_their_images(remote):
+    where = {"hosts": loader_host(f"{__name__}:images").address} if remote else {"num_workers": 2}
+    labels, beside_images = [], []
+    for x, y in DataLoader(images(), 2, **where):
+        labels.append(y)
+        beside_images.append(y.data_ptr() == x.data_ptr() + x.nbytes)
+    assert torch.cat(labels).tolist() == list(range(80)) and not any(beside_images)
+
+
 def test_a_timeout_covers_the_wait_for_a_host():
     gone = loader_host(f"{__name__}:dataset")
     gone.kill()
