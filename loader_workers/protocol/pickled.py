@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from loader_workers.protocol import nest, sparse
+from loader_workers.errors import WorkerError
+from loader_workers.protocol import messages, nest, sparse
 from loader_workers.protocol.nest import Packed, Rows, Stack
 
 _MAX_SPARE = 2
@@ -40,6 +41,11 @@ class Pickled(Packed):
         _Pickler(file, self._place).dump(batch)
         data = np.frombuffer(file.getbuffer(), np.uint8)
         self.tree = self._place(data, len(data)).to_bytes(8, "little")
+        if self.size > messages.MAX_BATCH_BYTES:
+            raise WorkerError(
+                f"a batch has {self.size} bytes, and a DataLoader's worker can send at most "
+                f"{messages.MAX_BATCH_BYTES >> 30} GiB; use smaller batches, or num_workers=0"
+            )
 
 
 def unpack(tree: bytes, memory: np.ndarray, copy: bool = False) -> Any:
