@@ -94,12 +94,11 @@ def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
         _kept.reset(token)
 
 
-class _Pickler(pickle.Pickler):
-    # For connections, sockets and the like, as in a `multiprocessing` queue.
-    dispatch_table = ForkingPickler(io.BytesIO()).dispatch_table
+class _Pickler(ForkingPickler):
+    """It uses the protocol and the registered reducers of a `multiprocessing` queue, as torch's workers do."""
 
     def __init__(self, file: io.BytesIO, place: Callable[[Any, int], int]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self._place = place
         self._storages: dict[tuple[int, int], _Storage] = {}
 
@@ -108,8 +107,9 @@ class _Pickler(pickle.Pickler):
         if kind is Stack or kind is Rows:
             return self._compact(node)
         if isinstance(node, torch.Tensor):
-            return self._tensor(node)
-        if kind is np.ndarray and not node.dtype.hasobject and node.nbytes:
+            is_registered = kind not in (torch.Tensor, torch.nn.Parameter) and kind in self.dispatch_table
+            return NotImplemented if is_registered else self._tensor(node)
+        if kind is np.ndarray and not node.dtype.hasobject and node.dtype.isnative and node.nbytes:
             transposed = node.flags.f_contiguous and not node.flags.c_contiguous
             rows = node.T if transposed else node
             return _array, (node.dtype, rows.shape, self._place(rows, node.nbytes), transposed)
