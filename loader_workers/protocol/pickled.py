@@ -114,7 +114,7 @@ class _Pickler(ForkingPickler):
             rows = node.T if transposed else node
             return _array, (node.dtype, rows.shape, self._place(rows, node.nbytes), transposed)
         if kind is _Storage:
-            return _bytes, (self._place(node.data, len(node.data)), len(node.data))
+            return _storage, (self._place(node.data, len(node.data)), len(node.data))
         if kind is torch.UntypedStorage:
             return _untyped, (torch.empty(0, dtype=torch.uint8, device=node.device).set_(node),)
         if kind is torch.storage.TypedStorage:
@@ -204,23 +204,25 @@ def _bytes(offset: int, size: int) -> np.ndarray:
 
 
 def _dense(dtype: str, shape: tuple[int, ...], offset: int, size: int) -> torch.Tensor:
-    return _tensor_maker(dtype, shape)(_bytes(offset, size))
+    kind = _dtype(dtype)
+    if not size:
+        return torch.empty(shape, dtype=kind, device="cpu")
+    if (same := nest._IN_NUMPY.get(kind)) is not None:  # quicker than a trip through torch's dispatcher
+        return torch.from_numpy(np.ndarray(shape, same, _bytes(offset, size)))
+    return _view(_storage(offset, size), dtype, shape, (), 0)
 
 
-@lru_cache(maxsize=256)
-def _tensor_maker(dtype: str, shape: tuple[int, ...]) -> Callable[[np.ndarray], torch.Tensor]:
-    return nest._compile_tensor(_dtype(dtype), shape, 0)
+def _storage(offset: int, size: int) -> torch.UntypedStorage:
+    return torch.from_numpy(_bytes(offset, size)).untyped_storage()
 
 
 def _dtype(name: str) -> torch.dtype:
     return getattr(torch, name.removeprefix("torch."))
 
 
-def _view(data: np.ndarray, dtype: str, shape: Any, stride: Any, offset: int) -> torch.Tensor:
-    kind = _dtype(dtype)
-    return torch.frombuffer(data, dtype=kind, count=len(data) // kind.itemsize).as_strided(
-        shape, stride, offset
-    )
+def _view(storage: torch.UntypedStorage, dtype: str, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    """With `as_strided`, autograd would count it as a view, and refuse `detach_`. No stride means contiguous."""
+    return torch.empty(0, dtype=_dtype(dtype), device="cpu").set_(storage, offset, shape, stride)
 
 
 def _array(dtype: np.dtype, shape: tuple[int, ...], offset: int, transposed: bool) -> np.ndarray:
