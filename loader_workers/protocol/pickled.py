@@ -136,7 +136,9 @@ class _Pickler(ForkingPickler):
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # its inner tensors come back here
         if kind is not torch.Tensor or tensor.requires_grad or vars(tensor):
             with torch._C.DisableTorchFunctionSubclass():
-                return _dressed, (tensor.detach(), kind, tensor.requires_grad, vars(tensor))
+                arguments = tensor.detach(), kind, tensor.requires_grad
+            # As state, the attributes are pickled after the tensor, and so may refer to it.
+            return _dressed, arguments, vars(tensor), None, None, _set_attributes
         if not tensor.is_cpu:
             return _moved, (tensor.cpu(), tensor.device)
         if tensor.layout != torch.strided:
@@ -230,10 +232,12 @@ def _array(dtype: np.dtype, shape: tuple[int, ...], offset: int, transposed: boo
     return array.T if transposed else array
 
 
-def _dressed(tensor: torch.Tensor, kind: Any, requires_grad: bool, attributes: dict[str, Any]) -> Any:
-    made = torch.Tensor._make_subclass(kind, tensor, requires_grad)
-    vars(made).update(attributes)
-    return made
+def _dressed(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> Any:
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _nested(parts: tuple[torch.Tensor, ...], requires_grad: bool) -> torch.Tensor:
