@@ -101,6 +101,8 @@ def _torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def _alike(rows: Any) -> bool:
+    if countOf(map(type, rows), type(rows[0])) != len(rows):
+        return False
     shape, dtype = rows[0].shape, rows[0].dtype
     return countOf(map(_SHAPE, rows), shape) == countOf(map(_DTYPE, rows), dtype) == len(rows)
 
