@@ -84,6 +84,10 @@ class TorchIterator(BaseIterator):
         self._inner._reset(loader)
         self._position = loader._progress.follow()
 
+    def __getattr__(self, name: str) -> Any:
+        """Programs reach into torch's iterator, as for `_shutdown_workers` or `_workers`."""
+        return getattr(vars(self).get("_inner"), name)
+
 
 class LateIterator(BaseIterator):
     """Begins its epoch only when the first batch is asked for."""
@@ -97,3 +101,6 @@ class LateIterator(BaseIterator):
         if self._inner is None:
             self._inner = self._begin()
         return next(self._inner)
+
+    def _shutdown_workers(self) -> None:
+        getattr(self._inner, "_shutdown_workers", lambda: None)()
