@@ -95,7 +95,7 @@ def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
 
 
 class _Pickler(ForkingPickler):
-    """It uses the protocol and the registered reducers of a `multiprocessing` queue, as torch's workers do."""
+    """With the protocol and the registered reducers of a `multiprocessing` queue, as in torch's workers."""
 
     def __init__(self, file: io.BytesIO, place: Callable[[Any, int], int]) -> None:
         super().__init__(file)
@@ -223,7 +223,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _view(storage: torch.UntypedStorage, dtype: str, shape: Any, stride: Any, offset: int) -> torch.Tensor:
-    """With `as_strided`, autograd would count it as a view, and refuse `detach_`. No stride means contiguous."""
+    """`as_strided` would make an autograd view, which refuses `detach_`. No stride means contiguous."""
     return torch.empty(0, dtype=_dtype(dtype), device="cpu").set_(storage, offset, shape, stride)
 
 
