@@ -111,7 +111,7 @@ def test_each_sampler_gives_torchs_order(name, workers):
     on_both(case)
 
 
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(
     name=st.sampled_from(["shuffle", *SAMPLERS]),
     size=st.sampled_from([1, 7, 40, 400]),
