@@ -52,8 +52,8 @@ class WorkerSetup:
     drop_last: bool
     iterable: bool
     persistent: bool
-    spawn: bool
-    """Whether the workers must not be copies of the user's process."""
+    start_method: str
+    """As in `multiprocessing`. Only under `fork` are the workers copies of the user's process."""
     secret: str
     """Permits must repeat it. It passes by inheritance, so no other program can have a pickle loaded."""
 

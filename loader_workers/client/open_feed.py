@@ -33,7 +33,7 @@ def open_feed(
     """
     local: LocalLoaders | SpawnedLoaders | None = None
     listeners = [listen() for _ in range(workers)]
-    if spec.workers and spec.workers.spawn:
+    if spec.workers and spec.workers.start_method != "fork":
         local = stack.enter_context(closing(SpawnedLoaders(spec.workers, listeners, timeouts.hang_seconds)))
     elif workers:
         local = stack.enter_context(closing(LocalLoaders(spec, listeners, timeouts.hang_seconds)))

@@ -119,7 +119,9 @@ class PermitScheduler:
             attempt.request.holders.remove(loader)
             if not attempt.request.holders or not attempt.overdue:
                 self.reissued += self.retry(attempt.request)
-        return [*loader.attempts.values(), *loader.lost.values()]
+        attempts = [*loader.attempts.values(), *loader.lost.values()]
+        loader.attempts, loader.lost = {}, {}  # or the cycle would keep their slots until the next collection
+        return attempts
 
     def release(self, permit: Permit) -> Request:
         request = Request(permit, waiting=True)

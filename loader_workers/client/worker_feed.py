@@ -1,6 +1,7 @@
 """The feed of a `DataLoader` with local workers. Each permit is for one worker, and batches are pickled."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import zmq
@@ -20,13 +21,15 @@ class WorkerFeed(SocketFeed):
         self._states: dict[Connection, bytes] = {}  # of the data set's generators, after the last answer
 
     def release(self, permit: Permit) -> Request:
-        """Workers take turns, as under torch, so each reads the same examples as it would there."""
-        return self.release_to(permit.number % len(self.workers), permit)
-
-    def release_to(self, worker: int, permit: Permit) -> Request:
+        """Unless the permit names one, workers take turns, so each reads the examples that torch's would."""
         request = self._scheduler.release(permit)
-        request.only = self.workers[worker]
+        request.only = self.workers[permit.values.get("worker", permit.number % len(self.workers))]
         return request
+
+    def least_busy(self, workers: Iterable[int], requests: Iterable[Request]) -> int:
+        """The first of these workers that has the fewest of the requests."""
+        load = Counter(request.only for request in requests)
+        return min(workers, key=lambda worker: load[self.workers[worker]])
 
     def restore(self, states: Mapping[int, bytes]) -> None:
         """Before any permit is sent: have these workers' generators go on from a saved position."""

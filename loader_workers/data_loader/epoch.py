@@ -38,12 +38,13 @@ class Position:
     """Later batches that came first, with `in_order=False`."""
     finished: bool = False
 
-    def take(self, number: int, in_order: bool) -> None:
-        """A batch that failed counts only once a later one is taken, so that a restart tries it again."""
-        if in_order and not self.taken_early:
-            self.taken = number + 1
-            return
-        self.taken_early.append(number)
+    def take(self, numbers: list[int]) -> None:
+        """Count a batch, and those that failed just before it, and empty the list.
+
+        So a batch that failed counts only once the loop has gone on, and a restart tries it again.
+        """
+        self.taken_early += numbers
+        numbers.clear()
         while self.taken in self.taken_early:
             self.taken_early.remove(self.taken)
             self.taken += 1

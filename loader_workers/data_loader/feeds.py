@@ -118,7 +118,7 @@ class OpenFeed:
             drop_last=loader.drop_last,
             iterable=iterable,
             persistent=loader.persistent_workers,
-            spawn=_start_method(loader.multiprocessing_context) != "fork",
+            start_method=_start_method(loader.multiprocessing_context),
             secret=secrets.token_hex(16),
         )
         # The worker of an `IterableDataset` cannot be replaced, so it may take as long as it likes.

@@ -42,6 +42,7 @@ class InProcessIterator(BaseIterator):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._epoch = loader._progress.begin(loader)
+        self._handled: list[int] = []
         self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader._auto_collation)
         self._copier = copier_of(loader)
         self._states = loader._progress.worker_states
@@ -53,13 +54,14 @@ class InProcessIterator(BaseIterator):
         if work is None:
             position.finished = True
             raise StopIteration
+        self._handled.append(work.number)
         with undisturbed():
             batch = self._fetcher.fetch(work.keys, work.seed, position.epoch)
         if self._copier:
             batch = self._copier.copy(batch, 0)
         if self._generators.by_path:
             self._states[0] = self._generators.dump()
-        position.take(work.number, in_order=True)
+        position.take(self._handled)
         return batch
 
 

@@ -12,8 +12,9 @@ from torch.utils import data
 from loader_workers.config.options import LoaderOptions
 from loader_workers.data_loader.feeds import Experience
 from loader_workers.data_loader.iterators import InProcessIterator, LateIterator, TorchIterator
+from loader_workers.data_loader.permits import DefaultPrefetch
 from loader_workers.data_loader.progress import Progress
-from loader_workers.data_loader.queue_iterators import DefaultPrefetch, MapIterator, StreamIterator
+from loader_workers.data_loader.queue_iterators import MapIterator, StreamIterator
 from loader_workers.errors import StokerError
 from loader_workers.protocol.addresses import split_address
 

@@ -1,29 +1,15 @@
 """The iterators whose batches come from loader processes, through the bounded queue."""
 
 import warnings
-from collections import deque
-from collections.abc import Iterator
-from functools import partial
-from itertools import count
 from typing import Any
 
 from loader_workers.client.device_queue import DeviceQueue
-from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.data_loader.delivery import copy_small_tensors, raise_error
-from loader_workers.data_loader.epoch import Epoch, Work
 from loader_workers.data_loader.feeds import OpenFeed
 from loader_workers.data_loader.iterators import BaseIterator
-from loader_workers.data_loader.samplers import batches_unobserved
-from loader_workers.plan.indexed import KIND
-from loader_workers.plan.seeds import derive
-from loader_workers.protocol import nest, pickled
-from loader_workers.protocol.messages import KEYS, Permit
-
-
-class DefaultPrefetch(int):
-    """torch's default `prefetch_factor`. It stays recognisable in a loader that a framework has rebuilt."""
+from loader_workers.data_loader.permits import KeyPermits, StreamPermits
 
 
 class _QueueIterator(BaseIterator):
@@ -92,7 +78,8 @@ class _QueueIterator(BaseIterator):
 
 class MapIterator(_QueueIterator):
     def _make_queue(self, loader: Any) -> DeviceQueue:
-        permits = _Permits(loader, self._epoch, self._open, self._states)
+        self._handled: list[int] = []
+        permits = KeyPermits(loader, self._epoch, self._open.feed, self._states)
         queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
         permits.requests = queue.requests
         return queue
@@ -100,53 +87,10 @@ class MapIterator(_QueueIterator):
     def _next(self) -> Any:
         self._wait()
         request = self._queue.get()
+        self._handled.append(request.permit.number)
         batch = self._deliver(request)
-        self._epoch.position.take(request.permit.number, self._in_order)
+        self._epoch.position.take(self._handled)
         return batch
-
-
-class _Permits(Iterator[Permit | None]):
-    """The sampler's keys as permits, drawn no earlier than torch would wherever that could show."""
-
-    def __init__(self, loader: Any, epoch: Epoch, opened: OpenFeed, worker_states: dict[int, bytes]) -> None:
-        self.requests: deque[Request] = deque()
-        self._epoch, self._feed, self._worker_states = epoch, opened.feed, worker_states
-        self._stream, self._batched, self._remote = loader.stream, loader._auto_collation, bool(loader.hosts)
-        self._depth = (loader.prefetch_factor or 0) * loader.num_workers
-        is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)
-        self._unobserved = batches_unobserved(loader._index_sampler) if is_default else 0
-
-    def queue_size(self) -> int:
-        """Small, quick batches get a deep queue, in which many of them share one message."""
-        usual = self._feed.default_queue_size(self._stream, self._feed.loaders)
-        if not self._depth or (self._remote and self._unobserved):
-            return max(usual, self._depth)
-        # A generator of the data set's own would be drawn from for batches that a `break` then discards.
-        deep = self._unobserved and usual >= DEEP_QUEUE and not self._worker_states
-        return max(usual, self._depth) if deep else self._depth
-
-    def __next__(self) -> Permit | None:
-        epoch = self._epoch
-        if (
-            epoch.position.drawn >= self._unobserved
-            and not epoch.waiting
-            and 0 < self._depth <= len(self.requests)
-        ):
-            return None
-        work = epoch.next()
-        if work is None:
-            return None
-        if work.ids and self._batched:
-            return Permit(
-                "batch", self._stream, work.number, epoch.position.epoch, work.seed, work.ids, plan=KIND
-            )
-        return self._permit_of_keys(work)
-
-    def _permit_of_keys(self, work: Work) -> Permit:
-        keys = nest.dumps((self._batched, work.keys)) if self._remote else pickled.dumps(work.keys)
-        return Permit(
-            "batch", self._stream, work.number, self._epoch.position.epoch, work.seed, plan=KEYS, keys=keys
-        )
 
 
 class StreamIterator(_QueueIterator):
@@ -155,9 +99,11 @@ class StreamIterator(_QueueIterator):
     def _make_queue(self, loader: Any) -> DeviceQueue:
         self._ended: set[int] = set()
         self._reported_length = loader._IterableDataset_len_called
-        self._turns = _Turns(loader, self._epoch.position.epoch, self._ended)
-        size = partial(int, loader.prefetch_factor * loader.num_workers)
-        return DeviceQueue(self._open.feed, self._turns, size, self._open.copier)
+        assert isinstance(self._open.feed, WorkerFeed)
+        permits = StreamPermits(loader, self._epoch.position.epoch, self._open.feed, self._ended)
+        queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
+        permits.requests = queue.requests
+        return queue
 
     def _next(self) -> Any:
         while True:
@@ -180,22 +126,3 @@ class StreamIterator(_QueueIterator):
                 stacklevel=3,
             )
         return batch
-
-
-class _Turns(Iterator[Permit | None]):
-    """Permits for each worker in turn. The feed gives permit `n` to worker `n` modulo their number."""
-
-    def __init__(self, loader: Any, epoch: int, ended: set[int]) -> None:
-        self._stream, self._workers, self._epoch, self._ended = (
-            loader.stream,
-            loader.num_workers,
-            epoch,
-            ended,
-        )
-        self._numbers = count()
-
-    def __next__(self) -> Permit | None:
-        if len(self._ended) == self._workers:
-            return None
-        number = next(number for number in self._numbers if number % self._workers not in self._ended)
-        return Permit("batch", self._stream, number, self._epoch, derive(self._epoch, number))

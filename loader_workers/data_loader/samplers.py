@@ -14,7 +14,6 @@ _DRAW_AT_FIRST_KEY = (
     data.DistributedSampler,
     range,
     tuple,
-    list,
 )
 _MAX_PARTS = 64
 

@@ -57,6 +57,10 @@ class Loader:
         """Get ready to build the last permit again, if that can be done."""
         return permit.task not in messages.SCANS
 
+    def _gathers(self, message: messages.Permits) -> bool:
+        """Whether an answer may wait while the next batch is built, so that they share a message."""
+        return True
+
     def _handle(self, peer: bytes, header: bytes) -> None:
         if not header:  # ZeroMQ's probe: a rank has connected
             self._socket.send_multipart([peer, messages.encode(self._hello)])
@@ -73,12 +77,13 @@ class Loader:
     def _answer_all(self, peer: bytes, message: messages.Permits) -> None:
         answers: list[Answer] = []
         frames: list[Any] = []
-        since, size = time.perf_counter(), 0
+        since, size, gathers = time.perf_counter(), 0, self._gathers(message)
         for assignment in message.assignments:
             answers.append(self._answer(assignment, message.arena, frames))
             size += len(answers[-1].tree)
             if (
-                assignment is message.assignments[-1]
+                not gathers
+                or assignment is message.assignments[-1]
                 or time.perf_counter() - since > _GATHER_SECONDS
                 or size > 1 << 20
             ):

@@ -1,6 +1,6 @@
 """A `DataLoader`'s workers under the start methods `spawn` and `forkserver`.
 
-One new interpreter starts the loaders in the user's place, and each of them unpickles the data set.
+One such process starts the loaders in the user's place, and each of them unpickles the data set.
 """
 
 import multiprocessing
@@ -28,12 +28,7 @@ class SpawnedLoaders:
     def __init__(self, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
         self.addresses = [address for address, _ in listeners]
         self._listeners = listeners
-        self._arguments = (
-            replace(setup, parts=_PickledParts(setup.parts)),
-            listeners,
-            hang_seconds,
-            os.getpid(),
-        )
+        self._setup, self._hang_seconds = replace(setup, parts=_PickledParts(setup.parts)), hang_seconds
         self._start()
 
     def check(self) -> None:
@@ -59,10 +54,11 @@ class SpawnedLoaders:
             listener.close()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context(self._setup.start_method)
         theirs, self._pipe = context.Pipe(duplex=False)
         with theirs:
-            self._process = context.Process(target=_own, args=(theirs, *self._arguments), daemon=True)
+            arguments = theirs, self._setup, self._listeners, self._hang_seconds
+            self._process = context.Process(target=_own, args=arguments, daemon=True)
             self._process.start()
 
 
@@ -79,9 +75,8 @@ class _PickledParts:
         return partial, (pickle.loads, bytes(ForkingPickler.dumps(self._parts())))
 
 
-def _own(
-    pipe: Connection, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float, parent: int
-) -> None:
+def _own(pipe: Connection, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
+    parent = os.getppid()  # if that is the fork server, the pipe's end shows the user's
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the user's process to handle
     with closing(LocalLoaders(DataSpec({}, workers=setup), listeners, hang_seconds)) as local:
         while os.getppid() == parent and not pipe.poll(_CHECK_SECONDS):

@@ -27,6 +27,7 @@ MAX_DEATHS = 8
 """Of workers on one batch, or in `worker_init_fn`. Those that were killed for being slow do not count."""
 _POLL_MILLISECONDS = 200
 _SHOWN_KEYS = 200
+_BULK = 8
 
 
 class Worker(Loader):
@@ -40,6 +41,7 @@ class Worker(Loader):
     ) -> None:
         super().__init__(socket, messages.Hello(messages.PROTOCOL, ""), own_counters, crashes, setup.secret)
         self._setup, self._number = setup, number
+        self._hung = any(one.hangs for one in crashes.values())
         self._start_error: BaseException | None = None
         self._state = self._state_before = b""  # of the data set's own generators, around the last batch
         self._unseeded: dict[str, bytes] = {}  # those that `worker_init_fn` left as they were
@@ -76,8 +78,8 @@ class Worker(Loader):
         dataset, collate_fn, init = setup.parts()
         seed = setup.base_seed + number
         random.seed(seed)
-        # The first is slow, but also seeds CUDA, which only a new interpreter can use.
-        (torch.manual_seed if setup.spawn else torch.default_generator.manual_seed)(seed)
+        # The second is slow, but also seeds CUDA, which only a new interpreter can use.
+        (torch.default_generator.manual_seed if setup.start_method == "fork" else torch.manual_seed)(seed)
         np.random.seed(torch_data.worker._generate_state(setup.base_seed, number))
         torch_data.worker._worker_info = torch_data.worker.WorkerInfo(
             id=number, num_workers=setup.count, seed=seed, dataset=dataset
@@ -127,6 +129,10 @@ class Worker(Loader):
         self._state = self._state_before
         return True
 
+    def _gathers(self, message: messages.Permits) -> bool:
+        """Only for a deep queue, since a data set may wait for the loop to take the batch before."""
+        return min(len(message.assignments), self._counters[counters.BATCHES]) >= _BULK and not self._hung
+
     def _fetch(self, permit: Permit) -> Any:
         keys = pickled.loads(permit.keys) if permit.keys else permit.examples
         if permit.seed in self._crashes:
@@ -140,7 +146,7 @@ class Worker(Loader):
     def _next_in_stream(self, permit: Permit) -> Any:
         """Raises `StopIteration` at its end."""
         fetcher, size = self._fetcher, self._setup.batch_size
-        number = permit.number // self._setup.count
+        number = permit.number
         if not number and permit.seed not in self._crashes:
             self._stream, self._stream_at = None, (permit.epoch, 0)
         if self._stream_at != (permit.epoch, number):

@@ -150,7 +150,7 @@ def iterate_for_ever(words):
     signal.pause()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_killed_program_leaves_no_process(method):
     program = Started(f"{__name__}:iterate_for_ever", [method])
     program.wait_for("running")

@@ -1,0 +1,90 @@
+"""The permits of a `DataLoader`'s epoch: what each asks for, of which worker, and how far ahead."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.permit_scheduler import Request
+from loader_workers.client.socket_feed import SocketFeed
+from loader_workers.client.worker_feed import WorkerFeed
+from loader_workers.data_loader.epoch import Epoch
+from loader_workers.data_loader.samplers import batches_unobserved
+from loader_workers.plan.seeds import derive
+from loader_workers.protocol import nest, pickled
+from loader_workers.protocol.messages import KEYS, Permit
+
+
+class DefaultPrefetch(int):
+    """torch's default `prefetch_factor`. It stays recognisable in a loader that a framework has rebuilt."""
+
+
+class KeyPermits(Iterator[Permit | None]):
+    """The sampler's keys, drawn no earlier than torch would wherever that could show."""
+
+    def __init__(
+        self, loader: Any, epoch: Epoch, feed: SocketFeed, worker_states: Mapping[int, bytes]
+    ) -> None:
+        self.requests: deque[Request] = deque()
+        """The queue's."""
+        self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
+        self._stream, self._batched, self._in_order = loader.stream, loader._auto_collation, loader.in_order
+        self._remote = not isinstance(feed, WorkerFeed)
+        self._depth = (loader.prefetch_factor or 0) * loader.num_workers
+        is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)
+        self._unobserved = batches_unobserved(loader._index_sampler) if is_default else 0
+
+    def queue_size(self) -> int:
+        """Small, quick batches get a deep queue, in which many of them share one message."""
+        if self._depth and not self._unobserved:
+            return self._depth
+        usual = self._feed.default_queue_size(self._stream, self._feed.loaders)
+        # A generator of the data set's own would be drawn from for batches that a `break` then discards.
+        if self._remote or (usual >= DEEP_QUEUE and not self._worker_states):
+            return max(usual, self._depth)
+        return self._depth
+
+    def __next__(self) -> Permit | None:
+        epoch, position = self._epoch, self._epoch.position
+        if position.drawn >= self._unobserved and not epoch.waiting and 0 < self._depth <= len(self.requests):
+            return None
+        if (work := epoch.next()) is None:
+            return None
+        permit = Permit("batch", self._stream, work.number, position.epoch, work.seed, work.ids)
+        if not (work.ids and self._batched):
+            keys = nest.dumps((self._batched, work.keys)) if self._remote else pickled.dumps(work.keys)
+            permit = permit._replace(ids=b"", plan=KEYS, keys=keys)
+        if not self._in_order and isinstance(self._feed, WorkerFeed):
+            workers = _in_turn(work.number, len(self._feed.workers))
+            permit = permit._replace(values={"worker": self._feed.least_busy(workers, self.requests)})
+        return permit
+
+
+class StreamPermits(Iterator[Permit | None]):
+    """For an `IterableDataset`: the next batch of each worker in turn, but for those in `ended`."""
+
+    def __init__(self, loader: Any, epoch: int, feed: WorkerFeed, ended: set[int]) -> None:
+        self.requests: deque[Request] = deque()
+        """The queue's."""
+        self._stream, self._in_order = loader.stream, loader.in_order
+        self._epoch, self._feed, self._ended = epoch, feed, ended
+        self._depth = loader.prefetch_factor * loader.num_workers
+        self._asked = [0] * loader.num_workers
+        self._turn = 0
+
+    def queue_size(self) -> int:
+        return self._depth
+
+    def __next__(self) -> Permit | None:
+        workers = [worker for worker in _in_turn(self._turn, len(self._asked)) if worker not in self._ended]
+        if not workers:
+            return None
+        worker = workers[0] if self._in_order else self._feed.least_busy(workers, self.requests)
+        number, self._turn = self._asked[worker], worker + 1
+        self._asked[worker] += 1
+        seed = derive(self._epoch, worker, number)  # it only tells one permit from another
+        return Permit("batch", self._stream, number, self._epoch, seed, values={"worker": worker})
+
+
+def _in_turn(first: int, workers: int) -> Iterator[int]:
+    return ((first + step) % workers for step in range(workers))
