@@ -1,24 +1,50 @@
 """What a `DataLoader` must know of Lightning and Accelerate. It imports neither."""
 
+import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-_LIGHTNING_FRAMES = 8
+_LIGHTNING_FRAMES = 16
 
 
-def saving_lightning_trainer() -> Any:
-    """The `Trainer` whose checkpoint the caller's state is for, or None.
+class LightningSave(NamedTuple):
+    ends_epoch: bool
+    untrained: int
+    """Batches that Lightning has taken from the loader, and will ask for again when it resumes."""
+
+
+def lightning_save() -> LightningSave | None:
+    """Where training is, if the caller's state is for a Lightning checkpoint.
 
     Lightning ends an epoch by counting batches, and never tells the loader. Only the trainer knows that a
     position is an epoch's end, and resuming there with no batch left would skip the next epoch.
     """
+    if (loop := _calling_fit_loop("on_save_checkpoint")) is None:
+        return None
+    progress = loop.epoch_loop.batch_progress
+    untrained = progress.current.ready - progress.current.completed - _at_batch_end(progress)
+    if progress.is_last_batch:
+        return LightningSave(not untrained, untrained)
+    # Without a length, Lightning holds one batch in advance. It drops its fetcher when `fit` ends.
+    fetcher = loop._data_fetcher
+    held = len(getattr(fetcher, "batches", ())) if fetcher else loop.max_batches == math.inf
+    return LightningSave(False, untrained + held)
+
+
+def _at_batch_end(progress: Any) -> bool:
+    """Lightning's own test for a checkpoint from `on_train_batch_end`, whose batch it counts as done."""
+    total = progress.total
+    return total.ready == total.started == total.processed == total.completed + 1
+
+
+def _calling_fit_loop(method: str) -> Any:
     frame: Any = sys._getframe()
     for _ in range(_LIGHTNING_FRAMES):
         if (frame := frame.f_back) is None:
             break
-        if frame.f_code.co_name == "on_save_checkpoint" and frame.f_globals["__name__"].endswith(".fit_loop"):
-            return frame.f_locals["self"].trainer
+        if frame.f_code.co_name == method and frame.f_globals["__name__"].endswith(".loops.fit_loop"):
+            return frame.f_locals["self"]
     return None
 
 

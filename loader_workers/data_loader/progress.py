@@ -1,7 +1,6 @@
 """Where a `DataLoader` is in its epochs: beginning one, saving the position, and getting back to it."""
 
 import inspect
-import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
@@ -61,11 +60,11 @@ class Progress:
         if self.loaded:
             return dict(self.loaded)
         position = self.position or Position(0, 0, -1, finished=True)
-        trainer = frameworks.saving_lightning_trainer()
-        if trainer and trainer.is_last_batch:
+        lightning = frameworks.lightning_save()
+        if lightning and lightning.ends_epoch:
             position = replace(position, finished=True)
-        elif trainer and trainer.num_training_batches == math.inf:  # it then holds one batch in advance
-            position = replace(position, taken=max(0, position.taken - 1), finished=False)
+        elif lightning and lightning.untrained:
+            position = replace(position, taken=max(0, position.taken - lightning.untrained), finished=False)
         samplers, (rank, ranks) = Samplers(loader), _rank_and_count()
         if position.finished:
             position = Position(position.base_seed, position.repeats, position.epoch, finished=True)
@@ -87,7 +86,7 @@ class Progress:
             "persistent": bool(loader.persistent_workers and self.position),
             "worker_states": {str(worker): encode(state) for worker, state in self.worker_states.items()},
             # On resuming, Lightning calls `iter` before `set_epoch` and the hooks of the epoch's start.
-            "begin_late": bool(trainer and position.finished),
+            "begin_late": bool(lightning and position.finished),
         }
 
     def load(self, loader: data.DataLoader, state: Mapping[str, Any], replays: bool) -> None:
