@@ -32,6 +32,44 @@ def lightning_save() -> LightningSave | None:
     return LightningSave(False, untrained + held)
 
 
+class LightningResume(NamedTuple):
+    """What Lightning will do with the first iterator of a resumed run."""
+
+    epoch: int
+    trained: int
+    """The batches of that epoch that it will not ask for."""
+    epoch_is_over: bool
+    """It only runs the hooks of the epoch's end, and makes another iterator for the next epoch."""
+    unloaded: Mapping[str, Any]
+    """The loader's state, if the checkpoint has one that Lightning does not load, as at an epoch's end."""
+
+
+def lightning_resume(loader: Any) -> LightningResume | None:
+    """None, unless Lightning is calling `iter(loader)` to resume from a checkpoint."""
+    loop = _calling_fit_loop("setup_data")
+    if loop is None or not getattr(loop, "is_resuming", loop.restarting) or loop._combined_loader is None:
+        return None
+    stateful = [id(one) for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+    if id(loader) not in stateful:
+        return None
+    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
+    if not loop.restarting:
+        states = loop._combined_loader_states_to_load
+        unloaded = states[stateful.index(id(loader))] if len(states) == len(stateful) else {}
+        return LightningResume(epochs.processed, 0, False, unloaded)
+    if batches.is_last_batch and _at_batch_end(batches):
+        return LightningResume(epochs.started, 0, False, {})
+    is_over = batches.is_last_batch and batches.current.ready == batches.current.completed
+    return LightningResume(epochs.processed, batches.current.completed + _at_batch_end(batches), is_over, {})
+
+
+def set_epoch_as_lightning_does(loader: Any, epoch: int) -> None:
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    for sampler in {id(one): one for one in samplers}.values():
+        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+            set_epoch(epoch)
+
+
 def _at_batch_end(progress: Any) -> bool:
     """Lightning's own test for a checkpoint from `on_train_batch_end`, whose batch it counts as done."""
     total = progress.total

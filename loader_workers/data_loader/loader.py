@@ -10,10 +10,11 @@ import torch
 from torch.utils import data
 
 from loader_workers.config.options import LoaderOptions
+from loader_workers.data_loader import frameworks
 from loader_workers.data_loader.feeds import Experience
 from loader_workers.data_loader.iterators import InProcessIterator, LateIterator, TorchIterator
 from loader_workers.data_loader.permits import DefaultPrefetch
-from loader_workers.data_loader.progress import Progress
+from loader_workers.data_loader.progress import FORMAT, Progress
 from loader_workers.data_loader.queue_iterators import MapIterator, StreamIterator
 from loader_workers.errors import StokerError
 from loader_workers.protocol.addresses import split_address
@@ -113,8 +114,27 @@ class DataLoader(data.DataLoader[_Example]):
         self._iterator = None  # persistent workers were started with other seeds
 
     def __iter__(self) -> Any:
+        resume = frameworks.lightning_resume(self)
+        return super().__iter__() if resume is None else self._resume_under_lightning(resume)
+
+    def _resume_under_lightning(self, resume: frameworks.LightningResume) -> Any:
+        if resume.epoch_is_over:
+            return iter(())
+        if resume.unloaded.get("format") == FORMAT:
+            self.load_state_dict({**resume.unloaded, "finished": True})
         loaded = self._progress.loaded
-        return LateIterator(self, super().__iter__) if loaded and loaded["begin_late"] else super().__iter__()
+        if loaded and not loaded["finished"]:
+            return super().__iter__()
+        if resume.trained and not loaded:
+            warnings.warn(
+                "DataLoader: the checkpoint has no state of this loader, so this epoch starts again from "
+                f"its first batch, not after {resume.trained}",
+                stacklevel=3,
+            )
+        # On resuming, Lightning calls `iter` before `set_epoch` and the hooks of the epoch's start. From a
+        # loader with no length, it also takes a batch before them.
+        frameworks.set_epoch_as_lightning_does(self, resume.epoch)
+        return LateIterator(self, super().__iter__)
 
     def _get_iterator(self) -> Any:
         if self._is_pipe() or (self._is_iterable() and not self.num_workers):

@@ -85,8 +85,6 @@ class Progress:
             "workers": loader.num_workers,
             "persistent": bool(loader.persistent_workers and self.position),
             "worker_states": {str(worker): encode(state) for worker, state in self.worker_states.items()},
-            # On resuming, Lightning calls `iter` before `set_epoch` and the hooks of the epoch's start.
-            "begin_late": bool(lightning and position.finished),
         }
 
     def load(self, loader: data.DataLoader, state: Mapping[str, Any], replays: bool) -> None:
