@@ -172,7 +172,7 @@ class Progress:
             for path, state in current.items():
                 set_state(generators[path], state)
         if self._foreign:
-            self._warn_of_other_seeds(saved["rank"], used)
+            self._warn_of_other_seeds(loader, saved["rank"], used)
         elif saved["checksum"] not in (None, position.checksum):
             _refuse(
                 loader,
@@ -185,8 +185,8 @@ class Progress:
     def _restore(self, samplers: Samplers, snapshot: str) -> None:
         self._snapshots.restore(samplers, snapshot, self._unshared, self._foreign)
 
-    def _warn_of_other_seeds(self, saver: int, used: list[str]) -> None:
-        if used or self._unshared & {"generator", "torch"}:
+    def _warn_of_other_seeds(self, loader: data.DataLoader, saver: int, used: list[str]) -> None:
+        if used or ("torch" if loader.generator is None else "generator") in self._unshared:
             what = "its order" if used else "the random numbers in its examples"
             _warn(
                 f"rank {_rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
