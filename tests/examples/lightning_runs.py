@@ -1,0 +1,210 @@
+"""Short Lightning runs that record their batches, and save checkpoints at given places."""
+
+from dataclasses import dataclass, field
+
+import lightning
+import torch
+import torch.distributed as dist
+from torch.utils import data
+
+from loader_workers import BatchQueue
+from tests.examples.noisy_data import LOADERS, Noisy, plain
+from tests.examples.ranks import RANKS, outcome, run_example, warnings_into
+from tests.examples.test_lightning import PLACES
+
+EPOCHS, BATCHES, BATCH_SIZE = 3, 4, 2
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, make_loader, folder=None, places=()):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.make_loader, self.folder, self.places = make_loader, folder, places
+        self.batches, self.saved_after = [], {}
+
+    def save(self, place, unfinished=0):
+        name = f"{place} {self.current_epoch}.{self.trainer.fit_loop.batch_idx}"
+        if name in self.places:
+            self.trainer.save_checkpoint(self.folder / name)
+            self.saved_after[name] = len(self.batches) - unfinished
+
+    def train_dataloader(self):
+        return self.make_loader()
+
+    def training_step(self, batch, batch_idx):
+        parts = batch if isinstance(batch, list) else [batch]
+        joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        self.batches.append(plain(joined, epoch=self.current_epoch, number=batch_idx))
+        self.save("in step", unfinished=1)  # what a checkpoint on an exception holds
+        return self.weight * joined["draws"].sum()
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+    def on_train_batch_end(self, *_):
+        self.save("batch end")
+
+    def on_validation_end(self):
+        self.save("validation end")
+
+    def on_train_epoch_end(self):
+        self.save("epoch end")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def shuffled(kind, examples, **options):
+    return kind(examples, BATCH_SIZE, shuffle=True, **options)
+
+
+@dataclass
+class Case:
+    build: object = shuffled
+    loader: dict = field(default_factory=dict)
+    trainer: dict = field(default_factory=dict)
+    in_hook: bool = False
+    validates: bool = False
+    seeded: bool = True
+    """Whether the loader is given a generator."""
+
+    def fit(self, kind, ranks, save_in=None, places=(), resume=None):
+        def make_loader():
+            generator = torch.Generator().manual_seed(7) if self.seeded else None
+            options = {"num_workers": 2, "generator": generator} | self.loader
+            return self.build(LOADERS[kind], Noisy(BATCHES * BATCH_SIZE * ranks), **options)
+
+        lightning.seed_everything(0, workers=True, verbose=False)
+        model = Recorder(make_loader, save_in, places)
+        validation = LOADERS[kind](Noisy(ranks)) if self.validates else None
+        loader = None if self.in_hook else make_loader()
+        trainer_of(ranks, **self.trainer).fit(model, loader, validation, ckpt_path=resume, weights_only=True)
+        if ranks > 1:
+            dist.barrier()
+        return model
+
+
+def trainer_of(ranks, **options):
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    defaults = {"max_epochs": EPOCHS, "num_sanity_val_steps": 0, "strategy": "ddp" if ranks > 1 else "auto"}
+    return lightning.Trainer(accelerator="cpu", devices=ranks, **quiet | defaults | options)
+
+
+def weighted(kind, examples, generator, **options):
+    """Lightning wraps a sampler that it does not know."""
+    sampler = data.WeightedRandomSampler(range(1, len(examples) + 1), len(examples), generator=generator)
+    return kind(examples, BATCH_SIZE, sampler=sampler, generator=generator, **options)
+
+
+class OwnBatches(data.BatchSampler):
+    """Lightning makes another of this class around its `DistributedSampler`."""
+
+
+def batch_sampled(kind, examples, generator, **options):
+    sampler = OwnBatches(data.RandomSampler(examples, generator=generator), BATCH_SIZE, False)
+    return kind(examples, batch_sampler=sampler, generator=generator, **options)
+
+
+def long_and_short(kind, examples, generator, **options):
+    """Lightning starts the short one again whenever it ends."""
+    short, other = Noisy(len(examples) * 3 // 4), torch.Generator().manual_seed(8)
+    return [
+        shuffled(kind, examples, generator=generator, **options),
+        shuffled(kind, short, generator=other, **options),
+    ]
+
+
+class Unsized(data.Sampler):
+    def __init__(self):
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        seed = self.epoch * 10 + (dist.get_rank() if dist.is_initialized() else 0)
+        yield from torch.randperm(
+            BATCHES * BATCH_SIZE, generator=torch.Generator().manual_seed(seed)
+        ).tolist()
+
+
+def unsized(kind, examples, **options):
+    return kind(examples, BATCH_SIZE, sampler=Unsized(), **options)
+
+
+NO_WORKERS = {"num_workers": 0}  # starting workers is most of a run's time
+CASES = {
+    "workers": Case(),
+    "no workers": Case(loader=NO_WORKERS),
+    "persistent workers, made in a hook": Case(loader={"persistent_workers": True}, in_hook=True),
+    "validation": Case(loader=NO_WORKERS, trainer={"val_check_interval": 2}, validates=True),
+    "max_steps": Case(loader=NO_WORKERS, trainer={"max_epochs": -1, "max_steps": EPOCHS * BATCHES}),
+    "limit_train_batches": Case(loader=NO_WORKERS, trainer={"limit_train_batches": 3}),
+    "accumulation": Case(loader=NO_WORKERS, trainer={"accumulate_grad_batches": 2}),
+    "a wrapped sampler": Case(weighted, NO_WORKERS),
+    "a batch sampler": Case(batch_sampled, NO_WORKERS),
+    "a sampler with no length": Case(unsized, NO_WORKERS, {"use_distributed_sampler": False}),
+    "two loaders": Case(long_and_short, NO_WORKERS),
+}
+
+
+def compare(case, places, folder):
+    unbroken = case.fit("stoker", RANKS, folder / "stoker", places)
+    return {
+        "stoker": unbroken.batches,
+        "saved after": unbroken.saved_after,
+        "torch": case.fit("torch", RANKS, folder / "torch", places).batches,
+        "resumed": {at: case.fit("stoker", RANKS, resume=folder / "stoker" / at).batches for at in places},
+    }
+
+
+def example_outcome(out, resumes):
+    trainer = run_example("with_lightning", "--out", out)["trainer"]
+    assert bool(trainer.ckpt_path) == resumes
+    return outcome(trainer.lightning_module, trainer.callback_metrics["loss"])
+
+
+def resume_with_global_seeds_apart():
+    results = {}
+    for name, generator in {"with": torch.Generator().manual_seed(7), "without": None}.items():
+        loader = LOADERS["stoker"](Noisy(4), generator=generator)
+        next(iter(loader))
+        states = [loader.state_dict()]
+        dist.broadcast_object_list(states)
+        with warnings_into(results, f"warnings {name} a generator"):
+            loader.load_state_dict(states[0])
+            list(loader)
+    return results
+
+
+def main(folder):
+    results, middle = {}, "batch end 1.1"
+    with warnings_into(results, "warnings of BatchQueue"):  # first, since the group lasts for the process
+        queue = BatchQueue(Noisy(4), batch_size=BATCH_SIZE, loaders=1)
+        trainer_of(RANKS, max_epochs=1).fit(Recorder(None), queue)
+        queue.close()
+
+    for name, places in PLACES.items():
+        results[name] = compare(CASES[name], places, folder / name)
+
+    of_torch = folder / "workers" / "torch" / middle
+    results["torch resumed"] = Case().fit("torch", RANKS, resume=of_torch).batches
+    with warnings_into(results, "warnings on moving"):
+        results["moved"] = Case().fit("stoker", RANKS, resume=of_torch).batches
+
+    case = Case(loader=NO_WORKERS, seeded=False)
+    runs = case.fit("stoker", RANKS, folder, [middle]), case.fit("stoker", RANKS, resume=folder / middle)
+    results["no generator"] = [run.batches for run in runs]
+
+    case, end = CASES["max_steps"], "epoch end 1.3"
+    case.fit("stoker", RANKS, folder, [end])
+    results["max_steps, after an epoch"] = case.fit("stoker", RANKS, resume=folder / end).batches
+
+    torch.manual_seed(dist.get_rank())
+    results |= resume_with_global_seeds_apart()
+
+    # The first run's newest checkpoint is from step 20, four batches into its third epoch.
+    results["example"] = [example_outcome(folder / "example", resumes) for resumes in (False, True)]
+    return results
