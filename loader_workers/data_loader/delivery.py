@@ -39,7 +39,7 @@ class Pinner(Copier):
         return self._thread.submit(torch_pinning.pin_memory, batch).result
 
 
-def device_copier(device: torch.device | None) -> Copier | None:
+def device_copier(device: torch.device | int | None) -> Copier | None:
     copier = None if device is None else copier_for(device)
     if copier:
         copier.map_tensors = pickled.map_tensors  # type: ignore[assignment]
@@ -50,7 +50,7 @@ def copier_of(loader: Any) -> Copier | None:
     """Call it after forking the workers, since it may start CUDA."""
     if loader.pin_memory and loader.pin_memory_device:
         warnings.warn("pin_memory_device is deprecated; the current accelerator is used", stacklevel=2)
-    if copier := device_copier(loader.device):
+    if copier := device_copier(loader._options.device):
         return copier
     if not loader.pin_memory:
         return None

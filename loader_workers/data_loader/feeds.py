@@ -63,14 +63,18 @@ class OpenFeed:
         """It is closed when `owner` is garbage, at the latest."""
         self.experience: Experience = loader._experience
         self._deadline = _Deadline(loader.timeout)
-        self._checks = loader.check_batches
+        self._checks = loader._options.check_batches
         with ExitStack() as stack:
-            feed = self._connect(stack, loader) if loader.hosts else self._fork(stack, loader, base_seed)
+            feed = (
+                self._connect(stack, loader)
+                if loader._options.hosts
+                else self._fork(stack, loader, base_seed)
+            )
             assert isinstance(feed, SocketFeed)
             self.feed = feed
             self.copier = copier_of(loader)
             feed.pin = self.copier.pin if self.copier else None
-            feed.slots(loader.stream).fit(self.experience.largest_bytes)
+            feed.slots(loader._options.stream).fit(self.experience.largest_bytes)
             feed.on_wait.append(self._deadline.check)
             self.close = weakref.finalize(owner, _close_in, os.getpid(), stack.pop_all())
 
@@ -122,18 +126,27 @@ class OpenFeed:
             secret=secrets.token_hex(16),
         )
         # The worker of an `IterableDataset` cannot be replaced, so it may take as long as it likes.
-        hang_seconds = math.inf if iterable else max(loader.hang_seconds, 4 * self.experience.longest_seconds)
+        hang_seconds = (
+            math.inf if iterable else max(loader._options.hang_seconds, 4 * self.experience.longest_seconds)
+        )
         timeouts = Timeouts(stall_seconds=math.inf, hang_seconds=hang_seconds, quiet_seconds=_QUIET_SECONDS)
         return open_feed(stack, DataSpec({}, workers=setup), timeouts, workers=loader.num_workers)
 
     def _connect(self, stack: ExitStack, loader: Any) -> Any:
         dataset = loader.dataset
         stream = Stream(lambda: dataset, own_collate(loader))
-        self._spec = DataSpec({loader.stream: stream})
-        keys = Keys.read(Path(loader.keys).expanduser(), "trainer") if loader.keys else None
+        self._spec = DataSpec({loader._options.stream: stream})
+        keys = Keys.read(Path(loader._options.keys).expanduser(), "trainer") if loader._options.keys else None
         timeouts = Timeouts(stall_seconds=math.inf)
-        feed = open_feed(stack, self._spec, timeouts, hosts=loader.hosts, keys=keys, insecure=loader.insecure)
-        feed.expect(comparable({loader.stream: describe(loader.stream, stream, dataset)}))
+        feed = open_feed(
+            stack,
+            self._spec,
+            timeouts,
+            hosts=loader._options.hosts,
+            keys=keys,
+            insecure=loader._options.insecure,
+        )
+        feed.expect(comparable({loader._options.stream: describe(loader._options.stream, stream, dataset)}))
         return feed
 
 

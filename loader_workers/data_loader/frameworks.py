@@ -2,8 +2,11 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from loader_workers.errors import StokerError
 
 _LIGHTNING_FRAMES = 16
 
@@ -84,6 +87,23 @@ def _calling_fit_loop(method: str) -> Any:
         if frame.f_code.co_name == method and frame.f_globals["__name__"].endswith(".loops.fit_loop"):
             return frame.f_locals["self"]
     return None
+
+
+def check_before_accelerate(options: Mapping[str, Any]) -> None:
+    """Say what `prepare` would lose of a loader that has these of Stoker's arguments."""
+    if "hosts" in options:
+        raise StokerError(
+            "Accelerate's prepare would drop hosts=; give this DataLoader a DistributedSampler and device=, "
+            "and leave it out of prepare"
+        )
+    kept = getattr(getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None), "keywords", None)
+    if kept is None:
+        message = "rebuilds this DataLoader as torch's own; call loader_workers.use_in_accelerate() before it"
+    elif lost := [name for name, value in options.items() if kept.get(name) != value]:
+        message = f"drops this DataLoader's {lost[0]}=; give it to loader_workers.use_in_accelerate"
+    else:
+        return
+    warnings.warn(f"Accelerate's prepare {message}", stacklevel=3)
 
 
 def accelerate_seed(parts: Mapping[str, Any]) -> tuple[int, int] | None:

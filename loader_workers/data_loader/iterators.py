@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from loader_workers.data_loader.delivery import copier_of, device_copier
 from loader_workers.plan.global_rng import undisturbed
 from loader_workers.server.fetcher import Fetcher, OwnGenerators
 
 
-class BaseIterator(Iterator[Any]):
-    """It never refers to its loader, and nothing that it holds refers to it."""
+class BaseIterator(_BaseDataLoaderIter):
+    """It never refers to its loader, and nothing that it holds refers to it.
+
+    Of torch's class it uses only the name, by which frameworks know a loader's iterator.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._index_sampler = loader._index_sampler
@@ -31,7 +35,7 @@ class BaseIterator(Iterator[Any]):
     def _next(self) -> Any:
         raise NotImplementedError
 
-    def _reset(self, loader: Any) -> None:
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch calls this to begin another epoch on persistent workers."""
         raise NotImplementedError
 
@@ -71,7 +75,7 @@ class TorchIterator(BaseIterator):
     def __init__(self, loader: Any, inner: Any) -> None:
         super().__init__(loader)
         self._inner, self._position = inner, loader._progress.follow()
-        self._copier = device_copier(loader.device)
+        self._copier = device_copier(loader._options.device)
 
     def _next(self) -> Any:
         try:
@@ -82,7 +86,7 @@ class TorchIterator(BaseIterator):
         self._position.taken += 1
         return self._copier.copy(batch, 0) if self._copier else batch
 
-    def _reset(self, loader: Any) -> None:
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._inner._reset(loader)
         self._position = loader._progress.follow()
 

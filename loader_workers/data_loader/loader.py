@@ -1,23 +1,22 @@
 """The `DataLoader` class."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
 
-from loader_workers.config.options import LoaderOptions
 from loader_workers.data_loader import frameworks
 from loader_workers.data_loader.feeds import Experience
 from loader_workers.data_loader.iterators import InProcessIterator, LateIterator, TorchIterator
+from loader_workers.data_loader.options import Options
 from loader_workers.data_loader.permits import DefaultPrefetch
 from loader_workers.data_loader.progress import FORMAT, Progress
 from loader_workers.data_loader.queue_iterators import MapIterator, StreamIterator
 from loader_workers.errors import StokerError
-from loader_workers.protocol.addresses import split_address
 
 _Example = TypeVar("_Example", covariant=True)
 
@@ -39,6 +38,8 @@ class DataLoader(data.DataLoader[_Example]):
         check_batches: Refuse a saved position whose keys do not come again, and a loader host whose first
             batch differs from the one that `dataset` gives here.
     """
+
+    _prepared = False
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class DataLoader(data.DataLoader[_Example]):
         keys: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         stream: str = "train",
-        hang_seconds: float = LoaderOptions.hang_seconds,
+        hang_seconds: float = Options.hang_seconds,
         check_batches: bool = True,
     ) -> None:
         super().__init__(
@@ -89,19 +90,11 @@ class DataLoader(data.DataLoader[_Example]):
         )
         if prefetch_factor is None and self.prefetch_factor:
             self.prefetch_factor = DefaultPrefetch(self.prefetch_factor)
-        if not hang_seconds > 0:
-            raise ValueError(f"hang_seconds must be above 0, not {hang_seconds}")
+        self._options = Options(device, hosts, keys, insecure, stream, hang_seconds, check_batches)
+        if hosts and (self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__")):
+            raise StokerError("hosts= needs a data set with __len__ and __getitem__")
         # Frameworks rebuild a loader from the attributes that are named like its arguments.
-        self.device = (
-            None
-            if device is None
-            else torch.device("cuda", device)
-            if isinstance(device, int)
-            else torch.device(device)
-        )
-        self.hosts = None if hosts is None else self._addresses(hosts)
-        self.keys, self.insecure, self.stream = keys, insecure, stream
-        self.hang_seconds, self.check_batches = hang_seconds, check_batches
+        vars(self).update(self._options.given())
         self._progress, self._experience = Progress(self), Experience()
 
     def state_dict(self) -> dict[str, Any]:
@@ -139,7 +132,7 @@ class DataLoader(data.DataLoader[_Example]):
     def _get_iterator(self) -> Any:
         if self._is_pipe() or (self._is_iterable() and not self.num_workers):
             return TorchIterator(self, super()._get_iterator())
-        if self.hosts:
+        if self._options.hosts:
             if self.worker_init_fn:
                 warnings.warn("DataLoader: worker_init_fn does not run on loader hosts", stacklevel=4)
         elif not self.num_workers:
@@ -155,19 +148,9 @@ class DataLoader(data.DataLoader[_Example]):
     @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate asks this just before it builds another loader in this one's place."""
-        if not self.__dict__.get("_prepared"):
-            if self.hosts:
-                raise StokerError(
-                    "Accelerate's prepare would drop hosts=; give this DataLoader a DistributedSampler and "
-                    "device=, and leave it out of prepare"
-                )
-            if getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None) is data.DataLoader:
-                warnings.warn(
-                    "Accelerate's prepare rebuilds this DataLoader as torch's own; call "
-                    "loader_workers.use_in_accelerate() before it",
-                    stacklevel=2,
-                )
-        return self.__dict__.get("_prepared", False)
+        if not self._prepared:
+            frameworks.check_before_accelerate(self._options.given())
+        return self._prepared
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, prepared: bool) -> None:
@@ -180,22 +163,19 @@ class DataLoader(data.DataLoader[_Example]):
         """torch wraps a DataPipe, and shares its seeds and shards among the ranks in its own iterator."""
         return type(self.dataset).__name__.endswith("DataPipeSerializationWrapper")
 
-    def _addresses(self, hosts: str | Sequence[str]) -> list[str]:
-        addresses = [address.strip() for address in (hosts.split(",") if isinstance(hosts, str) else hosts)]
-        if not addresses:
-            raise StokerError("hosts is an empty list; give at least one address, or None")
-        for address in addresses:
-            split_address(address)
-        if self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__"):
-            raise StokerError("hosts= needs a data set with __len__ and __getitem__")
-        return addresses
 
+def use_in_accelerate(
+    *,
+    device: torch.device | str | int | None = None,
+    hang_seconds: float = Options.hang_seconds,
+    check_batches: bool = True,
+) -> None:
+    """From now on, Accelerate's `prepare` and transformers' `Trainer` build `DataLoader`s.
 
-def use_in_accelerate() -> None:
-    """From now on, Accelerate's `prepare` and transformers' `Trainer` build their loaders as `DataLoader`s.
-
-    They otherwise rebuild any loader as torch's own.
+    They otherwise rebuild any loader as torch's own. They pass on only torch's arguments,
+    so give the others here.
     """
     import accelerate.data_loader
 
-    accelerate.data_loader.DataLoader = DataLoader
+    options = Options(device, hang_seconds=hang_seconds, check_batches=check_batches)
+    accelerate.data_loader.DataLoader = partial(DataLoader, **options.given())

@@ -28,7 +28,11 @@ class KeyPermits(Iterator[Permit | None]):
         self.requests: deque[Request] = deque()
         """The queue's."""
         self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
-        self._stream, self._batched, self._in_order = loader.stream, loader._auto_collation, loader.in_order
+        self._stream, self._batched, self._in_order = (
+            loader._options.stream,
+            loader._auto_collation,
+            loader.in_order,
+        )
         self._remote = not isinstance(feed, WorkerFeed)
         self._depth = (loader.prefetch_factor or 0) * loader.num_workers
         is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)
@@ -66,7 +70,7 @@ class StreamPermits(Iterator[Permit | None]):
     def __init__(self, loader: Any, epoch: int, feed: WorkerFeed, ended: set[int]) -> None:
         self.requests: deque[Request] = deque()
         """The queue's."""
-        self._stream, self._in_order = loader.stream, loader.in_order
+        self._stream, self._in_order = loader._options.stream, loader.in_order
         self._epoch, self._feed, self._ended = epoch, feed, ended
         self._depth = loader.prefetch_factor * loader.num_workers
         self._asked = [0] * loader.num_workers

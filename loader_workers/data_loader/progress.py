@@ -224,7 +224,7 @@ def _rank_and_count() -> tuple[int, int]:
 
 
 def _refuse(loader: Any, message: str) -> None:
-    if loader.check_batches:
+    if loader._options.check_batches:
         raise StokerError(f"{message}. {_CURE}")
     _warn(message)
 

@@ -16,7 +16,7 @@ class _QueueIterator(BaseIterator):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
-        self._workers = 0 if loader.hosts else loader.num_workers
+        self._workers = 0 if loader._options.hosts else loader.num_workers
         self._epoch = loader._progress.begin(loader)
         self._open = OpenFeed(loader, self._epoch.position.base_seed, owner=self)
         try:
@@ -27,7 +27,7 @@ class _QueueIterator(BaseIterator):
             self._shutdown_workers()
             raise
 
-    def _reset(self, loader: Any) -> None:
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._queue.close()
         self._epoch = loader._progress.begin(loader, workers_persist=True)
         self._start(loader)

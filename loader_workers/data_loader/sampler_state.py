@@ -1,9 +1,11 @@
 """Snapshots of all that decides a sampler's next keys: generators, its epoch, and attributes that change."""
 
 import base64
+import math
 import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from loader_workers.protocol import nest
 _NUMBERS = (int, float, bool, np.integer, np.floating)
 _CONTAINERS = (list, dict, np.ndarray, torch.Tensor)
 _MAX_ITEMS = 1 << 24
+_MAX_NESTED, _MAX_DEPTH = 1 << 17, 3
 _EPOCH_NAMES = ("epoch", "_epoch", "current_epoch", "_current_epoch")
 
 
@@ -48,8 +51,7 @@ class Samplers:
         return {
             path: (part, name, value)
             for path, part, name, value in self._members()
-            if isinstance(value, _NUMBERS)
-            or (type(value) in _CONTAINERS and value is not self._dataset and _size(value) <= _MAX_ITEMS)
+            if isinstance(value, _NUMBERS) or (value is not self._dataset and _size(value) <= _MAX_ITEMS)
         }
 
     def _members(self) -> list[tuple[str, Any, str, Any]]:
@@ -117,7 +119,8 @@ class Snapshots:
                 if path in saved and "rank" not in name and _same(value, self._initial[path]):
                     setattr(part, name, saved[path])
             elif path in saved:
-                setattr(part, name, saved[path])
+                both = isinstance(value, torch.Tensor) and isinstance(saved[path], torch.Tensor)
+                setattr(part, name, saved[path].to(value.device) if both else saved[path])
             elif (with_containers or isinstance(value, _NUMBERS)) and not _same(value, self._initial[path]):
                 setattr(part, name, _copy(self._initial[path]))
 
@@ -139,37 +142,50 @@ def _origin(generator: Any) -> int:
     return generator.initial_seed() if isinstance(generator, torch.Generator) else fingerprint(generator)
 
 
-def _size(container: Any) -> int:
-    return len(container) if type(container) in (list, dict) else int(np.prod(container.shape))
+def _size(value: Any) -> float:
+    """Infinite if it is no container."""
+    if type(value) in (list, dict):
+        return len(value)
+    return math.prod(value.shape) if _is_array(value) else math.inf
 
 
-def _is_nested(container: Any) -> bool:
-    return type(next(iter(container.values() if type(container) is dict else container), None)) in _CONTAINERS
+def _is_array(value: Any) -> bool:
+    """One of plain numbers, which can be copied and compared."""
+    if type(value) is torch.Tensor:
+        return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    return type(value) is np.ndarray and not value.dtype.hasobject
 
 
-def _copy(value: Any) -> Any:
-    """Deep, but a long list of numbers takes one call."""
-    kind = type(value)
-    if kind in (list, dict) and _is_nested(value):
-        return list(map(_copy, value)) if kind is list else {key: _copy(one) for key, one in value.items()}
-    if kind is torch.Tensor:
-        return value.detach().clone()
-    return value.copy() if kind in _CONTAINERS else value
-
-
-def _same(value: Any, other: Any) -> bool:
-    kind = type(value)
-    if kind is not type(other):
+def _is_nested(value: Any, depth: int) -> bool:
+    """Whether to look into a container's members, as into a list of batches."""
+    if type(value) not in (list, dict) or depth == _MAX_DEPTH or len(value) > _MAX_NESTED:
         return False
-    if kind is torch.Tensor:
-        return value.device == other.device and torch.equal(value, other)
-    if kind is np.ndarray:
-        return np.array_equal(value, other)
-    if kind in (list, dict) and _is_nested(value):
-        if kind is dict:
-            return list(value) == list(other) and all(map(_same, value.values(), other.values()))
-        return len(value) == len(other) and all(map(_same, value, other))
+    return type(next(iter(value.values() if type(value) is dict else value), None)) in _CONTAINERS
+
+
+def _copy(value: Any, depth: int = 0) -> Any:
+    """Deep, but a long list of numbers takes one call."""
+    if _is_nested(value, depth):
+        if type(value) is list:
+            return [_copy(one, depth + 1) for one in value]
+        return {key: _copy(one, depth + 1) for key, one in value.items()}
+    if _is_array(value):
+        return value.detach().clone() if type(value) is torch.Tensor else value.copy()
+    return value.copy() if type(value) in (list, dict) else value
+
+
+def _same(value: Any, other: Any, depth: int = 0) -> bool:
+    if value is other or type(value) is not type(other):
+        return value is other
+    if _is_nested(value, depth):
+        if type(value) is dict:
+            return list(value) == list(other) and all(
+                _same(value[key], other[key], depth + 1) for key in value
+            )
+        return len(value) == len(other) and all(map(_same, value, other, repeat(depth + 1)))
     try:
+        if _is_array(value):
+            return (torch.equal if type(value) is torch.Tensor else np.array_equal)(value, other)
         return bool(value == other)
-    except (ValueError, RuntimeError):  # it holds arrays among other things
+    except (ValueError, RuntimeError):  # it holds arrays among other things, or has moved to another device
         return False

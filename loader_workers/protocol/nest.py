@@ -137,7 +137,7 @@ class Packed:
         if depth == MAX_DEPTH:
             raise StokerError(f"data is nested more than {MAX_DEPTH} deep")
         if isinstance(node, list | tuple):
-            items = [self._flatten(item, depth + 1) for item in node]
+            items = node if _is_many_ints(node) else [self._flatten(item, depth + 1) for item in node]
             if hasattr(node, "_fields"):
                 return [_NAMED, kind.__module__, kind.__qualname__, *items]
             return [_LIST if isinstance(node, list) else _TUPLE, *items]
@@ -262,6 +262,13 @@ def loads(data: bytes | memoryview) -> Any:
     memory = allocate(len(block))
     memory[:] = block
     return unpack(bytes(data[8:end]), memory)
+
+
+def _is_many_ints(items: list | tuple) -> bool:
+    """Such as token ids or a sampler's order, which msgpack takes as they are."""
+    return (
+        len(items) > 16 and set(map(type, items)) == {int} and min(items) >= -(2**63) and max(items) < 2**64
+    )
 
 
 def _parse(tree: bytes) -> _Rebuild:
