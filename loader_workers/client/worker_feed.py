@@ -41,7 +41,10 @@ class WorkerFeed(SocketFeed):
         self.send()
 
     def flush(self, enough: int) -> None:
-        super().flush(enough if 2 * enough >= DEEP_QUEUE else 1)
+        if not enough or 2 * enough >= DEEP_QUEUE:
+            super().flush(enough)
+        else:  # at once, as torch does
+            self.send()
 
     def unpack(self, request: Request) -> Any:
         tree, memory = self.claim(request)

@@ -13,7 +13,7 @@ from torch.utils.data._utils import pin_memory as torch_pinning
 
 from loader_workers.client.device_copy import SMALL_BATCH_BYTES, Copier, copier_for
 from loader_workers.errors import StokerError, WorkerError
-from loader_workers.protocol import nest, pickled, subclasses
+from loader_workers.protocol import pickled, subclasses
 from loader_workers.protocol.messages import Answer
 
 
@@ -60,13 +60,6 @@ def copier_of(loader: Any) -> Copier | None:
     cause = "not supported on MPS" if accelerator else "no accelerator is found"
     warnings.warn(f"'pin_memory' argument is set as true but {cause}, so it has no effect", stacklevel=2)
     return None
-
-
-def copy_small_tensors(batch: Any, size: int) -> Any:
-    """For a nest of this size from a host. A worker's batch has been through this as it was unpickled."""
-    if size <= pickled.SMALL_BYTES:
-        return batch
-    return nest.map_tensors(lambda one: one.clone() if pickled.is_small(one.nbytes, size) else one, batch)
 
 
 def raise_error(answer: Answer, worker: int | None) -> NoReturn:

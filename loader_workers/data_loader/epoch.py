@@ -91,6 +91,7 @@ def _as_ids(keys: Any) -> bytes:
     if type(keys) is not list or countOf(map(type, keys), int) != len(keys):
         return b""
     try:
-        return array("Q", keys).tobytes() if max(keys, default=0) < 1 << 63 else b""
+        ids = array("q", keys).tobytes()
     except OverflowError:
         return b""
+    return ids if ids[7::8].isascii() else b""  # no sign bit is set

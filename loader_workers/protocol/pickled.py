@@ -23,9 +23,12 @@ from loader_workers.protocol.nest import Packed, Rows, Stack
 
 _MAX_SPARE = 2
 """A tensor stays a view of its whole storage if that is at most this many times as large."""
-SMALL_BYTES = 64 << 10
+_SMALL_BYTES = 64 << 10
 _SMALL_SHARE = 16
-_PLAIN = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
+_MARK = b"\xc1"  # the one byte that msgpack never uses, so no nest's tree starts with it
+_MAX_TREE_BYTES, _MAX_DEPTH = 64 << 10, 4
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_PLAIN = _SCALARS | {bytes, np.ndarray}
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _block: ContextVar[tuple[np.ndarray, bool]] = ContextVar("block")
@@ -40,26 +43,41 @@ class Pickled(Packed):
         file = io.BytesIO()
         _Pickler(file, self._place).dump(batch)
         data = np.frombuffer(file.getbuffer(), np.uint8)
-        self.tree = self._place(data, len(data)).to_bytes(8, "little")
-        if self.size > messages.MAX_BATCH_BYTES:
-            raise WorkerError(
-                f"a batch has {self.size} bytes, and a DataLoader's worker can send at most "
-                f"{messages.MAX_BATCH_BYTES >> 30} GiB; use smaller batches, or num_workers=0"
-            )
+        self.tree = _MARK + self._place(data, len(data)).to_bytes(8, "little")
+
+
+def pack(batch: Any) -> Packed:
+    """As a nest, which is quicker, if that changes nothing about it."""
+    packed = Packed(batch) if _is_exact_nest(batch, set(), 0) else None
+    if packed is None or len(packed.tree) > _MAX_TREE_BYTES:
+        packed = Pickled(batch)
+    if packed.size > messages.MAX_BATCH_BYTES:
+        raise WorkerError(
+            f"a batch has {packed.size} bytes, and a DataLoader's worker can send at most "
+            f"{messages.MAX_BATCH_BYTES >> 30} GiB; use smaller batches, or num_workers=0"
+        )
+    return packed
 
 
 def unpack(tree: bytes, memory: np.ndarray, copy: bool = False) -> Any:
-    """What `Pickled` laid out. Its tensors and arrays are views of `memory`, or with `copy` each a copy."""
+    """What `pack` laid out. Its tensors and arrays are views of `memory`, or with `copy` each a copy."""
+    if not tree.startswith(_MARK):
+        batch = nest.unpack(tree, memory)
+        return nest.map_tensors(torch.clone, batch) if copy else copy_small_tensors(batch, len(memory))
     token = _block.set((memory, copy))
     try:
-        return pickle.loads(memory.data[int.from_bytes(tree, "little") :])
+        return pickle.loads(memory.data[int.from_bytes(tree[1:], "little") :])
     finally:
         _block.reset(token)
 
 
-def is_small(part: int, whole: int) -> bool:
-    """Such a part of a batch is copied out, so that labels which the user keeps do not hold the images."""
-    return part <= SMALL_BYTES < whole and part * _SMALL_SHARE <= whole
+def copy_small_tensors(batch: Any, size: int) -> Any:
+    """Of a nest of this size, so that labels which the user keeps do not hold the memory of their images."""
+    if size <= _SMALL_BYTES:
+        return batch
+    return nest.map_tensors(
+        lambda tensor: tensor.clone() if _is_small(tensor.nbytes, size) else tensor, batch
+    )
 
 
 def dumps(value: Any) -> bytes:
@@ -71,7 +89,7 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(data: bytes) -> Any:
-    return unpack(data[:8], np.frombuffer(data, np.uint8, offset=8), copy=True)
+    return unpack(data[:9], np.frombuffer(data, np.uint8, offset=9), copy=True)
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
@@ -183,6 +201,43 @@ class _Mapper(pickle.Pickler):
         return _kept_leaf, (len(self._kept) - 1,)
 
 
+def _is_exact_nest(node: Any, seen: set[int], depth: int) -> bool:
+    """A nest keeps no strides, attributes or sharing, so its tensors must have none."""
+    kind = type(node)
+    if kind is Stack or kind is Rows:
+        return node.dtype in nest._IN_NUMPY
+    if kind is torch.Tensor:
+        if node.dtype not in nest._IN_NUMPY or node.layout != torch.strided or node.is_nested:
+            return False
+        identity = node.untyped_storage().data_ptr() if node.is_cpu else 0
+        if not identity or node.requires_grad or vars(node) or node.stride() != _strides(node.shape):
+            return False
+    elif kind is list or kind is tuple or kind is dict:
+        identity = id(node)
+        if depth == _MAX_DEPTH or (kind is dict and not _SCALARS.issuperset(map(type, node))):
+            return False
+        items = node.values() if kind is dict else node
+        if not (
+            _SCALARS.issuperset(map(type, items))
+            or all(_is_exact_nest(one, seen, depth + 1) for one in items)
+        ):
+            return False
+    else:
+        return kind in _SCALARS
+    is_first = identity not in seen
+    seen.add(identity)
+    return is_first
+
+
+@lru_cache(maxsize=256)
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
+
+
+def _is_small(part: int, whole: int) -> bool:
+    return part <= _SMALL_BYTES < whole and part * _SMALL_SHARE <= whole
+
+
 @lru_cache(maxsize=256)
 def _is_ordinary(kind: Any) -> bool:
     """Whether an instance is its values and its attributes, and nothing more."""
@@ -198,7 +253,7 @@ def _is_ordinary(kind: Any) -> bool:
 
 def _bytes(offset: int, size: int) -> np.ndarray:
     memory, copy = _block.get()
-    if copy or is_small(size, len(memory)):
+    if copy or _is_small(size, len(memory)):
         own = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned, and not zeroed first
         own[:] = memory[offset : offset + size]
         return own

@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 # Not O_TMPFILE or O_NOFOLLOW, which `fcntl` also reports, and which would not open the same file again.
@@ -22,7 +23,7 @@ def reopen_files() -> None:
         descriptors = list(map(int, os.listdir("/proc/self/fd")))
     except OSError:
         return
-    logs = _log_files()
+    logs = cache(_log_files)  # it touches many pages, each of which a new fork must copy
     for descriptor in descriptors:
         with suppress(OSError):
             status = os.fstat(descriptor)
@@ -30,9 +31,9 @@ def reopen_files() -> None:
                 continue
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _KEPT_FLAGS
             mode = flags & os.O_ACCMODE
-            if mode == os.O_RDONLY or (mode == os.O_RDWR and (status.st_dev, status.st_ino) not in logs):
+            if mode == os.O_RDONLY or (mode == os.O_RDWR and (status.st_dev, status.st_ino) not in logs()):
                 _reopen(descriptor, flags)
-            elif "lock:" in Path(f"/proc/self/fdinfo/{descriptor}").read_text():
+            elif b"lock:" in Path(f"/proc/self/fdinfo/{descriptor}").read_bytes():
                 _reopen(descriptor, flags | os.O_APPEND)
 
 

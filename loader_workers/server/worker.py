@@ -17,7 +17,6 @@ from loader_workers.errors import WorkerError, type_name
 from loader_workers.protocol import messages, pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
-from loader_workers.protocol.pickled import Pickled
 from loader_workers.server import collate, counters
 from loader_workers.server.fetcher import Fetcher, OwnGenerators
 from loader_workers.server.loader import Loader
@@ -107,10 +106,12 @@ class Worker(Loader):
         if permit.task == "restore":
             self._generators.load(permit.keys)
             self._state, self._unseeded = permit.keys, {}
-            return Pickled(None), {}
+            return Packed(None), {}
         self._state_before = self._state
         try:
-            batch = Pickled(self._next_in_stream(permit) if self._setup.iterable else self._fetch(permit))
+            batch = pickled.pack(
+                self._next_in_stream(permit) if self._setup.iterable else self._fetch(permit)
+            )
         finally:
             if self._state:
                 self._state = self._generators.dump()
