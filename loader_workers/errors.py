@@ -41,8 +41,8 @@ def explain(error: BaseException) -> str:
     return f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text
 
 
-def type_name(error: BaseException) -> str:
-    return f"{type(error).__module__}:{type(error).__qualname__}"
+def type_name(error: BaseException) -> bytes:
+    return f"{type(error).__module__}:{type(error).__qualname__}".encode()
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

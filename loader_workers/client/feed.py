@@ -92,8 +92,9 @@ class Feed:
         """A queue size that keeps this many loaders busy."""
         size = max(8, 2 * math.ceil(loaders) + 2)
         # Small batches take little memory, and with a deep queue many of them share one message.
-        if 0 < self.slots(stream).largest <= _SMALL_BATCH_BYTES:
-            stats = self.stats[stream]
+        stats = self.stats[stream]
+        largest = self.slots(stream).largest or stats.received_bytes / max(stats.batches, 1)  # if no tensors
+        if 0 < largest <= _SMALL_BATCH_BYTES:
             size = max(size, DEEP_QUEUE if stats.build_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
         return min(size, messages.MAX_PERMITS)
 

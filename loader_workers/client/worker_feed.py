@@ -69,4 +69,4 @@ class WorkerFeed(SocketFeed):
     def _on_hello(self, connection: Connection, hello: Hello) -> None:
         super()._on_hello(connection, hello)
         if state := self._states.get(connection):  # it goes on where the worker before it ended
-            self._scheduler.retry(Request(Permit("restore", "", keys=state), only=connection))
+            self._scheduler.retry(Request(Permit("restore", "", values={"data": state}), only=connection))

@@ -64,7 +64,7 @@ def copier_of(loader: Any) -> Copier | None:
 
 def raise_error(answer: Answer, worker: int | None) -> NoReturn:
     """Raise what a worker caught as torch does, with its own type. `worker` is None for a loader host."""
-    module, _, name = answer.error_type.partition(":")
+    module, _, name = answer.tree.decode(errors="replace").partition(":")
     if worker is not None and module:  # a host must not be able to cause an import
         with suppress(ImportError):
             importlib.import_module(module)

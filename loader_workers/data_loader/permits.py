@@ -57,10 +57,10 @@ class KeyPermits(Iterator[Permit | None]):
         permit = Permit("batch", self._stream, work.number, position.epoch, work.seed, work.ids)
         if not (work.ids and self._batched):
             keys = nest.dumps((self._batched, work.keys)) if self._remote else pickled.dumps(work.keys)
-            permit = permit._replace(ids=b"", plan=KEYS, keys=keys)
+            permit = permit._replace(ids=b"", plan=KEYS, values={"data": keys})
         if not self._in_order and isinstance(self._feed, WorkerFeed):
-            workers = _in_turn(work.number, len(self._feed.workers))
-            permit = permit._replace(values={"worker": self._feed.least_busy(workers, self.requests)})
+            worker = self._feed.least_busy(_in_turn(work.number, len(self._feed.workers)), self.requests)
+            permit = permit._replace(values=permit.values | {"worker": worker})
         return permit
 
 

@@ -10,7 +10,10 @@ from loader_workers.data_loader.delivery import raise_error
 from loader_workers.data_loader.feeds import OpenFeed
 from loader_workers.data_loader.iterators import BaseIterator
 from loader_workers.data_loader.permits import KeyPermits, StreamPermits
+from loader_workers.errors import type_name
 from loader_workers.protocol.pickled import copy_small_tensors
+
+_END_OF_STREAM = type_name(StopIteration())
 
 
 class _QueueIterator(BaseIterator):
@@ -111,7 +114,7 @@ class StreamIterator(_QueueIterator):
             request = self._wait()
             worker = self._open.worker_of(request)
             assert request.answer is not None and worker is not None
-            if request.answer.error_type == "builtins:StopIteration":
+            if request.answer.tree == _END_OF_STREAM:
                 self._ended.add(worker)
             self._queue.get()
             if worker not in self._ended:

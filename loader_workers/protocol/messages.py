@@ -47,13 +47,16 @@ class Permit(NamedTuple):
     may_skip: bool = False
     plan: str = KIND
     """The kind of plan whose permits look like this one. Every version of an indexed plan sends the first."""
-    keys: bytes = b""
-    """Under the plan `KEYS`, what a `DataLoader`'s sampler gave, in place of `ids`."""
 
     @classmethod
     def of(cls, stream: str, batch: PlannedBatch, seed: int, **rest: Any) -> "Permit":
         number, epoch, ids = batch
         return cls("batch", stream, number, epoch, derive(seed, stream, number), ids.tobytes(), **rest)
+
+    @property
+    def data(self) -> bytes:
+        """Under the plan `KEYS`, what the sampler gave. For the task `restore`, a `worker_state`."""
+        return self.values["data"]
 
     @property
     def examples(self) -> list[int]:
@@ -79,6 +82,7 @@ class Answer(NamedTuple):
     outcome: str
     """`slot` or `frame`, for where the batch is; `error`; or `unlearned` if the loader lacks `learned`."""
     tree: bytes = b""
+    """With an error, the class of the exception that the data set raised, as MODULE:NAME."""
     size: int = 0
     build_seconds: float = 0.0
     queued_seconds: float = 0.0
@@ -87,11 +91,10 @@ class Answer(NamedTuple):
     """Why it failed. Beside a batch: a line for each I/O error that was retried while it was built."""
     floats: bool = True
     """Whether the batch holds floating-point numbers, which need a stricter alignment."""
-    error_type: str = ""
-    """The class of the exception that the data set raised, as MODULE:NAME."""
     worker_state: bytes = b""
     """From a `DataLoader`'s worker: the states of the data set's own generators after this batch."""
     warning: str = ""
+    """Beside that state: the path of one that every worker has the same copy of."""
 
 
 class Hello(NamedTuple):
@@ -128,6 +131,7 @@ class Learned(NamedTuple):
 
 
 Message = Hello | Permits | Answers | Learned
+_FIRST_ANSWER_FIELDS = 9  # a peer of release 080d4e2 drops a record that has more fields than its own
 _Record = TypeVar("_Record")
 _TYPES = {
     kind: [list if field is Permit else field for field in kind.__annotations__.values()]
@@ -140,6 +144,13 @@ def digest(data: bytes) -> str:
 
 
 def encode(message: Message) -> bytes:
+    if type(message) is Answers:
+        message = Answers(
+            [
+                one if one.worker_state or one.warning else one[:_FIRST_ANSWER_FIELDS]
+                for one in message.answers
+            ]
+        )
     return msgpack.packb([type(message).__name__, message], unicode_errors="surrogatepass")
 
 
@@ -189,6 +200,8 @@ def _permits(message: Permits) -> Permits:
 
 
 def _answer(fields: Any) -> Answer:
+    if type(fields) is list and len(fields) == _FIRST_ANSWER_FIELDS:
+        fields += b"", ""
     answer = _record(Answer, fields)
     if (
         answer.outcome not in ("slot", "frame", "error", "unlearned")

@@ -168,7 +168,7 @@ class Builder:
 
     def _batch_of_keys(self, permit: Permit) -> Packed:
         dataset, collate = self._datasets[permit.stream], self._spec.streams[permit.stream].collate
-        batched, keys = loads(permit.keys)
+        batched, keys = loads(permit.data)
         collate = collate or (self._default_collate if batched else default_convert)
         seed_everything(permit.seed)
         examples = self._retrying().call(partial(read_examples, dataset, keys, batched), str(permit))

@@ -169,7 +169,7 @@ class JobLoader(Loader):
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         cause = error.__cause__ if isinstance(error, StokerError) and error.__cause__ else error
-        return {"error": explain(error), "error_type": type_name(cause)}
+        return {"error": explain(error), "tree": type_name(cause)}
 
     def _progress(self) -> None:
         """Restart the clock of `hang_seconds`."""

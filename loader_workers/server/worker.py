@@ -104,8 +104,8 @@ class Worker(Loader):
         if self._start_error:
             raise self._start_error
         if permit.task == "restore":
-            self._generators.load(permit.keys)
-            self._state, self._unseeded = permit.keys, {}
+            self._generators.load(permit.data)
+            self._state, self._unseeded = permit.data, {}
             return Packed(None), {}
         self._state_before = self._state
         try:
@@ -121,7 +121,7 @@ class Worker(Loader):
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         text = str(error) if isinstance(error, WorkerError) else "".join(traceback.format_exception(error))
-        return {"error": text, "error_type": type_name(error), "worker_state": self._state}
+        return {"error": text, "tree": type_name(error), "worker_state": self._state}
 
     def _rewind(self, permit: Permit) -> bool:
         if self._setup.iterable or self._start_error or permit.task != "batch":
@@ -135,12 +135,12 @@ class Worker(Loader):
         return min(len(message.assignments), self._counters[counters.BATCHES]) >= _BULK and not self._hung
 
     def _fetch(self, permit: Permit) -> Any:
-        keys = pickled.loads(permit.keys) if permit.keys else permit.examples
+        keys = permit.examples if permit.ids else pickled.loads(permit.data)
         if permit.seed in self._crashes:
             self._check_deaths(
                 permit.seed, f"on batch {permit.number}, of the keys {str(keys)[:_SHOWN_KEYS]}"
             )
-        if self._picks_rows and not permit.keys and max(keys) < len(self._fetcher.dataset):
+        if self._picks_rows and permit.ids and max(keys) < len(self._fetcher.dataset):
             return collate.pick_rows(self._fetcher.dataset, keys)
         return self._fetcher.fetch(keys, permit.seed, permit.epoch)
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from functools import partial
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -204,4 +205,5 @@ def test_batch_queue_never_ignores_its_collate_function_or_its_data_set():
 
 def test_messages_have_no_field_that_the_first_release_lacks():
     """It drops a record with more fields than its own, so its ranks and hosts could not work with ours."""
-    assert [len(kind._fields) for kind in (messages.Permit, messages.Answer, messages.Hello)] == [10, 9, 7]
+    _, ((answer,),) = msgpack.unpackb(messages.encode(messages.Answers([messages.Answer(0, "error")])))
+    assert [len(messages.Permit._fields), len(answer), len(messages.Hello._fields)] == [10, 9, 7]

@@ -26,16 +26,16 @@ from tests.loader_workers.data_loader.noisy import (
 )
 
 
-def with_kills(loader, name="stoker-loader", share=0.15):
-    chance, batches, kills = random.Random(0), [], 0
+def with_kills(loader, name="stoker-loader"):
+    """The kills are further apart than the queue is deep, so each finds a replacement to kill."""
+    chance, batches = random.Random(0), []
     for _ in range(2):
-        for batch in loader:
+        for number, batch in enumerate(loader):
             batches.append(batch.tolist())
-            if chance.random() < share and (victims := processes(name)):
-                with suppress(psutil.NoSuchProcess):
-                    chance.choice(victims).kill()
-                    kills += 1
-    assert kills >= 2
+            if number in (2, 9):
+                victim = chance.choice(wait_until(lambda: processes(name)))
+                victim.kill()
+                wait_until(lambda victim=victim: victim not in processes(name))
     return batches
 
 
@@ -185,7 +185,7 @@ def test_a_worker_unpickles_nothing_from_another_program(tmp_path):
         stranger.connect(iterator._open.feed.workers[0].endpoint)
         stranger.send(b"")
         session = messages.decode(stranger.recv()).session
-        permit = messages.Permit("batch", "train", plan=messages.KEYS, keys=keys)
+        permit = messages.Permit("batch", "train", plan=messages.KEYS, values={"data": keys})
         stranger.send(messages.encode(messages.Permits(session, [], [messages.Assignment(0, 0, 0, permit)])))
         stranger.send(b"")
         assert isinstance(messages.decode(stranger.recv()), messages.Hello)
