@@ -4,7 +4,6 @@ import copy
 import inspect
 import os
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.handshake import comparable, has_fingerprint
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
-from loader_workers.client.open_feed import open_feed
+from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.client.socket_feed import Timeouts
 from loader_workers.errors import StokerError, differences, suggest
 from loader_workers.plan.base import Cursor
@@ -152,7 +151,7 @@ class BatchQueue:
             )
             # These two are saved as `shuffle` alone, so that it and they load each other's states.
             self._sampling = None if type(sampler) in (Shuffle, InOrder) else self._record(settings)
-            self._close = weakref.finalize(self, _close_in, os.getpid(), stack.pop_all())
+            self._close = close_with(self, stack)
         self._identity = {
             "plan": self._plan.kind,
             "length": description["length"],
@@ -385,8 +384,3 @@ def _split(loaders: int | str | Sequence[str]) -> tuple[int, Sequence[str]]:
     if not loaders:
         raise StokerError("loaders is an empty list; give a count, or at least one address")
     return 0, loaders.split(",") if isinstance(loaders, str) else loaders
-
-
-def _close_in(owner: int, stack: ExitStack) -> None:
-    if os.getpid() == owner:  # a forked copy must not close its parent's loaders
-        stack.close()

@@ -1,5 +1,7 @@
 """The one place where a feed is wired up, for ranks, `BatchQueue`, `DataLoader` and loader hosts."""
 
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
@@ -43,3 +45,13 @@ def open_feed(
     kind = WorkerFeed if spec.workers else SocketFeed
     feed = kind(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)
     return stack.enter_context(closing(feed))
+
+
+def close_with(owner: object, stack: ExitStack) -> weakref.finalize:
+    """Take over `stack`, and close it when the result is called, `owner` is garbage, or the program exits."""
+    return weakref.finalize(owner, _close_in, os.getpid(), stack.pop_all())
+
+
+def _close_in(process: int, stack: ExitStack) -> None:
+    if os.getpid() == process:  # a forked copy must not close its parent's loaders
+        stack.close()

@@ -2,10 +2,8 @@
 
 import math
 import multiprocessing
-import os
 import secrets
 import warnings
-import weakref
 from collections import deque
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from torch.utils.data import IterableDataset
 from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.handshake import comparable
 from loader_workers.client.inline_feed import InlineFeed
-from loader_workers.client.open_feed import open_feed
+from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.socket_feed import SocketFeed, Timeouts
 from loader_workers.client.worker_feed import WorkerFeed
@@ -76,7 +74,7 @@ class OpenFeed:
             feed.pin = self.copier.pin if self.copier else None
             feed.slots(loader._options.stream).fit(self.experience.largest_bytes)
             feed.on_wait.append(self._deadline.check)
-            self.close = weakref.finalize(owner, _close_in, os.getpid(), stack.pop_all())
+            self.close = close_with(owner, stack)
 
     def is_open(self) -> bool:
         return self.close.alive
@@ -174,8 +172,3 @@ def _start_method(context: Any) -> str:
         return context.get_start_method()
     method = multiprocessing.get_start_method(allow_none=True)
     return method if method and method != multiprocessing.get_all_start_methods()[0] else "fork"
-
-
-def _close_in(owner: int, stack: ExitStack) -> None:
-    if os.getpid() == owner:  # a forked copy must not close its parent's workers
-        stack.close()

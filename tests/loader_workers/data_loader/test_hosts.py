@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from loader_workers import DataLoader, StokerError
+from loader_workers import DataLoader, StokerError, use_in_accelerate
+from loader_workers.protocol.keys import make_keys
 from tests.harness import loader_host
 from tests.loader_workers.data_loader.noisy import Noisy, rows, seeded
 
@@ -102,6 +103,26 @@ def test_labels_that_are_kept_do_not_keep_their_images(remote):
         labels.append(y)
         beside_images.append(y.data_ptr() == x.data_ptr() + x.nbytes)
     assert torch.cat(labels).tolist() == list(range(80)) and not any(beside_images)
+
+
+def test_a_host_with_keys_serves_a_loader_that_has_them(tmp_path):
+    make_keys(tmp_path / "keys")
+    address = loader_host(f"{__name__}:dataset", "--keys", tmp_path / "keys").address
+    assert len(list(DataLoader(dataset(), sampler=range(3), hosts=address, keys=tmp_path / "keys"))) == 3
+    with pytest.raises(ValueError, match="keys= is for loader hosts"):
+        DataLoader(dataset(), keys=tmp_path / "keys")
+
+
+def test_accelerate_says_what_it_would_drop(monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setattr(accelerate.data_loader, "DataLoader", torch.utils.data.DataLoader)
+    use_in_accelerate(hang_seconds=99)
+    accelerator = accelerate.Accelerator(cpu=True)
+    assert accelerator.prepare(DataLoader(dataset(), hang_seconds=99)).hang_seconds == 99
+    with pytest.warns(UserWarning, match="drops this DataLoader's check_batches="):
+        accelerator.prepare(DataLoader(dataset(), check_batches=False))
+    with pytest.raises(StokerError, match="would drop hosts="):
+        accelerator.prepare(DataLoader(dataset(), hosts="tcp://127.0.0.1:1"))
 
 
 def test_a_timeout_covers_the_wait_for_a_host():
