@@ -20,6 +20,10 @@ class WorkerError(StokerError, RuntimeError):
     """A `DataLoader` gave up on its workers. Programs catch it as the `RuntimeError` that torch raises."""
 
 
+class TimedOut(WorkerError):
+    """No batch came within a `DataLoader`'s `timeout`."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the command that installs it."""
     try:

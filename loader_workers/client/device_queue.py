@@ -19,7 +19,7 @@ class DeviceQueue(OrderedQueue):
         """With no `copier`, batches stay on the CPU."""
         super().__init__(feed, permits, size)
         self.feed, self._copier = feed, copier
-        self._receive_next: Callable[[], Any] | None = None
+        self._ahead: tuple[Request, Callable[[], Any]] | None = None  # a copy that was started early
 
     def wait_for_next(self) -> None:
         self.feed.wait(self.requests[0])
@@ -29,19 +29,22 @@ class DeviceQueue(OrderedQueue):
         copier = self._copier
         if not copier:
             return self.feed.unpack(request)
-        receive, self._receive_next = self._receive_next, None
-        batch = receive() if receive else copier.copy(self.feed.unpack(request), _size(request))
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] is request:
+            batch = ahead[1]()
+        else:
+            batch = copier.copy(self.feed.unpack(request), _size(request))
         if self.requests and copier.copies_ahead(_size(request)):
             upcoming = self.requests[0]
             if upcoming.answer is None:
                 self.feed.flush(0)  # it may have arrived without having been read
             if upcoming.memory is not None:
-                self._receive_next = copier.start(self.feed.unpack(upcoming))
+                self._ahead = upcoming, copier.start(self.feed.unpack(upcoming))
         return batch
 
     def close(self) -> None:
         super().close()
-        self._receive_next = None
+        self._ahead = None
 
 
 def _size(request: Request) -> int:

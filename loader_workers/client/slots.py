@@ -1,10 +1,14 @@
 """A pool of reused batch buffers. Page faults on fresh memory would cost more than building most batches."""
 
 import mmap
+import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +40,9 @@ class Slots:
         self._free: deque[Slot] = deque()  # the garbage collector may append from any thread
         self._leases: dict[int, _Lease] = {}  # by the id of the leased array
         self._held: set[int] = set()  # those that the user has
+        self._forks: dict[int, list[Any]] = {}  # batches that a child inherited, by a pipe that ends with it
+        self._process = os.getpid()
+        _open_slots.add(self)
 
     def fit(self, size: int) -> None:
         """From now on, slots hold a batch of this size."""
@@ -47,6 +54,8 @@ class Slots:
     def take(self, size: int = 0) -> Slot:
         if size:
             self.fit(size)
+        if self._forks and not self._free:
+            self._forget_ended_forks()
         while self._free:
             slot = self._free.pop()  # the most recently used is the likeliest to be in the CPU cache
             if slot.size == self._slot_bytes:
@@ -76,6 +85,8 @@ class Slots:
         """Count these bytes as the user's. False if they are a slot, and the user already has `MAX_HELD`."""
         if id(memory) not in self._leases:
             return True
+        if self._forks and len(self._held) == MAX_HELD:
+            self._forget_ended_forks()
         if len(self._held) < MAX_HELD:
             self._held.add(id(memory))
             return True
@@ -89,13 +100,29 @@ class Slots:
         copy[:] = memory
         return copy
 
+    def keep_for_fork(self) -> int | None:
+        """A child shares the batches that the user holds. They stay as they are while the result is open."""
+        if not self._held or os.getpid() != self._process:
+            return None
+        reading, writing = os.pipe()
+        self._forks[reading] = [lease() for key in tuple(self._held) if (lease := self._leases.get(key))]
+        return writing
+
     def close(self) -> None:
+        _open_slots.discard(self)
         while self._pinned:
             self._unpin(next(iter(self._pinned)))
         self._leases.clear()
         while self._free:  # a batch that is kept, or a process that was forked, would keep their pages too
             self._retire(self._free.pop())
         self._unused = []
+        while self._forks:
+            os.close(self._forks.popitem()[0])
+
+    def _forget_ended_forks(self) -> None:
+        for pipe in wait(tuple(self._forks), 0):
+            del self._forks[pipe]  # type: ignore[arg-type]
+            os.close(pipe)  # type: ignore[arg-type]
 
     def _end_lease(self, lease: _Lease) -> None:
         self._held.discard(lease.key)
@@ -112,3 +139,17 @@ class Slots:
         if slot in self._pinned and slot.unpin:
             slot.unpin()
             self._pinned.discard(slot)
+
+
+def _before_fork() -> None:
+    _forking.pipes = [slots.keep_for_fork() for slots in tuple(_open_slots)]
+
+
+def _after_fork_in_parent() -> None:
+    for pipe in filter(None, vars(_forking).pop("pipes", ())):
+        os.close(pipe)
+
+
+_open_slots = weakref.WeakSet[Slots]()
+_forking = threading.local()
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

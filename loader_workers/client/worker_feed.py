@@ -35,6 +35,10 @@ class WorkerFeed(SocketFeed):
         """Before any permit is sent: have these workers' generators go on from a saved position."""
         self._states.update({self.workers[worker]: state for worker, state in states.items()})
 
+    def states(self) -> dict[int, bytes]:
+        """Of the data set's own generators, after each worker's last answer."""
+        return {self.workers.index(connection): state for connection, state in self._states.items()}
+
     def wait_for_workers(self) -> None:
         """Until each has its first permits."""
         self._poll_until(lambda: all(worker.greeted for worker in self.workers), "the workers")

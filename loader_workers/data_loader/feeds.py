@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import secrets
 import warnings
-from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.socket_feed import SocketFeed, Timeouts
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.data_loader.delivery import copier_of
-from loader_workers.errors import StokerError, WorkerError
+from loader_workers.errors import StokerError, TimedOut
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import Answer
 from loader_workers.server.builder import describe
@@ -83,7 +83,8 @@ class OpenFeed:
         """Send an epoch's first permits, so that the loaders work while the user does something else."""
         if isinstance(self.feed, WorkerFeed):
             queue.fill()
-            self.feed.wait_for_workers()
+            with suppress(TimedOut), self._deadline:  # as under torch, it is `next` that times out
+                self.feed.wait_for_workers()
             return
         self.feed.require(None)
         queue.fill()
@@ -93,19 +94,16 @@ class OpenFeed:
             with suppress(StokerError), closing(InlineFeed(self._spec)) as here:
                 known = here.known_batch(queue.requests[0].permit)
         self.feed.require([known] if known else [], "check_batches=False")
-        self._deadline.start()
-        try:
+        with self._deadline:
             self.feed.describe()
-        finally:
-            self._deadline.stop()
         self.feed.send()
 
-    def wait(self, requests: deque[Request], in_order: bool) -> None:
-        self._deadline.start()
-        try:
-            self.feed.wait(requests[0]) if in_order else self.feed.wait_for_any(requests)
-        finally:
-            self._deadline.stop()
+    def wait(self, requests: Sequence[Request], in_order: bool) -> None:
+        with self._deadline:
+            if in_order:
+                self.feed.wait(requests[0])
+            else:
+                self.feed.wait_for_any(requests)
 
     def worker_of(self, request: Request) -> int | None:
         return self.feed.workers.index(request.only) if isinstance(self.feed, WorkerFeed) else None  # type: ignore[arg-type]
@@ -154,16 +152,16 @@ class _Deadline:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._end = seconds, math.inf
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         if self._seconds:
             self._end = monotonic() + self._seconds
 
-    def stop(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._end = math.inf
 
     def check(self) -> None:
         if monotonic() > self._end:
-            raise WorkerError(f"DataLoader timed out after {self._seconds} seconds")
+            raise TimedOut(f"DataLoader timed out after {self._seconds} seconds")
 
 
 def _start_method(context: Any) -> str:

@@ -1,5 +1,6 @@
 """What every iterator of a `DataLoader` does, and those that have no loader processes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -7,7 +8,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from loader_workers.data_loader.delivery import copier_of, device_copier
-from loader_workers.plan.global_rng import undisturbed
+from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.server.fetcher import Fetcher, OwnGenerators
 
 
@@ -35,6 +36,10 @@ class BaseIterator(_BaseDataLoaderIter):
     def _next(self) -> Any:
         raise NotImplementedError
 
+    def is_usable(self) -> bool:
+        """Whether its persistent workers can serve another epoch."""
+        return True
+
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """torch calls this to begin another epoch on persistent workers."""
         raise NotImplementedError
@@ -52,6 +57,8 @@ class InProcessIterator(BaseIterator):
         self._states = loader._progress.worker_states
         self._generators = OwnGenerators(loader.dataset, loader.collate_fn)
         self._generators.load(self._states.get(0, b""))
+        self._note_generators()
+        self._own_threads = loader._thread, threading.main_thread().ident
 
     def _next(self) -> Any:
         position, work = self._epoch.position, self._epoch.next()
@@ -59,14 +66,21 @@ class InProcessIterator(BaseIterator):
             position.finished = True
             raise StopIteration
         self._handled.append(work.number)
-        with undisturbed():
+        if threading.get_ident() in self._own_threads:
+            with undisturbed():
+                seed_everything(work.seed)
+                batch = self._fetcher.fetch(work.keys, work.seed, position.epoch)
+        else:  # a prefetching thread: seeding would change the random numbers of the one that trains
             batch = self._fetcher.fetch(work.keys, work.seed, position.epoch)
         if self._copier:
             batch = self._copier.copy(batch, 0)
-        if self._generators.by_path:
-            self._states[0] = self._generators.dump()
+        self._note_generators()
         position.take(self._handled)
         return batch
+
+    def _note_generators(self) -> None:
+        if self._generators.by_path:
+            self._states[0] = self._generators.dump()
 
 
 class TorchIterator(BaseIterator):

@@ -1,6 +1,7 @@
 """The `DataLoader` class."""
 
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from torch.utils import data
 
 from loader_workers.data_loader import frameworks
 from loader_workers.data_loader.feeds import Experience
-from loader_workers.data_loader.iterators import InProcessIterator, LateIterator, TorchIterator
+from loader_workers.data_loader.iterators import BaseIterator, InProcessIterator, LateIterator, TorchIterator
 from loader_workers.data_loader.options import Options
 from loader_workers.data_loader.permits import DefaultPrefetch
 from loader_workers.data_loader.progress import FORMAT, Progress
@@ -96,6 +97,7 @@ class DataLoader(data.DataLoader[_Example]):
         # Frameworks rebuild a loader from the attributes that are named like its arguments.
         vars(self).update(self._options.given())
         self._progress, self._experience = Progress(self), Experience()
+        self._thread = threading.get_ident()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the newest iterator gave, as data that JSON can hold."""
@@ -107,6 +109,8 @@ class DataLoader(data.DataLoader[_Example]):
         self._iterator = None  # persistent workers were started with other seeds
 
     def __iter__(self) -> Any:
+        if isinstance(self._iterator, BaseIterator) and not self._iterator.is_usable():
+            self._iterator = None
         resume = frameworks.lightning_resume(self)
         return super().__iter__() if resume is None else self._resume_under_lightning(resume)
 

@@ -20,13 +20,13 @@ class DefaultPrefetch(int):
 
 
 class KeyPermits(Iterator[Permit | None]):
-    """The sampler's keys, drawn no earlier than torch would wherever that could show."""
+    """Permits for the sampler's keys. An unknown sampler is drawn from exactly when torch would."""
 
     def __init__(
         self, loader: Any, epoch: Epoch, feed: SocketFeed, worker_states: Mapping[int, bytes]
     ) -> None:
         self.requests: deque[Request] = deque()
-        """The queue's."""
+        """The requests in the queue that these permits fill."""
         self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
         self._stream, self._batched, self._in_order = (
             loader._options.stream,
@@ -69,7 +69,7 @@ class StreamPermits(Iterator[Permit | None]):
 
     def __init__(self, loader: Any, epoch: int, feed: WorkerFeed, ended: set[int]) -> None:
         self.requests: deque[Request] = deque()
-        """The queue's."""
+        """The requests in the queue that these permits fill."""
         self._stream, self._in_order = loader._options.stream, loader.in_order
         self._epoch, self._feed, self._ended = epoch, feed, ended
         self._depth = loader.prefetch_factor * loader.num_workers

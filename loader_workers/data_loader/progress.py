@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils import data
@@ -46,8 +47,10 @@ class Progress:
                 workers_persist = loaded["persistent"] and loader.persistent_workers
             epoch = self._begin_anew(loader, samplers, workers_persist)
         self.position, self.loaded = epoch.position, None
-        resumed = loaded and (not loaded["finished"] or workers_persist or not loader.num_workers)
-        self.worker_states = dict(self.worker_states) if resumed or workers_persist else {}
+        mid_epoch = loaded and not loaded["finished"]
+        new_workers = loader.num_workers and not workers_persist
+        keeps_states = mid_epoch or workers_persist or (loaded and not new_workers)
+        self.worker_states = dict(self.worker_states) if keeps_states else {}
         return epoch
 
     def follow(self) -> Position:
@@ -81,6 +84,7 @@ class Progress:
             "taken_early": list(position.taken_early),
             "now": now,
             "rank": rank,
+            "ranks": ranks,
             "origins": self._snapshots.origins(),
             "workers": loader.num_workers,
             "persistent": bool(loader.persistent_workers and self.position),
@@ -99,6 +103,8 @@ class Progress:
         loaded = dict(state)
         if not loaded["finished"]:
             identity = _identity(loader)
+            if loaded["rank"] != _rank_and_count()[0]:  # the rank that saved it compares the keys instead
+                identity["ranks"] = _rank_and_count()[1]
             saved = {key: loaded[key] for key in identity}
             if found := differences(identity, saved, "in this loader", "in the saved state"):
                 _refuse(loader, f"the saved position is in other batches: {'; '.join(found)}")
@@ -202,10 +208,17 @@ def _replay(epoch: Epoch, count: int) -> list[str]:
         if (work := epoch.draw()) is None:
             break
         if number >= position.taken and number not in position.taken_early:
-            epoch.waiting.append(work)
+            epoch.waiting.append(work._replace(keys=_own_copy(work.keys)))
         if not number:
             after_first = {name: fingerprint(generator) for name, generator in GLOBALS.items()}
     return [name for name, before in after_first.items() if fingerprint(GLOBALS[name]) != before]
+
+
+def _own_copy(keys: Any) -> Any:
+    """A sampler may fill the same list or array again."""
+    if isinstance(keys, torch.Tensor):
+        return keys.clone()
+    return keys.copy() if type(keys) in (list, np.ndarray) else keys
 
 
 def _snapshot(snapshots: Snapshots, samplers: Samplers) -> str:

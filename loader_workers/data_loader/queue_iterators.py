@@ -1,5 +1,6 @@
 """The iterators whose batches come from loader processes, through the bounded queue."""
 
+import os
 import warnings
 from typing import Any
 
@@ -10,7 +11,7 @@ from loader_workers.data_loader.delivery import raise_error
 from loader_workers.data_loader.feeds import OpenFeed
 from loader_workers.data_loader.iterators import BaseIterator
 from loader_workers.data_loader.permits import KeyPermits, StreamPermits
-from loader_workers.errors import type_name
+from loader_workers.errors import WorkerError, type_name
 from loader_workers.protocol.pickled import copy_small_tensors
 
 _END_OF_STREAM = type_name(StopIteration())
@@ -21,6 +22,7 @@ class _QueueIterator(BaseIterator):
         super().__init__(loader)
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
         self._workers = 0 if loader._options.hosts else loader.num_workers
+        self._process, self._interrupted = os.getpid(), False
         self._epoch = loader._progress.begin(loader)
         self._open = OpenFeed(loader, self._epoch.position.base_seed, owner=self)
         try:
@@ -31,10 +33,36 @@ class _QueueIterator(BaseIterator):
             self._shutdown_workers()
             raise
 
+    def is_usable(self) -> bool:
+        return self._open.is_open() and not self._interrupted and os.getpid() == self._process
+
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._interrupted = True  # unless this returns
+        if isinstance(feed := self._open.feed, WorkerFeed):
+            # The workers finish what a `break` left behind, and draw from the data set's generators for it.
+            for request in self._queue.requests:
+                self._open.wait([request], in_order=True)
+            loader._progress.worker_states = feed.states()
         self._queue.close()
         self._epoch = loader._progress.begin(loader, workers_persist=True)
         self._start(loader)
+        self._interrupted = False
+
+    def _next(self) -> Any:
+        if self._interrupted or os.getpid() != self._process:
+            cause = "interrupted" if self._interrupted else "made in another process"
+            raise WorkerError(
+                f"this iterator was {cause}; to go on from its last batch, call "
+                "loader.load_state_dict(loader.state_dict()) and begin a new loop"
+            )
+        try:
+            return self._take()
+        except (KeyboardInterrupt, SystemExit):  # a message may have been read and lost
+            self._interrupted = True
+            raise
+
+    def _take(self) -> Any:
+        raise NotImplementedError
 
     def _shutdown_workers(self) -> None:
         """Programs call this on torch's iterator too."""
@@ -51,9 +79,11 @@ class _QueueIterator(BaseIterator):
         raise NotImplementedError
 
     def _wait(self) -> Request:
-        """For the next batch. With `in_order=False` the first to arrive is moved to the front."""
+        """Wait for a batch, and return its request, which is then the first in the queue."""
         requests = self._queue.requests
-        if not requests and self._open.is_open():
+        if not requests:
+            if not self._open.is_open():
+                raise StopIteration
             self._queue.fill()
         if not requests:
             self._epoch.position.finished = True
@@ -88,11 +118,9 @@ class MapIterator(_QueueIterator):
         permits.requests = queue.requests
         return queue
 
-    def _next(self) -> Any:
-        self._wait()
-        request = self._queue.get()
-        self._handled.append(request.permit.number)
-        batch = self._deliver(request)
+    def _take(self) -> Any:
+        self._handled.append(self._wait().permit.number)
+        batch = self._deliver(self._queue.get())
         self._epoch.position.take(self._handled)
         return batch
 
@@ -109,7 +137,7 @@ class StreamIterator(_QueueIterator):
         permits.requests = queue.requests
         return queue
 
-    def _next(self) -> Any:
+    def _take(self) -> Any:
         while True:
             request = self._wait()
             worker = self._open.worker_of(request)

@@ -117,12 +117,11 @@ class Snapshots:
         for path, (part, name, value) in samplers.attributes().items():
             if foreign:  # what this rank has set for itself stays
                 if path in saved and "rank" not in name and _same(value, self._initial[path]):
-                    setattr(part, name, saved[path])
+                    _assign(part, name, saved[path])
             elif path in saved:
-                both = isinstance(value, torch.Tensor) and isinstance(saved[path], torch.Tensor)
-                setattr(part, name, saved[path].to(value.device) if both else saved[path])
+                _assign(part, name, saved[path])
             elif (with_containers or isinstance(value, _NUMBERS)) and not _same(value, self._initial[path]):
-                setattr(part, name, _copy(self._initial[path]))
+                _assign(part, name, _copy(self._initial[path]))
 
     def _notice(self, samplers: Samplers) -> None:
         """A framework may put other samplers into a loader after it was made."""
@@ -140,6 +139,26 @@ def fingerprint(generator: Any) -> int:
 
 def _origin(generator: Any) -> int:
     return generator.initial_seed() if isinstance(generator, torch.Generator) else fingerprint(generator)
+
+
+def _assign(part: Any, name: str, new: Any) -> None:
+    """In place where it can be, since the user may hold the same list or tensor, and change it later."""
+    old = getattr(part, name)
+    if _same(old, new):
+        return
+    kind = type(old) if type(old) is type(new) else None
+    fits = kind and _is_array(old) and (old.shape, old.dtype) == (new.shape, new.dtype)
+    if kind is list:
+        old[:] = new
+    elif kind is dict:
+        old.clear()
+        old.update(new)
+    elif fits and kind is torch.Tensor:
+        old.detach().copy_(new)
+    elif fits and old.flags.writeable:
+        old[...] = new
+    else:
+        setattr(part, name, new.to(old.device) if kind is torch.Tensor else new)
 
 
 def _size(value: Any) -> float:

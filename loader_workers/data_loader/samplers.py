@@ -1,6 +1,7 @@
 """What can be known of a torch sampler: what it is made of, and when it draws random numbers."""
 
 import dataclasses
+import os
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -58,7 +59,7 @@ def batches_unobserved(sampler: Any) -> int:
 
 
 def checksum(keys: Any) -> int:
-    """The same in every process. Of a key with no plain value, only its class counts."""
+    """The same in every process. Of an object, only its own whole numbers and strings count."""
     return zlib.crc32(ascii(_plain(keys, 0)).encode())
 
 
@@ -71,6 +72,8 @@ def _plain(key: Any, depth: int) -> Any:
         key = list(key.items())
     elif dataclasses.is_dataclass(key):
         key = [getattr(key, field.name, None) for field in dataclasses.fields(key)]
+    elif hasattr(key, "__dict__") and not isinstance(key, list | tuple | int | str | float | os.PathLike):
+        key = [value for value in vars(key).values() if type(value) in (int, str, bytes)]
     if isinstance(key, list | tuple) and depth < 8:
         return [_plain(one, depth + 1) for one in key]
     return (

@@ -6,7 +6,6 @@ from typing import Any
 
 from loader_workers import context
 from loader_workers.plan.generators import find_generators, set_state, state_of
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.protocol import nest
 
 
@@ -18,7 +17,7 @@ class Fetcher:
     """Whether the sampler gives lists of keys. With `batch_size=None` it gives one key at a time."""
 
     def fetch(self, keys: Any, seed: int, epoch: int) -> Any:
-        seed_everything(seed)
+        """The caller seeds the global generators."""
         token = context.active.set(context.Context(seed, epoch, {}, None))
         try:
             return self.collate(read_examples(self.dataset, keys, self.batched))

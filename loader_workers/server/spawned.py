@@ -16,6 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from loader_workers.errors import WorkerError
+from loader_workers.server.counters import MAX_CRASHES
 from loader_workers.server.local import EXIT_SECONDS, Listener, LocalLoaders
 from loader_workers.stream import DataSpec, WorkerSetup
 
@@ -27,21 +28,24 @@ class SpawnedLoaders:
 
     def __init__(self, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
         self.addresses = [address for address, _ in listeners]
-        self._listeners = listeners
+        self._listeners, self._restarts = listeners, 0
         self._setup, self._hang_seconds = replace(setup, parts=_PickledParts(setup.parts)), hang_seconds
         self._start()
 
     def check(self) -> None:
         code = self._process.exitcode
-        if code is not None and code >= 0:
+        if code is None:
+            return
+        if code >= 0 or self._restarts == MAX_CRASHES:
             raise WorkerError(
                 f"the process that starts the DataLoader's workers exited unexpectedly, with status {code}"
             )
-        if code is not None:
-            self._pipe.close()
-            self._start()
+        self._restarts += 1
+        self._pipe.close()
+        self._start()
 
     def stop_workers(self, wake: Callable[[], object] = lambda: None) -> None:
+        """The workers are told through the process that started them, and notice without being woken."""
         with suppress(OSError):
             self._pipe.send_bytes(b"")
         self._process.join(2 * EXIT_SECONDS)
@@ -76,7 +80,7 @@ class _PickledParts:
 
 
 def _own(pipe: Connection, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
-    parent = os.getppid()  # if that is the fork server, the pipe's end shows the user's
+    parent = os.getppid()  # under forkserver, only the pipe's closing shows that the user's process ended
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the user's process to handle
     with closing(LocalLoaders(DataSpec({}, workers=setup), listeners, hang_seconds)) as local:
         while os.getppid() == parent and not pipe.poll(_CHECK_SECONDS):

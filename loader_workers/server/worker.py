@@ -14,6 +14,7 @@ import zmq
 from torch.utils.data import _utils as torch_data
 
 from loader_workers.errors import WorkerError, type_name
+from loader_workers.plan.global_rng import seed_everything
 from loader_workers.protocol import messages, pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
@@ -89,7 +90,7 @@ class Worker(Loader):
             init(number)
             self._generators = OwnGenerators(dataset, collate_fn)
             self._unseeded = dict(self._generators.each().items() & inherited.items())
-        if setup.persistent and setup.count == 1:  # its one copy never starts again
+        if setup.persistent and setup.count == 1:  # no other worker, and no later epoch, repeats its draws
             self._unseeded = {}
         self._state = self._generators.dump()
         is_default = collate_fn is torch.utils.data.default_collate and collate.has_torchs_rules()
@@ -142,6 +143,7 @@ class Worker(Loader):
             )
         if self._picks_rows and permit.ids and max(keys) < len(self._fetcher.dataset):
             return collate.pick_rows(self._fetcher.dataset, keys)
+        seed_everything(permit.seed)
         return self._fetcher.fetch(keys, permit.seed, permit.epoch)
 
     def _next_in_stream(self, permit: Permit) -> Any:

@@ -144,6 +144,53 @@ def test_a_dropped_iterator_lets_its_workers_finish_the_batch_that_they_are_writ
     assert (tmp_path / "cache").read_text() == "whole" and not processes()
 
 
+def test_a_batch_that_a_forked_child_inherited_is_not_overwritten():
+    context, iterator = multiprocessing.get_context("fork"), iter(DataLoader(Noisy(200), 2, num_workers=1))
+    batch, over = [next(iterator) for _ in range(3)].pop(), context.Event()
+
+    def check(batch):
+        over.wait()
+        assert batch[:, 0].tolist() == [4, 5]
+
+    child = context.Process(target=check, args=(batch,))
+    child.start()
+    del batch
+    assert sum(1 for _ in iterator) == 97
+    over.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "shutdown"])
+def test_a_loader_goes_on_after_its_persistent_iterator_was_interrupted_or_shut_down(ending):
+    class Interrupts:
+        armed = False
+
+        def __iter__(self):
+            for key in range(12):
+                if Interrupts.armed:
+                    Interrupts.armed = False
+                    raise KeyboardInterrupt
+                yield key
+
+    loader = DataLoader(range(12), 2, sampler=Interrupts(), num_workers=1, persistent_workers=True)
+    iterator = iter(loader)
+    next(iterator)
+    if ending == "shutdown":
+        iterator._shutdown_workers()
+        assert next(iterator, None) is None
+    else:
+        Interrupts.armed = True
+        with pytest.raises(KeyboardInterrupt):
+            next(iterator)
+        with pytest.raises(RuntimeError, match="was interrupted"):
+            next(iterator)
+    state = loader.state_dict()
+    assert len(rows(loader)) == 6
+    loader.load_state_dict(state)
+    assert rows(loader) == [[n, n + 1] for n in range(2, 12, 2)]
+
+
 def iterate_for_ever(words):
     iterator = iter(DataLoader(Noisy(), num_workers=2, multiprocessing_context=words[0]))
     print("running", next(iterator), flush=True)

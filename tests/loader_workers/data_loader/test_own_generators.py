@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -86,3 +87,13 @@ def test_worker_init_fn_is_the_cure(persistent):
 def test_no_two_examples_share_draws_even_with_the_same_keys():
     loader = DataLoader(Noisy(), batch_sampler=[[0, 1]] * 10)
     assert len(torch.cat([*loader, *loader])[:, 1:].unique()) == 120
+
+
+def test_a_prefetching_thread_with_no_workers_never_seeds_the_training_threads_generator():
+    class Seeds(Noisy):
+        def __getitem__(self, i):
+            return str(torch.initial_seed())
+
+    torch.manual_seed(7)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(list, DataLoader(Seeds(2), None)).result() == ["7", "7"]

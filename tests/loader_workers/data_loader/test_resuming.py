@@ -5,6 +5,7 @@ import json
 import random
 import warnings
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -240,6 +241,68 @@ def test_a_generator_of_the_data_sets_own_resumes_at_the_same_number_of_workers(
         assert resumed(again, states[1][taken]) + rows(again) == batches[1][taken:] + batches[2]
     with pytest.warns(UserWarning, match=f"only on the same rank and with num_workers={workers}"):
         loader(1).load_state_dict(states[1][3])
+
+
+def test_the_data_sets_own_generator_resumes_after_a_break_and_before_any_batch():
+    def loader(**options):
+        return make(dataset=WithOwnGenerator(), worker_init_fn=seed_worker, **options)
+
+    for options, taken in ({"num_workers": 2, "persistent_workers": True}, 1), ({}, 0):
+        first = loader(**options)
+        next(iter(first))
+        iterator = iter(first)
+        rows(islice(iterator, taken))
+        state = first.state_dict()
+        assert resumed(loader(**options), state) == rows(iterator)
+
+
+def test_a_list_that_the_user_shuffles_stays_the_samplers():
+    def run(state=None):
+        order, epochs = list(range(8)), []
+        loader = DataLoader(range(8), 2, sampler=order)
+        for epoch in range(2):
+            random.Random(epoch).shuffle(order)
+            if state and not epoch:
+                loader.load_state_dict(state)
+            epochs.append([(batch.tolist(), loader.state_dict()) for batch in loader])
+        return epochs
+
+    whole = run()
+    assert [batch for batch, _ in run(whole[0][1][1])[1]] == [batch for batch, _ in whole[1]]
+
+
+def test_a_sampler_that_fills_one_list_again_resumes():
+    class Refills:
+        def __iter__(self):
+            keys = []
+            for start in range(0, 12, 2):
+                keys[:] = start, start + 1
+                yield keys
+
+    loader = DataLoader(range(12), batch_sampler=Refills(), num_workers=2)
+    next(iter(loader))
+    assert resumed(loader, loader.state_dict()) == [[n, n + 1] for n in range(2, 12, 2)]
+
+
+def test_another_ranks_state_from_another_number_of_ranks_is_refused():
+    state = unbroken(make(), epochs=1)[1][0][2] | {"rank": 3, "ranks": 4}
+    with pytest.raises(StokerError, match="ranks is 4 in the saved state"):
+        make().load_state_dict(state)
+
+
+def test_keys_that_are_objects_are_compared_too():
+    def loader(*numbers):
+        return DataLoader(Echo(), None, sampler=(SimpleNamespace(number=n) for n in numbers))
+
+    class Echo:
+        def __getitem__(self, key):
+            return torch.tensor(key.number)
+
+    first = loader(1, 2, 3)
+    next(iter(first))
+    assert resumed(loader(1, 2, 3), first.state_dict()) == [2, 3]
+    with pytest.raises(StokerError, match="does not give the saved epoch's keys"):
+        resumed(loader(3, 2, 1), first.state_dict())
 
 
 def test_other_batches_are_refused_in_the_middle_of_an_epoch_only():
