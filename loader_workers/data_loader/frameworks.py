@@ -50,17 +50,25 @@ class LightningResume(NamedTuple):
 def lightning_resume(loader: Any) -> LightningResume | None:
     """None, unless Lightning is calling `iter(loader)` to resume from a checkpoint."""
     loop = _calling_fit_loop("setup_data")
-    if loop is None or not getattr(loop, "is_resuming", loop.restarting) or loop._combined_loader is None:
+    if loop is None or loop._combined_loader is None:
+        return None
+    states = getattr(loop, "_combined_loader_states_to_load", [])
+    if not getattr(loop, "is_resuming", loop.restarting or states):  # older versions lack that flag
         return None
     stateful = [id(one) for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
     if id(loader) not in stateful:
         return None
     epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
     if not loop.restarting:
-        states = loop._combined_loader_states_to_load
         unloaded = states[stateful.index(id(loader))] if len(states) == len(stateful) else {}
         return LightningResume(epochs.processed, 0, False, unloaded)
     if batches.is_last_batch and _at_batch_end(batches):
+        if not hasattr(loop, "restarted_mid_epoch"):
+            warnings.warn(
+                "this version of Lightning trains one step too many after a checkpoint from an epoch's last "
+                "batch, so the next epoch's order will not be that of an unbroken run; upgrade it",
+                stacklevel=3,
+            )
         return LightningResume(epochs.started, 0, False, {})
     is_over = batches.is_last_batch and batches.current.ready == batches.current.completed
     return LightningResume(epochs.processed, batches.current.completed + _at_batch_end(batches), is_over, {})

@@ -25,8 +25,10 @@ class Options:
     check_batches: bool = True
 
     def __post_init__(self) -> None:
-        if not self.hang_seconds > 0:
-            raise ValueError(f"hang_seconds must be above 0, not {self.hang_seconds}")
+        if self.hang_seconds is None or not self.hang_seconds > 0:
+            raise ValueError(
+                f"hang_seconds must be above 0, or math.inf for no limit, not {self.hang_seconds}"
+            )
         if isinstance(self.device, str):
             self.device = torch.device(self.device)
         if self.hosts is None:

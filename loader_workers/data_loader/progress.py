@@ -97,8 +97,7 @@ class Progress:
             raise StokerError(
                 f"this state has the format {state['format']}, and this Stoker reads only {FORMAT}"
                 if "now" in state and "format" in state
-                else "this is not a state of loader_workers.DataLoader; it has the keys "
-                + ", ".join(map(str, state))
+                else f"this is not a state of loader_workers.DataLoader; it has the keys {list(state)}"
             )
         loaded = dict(state)
         if not loaded["finished"]:

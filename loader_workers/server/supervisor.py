@@ -100,7 +100,7 @@ class Supervisor:
         files.reopen_files()
         torch.set_num_threads(1)  # opening the data may have raised it
         address, listener = self._listeners[worker]
-        router = zmq.Context().socket(zmq.ROUTER)
+        self._router = router = zmq.Context().socket(zmq.ROUTER)  # kept open until the process exits
         router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_HEADER_BYTES)
         router.setsockopt(zmq.SNDHWM, 4 * messages.MAX_PERMITS)
         router.setsockopt(zmq.USE_FD, listener.fileno())

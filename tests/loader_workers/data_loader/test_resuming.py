@@ -313,7 +313,9 @@ def test_other_batches_are_refused_in_the_middle_of_an_epoch_only():
         assert len(resumed(other, states[0][-1])) == len(other)
     with pytest.raises(StokerError, match="does not give the saved epoch's keys again"):
         resumed(make("in order"), states[0][2])
-    with pytest.raises(StokerError, match=r"not a state of loader_workers.DataLoader; it has the keys taken"):
+    with pytest.raises(
+        StokerError, match=r"not a state of loader_workers.DataLoader; it has the keys \['taken'\]"
+    ):
         make().load_state_dict({"taken": 3})
     with pytest.raises(StokerError, match="has the format 2"):
         make().load_state_dict(states[0][2] | {"format": 2})
