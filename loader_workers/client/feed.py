@@ -35,9 +35,16 @@ class StreamStats:
     batches: int = 0
     received_bytes: int = 0
     build_seconds: float = 0.0
+    usual_seconds: float = 0.0
+    """The build times again, but with none counted as very long, so that one pause does not outweigh them."""
     queued_seconds: float = 0.0
     trip_seconds: float = 0.0
     blocked_seconds: float = 0.0
+
+    def add_batch(self, build_seconds: float) -> None:
+        self.batches += 1
+        self.build_seconds += build_seconds
+        self.usual_seconds += min(build_seconds, 50 * _QUICK_BATCH_SECONDS)
 
 
 class Feed:
@@ -95,7 +102,7 @@ class Feed:
         stats = self.stats[stream]
         largest = self.slots(stream).largest or stats.received_bytes / max(stats.batches, 1)  # if no tensors
         if 0 < largest <= _SMALL_BATCH_BYTES:
-            size = max(size, DEEP_QUEUE if stats.build_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
+            size = max(size, DEEP_QUEUE if stats.usual_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
         return min(size, messages.MAX_PERMITS)
 
     def slots(self, stream: str) -> Slots:

@@ -63,8 +63,7 @@ class InlineFeed(Feed):
             self._count_retries(self._builder.retried)
         if request.permit.task == "batch":
             stats = self.stats[request.permit.stream]
-            stats.batches += 1
-            stats.build_seconds += perf_counter() - start
+            stats.add_batch(perf_counter() - start)
             stats.blocked_seconds = stats.build_seconds
 
 

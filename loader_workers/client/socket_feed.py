@@ -300,9 +300,8 @@ class SocketFeed(Feed):
             self.finished.append(request)
         if permit.task == "batch":
             stats = self.stats[permit.stream]
-            stats.batches += 1
+            stats.add_batch(answer.build_seconds)
             stats.received_bytes += answer.size + len(answer.tree)
-            stats.build_seconds += answer.build_seconds
             stats.queued_seconds += answer.queued_seconds
             stats.trip_seconds += monotonic() - attempt.issued
 
