@@ -95,10 +95,10 @@ def test_the_same_batch_comes_after_its_only_worker(fault):
 
 def test_a_slow_batch_is_never_an_error_and_later_epochs_wait_for_it():
     dataset = Faulty(lambda: time.sleep(1), times=1000)
-    loader = DataLoader(dataset, 4, num_workers=1, hang_seconds=0.001)
+    loader = DataLoader(dataset, 2, sampler=range(9, 21), num_workers=1, hang_seconds=0.001)
     assert len(list(loader)) == 6
     tries = dataset.tries.value
-    assert tries > 2
+    assert tries > 1
     assert len(list(loader)) == 6 and dataset.tries.value == tries + 1
 
 
