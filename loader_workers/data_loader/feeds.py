@@ -129,20 +129,15 @@ class OpenFeed:
         return open_feed(stack, DataSpec({}, workers=setup), timeouts, workers=loader.num_workers)
 
     def _connect(self, stack: ExitStack, loader: Any) -> Any:
-        dataset = loader.dataset
+        dataset, options = loader.dataset, loader._options
         stream = Stream(lambda: dataset, own_collate(loader))
-        self._spec = DataSpec({loader._options.stream: stream})
-        keys = Keys.read(Path(loader._options.keys).expanduser(), "trainer") if loader._options.keys else None
+        self._spec = DataSpec({options.stream: stream})
+        keys = Keys.read(Path(options.keys).expanduser(), "trainer") if options.keys else None
         timeouts = Timeouts(stall_seconds=math.inf)
         feed = open_feed(
-            stack,
-            self._spec,
-            timeouts,
-            hosts=loader._options.hosts,
-            keys=keys,
-            insecure=loader._options.insecure,
+            stack, self._spec, timeouts, hosts=options.hosts, keys=keys, insecure=options.insecure
         )
-        feed.expect(comparable({loader._options.stream: describe(loader._options.stream, stream, dataset)}))
+        feed.expect(comparable({options.stream: describe(options.stream, stream, dataset)}))
         return feed
 
 

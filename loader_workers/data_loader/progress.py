@@ -41,15 +41,13 @@ class Progress:
         """Use the sampler and the generators just as torch's iterator does, unless an epoch is resumed."""
         samplers, loaded = Samplers(loader), self.loaded
         if loaded and not loaded["finished"]:
-            epoch = self._resume(loader, samplers, loaded)
+            epoch, keeps_states = self._resume(loader, samplers, loaded), True
         else:
             if loaded:
                 workers_persist = loaded["persistent"] and loader.persistent_workers
             epoch = self._begin_anew(loader, samplers, workers_persist)
+            keeps_states = workers_persist or bool(loaded and not loader.num_workers)  # no new workers start
         self.position, self.loaded = epoch.position, None
-        mid_epoch = loaded and not loaded["finished"]
-        new_workers = loader.num_workers and not workers_persist
-        keeps_states = mid_epoch or workers_persist or (loaded and not new_workers)
         self.worker_states = dict(self.worker_states) if keeps_states else {}
         return epoch
 
@@ -99,11 +97,12 @@ class Progress:
                 if "now" in state and "format" in state
                 else f"this is not a state of loader_workers.DataLoader; it has the keys {list(state)}"
             )
-        loaded = dict(state)
+        loaded, (rank, ranks) = dict(state), _rank_and_count()
+        foreign = loaded["rank"] != rank
         if not loaded["finished"]:
             identity = _identity(loader)
-            if loaded["rank"] != _rank_and_count()[0]:  # the rank that saved it compares the keys instead
-                identity["ranks"] = _rank_and_count()[1]
+            if foreign:  # the rank that saved it compares the keys instead
+                identity["ranks"] = ranks
             saved = {key: loaded[key] for key in identity}
             if found := differences(identity, saved, "in this loader", "in the saved state"):
                 _refuse(loader, f"the saved position is in other batches: {'; '.join(found)}")
@@ -115,7 +114,7 @@ class Progress:
                         f"this epoch starts again from its first batch, not after {loaded['taken']}: the "
                         "position in an IterableDataset or a DataPipe is not saved"
                     )
-        self._foreign = loaded["rank"] != _rank_and_count()[0]
+        self._foreign = foreign
         origins = self._snapshots.origins() if self._foreign else {}
         self._unshared = {
             path for path, origin in origins.items() if loaded["origins"].get(path, origin) != origin

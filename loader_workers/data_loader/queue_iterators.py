@@ -21,7 +21,7 @@ class _QueueIterator(BaseIterator):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
-        self._workers = 0 if loader._options.hosts else loader.num_workers
+        self._from_hosts = bool(loader._options.hosts)
         self._process, self._interrupted = os.getpid(), False
         self._epoch = loader._progress.begin(loader)
         self._open = OpenFeed(loader, self._epoch.position.base_seed, owner=self)
@@ -107,7 +107,7 @@ class _QueueIterator(BaseIterator):
             self._states[worker] = answer.worker_state
         self._open.experience.note(answer)
         batch = self._queue.batch_of(request)
-        return batch if self._workers or self._open.copier else copy_small_tensors(batch, answer.size)
+        return copy_small_tensors(batch, answer.size) if self._from_hosts and not self._open.copier else batch
 
 
 class MapIterator(_QueueIterator):

@@ -149,16 +149,15 @@ class Worker(Loader):
     def _next_in_stream(self, permit: Permit) -> Any:
         """Raises `StopIteration` at its end."""
         fetcher, size = self._fetcher, self._setup.batch_size
-        number = permit.number
-        if not number and permit.seed not in self._crashes:
+        if not permit.number and permit.seed not in self._crashes:
             self._stream, self._stream_at = None, (permit.epoch, 0)
-        if self._stream_at != (permit.epoch, number):
+        if self._stream_at != (permit.epoch, permit.number):
             cause = "".join(f" ({crashes.cause})" for crashes in list(self._crashes.values())[-1:])
             raise WorkerError(
                 f"DataLoader worker {self._number} exited unexpectedly{cause}, "
                 "and its place in the IterableDataset is lost"
             )
-        self._stream_at = permit.epoch, number + 1
+        self._stream_at = permit.epoch, permit.number + 1
         self._stream = self._stream or torch_data.fetch._IterableDatasetFetcher(
             fetcher.dataset, fetcher.batched, fetcher.collate, self._setup.drop_last
         )
