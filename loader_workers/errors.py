@@ -16,6 +16,15 @@ class Starved(StokerError):
     """A wait for loaders timed out, or was interrupted by a request to stop."""
 
 
+class BadRow(StokerError):
+    """One row of a stream cannot be read. The iterator that raised it goes on with the next row."""
+
+    def __init__(self, where: str, problem: str = "") -> None:
+        """`where` names the row in the same words each epoch, as in "a.jsonl, line 7"."""
+        super().__init__(f"{where}: {problem}" if problem else where)
+        self.where = where
+
+
 class WorkerError(StokerError, RuntimeError):
     """A `DataLoader` gave up on its workers. Programs catch it as the `RuntimeError` that torch raises."""
 
