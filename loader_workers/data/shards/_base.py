@@ -68,7 +68,9 @@ class Resumable(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        number, count, seed = (worker.id, worker.num_workers, worker.seed - worker.id) if worker else (0, 1, 0)
+        number, count, seed = (
+            (worker.id, worker.num_workers, worker.seed - worker.id) if worker else (0, 1, 0)
+        )
         partition, cursor = Partition(number, count, derive(seed, self._epoch)), None
         if self._loaded:
             partition, cursor = Partition(*self._loaded["partition"]), self._loaded["cursor"]
