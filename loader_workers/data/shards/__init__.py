@@ -1,5 +1,6 @@
 """Streams of rows from tar, Parquet and JSONL files, on disk or in an object store."""
 
-from loader_workers.data.shards._source import Source
+from loader_workers.data.shards._source import Source, mix
+from loader_workers.data.shards._tokenizer import Tokenizer
 
-__all__ = ["Source"]
+__all__ = ["Source", "Tokenizer", "mix"]

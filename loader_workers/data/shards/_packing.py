@@ -1,0 +1,112 @@
+"""Joins documents end to end, and cuts them into rows of one length."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from loader_workers.data.shards._base import Rows
+from loader_workers.data.shards._stages import StageRows, apply, where
+from loader_workers.data.shards._tokenizer import field_of, token_ids
+from loader_workers.errors import BadRow
+from loader_workers.plan.global_rng import seed_everything, undisturbed
+from loader_workers.plan.seeds import derive
+
+_NO_TOKEN = -1
+_EMPTY = np.empty(0, np.int64)
+
+
+class PackedRows(StageRows):
+    """The cursor is where the next row starts: upstream's cursor before that document, and an offset in it.
+
+    With a `seed`, the global random generators are seeded for each document. A document that is read again
+    from a cursor then gets the augmentation that it had, though it is now read for a later batch.
+    """
+
+    def __init__(self, upstream: Rows, length: int, overlap: bool, seed: int | None, cursor: Any) -> None:
+        super().__init__(upstream)
+        self._length, self._overlap, self._seed = length, int(overlap), seed
+        self._start = list(cursor[:4]) if cursor else [upstream.cursor(), 0, 0, _NO_TOKEN]
+        self._before, self._number, self._offset, self._last_token = self._start
+        self._reported = cursor[4] if cursor else 0
+        """Bad rows since the row's start that have been raised. After a jump they are not raised again."""
+        self._met = 0
+        self._next_number = self._number
+        self._document: np.ndarray | None = None
+        self._pieces: list[np.ndarray] = []
+        self._room = length - self._overlap
+        self._ended = False
+
+    def __next__(self) -> dict[str, np.ndarray]:
+        if self._document is not None:
+            self._take_piece(self._document)
+        if self._room and self._seed is None:
+            self._fill()
+        elif self._room:
+            with undisturbed():  # what later stages draw must not depend on whether a document was read
+                self._fill()
+        if not self._pieces:
+            raise StopIteration
+        row = self._row()
+        if self._document is None:
+            self._before, self._number = self._upstream.cursor(), self._next_number
+        self._last_token = int(self._pieces[-1][-1])
+        self._start = [self._before, self._number, self._offset, self._last_token]
+        self._pieces, self._room, self._met, self._reported = [], self._length - self._overlap, 0, 0
+        return row
+
+    def _fill(self) -> None:
+        while self._room and not self._ended:
+            self._before, self._number = self._upstream.cursor(), self._next_number
+            self._next_number += 1
+            if self._seed is not None:
+                seed_everything(derive(self._seed, self._number))
+            try:
+                document = apply(_tokens_of, next(self._upstream), self._upstream)
+            except StopIteration:
+                self._ended = True
+            except BadRow:
+                self._met += 1
+                if self._met > self._reported:
+                    self._reported = self._met
+                    raise
+            else:
+                self._take_piece(document)
+
+    def _take_piece(self, document: np.ndarray) -> None:
+        piece = document[self._offset : self._offset + self._room]
+        if len(piece):
+            if self._overlap and self._last_token == _NO_TOKEN:
+                self._last_token = int(document[-1])  # the first row's padding
+            self._pieces.append(piece)
+        self._room -= len(piece)
+        self._offset += len(piece)
+        self._document, self._offset = (document, self._offset) if self._offset < len(document) else (None, 0)
+
+    def _row(self) -> dict[str, np.ndarray]:
+        _, _, offset, token_before = self._start
+        pieces, sizes = self._pieces, [len(piece) for piece in self._pieces]
+        first = 1
+        if self._overlap:
+            pieces = [np.array([self._last_token]), *pieces]
+            sizes = [sizes[0] + 1, *sizes[1:]] if offset else [1, *sizes]
+            first = int(token_before != _NO_TOKEN)
+        numbers = [*range(first, first + len(sizes)), 0]
+        counts = np.array([*sizes, self._room])
+        padding = np.full(self._room, pieces[-1][-1]) if self._room else _EMPTY
+        return {
+            "tokens": np.concatenate([*pieces, padding], dtype=np.int64),
+            "documents": np.array(numbers).repeat(counts),
+            "positions": np.arange(self._length) - (counts.cumsum() - counts).repeat(counts),
+        }
+
+    def cursor(self) -> Any:
+        return [*self._start, self._reported]
+
+    def where(self) -> str:
+        inside = f" before token {self._offset + 1}" if self._offset else ""
+        return f"the packed row that ends{inside} in {where(self._upstream)}"
+
+
+def _tokens_of(row: Any) -> np.ndarray:
+    return token_ids(field_of(row, "tokens") if isinstance(row, Mapping) else row)
