@@ -34,6 +34,9 @@ class Rows(Protocol):
 class Resumable(IterableDataset):
     """An `IterableDataset` that splits itself among workers, and saves its position."""
 
+    _seed: int | None = None
+    """If set, it takes the place of the DataLoader's seed."""
+
     def __init__(self) -> None:
         self._epoch = 0
         self._reading: tuple[Partition, Rows] | None = None
@@ -71,6 +74,7 @@ class Resumable(IterableDataset):
         number, count, seed = (
             (worker.id, worker.num_workers, worker.seed - worker.id) if worker else (0, 1, 0)
         )
+        seed = seed if self._seed is None else self._seed
         partition, cursor = Partition(number, count, derive(seed, self._epoch)), None
         if self._loaded:
             partition, cursor = Partition(*self._loaded["partition"]), self._loaded["cursor"]

@@ -1,0 +1,118 @@
+"""JSON Lines. A piece has the lines that begin in it. A line is parsed only when its turn comes."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+from loader_workers.data.shards._listing import File
+from loader_workers.data.shards._reader import (
+    Damaged,
+    Grain,
+    Piece,
+    Reader,
+    Row,
+    check_format,
+    missing_column,
+)
+from loader_workers.errors import BadRow, StokerError
+
+MAX_COUNTED_BYTES = 128 << 20
+"""Further into a plain file, a bad line is named by its byte, since counting lines would take too long."""
+_COUNT_BYTES = 4 << 20
+_SKIP_BYTES = 1 << 16
+_BLANK = b" \t\r\n" + codecs.BOM_UTF8
+
+
+class JsonlReader(Reader):
+    def grain(self, file: File, head: bytes) -> Grain:
+        _check_head(file, head)
+        line_bytes = len(head) // max(head.count(b"\n"), 1)
+        return Grain(line_bytes, max(16 * line_bytes, 1024))
+
+    def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
+        for place, line in islice(self._lines(piece), skip, None):
+            yield len(line) or self.max_row_bytes, partial(self._parse, piece.file, place, line)
+
+    def _lines(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
+        """Each line, or nothing of one that is too long, after its offset, or its number if compressed."""
+        file, limit, number = piece.file, self.max_row_bytes, 0
+        at, stop = max(piece.start - 1, 0), float("inf") if file.compression else piece.stop
+        stream = self.stream(piece)
+
+        def pass_line(at: int) -> int:
+            while at < stop and (part := stream.readline(_SKIP_BYTES)):
+                at += len(part)
+                if part.endswith(b"\n"):
+                    break
+            return at
+
+        try:
+            if piece.start:
+                stream.seek(at)
+                at = pass_line(at)
+            else:
+                _check_head(file, stream.peek())
+            while at < stop and (line := stream.readline(limit + len(b"\r\n"))):
+                number += 1
+                place = number if file.compression else at
+                at += len(line)
+                if len(line) > limit and len(line) - line.endswith(b"\n") - line.endswith(b"\r\n") > limit:
+                    ended, line = line.endswith(b"\n"), b""
+                    yield place, line
+                    at = at if ended else pass_line(at)
+                elif line[0] not in _BLANK or line.strip(_BLANK):
+                    yield place, line
+        except Damaged as error:
+            raise StokerError(f"{file.url}, after line {number}: {error}") from None
+
+    def _parse(self, file: File, place: int, line: bytes) -> dict[str, Any]:
+        try:
+            row = json.loads(line.decode().removeprefix("\ufeff"))
+            if type(row) is dict:
+                return row if self.columns is None else {name: row[name] for name in self.columns}
+            problem = "the line is JSON, but not an object in braces"
+        except KeyError as error:
+            problem = missing_column(error.args[0], row)
+        except UnicodeDecodeError as error:
+            problem = f"the byte 0x{line[error.start]:02x} is not UTF-8"
+        except json.JSONDecodeError as error:
+            problem = f"not JSON: {error.msg} (character {error.pos + 1})" if line else self.too_large()
+        except (ValueError, RecursionError):
+            problem = "the JSON has a number that is too long, or is nested too deeply"
+        raise BadRow(f"{file.name}, {self._name_line(file, place)}", problem)
+
+    def _name_line(self, file: File, place: int) -> str:
+        if file.compression:
+            return f"line {place}"
+        if place > MAX_COUNTED_BYTES:
+            return f"the line at byte {place}"
+        counts = self._newlines.setdefault(file, [0])
+        block = place // _COUNT_BYTES
+        for start in range((len(counts) - 1) * _COUNT_BYTES, block * _COUNT_BYTES, _COUNT_BYTES):
+            counts.append(counts[-1] + self._count(file, start, start + _COUNT_BYTES))
+        return f"line {1 + counts[block] + self._count(file, block * _COUNT_BYTES, place)}"
+
+    def _count(self, file: File, start: int, stop: int) -> int:
+        return file.store.fetch(file.path, file.stat, start, stop, self.closed).count(b"\n")
+
+    @cached_property
+    def _newlines(self) -> dict[File, list[int]]:
+        """For each file with a bad line, the newlines before each block."""
+        return {}
+
+
+def _check_head(file: File, head: bytes) -> None:
+    check_format(file, head, "JSONL")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
+        raise StokerError(f"{file.url} is UTF-16, UTF-32 or binary; save it as UTF-8")
+    if (
+        head.lstrip(_BLANK).startswith(b"[")
+        and not file.name.endswith(".ndjson")
+        and ".jsonl" not in file.name
+    ):
+        raise StokerError(
+            f"{file.url} is one JSON array; write an object on each line, as `jq -c '.[]'` does"
+        )

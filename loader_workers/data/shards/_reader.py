@@ -1,0 +1,215 @@
+"""What the readers of all formats share: the bytes of a piece, fetched in large ranges and unpacked."""
+
+import gzip
+import io
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from loader_workers.data._signatures import refuse_other_formats
+from loader_workers.data.shards._cache import Cache
+from loader_workers.data.shards._listing import File
+from loader_workers.data.shards._stores import Closed
+from loader_workers.errors import BadRow, StokerError, require
+
+Row = dict[str, Any] | Callable[[], dict[str, Any]]
+"""A row, or a function that makes it or raises `BadRow` when its turn comes."""
+
+_BUFFER_BYTES = 1 << 16
+_MAGIC = {
+    "gz": (b"\x1f\x8b",),
+    "zst": (b"\x28\xb5\x2f\xfd", *(bytes([n, 42, 77, 24]) for n in range(80, 96))),
+}
+# zstandard takes no limit on its output, and each 4 bytes of input can give 128 KiB.
+_ZSTD_INPUT_BYTES = 512
+
+
+class Piece(NamedTuple):
+    """One of the equal parts of a file."""
+
+    file: File
+    number: int
+    of: int
+
+    @property
+    def start(self) -> int:
+        return self.file.stat.size * self.number // self.of
+
+    @property
+    def stop(self) -> int:
+        return self.file.stat.size * (self.number + 1) // self.of
+
+
+class Grain(NamedTuple):
+    """How finely files can be cut, going by the first of them."""
+
+    unit_bytes: int
+    """A row, or a Parquet row group."""
+    piece_bytes: int
+    """The smallest piece that is worth a request."""
+
+
+class Damaged(StokerError):
+    """A file cannot be read further. The reader that catches this adds the file and the row."""
+
+
+class Reader:
+    """Reads pieces of one format for one iterator, from several threads."""
+
+    def __init__(
+        self,
+        columns: tuple[str, ...] | None,
+        max_row_bytes: int,
+        request_bytes: int = 1 << 20,
+        cache: Cache | None = None,
+    ) -> None:
+        self.columns, self.max_row_bytes = columns, max_row_bytes
+        self.closed = threading.Event()
+        self._request_bytes, self._cache = request_bytes, cache
+
+    def grain(self, file: File, head: bytes) -> Grain:
+        """Also refuses a file of another format. `head` is the start of the file, which is not compressed."""
+        raise NotImplementedError
+
+    def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
+        """The piece's rows after the first `skip`, each with its size, which only the file may settle."""
+        raise NotImplementedError
+
+    def fetch(self, file: File, start: int, stop: int) -> bytes:
+        if self.closed.is_set():
+            raise Closed
+        cache = self._cache if file.stat.version else None
+        key = f"{file.url} {file.stat} {start} {stop}"
+        if cache and (data := cache.get(key)):
+            return data
+        data = file.store.fetch(file.path, file.stat, start, stop, self.closed)
+        if cache:
+            cache.put(key, data)
+        return data
+
+    def stream(self, piece: Piece) -> io.BufferedReader:
+        """The whole file, unpacked. Reading is quick within the piece, and seeking goes only forward."""
+        raw: io.RawIOBase = _Ranges(self, piece, self._request_bytes)
+        if piece.file.compression:
+            raw = _Unpacked(_unpack(io.BufferedReader(raw, _BUFFER_BYTES), piece.file), self.closed)
+        return io.BufferedReader(raw, _BUFFER_BYTES)
+
+    def too_large(self) -> str:
+        return f"the row is larger than max_row_bytes, which is {self.max_row_bytes:,}"
+
+
+def refuse(where: str, problem: str) -> NoReturn:
+    raise BadRow(where, problem)
+
+
+def missing_column(column: str, present: Any) -> str:
+    return f"there is no column {column!r}, only {', '.join(map(repr, present))[:300] or 'none'}"
+
+
+def check_format(file: File, head: bytes, expected: str) -> None:
+    """Name the format of a file that is known to be not what its name says."""
+    refuse_other_formats(head, file.url, expected, "give it the suffix of its format, or convert it")
+
+
+def check_compression(file: File, head: bytes) -> None:
+    if not head.startswith(_MAGIC[file.compression]):
+        expected = "a gzip file" if file.compression == "gz" else "a Zstandard file"
+        check_format(file, head, expected)
+        raise StokerError(f"{file.url} is not {expected}; if it is unpacked already, take that off its name")
+
+
+class _Chunked(io.RawIOBase):
+    def __init__(self) -> None:
+        self._at, self._chunk = 0, memoryview(b"")
+
+    def _more(self) -> bytes:
+        raise NotImplementedError
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        self._chunk = self._chunk or memoryview(self._more())
+        size = min(len(buffer), len(self._chunk))
+        buffer[:size] = self._chunk[:size]
+        self._advance(size)
+        return size
+
+    def _advance(self, size: int) -> None:
+        self._at, self._chunk = self._at + size, self._chunk[size:]
+
+
+class _Ranges(_Chunked):
+    def __init__(self, reader: Reader, piece: Piece, request_bytes: int) -> None:
+        super().__init__()
+        self._reader, self._piece, self._request_bytes = reader, piece, request_bytes
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._advance(offset if whence == io.SEEK_CUR else offset - self._at)
+        return self._at
+
+    def _more(self) -> bytes:
+        file, left = self._piece.file, self._piece.stop - self._at
+        # The last row ends past the piece, so ask for a little more, and for twice as much each time after.
+        extra = max(min(self._piece.stop - self._piece.start, self._request_bytes) // 16, 1 << 14)
+        wanted = abs(left) + extra if abs(left) <= self._request_bytes else self._request_bytes
+        stop = min(self._at + wanted, file.stat.size)
+        return self._reader.fetch(file, self._at, stop) if self._at < stop else b""
+
+
+class _Unpacked(_Chunked):
+    def __init__(self, chunks: Iterator[bytes], closed: threading.Event) -> None:
+        super().__init__()
+        self._chunks, self._closed = chunks, closed
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        goal = self._at + offset if whence == io.SEEK_CUR else offset
+        while self._at < goal and (chunk := self._chunk or memoryview(self._more())):
+            self._chunk = chunk
+            self._advance(min(goal - self._at, len(chunk)))
+        return self._at
+
+    def _more(self) -> bytes:
+        if self._closed.is_set():
+            raise Closed
+        return next(self._chunks, b"")
+
+
+def _unpack(packed: io.BufferedReader, file: File) -> Iterator[bytes]:
+    check_compression(file, packed.peek())
+    return _gunzip(packed) if file.compression == "gz" else _unzstd(packed)
+
+
+def _gunzip(packed: io.BufferedReader) -> Iterator[bytes]:
+    try:
+        with gzip.GzipFile(fileobj=packed) as unpacked:
+            while chunk := unpacked.read1(1 << 18):
+                yield chunk
+    except EOFError:
+        raise Damaged("the file is cut short") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise Damaged(f"the gzip data is corrupt ({error})") from None
+
+
+def _unzstd(packed: io.BufferedReader) -> Iterator[bytes]:
+    """Frame by frame, because zstandard's own stream reader takes a cut file for a whole one."""
+    zstandard = require("zstandard", "shards")
+    context, frame, data = zstandard.ZstdDecompressor(), None, b""
+    while data := data or packed.read(_ZSTD_INPUT_BYTES):
+        frame = frame or context.decompressobj()
+        try:
+            chunk = frame.decompress(data)
+        except zstandard.ZstdError as error:
+            raise Damaged(f"the Zstandard data cannot be unpacked ({error})") from None
+        data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+        if chunk:
+            yield chunk
+    if frame:
+        raise Damaged("the file is cut short")

@@ -1,0 +1,102 @@
+"""The source that reads tar, Parquet and JSONL files as they are."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from loader_workers.data.shards._base import Partition, Rows
+from loader_workers.data.shards._cache import Cache
+from loader_workers.data.shards._jsonl import JsonlReader
+from loader_workers.data.shards._listing import list_files
+from loader_workers.data.shards._parquet import ParquetReader
+from loader_workers.data.shards._reader import Grain, Reader, check_compression
+from loader_workers.data.shards._source import Source
+from loader_workers.data.shards._tar import TarReader
+from loader_workers.data.shards._windows import ORDER_VERSION, Layout, Windows
+from loader_workers.errors import StokerError
+from loader_workers.plan.seeds import derive
+
+_READERS: dict[str, type[Reader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
+_HEAD_BYTES = 1 << 18
+
+
+class Shards(Source):
+    """A dict for each row of WebDataset tars, Parquet files or JSONL files, on disk or at a URL.
+
+    Args:
+        files: A file, folder, glob, brace pattern or fsspec URL, or a list of them.
+        columns: The columns, JSON keys or tar suffixes to read. All by default.
+        shuffle: Whether to shuffle, differently in each epoch. Otherwise rows come in file order.
+        seed: Takes the place of the seed of the run, or of the DataLoader.
+        window_bytes: How much data each partition shuffles at a time.
+        max_row_bytes: A larger row is a `BadRow`.
+        storage_options: For the fsspec file system, such as `endpoint_url`, `key` and `secret`.
+        cache: A folder that keeps what was downloaded, for later epochs.
+        cache_bytes: The most that the cache holds.
+    """
+
+    def __init__(
+        self,
+        files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        *,
+        columns: Sequence[str] | None = None,
+        shuffle: bool = True,
+        seed: int | None = None,
+        window_bytes: int = 16 << 20,
+        max_row_bytes: int = 64 << 20,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int = 10 << 30,
+    ) -> None:
+        super().__init__()
+        sizes = {"window_bytes": window_bytes, "max_row_bytes": max_row_bytes, "cache_bytes": cache_bytes}
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise StokerError(f"{name} must be a whole number above 0, not {size!r}")
+        names = [columns] if isinstance(columns, str) else columns
+        self._columns = None if names is None else tuple(dict.fromkeys(names))
+        if self._columns == ():
+            raise StokerError("columns is empty; name some, or leave it out to read them all")
+        self._seed, self._max_row_bytes, self._cache_bytes = seed, max_row_bytes, cache_bytes
+        self._cache = None if cache is None else Path(cache).expanduser().absolute()
+        patterns = [files] if isinstance(files, str | os.PathLike) else files
+        listed = list_files([os.fspath(pattern) for pattern in patterns], storage_options or {})
+
+        first = next((file for file in listed if file.stat.size), listed[0])
+        self._reader = _READERS[first.format]
+        reader = self._reader(self._columns, max_row_bytes)
+        head = reader.fetch(first, 0, min(first.stat.size, _HEAD_BYTES))
+        if first.compression:
+            check_compression(first, head)
+        grain = Grain(1, 1 << 16) if first.compression else reader.grain(first, head)
+        self._layout = Layout(listed, grain, window_bytes, shuffle)
+
+        options = ORDER_VERSION, self._columns, shuffle, seed, window_bytes, max_row_bytes, tuple(grain)
+        contents = [(os.path.basename(file.name), file.stat.size) for file in listed]
+        self._fingerprint = hashlib.blake2b(
+            ascii((options, contents)).encode() + head, digest_size=16
+        ).hexdigest()
+        self._versions = derive(ascii([(file.url, *file.stat) for file in listed]))
+
+    def open(self, partition: Partition, cursor: Any = None) -> Rows:
+        layout, cache = self._layout, None
+        if self._seed is not None:
+            partition = partition._replace(seed=derive(partition.seed, self._seed))
+        if self._cache:
+            ranges = self._versions, self._columns, layout.piece_bytes(partition.of), layout.request_bytes
+            cache = Cache(self._cache, self._cache_bytes, repr(ranges))
+        reader = self._reader(self._columns, self._max_row_bytes, layout.request_bytes, cache)
+        return Windows(reader, layout, partition, cursor)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @property
+    def num_shards(self) -> int:
+        return max(int(self._layout.counts(partitions=1 << 40).sum()), 1)
+
+    def __repr__(self) -> str:
+        first, *others = self._layout.files
+        return f"Shards({first.url}{f' and {len(others):,} more' if others else ''})"

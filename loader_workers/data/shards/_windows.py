@@ -1,0 +1,223 @@
+"""The order of rows. Checkpoints depend on it, so a change here needs a new `ORDER_VERSION`.
+
+Files are cut into pieces by their sizes alone, and the pieces are dealt to the partitions. A partition
+divides its pieces, in file order, among a few strands, and shuffles those of each strand. A window is the
+next rows of every strand, shuffled. So each window draws from all over the data, even when that is sorted.
+"""
+
+import heapq
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from loader_workers.data.shards._base import Partition
+from loader_workers.data.shards._listing import File
+from loader_workers.data.shards._reader import Grain, Piece, Reader, Row
+from loader_workers.data.shards._stores import Closed
+from loader_workers.errors import BadRow, StokerError
+from loader_workers.plan.seeds import derive, scramble
+
+ORDER_VERSION = 1
+_MIN_STRANDS, _MAX_STRANDS = 4, 16
+_MAX_PIECES = 1 << 17  # dealing this many takes a tenth of a second
+_MAX_PIECES_PER_TAKE = 8  # bounds the requests for a window of tiny files
+_BYTES_PER_ROW = 1024  # a window has no more rows than if each had this size, since Python objects are large
+
+
+class Layout:
+    """How files are cut and dealt. It opens none of them."""
+
+    def __init__(self, files: Sequence[File], grain: Grain, window_bytes: int, shuffle: bool) -> None:
+        self.files, self.shuffle, self._grain = files, shuffle, grain
+        self._sizes = np.array([file.stat.size for file in files], np.int64)
+        self._whole = np.array([bool(file.compression) for file in files])
+        # Resuming reads each strand's compressed file or row group again, so large ones get fewer strands.
+        unit = max(grain.unit_bytes, int(self._sizes[self._whole].sum()) // max(int(self._whole.sum()), 1), 1)
+        self._strands = min(max(2 * window_bytes // unit, _MIN_STRANDS), _MAX_STRANDS) if shuffle else 1
+        self.window_bytes = window_bytes if shuffle else window_bytes // _MIN_STRANDS
+
+    @property
+    def request_bytes(self) -> int:
+        return min(max(self.window_bytes // self._strands, 1 << 20), 4 << 20)
+
+    def piece_bytes(self, partitions: int) -> int:
+        total = int(self._sizes.sum())
+        enough = total // (partitions * max(self._strands, _MIN_STRANDS))
+        wanted = min(enough, self.window_bytes // self._strands)
+        return max(wanted, self._grain.piece_bytes, total // _MAX_PIECES, 1)
+
+    def counts(self, partitions: int) -> np.ndarray:
+        """The number of pieces in each file."""
+        return np.where(self._whole, 1, -(-self._sizes // self.piece_bytes(partitions)))
+
+    def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
+        """Each strand's pieces, as rows of (file, number, of), and its bytes in a window."""
+        seed = partition.seed if self.shuffle else 0
+        counts = self.counts(partition.of)
+        files = np.repeat(np.arange(len(counts)), counts)
+        numbers = np.arange(len(files)) - (np.cumsum(counts) - counts)[files]
+        sizes = self._sizes[files] // counts[files]
+        mine = _deal(files, numbers, sizes, partition.of, seed) == partition.number
+        pieces, sizes = np.stack([files, numbers, counts[files]], 1)[mine], sizes[mine]
+        total = int(sizes.sum())
+        strand_of = (np.cumsum(sizes) - (sizes + 1) // 2) * self._strands // max(total, 1)
+        strands = []
+        for strand in np.unique(strand_of).tolist():
+            chosen = np.flatnonzero(strand_of == strand)
+            if self.shuffle:
+                chosen = chosen[_shuffled(len(chosen), derive(seed, "strand", partition.number, strand))]
+            # In proportion to its size, so that the strands end together.
+            strands.append((pieces[chosen], self.window_bytes * int(sizes[chosen].sum()) // total))
+        return strands
+
+
+def _deal(
+    files: np.ndarray, numbers: np.ndarray, sizes: np.ndarray, partitions: int, seed: int
+) -> np.ndarray:
+    """The partition of each piece: the largest first, each to the partition that has least."""
+    # Sizes within a few percent count as equal, so that each epoch deals differently. Among those, neighbours
+    # are dealt one after another, which gives every partition some of each part of the data.
+    fraction, exponent = np.frexp(sizes)
+    rough = exponent * 32 + (fraction * 32).astype(np.int64)
+    chance = scramble(np.arange(len(files)), derive(seed, "pieces"))
+    order = np.lexsort((chance, numbers // partitions, scramble(files, derive(seed, "files")), -rough))
+    loads, dealt = [(0, number) for number in range(partitions)], []
+    for size in sizes[order].tolist():
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + size, number))
+        dealt.append(number)
+    owners = np.empty_like(order)
+    owners[order] = dealt
+    return owners
+
+
+def _shuffled(count: int, seed: int) -> np.ndarray:
+    return np.argsort(scramble(np.arange(count), seed), kind="stable")
+
+
+class _Strand:
+    """Pieces that are read one after another, by one thread at a time."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        files: Sequence[File],
+        pieces: np.ndarray,
+        share_bytes: int,
+        place: Sequence[int],
+    ) -> None:
+        self._reader, self._files, self._pieces, self._share_bytes = reader, files, pieces, share_bytes
+        self.piece, self.row = place
+        self._rows: Iterator[tuple[int, Row]] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.piece >= len(self._pieces)
+
+    def take(self) -> list[Row]:
+        """This strand's rows for the next window."""
+        taken: list[Row] = []
+        room, last = self._share_bytes, min(self.piece + _MAX_PIECES_PER_TAKE, len(self._pieces))
+        while self.piece < last:
+            if self._rows is None:
+                file, number, of = self._pieces[self.piece].tolist()
+                self._rows = self._reader.rows(Piece(self._files[file], number, of), self.row)
+            for size, row in self._rows:
+                taken.append(row)
+                self.row += 1
+                room -= size if size > _BYTES_PER_ROW else _BYTES_PER_ROW
+                if room <= 0:
+                    return taken
+            self.piece, self.row, self._rows = self.piece + 1, 0, None
+        return taken
+
+
+class Windows:
+    """One partition's rows. Threads read the next window while this one is given out.
+
+    The cursor is the window's number, the rows given from it, and each strand's piece and row at its start.
+    """
+
+    _pool: ThreadPoolExecutor | None = None
+
+    def __init__(self, reader: Reader, layout: Layout, partition: Partition, cursor: Any) -> None:
+        strands = layout.strands(partition)
+        self._number, self._given, *self._places = cursor or [0] * (2 + 2 * len(strands))
+        if len(self._places) != 2 * len(strands):
+            raise StokerError("the saved position is not one of these shards, or their options have changed")
+        self._strands = [
+            _Strand(reader, layout.files, *strand, self._places[2 * index : 2 * index + 2])
+            for index, strand in enumerate(strands)
+        ]
+        self._seed = derive(partition.seed, "window", partition.number) if layout.shuffle else None
+        self._closed, self._threads, self._pid = reader.closed, layout.files[0].store.threads, os.getpid()
+        self._rows: list[Row] = []  # the rest of the window, last first
+        self._ahead: list[Future[list[Row]]] = []
+        self._ahead_places = self._places
+        self._started = self._ended = False
+
+    def __iter__(self) -> "Windows":
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        while not self._rows:
+            self._next_window()
+        row = self._rows.pop()
+        self._given += 1
+        if isinstance(row, dict):
+            return row
+        try:
+            return row()
+        except BadRow:
+            raise
+        except BaseException:
+            self._rows.append(row)
+            self._given -= 1
+            raise
+
+    def cursor(self) -> list[int]:
+        return [self._number, self._given, *self._places]
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if self._pid != os.getpid():  # the threads stayed in the parent
+            return
+        self._closed.set()
+        if pool:
+            # The garbage collector may call this in one of the pool's threads, which cannot wait for itself.
+            pool.shutdown(not threading.current_thread().name.startswith("shards"), cancel_futures=True)
+        self._rows, self._ahead, self._strands = [], [], []
+
+    def __del__(self) -> None:
+        if self._pool:
+            self.close()
+
+    def _next_window(self) -> None:
+        if self._ended:
+            raise StopIteration
+        if self._closed.is_set() or self._pid != os.getpid():
+            raise Closed("this iterator over shards is closed, or belongs to another process")
+        if not self._pool:
+            self._pool = ThreadPoolExecutor(self._threads, "shards")
+            self._read_ahead(self._pool)
+        # A future that failed stays in the list, so its error comes again at each call.
+        rows = [row for future in self._ahead for row in future.result()]
+        if self._started:
+            self._number, self._given, self._places = self._number + 1, 0, self._ahead_places
+        self._started = True
+        if not self._ahead:
+            self._ended = True
+            self.close()
+            raise StopIteration
+        if self._seed is not None:
+            rows = [rows[index] for index in _shuffled(len(rows), derive(self._seed, self._number)).tolist()]
+        self._rows = rows[self._given :][::-1]
+        self._read_ahead(self._pool)
+
+    def _read_ahead(self, pool: ThreadPoolExecutor) -> None:
+        self._ahead_places = [number for strand in self._strands for number in (strand.piece, strand.row)]
+        self._ahead = [pool.submit(strand.take) for strand in self._strands if not strand.finished]
