@@ -11,9 +11,15 @@ from functools import partial
 from typing import Any, get_args
 
 from loader_workers.data.shards._base import Partition, Resumable, Rows
-from loader_workers.data.shards._mixing import Epoch, MixedRows
 from loader_workers.data.shards._packing import PackedRows
-from loader_workers.data.shards._stages import FilteredRows, FirstRows, MappedRows, StridedRows
+from loader_workers.data.shards._stages import (
+    Epoch,
+    FilteredRows,
+    FirstRows,
+    MappedRows,
+    MixedRows,
+    StridedRows,
+)
 from loader_workers.data.shards._tokenizer import Tokenizer, add_tokens
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
@@ -93,7 +99,7 @@ class _Stage(Source):
     def __init__(self, upstream: Source, settings: str) -> None:
         super().__init__()
         self._upstream, self._settings = upstream, settings
-        self._calls_user_code = upstream._calls_user_code
+        self._seed, self._calls_user_code = upstream._seed, upstream._calls_user_code
 
     def fingerprint(self) -> str:
         return _digest(self._upstream.fingerprint(), self._settings)
@@ -160,6 +166,8 @@ class _Mix(Source):
         super().__init__()
         self._sources, self._weights, self._ending = sources, weights, epoch
         self._calls_user_code = any(source._calls_user_code for source in sources)
+        if all(source._seed is not None for source in sources):
+            self._seed = 0  # each source adds its own
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         return MixedRows(self._sources, self._weights, self._ending, partition, cursor)

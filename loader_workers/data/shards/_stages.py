@@ -1,11 +1,19 @@
-"""The rows of the stages that take one row at a time."""
+"""One partition's rows, for the stages that pass rows on one at a time: map, filter, take and mix."""
 
-from collections.abc import Callable
-from typing import Any
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
-from loader_workers.data.shards._base import Rows
-from loader_workers.errors import BadRow, explain
+from loader_workers.data.shards._base import Partition, Resumable, Rows
+from loader_workers.errors import BadRow, StokerError, explain
+from loader_workers.plan.seeds import derive
 from loader_workers.server.retries import is_transient
+
+Epoch = Literal["at_least_once", "exactly_once", "endless"]
+
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+"""Its multiples cover [0, 2**64) evenly, so the weights hold in every batch, and not only on average."""
 
 
 def where(rows: Rows) -> str:
@@ -99,3 +107,101 @@ class StridedRows(StageRows):
 
     def cursor(self) -> Any:
         return [self._upstream.cursor(), self._ahead]
+
+
+class _Passes:
+    """One source's rows, pass after pass. In each pass the partitions share the rows anew."""
+
+    def __init__(self, source: Resumable, index: int, partition: Partition, cursor: Any) -> None:
+        self._source, self._index, self._partition = source, index, partition
+        start: Any = cursor or (0, 0, False, None)
+        self.finished, self._empty_shares, self._has_given, self._cursor = start
+        self.rows: Rows | None = None
+
+    def __next__(self) -> Any:
+        """Raises `StopIteration` at the end of each pass."""
+        while True:
+            self.rows = self.rows or self._open()
+            try:
+                row = next(self.rows)
+            except StopIteration:
+                self.close()
+                self.rows = self._cursor = None
+                if self._has_given or not self.finished:
+                    self.finished, self._empty_shares, self._has_given = self.finished + 1, 0, False
+                    raise
+                # To keep the weights, a partition whose share of a repeat is empty reads the next one's.
+                self._empty_shares += 1
+                if self._empty_shares >= self._partition.of:
+                    raise StokerError(
+                        f"source {self._index + 1} of the mix has no rows; remove it, or give it the weight 0"
+                    ) from None
+            else:
+                self._has_given = True
+                return row
+
+    def _open(self) -> Rows:
+        number, count, seed = self._partition
+        # Shares differ in size. If a partition kept its own, the rows of a small one would come more often.
+        share = (number + self.finished + self._empty_shares) % count
+        partition = Partition(share, count, derive(seed, "mix", self._index, self.finished))
+        return self._source.open(partition, self._cursor)
+
+    def cursor(self) -> Any:
+        inner = self.rows.cursor() if self.rows else self._cursor
+        return [self.finished, self._empty_shares, int(self._has_given), inner]
+
+    def close(self) -> None:
+        if self.rows:
+            self.rows.close()
+
+
+class MixedRows:
+    """Decides which source gives the next row, and when the epoch ends."""
+
+    def __init__(
+        self,
+        sources: Sequence[Resumable],
+        weights: Sequence[float],
+        epoch: Epoch,
+        partition: Partition,
+        cursor: Any,
+    ) -> None:
+        self._weights, self._epoch = weights, epoch
+        self._first_point = 2 * derive(partition.seed, "mix", partition.number)
+        self._given, *cursors = cursor or [0, *[None] * len(sources)]
+        self._sources = [_Passes(one, index, partition, cursors[index]) for index, one in enumerate(sources)]
+        self._last = self._sources[0]
+        self._find_live_sources()
+
+    def _find_live_sources(self) -> None:
+        weighted = [pair for pair in zip(self._sources, self._weights, strict=True) if pair[1]]
+        unfinished = [pair for pair in weighted if not pair[0].finished]
+        over = not unfinished and self._epoch != "endless"
+        live = unfinished if over or self._epoch == "exactly_once" else weighted
+        self._live = [source for source, _ in live]
+        sums = list(itertools.accumulate(weight for _, weight in live))
+        self._edges = [int(one / sums[-1] * 2**64) for one in sums]
+
+    def __next__(self) -> Any:
+        point = (self._first_point + self._given * _GOLDEN_RATIO) % 2**64
+        while self._live:
+            self._last = self._live[bisect.bisect(self._edges, point)]
+            try:
+                row = next(self._last)
+            except StopIteration:
+                self._find_live_sources()
+            else:
+                self._given += 1
+                return row
+        raise StopIteration
+
+    def cursor(self) -> Any:
+        return [self._given, *(source.cursor() for source in self._sources)]
+
+    def where(self) -> str:
+        return where(self._last.rows) if self._last.rows else "the end of a source of the mix"
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()

@@ -2,6 +2,7 @@ import errno
 import pickle
 import random
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loader_workers.data.shards import mix
+from loader_workers.data.shards import Shards, _base, mix
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import BadRow, StokerError
 from tests.loader_workers.data.shards.in_memory import (
@@ -195,3 +196,15 @@ def test_a_long_document_is_read_once_and_its_cursor_stays_small():
 def test_packing_rows_without_tokens_says_so():
     with pytest.raises(BadRow, match="shard 0, row 0: it has no field 'tokens', only text"):
         list(Lists([{"text": "a"}]).pack(4))
+
+
+def test_the_seed_of_shards_holds_through_stages(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"n": {n}}}\n' for n in range(50)))
+
+    def order(source, seed):
+        with mock.patch.object(_base, "get_worker_info", lambda: mock.Mock(id=0, num_workers=1, seed=seed)):
+            return list(mix([source.map(dict)]))
+
+    seeded, unseeded = Shards(tmp_path, seed=1), Shards(tmp_path)
+    assert order(seeded, 1) == order(seeded, 2) != order(Shards(tmp_path, seed=2), 1)
+    assert order(unseeded, 1) != order(unseeded, 2)
