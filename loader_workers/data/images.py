@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import struct
 import unicodedata
@@ -53,40 +54,46 @@ _WHITE_IS_ZERO, _SIGNED = 0, 2
 
 
 def read_image(
-    path: Path, mode: str = "RGB", at_least: int | None = None, *, formats: Sequence[str] | None = FORMATS
+    path: Path | bytes,
+    mode: str = "RGB",
+    at_least: int | None = None,
+    *,
+    formats: Sequence[str] | None = FORMATS,
 ) -> Image:
     """The image in 8-bit `mode` ("RGB" or "L"), with EXIF rotation applied and transparency made white.
 
+    `path` may also be the file's content, as a tar's row holds it.
     A JPEG is decoded faster, at a half to an eighth of its size, if `at_least` pixels a side remain.
     `formats` holds Pillow's names of the formats to accept. None accepts all that Pillow reads.
     """
     pillow, image_ops = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
+    name = "the file" if isinstance(path, bytes) else str(path)
     try:
-        with open(path, "rb") as file:
+        with io.BytesIO(path) if isinstance(path, bytes) else open(path, "rb") as file:
             image = pillow.open(file, formats=formats and tuple(formats))
             if at_least:
                 image.draft(None, (at_least, at_least))
             image.load()
             image_ops.exif_transpose(image, in_place=True)
-        image = _with_8_bits(image, path)
+        image = _with_8_bits(image, name)
         if image.mode in ("LAB", "La"):  # Pillow converts each of these to one mode only
             image = image.convert("RGB" if image.mode == "LAB" else "LA")
         if image.has_transparency_data:
             image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
     except pillow.UnidentifiedImageError:
         known = ", ".join(formats or ["Pillow's formats"])
-        raise StokerError(f"{path} is not an image, or not one of {known}") from None
+        raise StokerError(f"{name} is not an image, or not one of {known}") from None
     except pillow.DecompressionBombError:
         raise StokerError(
-            f"{path} has more than the limit of {2 * pillow.MAX_IMAGE_PIXELS:,} pixels"
+            f"{name} has more than the limit of {2 * pillow.MAX_IMAGE_PIXELS:,} pixels"
         ) from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
         cause = getattr(error, "strerror", None) or f"cannot be decoded: {error}"
-        raise StokerError(f"{path}: {cause}") from None
+        raise StokerError(f"{name}: {cause}") from None
     return image if image.mode == mode else image.convert(mode)
 
 
-def _with_8_bits(image: Image, path: Path) -> Image:
+def _with_8_bits(image: Image, name: str) -> Image:
     """Scale deep grey levels, which convert() would clip at 255. The file's header gives the white level."""
     tags = getattr(image, "tag_v2", {})
     signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
@@ -96,7 +103,7 @@ def _with_8_bits(image: Image, path: Path) -> Image:
     if image.mode == "F" or signed or bits > 16 or levels.min() < 0 or levels.max() >= 1 << bits:
         kind = "floats" if image.mode == "F" else "32-bit integers" if bits > 16 else "signed integers"
         raise StokerError(
-            f"{path} has pixels with no fixed white level ({kind}); "
+            f"{name} has pixels with no fixed white level ({kind}); "
             "save it with 8 or 16 unsigned bits a channel"
         )
     grey = (levels >> (bits - 8)).astype(np.uint8)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from loader_workers.data.images import class_folders
 from trainer import Data, Hook, Job, Loss, Run, StokerError
 from trainer.recipes.classify.photos import RunPhotos, learn, read_photo
 from trainer.recipes.classify.resnet import BLOCKS, ResNet
+from trainer.recipes.classify.samples import Samples
+from trainer.recipes.sharded import Location, refuse_credentials
 
 __all__ = ["job"]
 
@@ -25,6 +28,10 @@ def job(
     depth: int = 14,
     width: int = 16,
     smoothing: float = 0.1,
+    shards: Location | None = None,
+    valid: Location | None = None,
+    label: str | None = None,
+    classes: list[str] | None = None,
 ) -> Job:
     """Classify images with a ResNet.
 
@@ -35,7 +42,22 @@ def job(
         depth: Layers: 14, 26, 50, 101 or 152.
         width: Channels after the first layer. ResNet-50 has 64.
         smoothing: Label smoothing.
+        shards: A glob or URL of WebDataset tars, in place of images.
+        valid: Tars to validate on. Default: a fifth of the images in the shards is held out.
+        label: Where a sample's label is: an extension, or json.KEY. Default: cls, json.label or txt.
+        classes: The shards' classes, as [cat,dog] or as a count. Default: read all the shards to find them.
     """
+    refuse_credentials(shards=shards, valid=valid)
+    if shards and images:
+        raise StokerError("give --job.images or --job.shards, not both")
+    if shards and valid_images:
+        raise StokerError(
+            "--job.valid_images is for --job.images; with --job.shards, give tars as --job.valid"
+        )
+    if valid and not shards:
+        raise StokerError("--job.valid is for --job.shards; with --job.images, give --job.valid_images")
+    if (label or classes) and not shards:
+        raise StokerError(f"--job.{'label' if label else 'classes'} needs --job.shards")
     if depth not in BLOCKS:
         raise StokerError(f"--job.depth must be one of {list(BLOCKS)}, not {depth}")
     if size <= 32 or width < 1:  # at 32 pixels, a batch of one would leave BatchNorm a single value
@@ -43,7 +65,9 @@ def job(
 
     def photos(train: bool) -> RunPhotos:
         if images is None:
-            raise StokerError("classify needs --job.images FOLDER, with one folder of images for each class")
+            raise StokerError(
+                "classify needs --job.images FOLDER, with one folder for each class, or --job.shards GLOB"
+            )
         if valid_images is not None:
             return RunPhotos(class_folders(images if train else valid_images), size, augment=train)
         classes = {
@@ -70,7 +94,7 @@ def job(
             probability, label = model(pixels[None].to(model.head.weight.device))[0].softmax(0).max(0)
             yield f"{names[label]}\t{probability:.3f}"
 
-    return Job(
+    on_folders = Job(
         model=lambda data: ResNet(len(data.learned["classes"]), depth, width),
         train=lambda: photos(train=True),
         valid=lambda: photos(train=False),
@@ -91,7 +115,21 @@ def job(
             "checkpoint.every": "10epoch",
         },
         data_options=["size"],
-        free_options=["images", "valid_images"],
+        free_options=["images", "valid_images", "shards", "valid"],
+    )
+    if not shards:
+        return on_folders
+    samples = Samples(shards, valid, 1 / HOLD_OUT_EVERY, label, classes, size)
+    return replace(
+        on_folders,
+        train=samples.train,
+        valid=samples.valid,
+        learn=samples.learn,
+        # The schedule needs the run's length, and a stream does not tell how long an epoch is.
+        defaults={key: value for key, value in on_folders.defaults.items() if key != "epochs"}
+        | {"steps": 480},
+        # Only here, so that a run on folders still accepts loader hosts of a release without these options.
+        data_options=["size", "label", "classes"],
     )
 
 
@@ -103,7 +141,8 @@ def name_classes(run: Run) -> None:
 def majority_class(run: Run) -> dict[str, float]:
     """The accuracy of always predicting the training set's most common class."""
     labels = torch.cat(run.collect("valid", lambda _, batch: batch[1]))
-    return {"accuracy": (labels == run.data.learned["majority"]).double().mean().item()}
+    majority = run.data.learned.get("majority", labels.mode().values)  # `--job.classes` counts nothing
+    return {"accuracy": (labels == majority).double().mean().item()}
 
 
 def show_mistakes(run: Run) -> None:

@@ -1,19 +1,23 @@
-"""A next-token language model: a GPT on the bytes of text, or on a file of token ids."""
+"""A next-token language model: a GPT on the bytes of text, on token ids, or on shards of documents."""
 
 import functools
 import math
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from loader_workers.data.shards import Tokenizer
 from loader_workers.data.tokens import Tokens, Windows, files_under, read_ids, read_text
 from trainer import Data, Job, Loss, StokerError, Stream
+from trainer.recipes.lm.documents import PADDING, Documents
 from trainer.recipes.lm.model import GPT, flops_per_token
-from trainer.recipes.lm.prompts import continue_ids, continue_text
+from trainer.recipes.lm.prompts import continue_document, continue_ids, continue_text
+from trainer.recipes.sharded import Location, refuse_credentials
 
 __all__ = ["job"]
 
@@ -36,7 +40,7 @@ DEFAULTS = {
 def job(
     text: Path | None = None,
     tokens: Path | None = None,
-    valid: Path | None = None,
+    valid: Location | None = None,
     held_out: float = 0.02,
     vocabulary: int = 50304,
     context: int = 64,
@@ -47,15 +51,18 @@ def job(
     length: int = 200,
     temperature: float = 0.8,
     raw_json: bool = False,
+    shards: Location | None = None,
+    field: str = "text",
+    tokenizer: str | None = None,
 ) -> Job:
     """Train a GPT to predict the next byte of text, or the next token.
 
     Args:
         text: A UTF-8 file, or a folder of them. Default: the source of Python's standard library.
         tokens: A flat file of uint16 token ids, in place of text.
-        valid: Text or tokens to validate on. Default: the end of the training data.
-        held_out: The share of the data, at its end, used for validation when `valid` is not given.
-        vocabulary: How many ids a token file may use. Text always uses 256.
+        valid: Text, tokens or shards to validate on. Default: a part of the training data.
+        held_out: The share of the data that is used for validation when `valid` is not given.
+        vocabulary: How many ids tokenized data may use. Text uses 256, or the tokenizer's number.
         context: The context length, in tokens.
         layers: Transformer blocks.
         width: The embedding dimension.
@@ -64,9 +71,21 @@ def job(
         length: Tokens that prediction adds to a prompt.
         temperature: The sampling temperature for prediction. 0 means greedy decoding.
         raw_json: Read files of JSON records as text, keys and quotes included. Default: refuse them.
+        shards: A glob or URL of JSONL, Parquet or tar files with a document in each row, in place of text.
+        field: The field of a shard's row that holds the document, as text or as token ids.
+        tokenizer: For shards, a Hugging Face name, or a tokenizer.json or its folder. Default: bytes.
     """
-    if text and tokens:
-        raise StokerError("give --job.text or --job.tokens, not both")
+    given = [name for name, value in {"text": text, "tokens": tokens, "shards": shards}.items() if value]
+    if len(given) > 1:
+        raise StokerError(f"give --job.{given[0]} or --job.{given[1]}, not both")
+    refuse_credentials(shards=shards, valid=valid)
+    if shards and raw_json:
+        raise StokerError("--job.raw_json is for --job.text; with --job.shards, give --job.field")
+    if not shards and (tokenizer or field != "text" or isinstance(valid, str)):
+        what = (
+            "--job.tokenizer" if tokenizer else "--job.field" if field != "text" else "a URL in --job.valid"
+        )
+        raise StokerError(f"{what} needs --job.shards")
     sizes = {"vocabulary": vocabulary, "context": context, "layers": layers, "width": width, "heads": heads}
     for name, size in {**sizes, "length": length}.items():
         if size < 1:
@@ -94,7 +113,7 @@ def job(
         return Windows(corpus, range(len(corpus) if valid else valid_start(corpus)), context)
 
     def valid_set() -> Windows:
-        corpus = read(valid or tokens or text)
+        corpus = read(Path(valid) if valid else tokens or text)
         return Windows(corpus, range(0 if valid else valid_start(corpus), len(corpus)), context)
 
     def valid_start(corpus: Tokens) -> int:
@@ -106,13 +125,16 @@ def job(
         return Loss(total, len(targets), tallies={"tokens": len(targets), "flops": flops * len(targets)})
 
     def predict(model: GPT, data: Data, prompts: Iterator[str]) -> Iterator[str]:
+        extend: Callable[..., str] = continue_ids if tokens or shards else continue_text
+        if shards and data.learned["tokenizer"]:
+            extend = functools.partial(continue_document, Tokenizer(*data.learned["tokenizer"]))
         for number, prompt in enumerate(prompts, 1):
             try:
-                yield (continue_ids if tokens else continue_text)(model, prompt, length, temperature)
+                yield extend(model, prompt, length, temperature)
             except StokerError as error:
                 raise StokerError(f"line {number}: {error}") from None
 
-    return Job(
+    on_files = Job(
         model=lambda: GPT(classes, context, layers, width, heads, dropout),
         train=Stream(train_set, lengths=lambda _: context),
         valid=Stream(valid_set, lengths=lambda _: context),
@@ -123,7 +145,28 @@ def job(
         predict=predict,
         defaults=DEFAULTS,
         data_options=("held_out", "vocabulary", "context"),
-        free_options=("text", "tokens", "valid", "length", "temperature", "raw_json"),
+        free_options=("text", "tokens", "valid", "length", "temperature", "raw_json", "shards", "tokenizer"),
+    )
+    if not shards:
+        return on_files
+
+    def padded_loss(model: GPT, windows: Tensor) -> Loss:
+        targets = windows[:, 1:].flatten()
+        logits = model(windows[:, :-1].clamp(min=0)).flatten(0, 1)
+        total = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
+        count, each = (targets != PADDING).sum(), flops_per_token(logits.shape[1], context, layers, width)
+        return Loss(total, count, tallies={"tokens": count, "flops": each * len(targets)})
+
+    documents = Documents(shards, valid, held_out, field, tokenizer, vocabulary, context)
+    return replace(
+        on_files,
+        model=lambda data: GPT(data.learned["vocabulary"], context, layers, width, heads, dropout),
+        train=Stream(documents.train, lengths=lambda _: context),
+        valid=Stream(documents.valid, lengths=lambda _: context) if valid or held_out else None,
+        learn=documents.learn,
+        loss=padded_loss,
+        # Only here, so that a run on files still accepts loader hosts of a release without this option.
+        data_options=("held_out", "vocabulary", "context", "field"),
     )
 
 
