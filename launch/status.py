@@ -73,8 +73,13 @@ def _is_locked(folder: Path) -> bool:
 
 def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     step, target, reported = status["step"], status["target_steps"], status["reported"]
-    headline = f"{status['state']} at step {step:,} of {target:,}, epoch {status['epoch']}"
-    if status["state"] == "running" and (rate := reported.get("train/steps_per_second")):
+    of_target = "" if target is None else f" of {target:,}"
+    headline = f"{status['state']} at step {step:,}{of_target}, epoch {status['epoch']}"
+    if (
+        status["state"] == "running"
+        and target is not None
+        and (rate := reported.get("train/steps_per_second"))
+    ):
         headline += f", about {_duration((target - step) / rate)} left"
     age = time.time() - status["updated"]
     yield headline + (f" (as of {_duration(age)} ago)" if age >= 1 else "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -23,7 +23,10 @@ class Stream:
     """A data set, and how its examples become batches."""
 
     factory: Callable[[], Any]
-    """Opens the data set: anything with `__len__` and `__getitem__`. Only loaders call it."""
+    """Opens the data set: an `IterableDataset`, or anything with `__len__` and `__getitem__`.
+
+    Only loaders call it.
+    """
     collate: Callable[[Any], Any] | None = None
     """Turns a list of examples into a batch. Default: the job's, else what torch's default gives."""
     batch: int | None = None
@@ -37,6 +40,11 @@ class Stream:
     """
     sampler: Sampler | None = None
     """The order of examples in training. Default: `Shuffle()`. Evaluation goes through each once."""
+    partitions: int | None = None
+    """How many parts of an `IterableDataset` are read side by side, in place of `--batch.partitions`."""
+    split: Literal["source", "stride"] | None = None
+    """Whether an `IterableDataset` splits itself among workers, or each partition must read all of it and
+    keep its own batches. Default: found by reading its first rows."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Data:
     """What the loaders report. It is kept in checkpoints, so prediction needs no data."""
 
     sizes: Mapping[str, int]
-    """Examples in each stream."""
+    """Examples in each stream that has a length."""
     learned: Any = None
     """What `Job.learn` returned at the run's first start."""
 

@@ -16,6 +16,7 @@ ADVICE = {
     "compute": ("Compute-bound: nothing to change", "green"),
     "loaders": ("Too few loaders: add some", "orange"),
     "permits": ("Too few permits: raise --queue.size", "orange"),
+    "partitions": ("Too few partitions: see stoker status", "orange"),
     "network": ("Slow network: see stoker status", "orange"),
     "straggler": ("One rank holds the others up", "orange"),
     "host": ("Slow host: larger batches, or --compile", "orange"),

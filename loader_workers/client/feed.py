@@ -151,7 +151,7 @@ class Feed:
             if self.retries <= _LOGGED_RETRIES or self.retries.bit_count() == 1:
                 log.warning(f"warning: retried {line} (I/O errors so far: {self.retries})")
 
-    def _memory_for(self, permit: Permit, size: int) -> np.ndarray:
+    def memory_for(self, permit: Permit, size: int) -> np.ndarray:
         if permit.task != "batch":
             return nest.allocate(size)
         slots = self.slots(permit.stream)

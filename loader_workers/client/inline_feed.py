@@ -38,6 +38,8 @@ class InlineFeed(Feed):
             raise
 
     def close(self) -> None:
+        if hasattr(self, "_builder"):
+            self._builder.close()
         if self._children:
             self._children.close()
         super().close()
@@ -53,12 +55,12 @@ class InlineFeed(Feed):
             return
         start = perf_counter()
         with _like_a_loader(), self._marking():
-            packed, skipped = self._builder.build(
+            packed, fields = self._builder.build(
                 request.permit, self.learned_cache.value(request.permit.learned)
             )
-            request.memory = self._memory_for(request.permit, packed.size)
+            request.memory = self.memory_for(request.permit, packed.size)
             packed.write(request.memory)
-        request.answer = Answer(0, "slot", packed.tree, packed.size, skipped=skipped)
+        request.answer = Answer(0, "slot", packed.tree, packed.size, **fields)
         if self._builder.retried:
             self._count_retries(self._builder.retried)
         if request.permit.task == "batch":

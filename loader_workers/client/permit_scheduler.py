@@ -3,7 +3,7 @@
 A rank sees only its own permits, so ranks that each chose freely would crowd some loaders and leave
 others idle. Instead a hash of the batch's number picks a preferred loader, on which all ranks that
 reach the same loaders agree. A rank chooses by load only if that loader already holds one of its
-permits, or has been slow.
+permits, or has been slow. The permits of a partition go to the loader that has it open.
 """
 
 import bisect
@@ -14,12 +14,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from loader_workers.client.affinity import Affinity
+from loader_workers.plan import partitioned
 from loader_workers.protocol.messages import SCANS, Answer, Permit
 
 _TIMEOUT_FACTOR = 4
 """An attempt times out after this many times its expected duration."""
 _LOST_AFTER = 8
 """After this many times its timeout an attempt counts as lost, and its loader may be asked again."""
+_PARTITION_PATIENCE = 12
+"""A partition's permit gets this many times as long, since another loader would have to open it first."""
 _SHORTEST_SECONDS = 1e-3
 """Below this, build times say nothing about which loader will answer sooner."""
 _MAX_BACKOFF = 32
@@ -103,8 +107,11 @@ class PermitScheduler:
         self._answer_seconds = 0.0  # the recent mean over all loaders, with the wait in their queues
         self._sorted: list[Peer] = []
         self._worker_totals: list[int] = []  # running totals of their workers
+        self._affinity = Affinity()
 
-    def join(self, key: Hashable, workers: int, name: str = "") -> None:
+    def join(self, key: Hashable, workers: int, name: str = "", address: str = "") -> None:
+        """Only a local loader has an `address`, which its replacement will have too."""
+        self._affinity.join(key, workers, address or name, local=bool(address))
         usual = min((loader.build_seconds for loader in self.loaders.values()), default=0.0)
         self.loaders[key] = Peer(key, name, workers, usual)
         self._sorted = []
@@ -115,6 +122,7 @@ class PermitScheduler:
         if loader is None:
             return []
         self._sorted = []
+        self._affinity.leave(key)
         for attempt in reversed(loader.attempts.values()):
             attempt.request.holders.remove(loader)
             if not attempt.request.holders or not attempt.overdue:
@@ -149,8 +157,10 @@ class PermitScheduler:
             request = self.waiting.popleft()
             if not request.open:
                 continue
-            if request.only is not None:
-                if loader := self.loaders.get(request.only):
+            in_partition = request.permit.plan == partitioned.KIND and not request.holders
+            if in_partition or request.only is not None:
+                key = self._affinity.loader_for(request.permit) if in_partition else request.only
+                if loader := self.loaders.get(key):
                     attempts.append(self._attempt(request, loader, now))
                 else:
                     self.waiting.append(request)
@@ -186,6 +196,12 @@ class PermitScheduler:
             return loader.lost.pop(number, None)
         attempt.request.holders.remove(loader)
         loader.late = False
+        if (
+            attempt.request.timeouts
+            and attempt.request.open
+            and attempt.request.permit.plan == partitioned.KIND
+        ):
+            self._affinity.move(attempt.request.permit, key)
         if build_seconds and attempt.request.only is None and attempt.request.permit.task == "batch":
             self._record(loader, build_seconds, queued_seconds)
         return attempt
@@ -238,11 +254,13 @@ class PermitScheduler:
         self._answer_seconds = usual + 0.1 * (seconds - usual)
 
     def _attempt(self, request: Request, loader: Peer, now: float) -> Attempt:
-        if request.only is not None or request.permit.task in SCANS:  # only a death issues it again
+        in_partition = request.permit.plan == partitioned.KIND
+        is_fixed = request.only is not None or (in_partition and self._affinity.is_local(loader.key))
+        if is_fixed or request.permit.task in SCANS:  # only a death issues it again
             timeout_seconds = math.inf
         else:
             expected = loader.work_seconds() + loader.build_seconds
-            backoff = 2 ** min(request.timeouts, 16)
+            backoff = 2 ** min(request.timeouts, 16) * (_PARTITION_PATIENCE if in_partition else 1)
             timeout_seconds = max(self._reissue_seconds, _TIMEOUT_FACTOR * expected) * backoff
         attempt = Attempt(next(self._numbers), request, loader, now, timeout_seconds)
         loader.attempts[attempt.number] = attempt

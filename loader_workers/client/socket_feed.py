@@ -164,6 +164,10 @@ class SocketFeed(Feed):
         for attempt in self._scheduler.issue(monotonic()):
             connection, permit = attempt.loader.key, attempt.request.permit
             offset = size = 0
+            if permit.learned and permit.learned not in connection.learned_sent:
+                self._send_learned(
+                    connection, permit
+                )  # or retries could put a partition's permits out of order
             if connection.shares_memory and permit.task == "batch":
                 attempt.slot = slot = self.slots(permit.stream).take()
                 offset, size = slot.offset, slot.size
@@ -285,8 +289,7 @@ class SocketFeed(Feed):
                 if attempt.issued >= connection.learned_sent.get(
                     permit.learned, 0.0
                 ):  # else it is on its way
-                    connection.send(messages.Learned(self.learned_cache.data(permit.learned)))
-                    connection.learned_sent[permit.learned] = monotonic()
+                    self._send_learned(connection, permit)
                 self._scheduler.retry(request)
                 return
             elif answer.outcome == "unlearned" and self.finished is None:
@@ -305,6 +308,11 @@ class SocketFeed(Feed):
             stats.queued_seconds += answer.queued_seconds
             stats.trip_seconds += monotonic() - attempt.issued
 
+    def _send_learned(self, connection: Connection, permit: Permit) -> None:
+        if permit.learned in self.learned_cache:
+            connection.send(messages.Learned(self.learned_cache.data(permit.learned)))
+            connection.learned_sent[permit.learned] = monotonic()
+
     def _warn_unless_outgrown(self, attempt: Attempt, answer: Answer) -> None:
         """A local loader has sent a batch over its socket, as it should only while the slots grow."""
         if self._may_warn and not (attempt.slot and answer.size > attempt.slot.size):
@@ -321,7 +329,7 @@ class SocketFeed(Feed):
         if aligned and not self.pin and permit.task == "batch" and len(frame) >= _LARGE_FRAME_BYTES:
             self.slots(permit.stream).fit(len(frame))
             return frame
-        memory = self._memory_for(permit, len(frame))
+        memory = self.memory_for(permit, len(frame))
         memory[:] = frame
         return memory
 
@@ -350,7 +358,8 @@ class SocketFeed(Feed):
                 log.warning(connection.refusal)
             return
         connection.refusal = ""
-        self._scheduler.join(connection, connection.hello.workers, connection.hello.session)
+        address = connection.endpoint if connection.local else ""
+        self._scheduler.join(connection, connection.hello.workers, connection.hello.session, address)
         self._count_loaders()
         if not connection.local and connection not in self._announced:
             self._announced.add(connection)
@@ -361,7 +370,7 @@ class SocketFeed(Feed):
             self._announced.remove(connection)
             log.info(f"loader host {connection.endpoint} left")
         self._withdraw(connection)
-        connection.hello = None
+        connection.hello, connection.learned_sent = None, {}
 
     def _withdraw(self, connection: Connection) -> None:
         for attempt in self._scheduler.leave(connection):

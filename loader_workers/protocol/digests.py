@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader_workers.protocol import data_classes, sparse
+from loader_workers.protocol import data_classes, nest, sparse
 
 _MAX_FIELDS = 32
 
@@ -21,6 +21,12 @@ def batch_digests(batch: Any) -> dict[str, str]:
     if data_classes.is_instance(batch) and 0 < len(named := data_classes.attributes_of(batch)) <= _MAX_FIELDS:
         return {f"batch.{name}": _digest(field).hex() for name, field in named.items()}
     return {"the batch": _digest(batch).hex()}
+
+
+def packed_digests(packed: nest.Packed) -> dict[str, str]:
+    memory = nest.allocate(packed.size)
+    packed.write(memory)
+    return batch_digests(nest.unpack(packed.tree, memory))
 
 
 def differing_fields(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

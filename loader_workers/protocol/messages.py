@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 
+from loader_workers.plan import partitioned
 from loader_workers.plan.base import PlannedBatch
 from loader_workers.plan.indexed import KIND
 from loader_workers.plan.seeds import derive
@@ -25,6 +26,61 @@ KEYS = "keys/1"
 """The plan of a permit whose examples are named by something other than a list of whole numbers."""
 SCANS = frozenset({"learn", "lengths"})
 """The tasks that read a whole data set, and so have no deadline in a loader."""
+
+
+class Reading(NamedTuple):
+    """What a permit says of its partition, for a stream with no length."""
+
+    reader: int
+    """Tells one run's open iterators from another's on a loader host. It has no effect on the batch."""
+    partition: int
+    partitions: int
+    stride: bool
+    size: int
+    """Rows in a batch."""
+    drop_last: bool
+    seed: int
+    """The stream's, from which those of every batch are derived."""
+    repeats: bool = True
+    jumps: bool = False
+    """This and `repeats` are as in `Layout`."""
+    bookmark: bytes = b""
+    """The latest `Bookmark` that is known."""
+    strict: bool = True
+    """Fail if the bookmark's batch has changed."""
+    rows: list = []  # noqa: RUF012
+    """The start and the stop of a slice, if only a part of the batch is wanted."""
+    keeps_last: bool = False
+    """Keep the rows of the partition's last batch, since slices of it may be wanted."""
+    probes: bool = False
+    """Use partition 0's seeds, and give a bookmark with every batch."""
+    closes: bool = False
+    """No later batch will be asked for."""
+
+
+class Bookmark(NamedTuple):
+    """A way back to one batch of a partition, and the proof of having arrived."""
+
+    number: int
+    digest: str
+    published: dict
+    """The values that the batch was collated with."""
+    state: bytes = b""
+    """The source's `state_dict` before the batch, as a nest."""
+
+
+class Report(NamedTuple):
+    """What a loader says of a partition beside its batch, in `Answer.worker_state`."""
+
+    rows: int
+    last: bool
+    skipped: list = []  # noqa: RUF012
+    """The names of bad rows."""
+    bookmark: bytes = b""
+    jumped: bool = False
+    """The partition was opened from a bookmark's state."""
+    knows_worker: bool = False
+    """For a probe: the source has asked which worker it is."""
 
 
 class Permit(NamedTuple):
@@ -59,10 +115,17 @@ class Permit(NamedTuple):
         return self.values["data"]
 
     @property
+    def reading(self) -> Reading:
+        """Under a partitioned plan, whose `number` counts within the partition."""
+        return self.values["reading"]
+
+    @property
     def examples(self) -> list[int]:
         return memoryview(self.ids).cast("q").tolist()
 
     def __str__(self) -> str:
+        if self.plan == partitioned.KIND:
+            return f"batch {self.number} in partition {self.reading.partition} of {self.stream}"
         if self.task in ("batch", "repeatable"):
             return f"batch {self.number} of {self.stream}"
         return f"{self.task}({self.stream})"
@@ -92,7 +155,10 @@ class Answer(NamedTuple):
     floats: bool = True
     """Whether the batch holds floating-point numbers, which need a stricter alignment."""
     worker_state: bytes = b""
-    """From a `DataLoader`'s worker: the states of the data set's own generators after this batch."""
+    """From a `DataLoader`'s worker: the states of the data set's own generators after this batch.
+
+    Under a partitioned plan: a `Report`.
+    """
     warning: str = ""
     """Beside that state: the path of one that every worker has the same copy of."""
 
@@ -107,7 +173,10 @@ class Hello(NamedTuple):
     job: str = ""
     options: dict = {}  # noqa: RUF012
     streams: dict = {}  # noqa: RUF012
-    """For each stream: `length`, `parts`, `fingerprint`, and what `describe_collate` gives."""
+    """For each stream: `length`, `parts`, `fingerprint`, and what `describe_collate` gives.
+
+    A stream with no length has no `parts`, and has `shards`.
+    """
     error: str = ""
 
 
@@ -135,12 +204,17 @@ _FIRST_ANSWER_FIELDS = 9  # a peer of release 080d4e2 drops a record that has mo
 _Record = TypeVar("_Record")
 _TYPES = {
     kind: [list if field is Permit else field for field in kind.__annotations__.values()]
-    for kind in (Permit, Assignment, Answer, Hello, Permits, Answers, Learned)
+    for kind in (Permit, Assignment, Answer, Hello, Permits, Answers, Learned, Reading, Bookmark, Report)
 }
 
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def partition_seed(reading: Reading, epoch: int, number: int) -> int:
+    """The seed of a partition's permit, with which its batch is collated."""
+    return derive(reading.seed, epoch, 0 if reading.probes else reading.partition, number)
 
 
 def encode(message: Message) -> bytes:
@@ -175,6 +249,25 @@ def decode(header: bytes) -> Message:
     raise Malformed("a message of an unknown kind")
 
 
+def encode_record(record: Bookmark | Report) -> bytes:
+    return msgpack.packb(record, unicode_errors="surrogatepass")
+
+
+def decode_record(kind: type[_Record], data: bytes) -> _Record:
+    try:
+        return _record(kind, msgpack.unpackb(data, unicode_errors="surrogatepass"))
+    except (ValueError, TypeError) as error:
+        raise Malformed(f"a damaged {kind.__name__}: {error!r}") from None
+
+
+def load_permit(fields: Mapping[str, Any]) -> Permit:
+    """From its `_asdict`, as a checkpoint gives that back."""
+    permit = Permit(**fields)
+    if permit.plan == partitioned.KIND:
+        permit.values["reading"] = Reading(*permit.reading)
+    return permit
+
+
 def _record(kind: type[_Record], fields: Any) -> _Record:
     expected = _TYPES[kind]  # type: ignore[index]
     if type(fields) is not list:
@@ -195,6 +288,10 @@ def _permits(message: Permits) -> Permits:
         permit = _record(Permit, fields[3])
         if min(offset, size, permit.seed) < 0 or permit.seed >> 63 or len(permit.ids) % 8:
             raise ValueError("a bad permit")
+        if permit.plan == partitioned.KIND:
+            permit.values["reading"] = reading = _record(Reading, permit.reading)
+            if not 0 <= reading.partition < reading.partitions or reading.size < 1 or permit.number < 0:
+                raise ValueError("a bad partition")
         message.assignments[place] = Assignment(attempt, offset, size, permit)
     return message
 
@@ -228,5 +325,6 @@ def _is_stream(description: Mapping[str, Any]) -> bool:
         and type(description.get("collate_code", "")) is str
         and type(description.get("collate_settings", {})) is dict
         and all(type(size) is int and size >= 0 for size in description["parts"])
+        and (bool(description["parts"]) or type(description["shards"]) is int)
         and description["length"] == sum(description["parts"])
     )

@@ -3,24 +3,25 @@
 import os
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, IterableDataset, default_convert
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_convert
 from torch.utils.data import default_collate as torch_collate
 
 from loader_workers import context
 from loader_workers.errors import StokerError, explain
+from loader_workers.plan import partitioned
 from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.identity import code_of, settings_of
 from loader_workers.plan.indexed import KIND
 from loader_workers.protocol import messages
-from loader_workers.protocol.digests import batch_digests
+from loader_workers.protocol.digests import packed_digests
 from loader_workers.protocol.messages import Permit
-from loader_workers.protocol.nest import Packed, allocate, loads, unpack
+from loader_workers.protocol.nest import Packed, loads
 from loader_workers.server.collate import (
     default_collate,
     has_torchs_rules,
@@ -29,16 +30,19 @@ from loader_workers.server.collate import (
 )
 from loader_workers.server.fetcher import read_examples
 from loader_workers.server.retries import Retries
+from loader_workers.sources.batches import PartitionBatches
+from loader_workers.sources.source import is_iterable, own_copy, seen_as, shards_of
 from loader_workers.stream import DataSpec, Stream
 
 
 def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
     """What a rank needs to know of a data set, to plan it and to tell it from another."""
-    sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not sized:
+    if is_iterable(dataset):
+        return _describe_iterable(name, stream, dataset)
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise StokerError(
-            f"the {name} data set, a {type(dataset).__name__}, needs __len__ and __getitem__; "
-            "data with no length, such as an IterableDataset, is not supported"
+            f"the {name} data set, a {type(dataset).__name__}, needs __len__ and __getitem__, "
+            "or else must be an IterableDataset"
         )
     if not len(dataset):
         raise StokerError(f"the {name} data set is empty")
@@ -52,12 +56,30 @@ def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
     }
 
 
+def _describe_iterable(name: str, stream: Stream, source: Any) -> dict[str, Any]:
+    if isinstance(source, Iterator) and not isinstance(source, IterableDataset):
+        raise StokerError(
+            f"the {name} data set is a {type(source).__name__}, which can be read only once; "
+            "put the code that makes it in the `__iter__` of an IterableDataset"
+        )
+    if isinstance(source, DataLoader):
+        raise StokerError(f"the {name} data set is a DataLoader; give its `dataset` instead")
+    fingerprint = str(source.fingerprint()) if hasattr(source, "fingerprint") else ""
+    description = {"length": 0, "parts": [], "shards": shards_of(source), "fingerprint": fingerprint}
+    return description | describe_collate(stream.collate)
+
+
 def describe_collate(collate: Any) -> dict[str, Any]:
     """What tells one collate function from another without running it."""
     if not collate:
         return {"collate": "the default"}
     name = getattr(collate, "__name__", "a callable object")
     return {"collate": name, "collate_code": code_of(collate), "collate_settings": settings_of(collate)}
+
+
+def _open(stream: Stream) -> Any:
+    seed_everything(0)  # a factory that draws its data gives the same on every host
+    return stream.factory()
 
 
 class Builder:
@@ -70,9 +92,8 @@ class Builder:
         self._retries: Retries | None = None  # made at a permit's first error
         self._datasets, streams = {}, {}
         for name, stream in spec.streams.items():
-            seed_everything(0)  # a factory that draws its data gives the same on every host
             try:
-                self._datasets[name] = stream.factory()
+                self._datasets[name] = _open(stream)
                 streams[name] = describe(name, stream, self._datasets[name])
             except BaseException as error:
                 if isinstance(error, Exception) or not self._is_failure(error):
@@ -84,6 +105,16 @@ class Builder:
             for name, data in self._datasets.items()
             if has_torchs_rules() and is_plain_tensor_dataset(data)
         }
+        self._partitions = {
+            name: PartitionBatches(
+                partial(self._copy_of, name),
+                stream.collate,
+                self._default_collate,
+                lambda: self.on_progress(),
+            )
+            for name, stream in spec.streams.items()
+            if is_iterable(self._datasets[name])
+        }
         self.hello = messages.Hello(messages.PROTOCOL, "", 1, spec.job, dict(spec.options), streams)
 
     @property
@@ -91,17 +122,23 @@ class Builder:
         """A line for each I/O error that the last `build` retried."""
         return "\n".join(self._retries.lines) if self._retries else ""
 
-    def build(self, permit: Permit, learned: Any) -> tuple[Packed, list[int]]:
-        """The permit's answer, and the examples that it had to skip."""
-        if permit.plan not in (KIND, messages.KEYS) or permit.stream not in self._datasets:
+    def close(self) -> None:
+        for partitions in self._partitions.values():
+            partitions.close()
+
+    def build(self, permit: Permit, learned: Any) -> tuple[Packed, dict[str, Any]]:
+        """The permit's result, and any further fields of its `Answer`."""
+        by_partition = permit.stream in self._partitions and permit.task not in messages.SCANS
+        plans = (partitioned.KIND,) if by_partition else (KIND, messages.KEYS)
+        if permit.plan not in plans or permit.stream not in self._datasets:
             raise StokerError(f"this loader has no stream {permit.stream!r} with a plan {permit.plan!r}")
         self._retries = None
         token = context.active.set(context.Context(permit.seed, permit.epoch, permit.values, learned))
         try:
             if permit.task == "batch":
-                packed, skipped = self._batch(permit)
+                packed, fields = self._batch(permit)
             else:
-                packed, skipped = Packed(self._task(permit), strict=True), []
+                packed, fields = Packed(self._task(permit), strict=True), {}
         finally:
             context.active.reset(token)
         if packed.size > messages.MAX_BATCH_BYTES or len(packed.tree) > messages.MAX_HEADER_BYTES // 2:
@@ -110,13 +147,16 @@ class Builder:
                 f"limits are {messages.MAX_BATCH_BYTES} and {messages.MAX_HEADER_BYTES // 2}. "
                 "Use smaller batches"
             )
-        return packed, skipped
+        return packed, fields
+
+    def _copy_of(self, name: str) -> Any:
+        return own_copy(name, self._datasets[name], partial(_open, self._spec.streams[name]))
 
     def _task(self, permit: Permit) -> Any:
         if permit.task == "repeatable":
-            first = self._digests(permit)
+            first = packed_digests(self._batch(permit)[0])
             self.on_progress()
-            return first == self._digests(permit) and first
+            return first == packed_digests(self._batch(permit)[0]) and first
         seed_everything(permit.seed)
         try:
             return self._retrying().call(partial(self._scan, permit), str(permit))
@@ -127,6 +167,8 @@ class Builder:
 
     def _scan(self, permit: Permit) -> Any:
         dataset, lengths = self._datasets[permit.stream], self._spec.streams[permit.stream].lengths
+        if permit.stream in self._partitions:
+            return self._scan_iterable(permit)
         if permit.task == "learn" and self._spec.learn:
             return self._spec.learn(dataset)
         if permit.task == "lengths" and lengths:
@@ -138,21 +180,33 @@ class Builder:
             return found.astype(np.min_scalar_type(found.max()))
         raise StokerError(f"this loader's job cannot run the task {permit}")
 
-    def _digests(self, permit: Permit) -> dict[str, str]:
-        packed, _ = self._batch(permit)
-        memory = allocate(packed.size)
-        packed.write(memory)
-        return batch_digests(unpack(packed.tree, memory))
+    def _scan_iterable(self, permit: Permit) -> Any:
+        source, lengths = self._copy_of(permit.stream), self._spec.streams[permit.stream].lengths
+        seed_everything(permit.seed)
+        with seen_as(None):
+            if permit.task == "learn" and self._spec.learn:
+                return self._spec.learn(source)
+            if lengths and isinstance(length := lengths(source), int | np.integer) and length > 0:
+                return np.asarray(length)
+        raise StokerError(
+            f"--batch.tokens needs one length for all rows of {permit.stream}, which is an IterableDataset; "
+            "pack its rows to one length, or give --batch.size"
+        )
 
-    def _batch(self, permit: Permit) -> tuple[Packed, list[int]]:
+    def _batch(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
         if permit.plan == messages.KEYS:
-            return self._batch_of_keys(permit), []
+            return self._batch_of_keys(permit), {}
+        if permit.plan == partitioned.KIND:
+            packed, report = self._partitions[permit.stream].build(
+                permit, context.current().learned, lambda error: self._retrying().allow(error, str(permit))
+            )
+            return packed, {"worker_state": messages.encode_record(report)}
         ids = permit.examples
         skipped: list[int] = []
         while ids:
             reading: list[int] = []
             try:
-                return Packed(self._collated(permit, ids, reading), strict=True), skipped
+                return Packed(self._collated(permit, ids, reading), strict=True), {"skipped": skipped}
             except BaseException as error:
                 if not self._is_failure(error):
                     raise
@@ -164,7 +218,7 @@ class Builder:
                 raise StokerError(f"example {example} of {permit.stream} failed: {explain(cause)}") from cause
             skipped.append(example)
             ids = [other for other in ids if other != example]
-        return Packed(None), skipped
+        return Packed(None), {"skipped": skipped}
 
     def _batch_of_keys(self, permit: Permit) -> Packed:
         dataset, collate = self._datasets[permit.stream], self._spec.streams[permit.stream].collate

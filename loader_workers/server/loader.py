@@ -164,8 +164,8 @@ class JobLoader(Loader):
             raise StokerError(self._builder)
         if permit.seed in self._crashes:
             self._find_crashing_example(self._builder, permit)
-        packed, skipped = self._builder.build(permit, self._learned_cache.value(permit.learned))
-        return packed, {"skipped": skipped, "error": self._builder.retried}
+        packed, fields = self._builder.build(permit, self._learned_cache.value(permit.learned))
+        return packed, fields | {"error": self._builder.retried}
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         cause = error.__cause__ if isinstance(error, StokerError) and error.__cause__ else error

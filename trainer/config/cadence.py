@@ -54,6 +54,10 @@ class PerStep:
                 "or rising steps with the count from then on, as in 2,1000:4"
             )
 
+    @property
+    def largest(self) -> int:
+        return max(count for _, count in self.changes)
+
     def at(self, step: int) -> int:
         return self.changes[bisect.bisect(self.changes, (step, math.inf)) - 1][1]
 

@@ -19,12 +19,15 @@ class BatchOptions:
         per_step: Micro-batches in a step over all ranks, or a schedule such as 2,1000:4 (2, then 4
             once 1000 steps are done). Default: the ranks at the run's first start.
         pool: Examples that are sorted by length together, for token batches.
+        partitions: Parts of an IterableDataset that are read side by side, and so the most loaders that it
+            keeps busy. Default: a multiple of `per_step` from 8 up, or the source's shards if fewer.
     """
 
     size: int | None = None
     tokens: int | None = None
     per_step: int | str | None = None
     pool: int = POOL
+    partitions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class QueueOptions:
     """The queue.
 
     Args:
-        size: Permits for each rank and stream. Default: enough to keep every loader busy.
+        size: Permits for each rank and stream. Default: enough to keep every loader busy. An
+            IterableDataset always has those of one step.
     """
 
     size: int | None = None

@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from loader_workers.plan.base import Cursor, Plan
 from loader_workers.protocol.messages import Permit
+from loader_workers.streaming.cursor import StreamCursor
+from loader_workers.streaming.peers import Alone, Peers
+from loader_workers.streaming.queue import Dealing, StreamQueue
 from trainer.config.cadence import PerStep
+from trainer.data.indexed_reader import IndexedReader
 from trainer.data.loaders import Loaders
 from trainer.data.published import PublishedValues
 from trainer.data.rank_queue import RankQueue
 from trainer.data.reader import Reader
 from trainer.data.shares import Share, lane_share, rank_share
 from trainer.data.skipped import SkippedExamples
+from trainer.data.stream_reader import StreamReader
 from trainer.data.streams import Streams
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
+from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import Stateful
 
@@ -41,6 +49,7 @@ class Inputs(Stateful):
         skipped: SkippedExamples,
         device: Device,
         group: Group,
+        stopper: Stopper,
         *,
         per_step: PerStep,
         lockstep: bool,
@@ -50,7 +59,7 @@ class Inputs(Stateful):
         self.lanes: list[RankLane] = []
         self.lockstep = lockstep
         self._loaders, self._streams, self._skipped = loaders, streams, skipped
-        self._device, self._group = device, group
+        self._device, self._group, self._stopper = device, group, stopper
         self._per_step, self._publish_delay = per_step, publish_delay
         self.readers: list[Reader] = []
         """Replaced and never changed, since the metrics server's thread reads it."""
@@ -63,16 +72,28 @@ class Inputs(Stateful):
         """Epochs of `train` finished. Lanes do not count epochs."""
         return self._stream_readers["train"].epoch if "train" in self._stream_readers else 0
 
+    @property
+    def live_partitions(self) -> int:
+        """Of `train` on all ranks, and so the most loaders that it can keep busy. 0 if it has a length."""
+        readers = [reader for reader in self.readers if reader.stream == "train"]
+        return (
+            readers[0].live_partitions() * (self._per_step.largest if self._has_lanes else 1)
+            if readers
+            else 0
+        )
+
     def reader(self, stream: str) -> Reader:
         """This rank's reader of a stream, which is opened at its first use."""
         if stream not in self._stream_readers:
             per_step, rank, ranks = self._per_step, self._group.rank, self._group.size
-            at_once = math.ceil(max(count for _, count in per_step.changes) / ranks)
+            at_once = math.ceil(per_step.largest / ranks)
             self._stream_readers[stream] = self._open_reader(
                 stream,
                 lambda plan, cursor, step: rank_share(
                     plan, cursor, per_step.at(step), rank, ranks, self.lockstep
                 ),
+                Dealing(per_step.at, per_step.largest, "padding" if self.lockstep else "short"),
+                self._group,
                 lambda: self._loaders.queue_size(stream, at_once),
             )
         return self._stream_readers[stream]
@@ -86,6 +107,8 @@ class Inputs(Stateful):
             return self._open_reader(
                 "train",
                 lambda plan, cursor, _: lane_share(plan, cursor, position, lanes),
+                Dealing(lambda _: 1, 1, lane=(position, lanes)),
+                Alone(),
                 lambda: max(1, self._loaders.queue_size("train", len(positions)) // len(positions)),
             )
 
@@ -95,6 +118,19 @@ class Inputs(Stateful):
     def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> RankQueue:
         return RankQueue(self._loaders.feed, permits, size, self._device, self._skipped)
 
+    def stream_queue(
+        self,
+        stream: str,
+        training: bool,
+        peers: Peers,
+        size: Callable[[], int],
+        dealing: Dealing,
+        cursor: StreamCursor,
+    ) -> StreamQueue:
+        permits = self._streams.partition_permits(stream, self.published.current, training)
+        dealing = replace(dealing, interrupt=self._stopper.check)
+        return StreamQueue(self._loaders.feed, permits, size, self._device.copier, peers, dealing, cursor)
+
     def refill(self) -> None:
         for reader in self.readers:
             reader.refill()
@@ -103,7 +139,8 @@ class Inputs(Stateful):
         return all(map(Reader.is_ready, self.readers))
 
     def wait_until_ready(self) -> None:
-        for reader in self.readers:
+        # A rank that failed alone first would leave the others in a collective.
+        for reader in sorted(self.readers, key=lambda reader: not reader.is_collective):
             reader.wait_until_ready()
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,15 +173,24 @@ class Inputs(Stateful):
             yield reader, saved["lanes"][position]["reader"]
 
     def _open_reader(
-        self, stream: str, split: Callable[[Plan, Cursor, int], Share], size: Callable[[], int]
+        self,
+        stream: str,
+        split: Callable[[Plan, Cursor, int], Share],
+        dealing: Dealing,
+        peers: Peers,
+        size: Callable[[], int],
     ) -> Reader:
-        reader = Reader(
-            self._streams,
-            stream,
-            split,
-            lambda permits: self.queue(permits, size),
-            self.published,
-            self._publish_delay,
-        )
+        """`split` is for a data set with a length, and `dealing` and `peers` for a stream with none."""
+        reader: Reader
+        published, delay = self.published, self._publish_delay
+        if stream in self._streams.layouts:
+            make_queue = partial(self.stream_queue, stream, True, peers, size)
+            reader = StreamReader(
+                stream, dealing, make_queue, self._skipped, published, delay, peers.size > 1
+            )
+        else:
+            reader = IndexedReader(
+                self._streams, stream, split, partial(self.queue, size=size), published, delay
+            )
         self.readers = [*self.readers, reader]
         return reader

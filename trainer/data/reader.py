@@ -1,19 +1,14 @@
 """Reads one rank's, or one lane's, shares of a training stream, and keeps its cursor."""
 
-import itertools
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loader_workers.client.permit_scheduler import Request
-from loader_workers.errors import Starved
-from loader_workers.plan.base import Cursor, Plan
-from loader_workers.protocol.messages import Permit
+from loader_workers.plan.base import Cursor
 from trainer.data.published import PublishedValues
-from trainer.data.rank_queue import RankQueue
 from trainer.data.shares import Share
-from trainer.data.streams import Streams
 from trainer.stateful import Mismatch, Stateful
 
 
@@ -38,32 +33,37 @@ class LazyBatches:
         return self.batches
 
 
-class Reader(Stateful):
+class Reader(Stateful, ABC):
+    is_collective = False
+    """Whether waiting involves the other ranks, and so fails on all of them or on none."""
+
     def __init__(
-        self,
-        streams: Streams,
-        stream: str,
-        split: Callable[[Plan, Cursor, int], Share],
-        make_queue: Callable[[Iterator[Permit | None]], RankQueue],
-        published: PublishedValues,
-        delay: int | None,
+        self, stream: str, plan: str, start: Cursor, published: PublishedValues, delay: int | None
     ) -> None:
-        """`split(plan, cursor, shares_taken)` gives the next share. `delay` is `Job.publish_delay`."""
+        """`plan` is the plan's kind, and `delay` is `Job.publish_delay`."""
         self.stream = stream
         self.examples = 0
         """Taken since this process started."""
-        self._streams, self._split, self._published, self._delay = streams, split, published, delay
-        self._plan = streams.plan(stream, training=True)
-        self._cursor, self._shares_taken = self._plan.start(), 0
-        self._requested: deque[Share] = deque()  # shares whose permits are released, and not yet taken
+        self._kind, self._published, self._delay = plan, published, delay
+        self._cursor, self._shares_taken = start, 0
         self._delayed_values: deque[Mapping[str, float]] = deque()  # for each of the next `delay` shares
         self._shares_this_step, self._max_shares_per_step = 0, 1
-        self.queue = make_queue(self._permits())
 
     @property
+    @abstractmethod
     def epoch(self) -> int:
         """Epochs finished."""
-        return self._plan.epoch_at(self._cursor)
+
+    def live_partitions(self) -> int:
+        """Those that have not run dry in this epoch. 0 for a data set with a length."""
+        return 0
+
+    @abstractmethod
+    def queue_size(self) -> int: ...
+
+    @abstractmethod
+    def arrived(self) -> int:
+        """Batches that have arrived, and are not yet taken."""
 
     def refill(self) -> None:
         """Between steps: assign the published values to the share `delay` ahead, and release permits."""
@@ -71,49 +71,36 @@ class Reader(Stateful):
         self._shares_this_step = 0
         while self._delay and len(self._delayed_values) < self._delay:
             self._delayed_values.append(self._published.current)
-        if len(self._requested) > self._max_shares_per_step:  # all of the next step's permits are released
-            self.queue.top_up()
-        else:
-            self.queue.fill()
+        self._release_permits()
 
+    @abstractmethod
     def is_ready(self) -> bool:
         """Whether the next step's batches have arrived, as far as the queue can hold them."""
-        has = self.queue.feed.has
-        for request in self._next_steps_requests():
-            if not has(request) or self._error_of(request):
-                return False
-        return bool(self._requested)
 
+    @abstractmethod
     def wait_until_ready(self) -> None:
         """So that a step which has begun neither waits for a loader, nor finds that a batch has failed."""
-        if not self._requested:
-            self.refill()
-        for request in self._next_steps_requests():
-            self._wait(request)
 
-    def wait_for_next(self) -> None:
-        self._wait(self.queue.requests[0])
+    @abstractmethod
+    def wait_for_next(self) -> None: ...
 
+    @abstractmethod
     def next_share(self) -> Share:
         """Take each of its batches with `next_batch`, and then call `advance`."""
-        if not self._requested:
-            self.refill()
-        return self._requested[0]
 
-    def next_batch(self) -> Any:
-        return self.queue.take()[1]
+    @abstractmethod
+    def next_batch(self) -> Any: ...
 
     def advance(self) -> None:
         """Move the cursor past the share that was taken."""
-        share = self._requested.popleft()
-        self._before = self._cursor, self._shares_taken, list(self._delayed_values)
+        before = self._cursor, self._shares_taken, list(self._delayed_values)
+        self._cursor, examples = self._end_share()
+        self._before = before
         if self._delay:
             self._delayed_values.popleft()
         self._shares_this_step += 1
         self._shares_taken += 1
-        self._cursor = share.after
-        for batch in share.batches[: share.real]:
-            self.examples += len(batch.ids)
+        self.examples += examples
 
     def retreat(self, share: Share) -> None:
         """Put the cursor back before a share whose step has failed. The reader can then only be saved."""
@@ -131,49 +118,29 @@ class Reader(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         return {  # the keys are those of checkpoint format 1
-            "plan": self._plan.kind,
+            "plan": self._kind,
             "hands": self._shares_taken,
-            "cursor": self._plan.dump_cursor(self._cursor),
+            "cursor": self._dump_cursor(),
             "promised": list(self._delayed_values),
         }
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        if saved["plan"] != self._plan.kind:
-            raise Mismatch(
-                f"its plan is {saved['plan']}, and this version of Stoker has only {self._plan.kind}"
-            )
+        if saved["plan"] != self._kind:
+            raise Mismatch(f"its plan is {saved['plan']}, and this version of Stoker has only {self._kind}")
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._shares_taken, self._cursor = saved["hands"], self._plan.load_cursor(saved["cursor"])
+        self._shares_taken, self._cursor = saved["hands"], self._load_cursor(saved["cursor"])
         self._delayed_values = deque(saved["promised"])
 
-    def _wait(self, request: Request) -> None:
-        self.queue.feed.wait(request)
-        if error := self._error_of(request):
-            raise Starved(error)
+    @abstractmethod
+    def _release_permits(self) -> None: ...
 
-    def _error_of(self, request: Request) -> str:
-        """A job may never take another stream's next batch."""
-        answer = request.answer
-        return answer.error if answer and answer.outcome == "error" and self.stream == "train" else ""
+    @abstractmethod
+    def _end_share(self) -> tuple[Cursor, int]:
+        """The cursor after the share that was taken, and its examples on this rank."""
 
-    def _next_steps_requests(self) -> Iterator[Request]:
-        count = 0
-        for share in itertools.islice(self._requested, self._max_shares_per_step):
-            count += len(share.batches)
-        return itertools.islice(self.queue.requests, count)
+    @abstractmethod
+    def _dump_cursor(self) -> Any: ...
 
-    def _permits(self) -> Iterator[Permit | None]:
-        shares, cursor = self._shares_taken, self._cursor
-        while True:
-            # A share may be empty on this rank, so the queue's size alone would not bound the look-ahead.
-            while len(self._requested) > (
-                len(self._delayed_values) - 1 if self._delay else self.queue.capacity
-            ):
-                yield None
-            values = self._delayed_values[len(self._requested)] if self._delay else {}
-            share = self._split(self._plan, cursor, shares)
-            self._requested.append(share)
-            shares, cursor = shares + 1, share.after
-            for batch in share.batches:
-                yield self._streams.permit(self.stream, batch, values)
+    @abstractmethod
+    def _load_cursor(self, data: Any) -> Cursor: ...

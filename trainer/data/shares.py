@@ -1,14 +1,15 @@
 """Splits a plan's micro-batches among ranks, or among lanes."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from loader_workers.plan.base import Cursor, Plan, PlannedBatch
+from loader_workers.plan.base import Cursor, Plan
 
 
 class Share(NamedTuple):
     """The micro-batches that one rank, or one lane, takes at a time."""
 
-    batches: list[PlannedBatch]
+    batches: Sequence[Any]
     real: int
     """How many of them count. The rest are padding, which keeps the ranks in lockstep."""
     rounds: int

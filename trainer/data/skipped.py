@@ -9,8 +9,8 @@ from trainer.stateful import Stateful
 
 log = logging.getLogger("stoker")
 
-Example = tuple[str, int]
-"""A stream's name, and an example's id."""
+Example = tuple[str, int | str]
+"""A stream's name, and an example's id, or in a stream with no length the name of a row."""
 
 
 class SkippedExamples(Stateful):
@@ -22,7 +22,7 @@ class SkippedExamples(Stateful):
     def add(self, examples: Iterable[Example]) -> None:
         self.examples.update(examples)
         if len(self.examples) > self._limit:
-            listed = ", ".join(f"example {example} of {name}" for name, example in sorted(self.examples))
+            listed = ", ".join(map(_describe, sorted(self.examples)))
             raise StokerError(
                 f"more examples fail than --loaders.skip_examples {self._limit} allows: {listed}"
             )
@@ -32,8 +32,8 @@ class SkippedExamples(Stateful):
         if not self._limit:
             return
         new = {one for part in self._group.all_gather(sorted(self.examples)) for one in part} - self._logged
-        for stream, example in sorted(new):
-            log.info(f"skipped example {example} of {stream}, which fails")
+        for example in sorted(new):
+            log.info(f"skipped {_describe(example)}, which fails")
         if new:
             self._logged |= new
             self.add(new)
@@ -44,3 +44,8 @@ class SkippedExamples(Stateful):
 
     def load_state_dict(self, saved: list[Example]) -> None:
         self.examples, self._logged = set(saved), set(saved)
+
+
+def _describe(example: Example) -> str:
+    stream, name = example
+    return f"example {name} of {stream}" if isinstance(name, int) else f"a row of {stream} ({name})"

@@ -20,7 +20,9 @@ from loader_workers.protocol import messages, nest
 from loader_workers.protocol.digests import batch_digests, differing_fields
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.builder import describe_collate
+from loader_workers.streaming.permits import PartitionPermits, has_length
 from trainer.config.options import Options
+from trainer.data.layouts import StreamLayout
 from trainer.data.learned import Learned
 from trainer.data.loaders import Loaders
 from trainer.ranks.group import Group
@@ -35,17 +37,24 @@ _WHOLE_PASS_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSample
 
 
 def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
-    return {name: description["length"] for name, description in descriptions.items()}
+    return {name: one["length"] for name, one in descriptions.items() if has_length(one)}
 
 
 class Streams(Stateful):
     """For each stream, a checkpoint holds its description and these keys, which earlier releases lack.
 
     `version` is its plan's, and `plan` its `PlanRecord`. `known` is a permit with its batch's digests, or
-    None if that batch does not repeat.
+    None if that batch does not repeat. `partitioned` is the `StreamLayout` of a stream with no length.
     """
 
-    def __init__(self, loaders: Loaders, learned: Learned, options: Options, group: Group) -> None:
+    def __init__(
+        self, loaders: Loaders, learned: Learned, options: Options, group: Group, *, lanes: bool, exact: bool
+    ) -> None:
+        """If `exact`, a stream with no length must repeat itself."""
+        self.layouts: dict[str, StreamLayout] = {}
+        """Of the streams with no length."""
+        self._saved_layouts: dict[str, Any] = {}
+        self._lanes, self._exact = lanes, exact
         self._loaders, self._feed, self._spec = loaders, loaders.feed, loaders.spec
         self._learned, self._options, self._group = learned, options, group
         self._lengths: dict[str, np.ndarray] = {}
@@ -75,8 +84,23 @@ class Streams(Stateful):
         for name, stream in self._spec.streams.items():
             if self._options.batch.tokens and not stream.batch:
                 self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
-            if self._records[name].saved:  # compare it now, and not when the job first reads it
+            if not has_length(self.descriptions[name]):
+                self._add_layout(name)
+            elif stream.partitions or stream.split:
+                raise StokerError(f"partitions= and split= are for an IterableDataset, and {name} is not one")
+            elif self._records[name].saved:  # compare it now, and not when the job first reads it
                 self.plan(name, training=True)
+        is_used = any(not self._spec.streams[name].partitions for name in self.layouts)
+        if self._options.batch.partitions and "train" in self._spec.streams and not is_used:
+            cause = "its Streams set partitions=" if self.layouts else "it has no IterableDataset"
+            raise StokerError(f"--batch.partitions would have no effect on this job: {cause}")
+
+    def partition_permits(self, name: str, values: Mapping[str, float], training: bool) -> PartitionPermits:
+        """A collective, if the stream could not be read when the run started."""
+        self.layouts[name].settle(self._feed, self._learned.digest, values)
+        if training:
+            self.layouts[name].train()
+        return self.layouts[name].permits(self._learned.digest, training)
 
     def plan(self, name: str, training: bool) -> Plan:
         plan, record = self._make_plan(name, training), self._records[name]
@@ -102,6 +126,11 @@ class Streams(Stateful):
         """
         group = self._group
         if group.rank == 0:
+            self._feed.require(None if self._builds_here else self._known_batches(), CURE)
+            self._feed.describe()
+        for name, layout in self.layouts.items():  # another stream may need a value that is not published yet
+            layout.settle(self._feed, self._learned.digest, values, may_fail=name != "train")
+        if group.rank == 0:
             self._find_known_batches(values)
         self._known = group.broadcast(self._known)
         if not self._checks:
@@ -121,6 +150,8 @@ class Streams(Stateful):
         state = comparable(self.descriptions)
         for name, record in self._records.items():
             state[name] |= {"version": record.version, "plan": record.current}
+        for name, layout in self.layouts.items():
+            state[name] |= layout.state_dict()
         for name, known in self._known.items():
             state[name]["known"] = known and {"permit": known.permit._asdict(), "digests": known.digests}
         return state
@@ -132,9 +163,13 @@ class Streams(Stateful):
                 self._records[name].resume(one.get("version", 1), one.get("plan"))
             except PlanChanged as error:
                 raise Mismatch(str(error)) from None
+            if "partitioned" in one:
+                self._saved_layouts[name] = one["partitioned"]
             if self._checks and "known" in one:
                 known = one["known"]
-                self._known[name] = known and KnownBatch(Permit(**known["permit"]), known["digests"])
+                self._known[name] = known and KnownBatch(
+                    messages.load_permit(known["permit"]), known["digests"]
+                )
         expected = {name: _identity(one) for name, one in saved.items()}
         if not self._loaders.local:  # a loader host with other data is ignored, and is no error
             collates = self._collates_to_expect()
@@ -156,6 +191,19 @@ class Streams(Stateful):
             require_sampler(stream.sampler)
         size = int(stream.batch or 0) or ("--batch.tokens" if batch.tokens else batch.size or 0)
         return PlanRecord(name, stream, size, self._checks)
+
+    def _add_layout(self, name: str) -> None:
+        stream, batch = self._spec.streams[name], self._options.batch
+        size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._lengths[name]))
+        shards, lanes = self.descriptions[name]["shards"], self._lanes and name == "train"
+        self.layouts[name] = StreamLayout(
+            name, stream, shards, size, self._options, self._group, lanes=lanes, exact=self._exact
+        )
+        if name in self._saved_layouts:
+            try:
+                self.layouts[name].resume(self._saved_layouts[name])
+            except Mismatch as error:
+                raise StokerError(f"cannot resume from the checkpoint: {error}") from None
 
     def _make_plan(self, name: str, training: bool) -> IndexedPlan:
         if name not in self.descriptions:
@@ -186,8 +234,6 @@ class Streams(Stateful):
         return [known for known in self._known.values() if known]
 
     def _find_known_batches(self, values: Mapping[str, float]) -> None:
-        self._feed.require(None if self._builds_here else self._known_batches(), CURE)
-        self._feed.describe()
         others_build = self._has_hosts or self._group.size > self._group.info.local_size
         for name, description in self.descriptions.items():
             wanted = others_build or not has_fingerprint(description)
@@ -200,6 +246,12 @@ class Streams(Stateful):
 
     def _first_known_batch(self, name: str, values: Mapping[str, float]) -> KnownBatch | None:
         training = name == "train"
+        if name in self.layouts:
+            layout = self.layouts[name]
+            if not layout.layout or not layout.layout.repeats:
+                return None
+            first = layout.permits(self._learned.digest, training).first(dict(values))
+            return self._feed.known_batch(first, may_fail=True)
         plan = self.plan(name, training)
         (batch,), _ = plan.take(plan.start(), 1)
         permit = self.permit(name, batch, dict(values), training)
@@ -259,5 +311,7 @@ class Streams(Stateful):
 
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a description that identifies the data. The name of its collate function may change."""
+    if not has_length(description):
+        return {key: description[key] for key in ("length", "fingerprint", "shards")}
     keys = ("length", "fingerprint", "parts") if len(description["parts"]) > 1 else ("length", "fingerprint")
     return {key: description[key] for key in keys}

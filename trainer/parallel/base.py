@@ -18,6 +18,8 @@ class Parallelism:
 
     lockstep: ClassVar[bool] = False
     """The forward pass has collectives, so every rank must run equally many micro-batches."""
+    is_exact: ClassVar[bool] = False
+    """It promises the same bits on any number of ranks."""
     single_threaded: ClassVar[bool] = False
     """Ranks compute on one thread, whatever `--threads` is."""
     independent_micro_batches: ClassVar[bool] = False

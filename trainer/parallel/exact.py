@@ -16,6 +16,7 @@ from trainer.ranks.group import Group, catch_lost_rank
 
 
 class Exact(Parallelism):
+    is_exact = True
     single_threaded = True  # CPU kernels split their sums by thread, and torchrun sets the count by ranks
     independent_micro_batches = True
 

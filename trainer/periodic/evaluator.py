@@ -1,20 +1,25 @@
 """Passes over a whole stream, split among the ranks, in which each example counts once."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from loader_workers import StokerError
 from loader_workers.plan.base import PlannedBatch
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import map_tensors
+from loader_workers.streaming.cursor import StreamCursor
+from loader_workers.streaming.queue import Dealing
 from trainer.data.inputs import Inputs
 from trainer.data.loaders import Loaders
 from trainer.data.shares import rank_share
+from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams
 from trainer.job import Loss
 from trainer.model.buffer_copy import BufferSnapshot
@@ -25,6 +30,9 @@ from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.metric_sums import Sums, checked, combine
 
+_Batches = Generator[tuple[int, int, Any, bool], None, None]
+"""A rank's batches, each after its number and its seed, and before whether it is real or is padding."""
+
 
 class Evaluator:
     def __init__(
@@ -34,6 +42,7 @@ class Evaluator:
         loaders: Loaders,
         streams: Streams,
         inputs: Inputs,
+        skipped: SkippedExamples,
         parallelism: Parallelism,
         device: Device,
         group: Group,
@@ -43,7 +52,7 @@ class Evaluator:
         self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
         self.restores_buffers = True
         """Undo what a pass does to the model's buffers."""
-        self._parallelism = parallelism
+        self._parallelism, self._skipped = parallelism, skipped
         self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
 
     def means(
@@ -71,37 +80,73 @@ class Evaluator:
         use: Callable[[int, Any], object],
     ) -> None:
         """Call `use(number, function(model, batch))` for each of this rank's batches."""
-        is_real: deque[bool] = deque()
-
-        def permits() -> Iterator[Permit]:
-            for planned, real in self._batches(stream, limit):
-                is_real.append(real)
-                yield self._streams.permit(stream, planned, self._inputs.published.current, training=False)
 
         def work() -> None:
-            with closing(self._inputs.queue(permits(), lambda: self._loaders.queue_size(stream))) as queue:
-                queue.fill()
-                while queue.requests:
-                    self._timer.enter("validate")
-                    if self._inputs.lockstep:  # a rank that stopped alone would hang the others' collectives
-                        self._stopper.wait_together(queue.wait_for_next)
-                    else:
-                        self._stopper.check()
-                    (permit, batch), real = queue.take(), is_real.popleft()
+            batches_of = self._streamed if stream in self._streams.layouts else self._indexed
+            with closing(batches_of(stream, limit)) as batches:
+                for number, seed, batch, real in batches:
                     if batch is not None:
-                        self._device.seed(derive(permit.seed, "model"))
+                        self._device.seed(derive(seed, "model"))
                         with torch.no_grad(), self._device.autocast():
                             result = function(self._model, batch)
                         self._parallelism.end_evaluation_batch()
                         if real:
-                            use(permit.number, result)
+                            use(number, result)
 
         buffers = BufferSnapshot(self._model) if self.restores_buffers and not self._model.training else None
         self._stopper.wait_together(work)
         if buffers:
             buffers.restore()
 
-    def _batches(self, stream: str, limit: int | None) -> Iterator[tuple[PlannedBatch, bool]]:
+    def _indexed(self, stream: str, limit: int | None) -> _Batches:
+        is_real: deque[bool] = deque()
+
+        def permits() -> Iterator[Permit]:
+            for planned, real in self._planned(stream, limit):
+                is_real.append(real)
+                yield self._streams.permit(stream, planned, self._inputs.published.current, training=False)
+
+        with closing(self._inputs.queue(permits(), lambda: self._loaders.queue_size(stream))) as queue:
+            queue.fill()
+            while queue.requests:
+                self._timer.enter("validate")
+                if self._inputs.lockstep:  # a rank that stopped alone would hang the others' collectives
+                    self._stopper.wait_together(queue.wait_for_next)
+                else:
+                    self._stopper.check()
+                permit, batch = queue.take()
+                yield permit.number, permit.seed, batch, is_real.popleft()
+
+    def _streamed(self, stream: str, limit: int | None) -> _Batches:
+        ranks = self._group.size
+        dealing = Dealing(
+            lambda step: ranks if limit is None else min(ranks, limit - step * ranks),
+            ranks,
+            "padding" if self._inputs.lockstep else "short",
+            one_epoch=True,
+            published=dict(self._inputs.published.current),
+        )
+        size = partial(self._loaders.queue_size, stream)
+        with closing(
+            self._inputs.stream_queue(stream, False, self._group, size, dealing, StreamCursor())
+        ) as queue:
+            queue.fill()
+            while True:
+                self._timer.enter("validate")
+                queue.deal()
+                if not queue.steps:
+                    break
+                step = queue.steps[0]
+                if step.skipped:
+                    self._skipped.add((stream, name) for name in step.skipped)
+                for number in step.numbers:
+                    request = queue.requests.popleft()
+                    yield number, request.permit.seed, queue.batch_of(request), bool(step.real)
+                queue.end_step()
+            if queue.failure:
+                raise StokerError(queue.failure)
+
+    def _planned(self, stream: str, limit: int | None) -> Iterator[tuple[PlannedBatch, bool]]:
         """This rank's batches of one epoch, each with whether it is real or is padding for lockstep."""
         plan, rank, ranks = self._streams.plan(stream, training=False), self._group.rank, self._group.size
         cursor, taken = plan.start(), 0

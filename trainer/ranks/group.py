@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from loader_workers.streaming.peers import Transfers
 from trainer.ranks.rendezvous import RankInfo
 
 NO_TIMEOUT = timedelta(days=7)
@@ -88,16 +89,20 @@ class Group:
     def all_gather_tensor(self, mine: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, which must all have one shape."""
         blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
-        with catch_lost_rank():
-            if not self.sends_directly:
-                works = [self._gloo.allgather(blocks, mine)]
-            else:
-                others = [rank for rank in range(self.size) if rank != self.rank]
-                works = [self._gloo.recv([blocks[rank]], rank, 0) for rank in others]
-                works += [self._gloo.send([mine], rank, 0) for rank in others]
-            for work in works:
-                work.wait()
+        if self.sends_directly:
+            others = [rank for rank in range(self.size) if rank != self.rank]
+            self.transfer([(rank, mine) for rank in others], [(rank, blocks[rank]) for rank in others])
+        else:
+            with catch_lost_rank():
+                self._gloo.allgather(blocks, mine).wait()
         return blocks
+
+    def transfer(self, sends: Transfers, receives: Transfers) -> None:
+        """Two ranks list the tensors that pass between them in the same order."""
+        with catch_lost_rank():
+            works = [self._gloo.recv([tensor], rank, 0) for rank, tensor in receives]
+            for work in works + [self._gloo.send([tensor], rank, 0) for rank, tensor in sends]:
+                work.wait()
 
     def max_async(self, number: int) -> Callable[[], int]:
         """Start an all-reduce for the largest of the ranks' numbers. Calling the result waits for it."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from trainer.job import Data
+from trainer.data.streams import Streams
 from trainer.reporting.console import count
 
 log = logging.getLogger("stoker")
@@ -27,9 +27,16 @@ def log_model(model: nn.Module) -> None:
     log.info(f"parameters: {', '.join([*named[:_MAX_LISTED], f'total {_parameter_count(model):,}'])}")
 
 
-def log_data(data: Data, loaders: int, metrics_urls: Sequence[str]) -> None:
-    log.info("data: " + ", ".join(f"{name} {count(size, 'example')}" for name, size in data.sizes.items()))
+def log_data(streams: Streams, loaders: int, metrics_urls: Sequence[str]) -> None:
+    log.info("data: " + ", ".join(f"{name} {_extent(name, streams)}" for name in streams.descriptions))
     log.info(f"{count(loaders, 'loader')}; metrics at {' '.join(metrics_urls[:_MAX_LISTED])}")
+
+
+def _extent(name: str, streams: Streams) -> str:
+    if name not in streams.layouts:
+        return count(streams.descriptions[name]["length"], "example")
+    layout = streams.layouts[name].layout
+    return f"a stream in {count(layout.partitions, 'partition')}" if layout else "a stream"
 
 
 def _parameter_count(module: nn.Module) -> int:

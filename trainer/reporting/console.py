@@ -37,7 +37,7 @@ class Console(logging.Handler):
         if self.folder and self.folder.locked:
             self.folder.append("train.log", line)
 
-    def start_bar(self, step: int, target: int) -> None:
+    def start_bar(self, step: int, target: int | None) -> None:
         if not self._prefix and sys.stdout.isatty():
             self._bar = tqdm(
                 total=target, initial=step, unit="step", file=sys.stdout, dynamic_ncols=True, leave=False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-CAUSES = ("loaders", "permits", "network", "straggler", "host", "compute")
+CAUSES = ("loaders", "permits", "network", "straggler", "host", "compute", "partitions")
 
 # Shares of wall time that may be lost before a cause is named. Some reduction is always needed.
 _DATA_WAIT = 0.05
@@ -45,6 +45,8 @@ class Usage:
     """This rank's share of the loader processes that it reaches. 0 when it builds batches itself."""
     host_bound: float = 0.0
     """On a GPU, the share of recent backward passes at whose end it had no kernel left to run."""
+    partitions: int = 0
+    """Of a training stream with no length, those that have not run dry. Each is read by one loader."""
 
     @property
     def starved_seconds(self) -> float:
@@ -158,6 +160,16 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
     queued = sum(usage.queued_seconds for usage in starved)
     transit = sum(map(_transit_seconds, starved))
     busy = building / (loaders * most_starved.seconds) if loaders else 1.0
+
+    partitions = max(usage.partitions for usage in usages)
+    if 0 < partitions <= round(sum(usage.loaders for usage in usages)) and building > transit:
+        return Diagnosis(
+            "partitions",
+            f"{opening}; the data has {partitions} partition{'s' * (partitions > 1)} left, each read by one "
+            "loader, so more loaders would not help. A new run can have more: raise --batch.partitions, with "
+            "a source that has as many shards and splits itself by `get_worker_info()`",
+            wait,
+        )
 
     # Permits are queued even when this run uses little of a fleet, if other runs use the rest.
     if busy >= _SATURATED or queued > max(building, transit):

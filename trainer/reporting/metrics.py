@@ -89,8 +89,8 @@ class RankCollector(Collector):
         readers, seconds = self._inputs.readers, self._timer.seconds()
         ready, capacity = Counter[str](), Counter[str]()
         for reader in readers:
-            ready[reader.stream] += reader.queue.ready()
-            capacity[reader.stream] += reader.queue.size()
+            ready[reader.stream] += reader.arrived()
+            capacity[reader.stream] += reader.queue_size()
         received = sum(stats.received_bytes for stats in list(feed.stats.values()))
         yield one(
             "examples_total", "Examples that this rank has trained on.", sum(r.examples for r in readers)

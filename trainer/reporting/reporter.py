@@ -123,9 +123,8 @@ class Reporter:
             if not key.endswith(_NOT_PRINTED)
         }
         times = " ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
-        log.info(
-            f"step {step}/{self._status.target_steps}  epoch {epoch}  {pairs(printed | logged)}  ({times})"
-        )
+        target = "" if self._status.target_steps is None else f"/{self._status.target_steps}"
+        log.info(f"step {step}{target}  epoch {epoch}  {pairs(printed | logged)}  ({times})")
         record = {f"train/{key}": value for key, value in {"epoch": epoch, **values}.items()}
         record |= {f"time/{phase}_seconds": share * step_seconds for phase, share in shares.items()}
         self._record(record | logged)

@@ -16,13 +16,14 @@ class Status:
     def __init__(
         self,
         progress: Progress,
-        target_steps: int,
+        target_steps: int | None,
         best: Callable[[], tuple[float, int] | None],
         folder: RunFolder | None,
         checkpoints: CheckpointWriter | None,
     ) -> None:
         """`best` gives the best validation score and its step. Only rank 0 has the folders."""
         self.target_steps = target_steps
+        """None for epochs of a stream with no length."""
         self.reported: dict[str, float] = {}
         self.diagnosis: Diagnosis | None = None
         self.metrics_urls: list[str] = []

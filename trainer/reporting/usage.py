@@ -51,8 +51,9 @@ class UsageMeter:
             data_seconds=window["data"],
             compute_seconds=window["forward"] + window["backward"] + window["update"],
             peer_seconds=window["reduce"],
-            queue_size=sum(one.queue.size() for one in self._inputs.readers if one.stream == "train"),
+            queue_size=sum(one.queue_size() for one in self._inputs.readers if one.stream == "train"),
             loaders=self._loaders.per_rank,
+            partitions=self._inputs.live_partitions,
             host_bound=self._timer.host_bound,
             **{key: window[key] for key in _FEED_STATS},
         )

@@ -46,7 +46,9 @@ def open_streams(
     loaders = Loaders(process.cleanup, config.named.data_spec(only), config.options, process.group)
     loaders.feed.on_wait.append(process.watchdog.waiting_for_data)
     learned = state.add("learned", Learned(loaders.feed.learned_cache), for_init=True)
-    return loaders, Streams(loaders, learned, config.options, process.group), learned
+    exact = config.parallelism.is_exact or config.options.deterministic
+    streams = Streams(loaders, learned, config.options, process.group, lanes=config.job.lanes, exact=exact)
+    return loaders, streams, learned
 
 
 def saved_data(state: TrainState) -> Data:
@@ -116,6 +118,7 @@ class Components:
             self.skipped,
             self.device,
             group,
+            self.stopper,
             per_step=config.per_step,
             lockstep=config.lockstep,
             publish_delay=config.job.publish_delay,
@@ -125,6 +128,7 @@ class Components:
             loaders=self.loaders,
             streams=self.streams,
             inputs=self.inputs,
+            skipped=self.skipped,
             parallelism=self.parallelism,
             device=self.device,
             group=self.group,

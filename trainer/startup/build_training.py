@@ -26,8 +26,10 @@ from trainer.step.update import Updater, Updaters
 from trainer.train_state import TrainState
 
 
-def target_steps(config: RunConfig, streams: Streams) -> int:
+def target_steps(config: RunConfig, streams: Streams) -> int | None:
     """The step at which the run should end. For epochs of token batches it is an estimate."""
+    if "train" in streams.layouts:  # its epochs have no known length
+        return config.options.steps
     limits = [config.options.steps]
     if config.options.epochs is not None:
         batches = streams.plan("train", training=True).batches_in(0)

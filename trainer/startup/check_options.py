@@ -3,6 +3,7 @@
 import math
 
 from loader_workers import StokerError
+from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
 from trainer.config.cadence import Cadence, PerStep
 from trainer.config.options import flat
@@ -25,6 +26,7 @@ _RANGES = {
     (_TINY, math.inf, "above 0"): "loaders.wait_seconds loaders.reissue_seconds loaders.hang_seconds",
     (0, 1, "from 0 to 1"): "average.decay optim.floor optim.decay",
     (1, MAX_PERMITS, f"from 1 to {MAX_PERMITS}"): "queue.size",
+    (1, MAX_PARTITIONS, f"from 1 to {MAX_PARTITIONS}"): "batch.partitions",
     (0, 65535, "from 0 to 65535"): "metrics.port",
 }
 

@@ -36,6 +36,7 @@ from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint, find_start_point
 from trainer.step.runner import StepRunner
+from trainer.step.schedule import refuse_horizon
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder
@@ -72,7 +73,9 @@ def train(process: RankProcess, given: UserOptions) -> int:
         process, config, state, loaders, streams, Data(sizes_of(streams.descriptions), learned.value)
     )
     progress, target = built.progress, target_steps(config, streams)
-    progress.horizon = progress.horizon or target
+    progress.horizon = progress.horizon or target or 0
+    if target is None and not progress.horizon:
+        refuse_horizon(config.job, options.optim)
     updaters, optimizers = make_updaters(config, built)
     if start.resumes and start.given is None:
         guess_initial_settings(optimizers, start.options, function, config, built.model)
@@ -165,7 +168,7 @@ def _announce(config: RunConfig, built: Components, start: StartPoint, status: S
         config.named.name, devices, [built.device.backend, options.parallel, options.precision]
     )
     banner.log_model(built.model)
-    banner.log_data(built.data, built.loaders.feed.loaders, status.metrics_urls)
+    banner.log_data(built.streams, built.loaders.feed.loaders, status.metrics_urls)
 
 
 def _run_to_end(

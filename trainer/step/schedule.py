@@ -213,6 +213,17 @@ def _copy(state: Any, kind: str) -> Any:
         raise StokerError(f"a checkpoint cannot hold the state of the {kind} scheduler: {error}") from None
 
 
+def refuse_horizon(job: Job, optim: OptimOptions) -> None:
+    """For a run whose length is not known."""
+    given = job.scheduler or {}
+    makers = given.values() if isinstance(given, Mapping) else [given]
+    problem = "needs the run's length, and the training data has none; give --steps"
+    if any(needs_arguments(make, 2) for make in makers):
+        raise StokerError(f"the job's scheduler {problem}")
+    if optim.schedule in _TO_THE_HORIZON:
+        raise StokerError(f"the {optim.schedule} schedule {problem}, or --optim.schedule constant")
+
+
 def make_schedules(
     job: Job, optim: OptimOptions, optimizers: Mapping[str, Optimizer], progress: Progress
 ) -> dict[str, Schedule]:

@@ -91,6 +91,8 @@ class Resumable(IterableDataset):
 
 
 class _Iterator:
+    survives_bad_rows = True
+
     def __init__(self, rows: Rows) -> None:
         self._next, self.close = rows.__next__, rows.close
 

@@ -1,41 +1,33 @@
-"""`BatchQueue`: the loaders and their queue, for a training loop of your own."""
+"""The class that users see: its arguments, its loaders, and its loops."""
 
-import copy
 import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Never
+from typing import Any, Literal, Never
 
 import torch
 import torch.distributed as dist
 
+from loader_workers.batch_queue.epochs import Epochs, Setup
+from loader_workers.batch_queue.indexed import IndexedEpochs
+from loader_workers.batch_queue.streamed import StreamedEpochs
 from loader_workers.client.device_copy import copier_for
-from loader_workers.client.device_queue import DeviceQueue
-from loader_workers.client.handshake import comparable, has_fingerprint
-from loader_workers.client.inline_feed import InlineFeed
-from loader_workers.client.known_batches import KnownBatch
+from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.client.socket_feed import Timeouts
-from loader_workers.errors import StokerError, differences, suggest
-from loader_workers.plan.base import Cursor
+from loader_workers.errors import StokerError, suggest
 from loader_workers.plan.checked_sampler import sampler_for_queue
 from loader_workers.plan.identity import settings_of
-from loader_workers.plan.indexed import SizePlan
-from loader_workers.plan.record import sampler_changes
-from loader_workers.plan.samplers import InOrder, Shuffle
-from loader_workers.plan.seeds import derive
-from loader_workers.protocol import nest
-from loader_workers.protocol.digests import batch_digests, differing_fields
 from loader_workers.protocol.keys import Keys
-from loader_workers.protocol.messages import MAX_PERMITS, Permit
+from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.server.builder import describe, describe_collate
 from loader_workers.stream import DataSpec, Sampler, Stream
+from loader_workers.streaming.peers import Alone, GlooPeers
+from loader_workers.streaming.permits import has_length
 
-_PLANNED_AT_ONCE = 64
-_CURE = "check_batches=False"
 _TORCH_ARGUMENTS = {  # each with what takes its place here
     "num_workers": "loaders=",
     "pin_memory": "device=",
@@ -59,8 +51,8 @@ class BatchQueue:
     queue is made. For torch's own arguments and samplers, use `loader_workers.DataLoader`.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`. With loader hosts it is only compared
-            with theirs, and may be None.
+        dataset: An `IterableDataset`, or anything with `__len__` and `__getitem__`. With loader hosts it is
+            only compared with theirs, and may be None.
         batch_size: Examples in each of this rank's batches.
         shuffle: Use a new order each epoch.
         sampler: In place of `shuffle`: `Mix`, `Replacement`, `Bootstrap`, `Shuffle`, `InOrder`, or a
@@ -81,6 +73,10 @@ class BatchQueue:
             memory without blocking, and are ready for the current stream. Default: the CPU.
         check_batches: Refuse a saved position or a loader host if the first batch comes out different.
             Give False after a deliberate change to the data or its code.
+        partitions: How many parts of an `IterableDataset` are read side by side. Default: a multiple of the
+            ranks from 8 up, or the source's shards if fewer.
+        split: Whether an `IterableDataset` splits itself among workers, or each partition must read all of
+            it and keep its own batches. Default: found by reading its first rows.
     """
 
     def __init__(
@@ -102,10 +98,13 @@ class BatchQueue:
         timeout_seconds: float = 600.0,
         device: torch.device | str | int | None = None,
         check_batches: bool = True,
+        partitions: int | None = None,
+        split: Literal["source", "stride"] | None = None,
         **unknown: Never,
     ) -> None:
         for name in unknown:
             raise TypeError(_not_an_argument(name))
+        is_ordered_here = shuffle or sampler is not None
         sampler = sampler_for_queue(sampler, shuffle)
         settings = settings_of(sampler)  # before it is used, since its attributes may change as it runs
         if batch_size < 1 or (isinstance(loaders, int) and loaders < 0):
@@ -119,7 +118,7 @@ class BatchQueue:
         spec = DataSpec({stream: Stream(lambda: dataset, collate_fn)})
         self._made_before_group = group is None and not _is_distributed()
         world_rank, world_size = (dist.get_rank(), dist.get_world_size()) if _is_distributed() else (0, 1)
-        self._rank, self._ranks = (world_rank, world_size) if group is None else _place_in(group)
+        rank, ranks = (world_rank, world_size) if group is None else _place_in(group)
         only_remote = dataset is None and bool(hosts)
         description = {} if only_remote else describe(stream, spec.streams[stream], dataset)
         with ExitStack() as stack:
@@ -136,8 +135,8 @@ class BatchQueue:
                 rank=world_rank,
             )
             # Only now, so that the loaders are forked before this starts CUDA.
-            self._copier = None if device is None else copier_for(device)
-            self._feed.pin = self._copier.pin if self._copier else None
+            copier = None if device is None else copier_for(device)
+            self._feed.pin = copier.pin if copier else None
             # With no data here to build a batch from, only the function itself can be compared.
             collate = describe_collate(collate_fn) if only_remote and collate_fn else {}
             if not check_batches:
@@ -146,41 +145,46 @@ class BatchQueue:
                 self._feed.expect({stream: collate} if collate else {})
                 description = self._feed.describe()[stream]
             self._feed.expect({stream: comparable({stream: description})[stream] | collate})
-            self._plan = SizePlan(
-                description["parts"], sampler, derive(seed, stream), batch_size, drop_last, self._ranks
+            setup = Setup(
+                self._feed,
+                copier,
+                stream,
+                description,
+                own_spec=None if only_remote else spec,
+                has_hosts=bool(hosts),
+                sharers=world_size if hosts else 1,
+                rank=rank,
+                ranks=ranks,
+                batch_size=batch_size,
+                drop_last=bool(drop_last),
+                seed=seed,
+                queue_size=queue_size,
+                checks=check_batches,
             )
-            # These two are saved as `shuffle` alone, so that it and they load each other's states.
-            self._sampling = None if type(sampler) in (Shuffle, InOrder) else self._record(settings)
+            self._epochs: Epochs
+            if has_length(description):
+                if partitions is not None or split is not None:
+                    raise StokerError("partitions= and split= are for an IterableDataset")
+                self._epochs = IndexedEpochs(setup, sampler, settings)
+            elif is_ordered_here:
+                raise StokerError("an IterableDataset decides its own order; give no shuffle= or sampler=")
+            else:
+                peers = GlooPeers(group, timeout_seconds) if ranks > 1 else Alone()
+                self._epochs = StreamedEpochs(setup, peers, partitions, split)
             self._close = close_with(self, stack)
-        self._identity = {
-            "plan": self._plan.kind,
-            "length": description["length"],
-            "fingerprint": description["fingerprint"],
-        }
-        self._identity |= {"batch_size": batch_size, "shuffle": type(sampler) is Shuffle, "seed": seed}
-        self._identity |= {"drop_last": bool(drop_last), "ranks": self._ranks}
-        if self._sampling:
-            self._identity |= {"sampler": type(sampler).__name__, "examples": self._plan.examples}
-        self._stream, self._seed, self._queue_size = stream, seed, queue_size
-        self._sharers = world_size if hosts else 1  # ranks that use the same loaders
-        self._length = self._plan.batches_in(0) // self._ranks
-        self._taken = 0  # this rank's batches before the next one, over all epochs
         self._begun = False  # a loop has taken a part of this epoch
         self._loop: object = None  # identifies the newest loop, the only one that may take batches
-        self._queue: DeviceQueue | None = None
-        self._checks, self._has_hosts = check_batches, bool(hosts)
-        self._own_spec = None if only_remote else spec
-        self._first = next(_permits(self._plan, self._plan.start(), stream, seed, 0, 1))
-        self._digests: Mapping[str, str] | None = None  # of that batch; empty if it does not repeat
-        self._hosts_checked, self._has_fingerprint = False, has_fingerprint(description)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._taken // self._length + (self._begun and self._loop is None)
+        return self._epochs.epoch + (self._begun and self._loop is None)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._epochs)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         self._loop = object()
@@ -188,36 +192,20 @@ class BatchQueue:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch taken, as plain data. It is the same on every rank."""
-        known = {"first_batch": dict(self._digests)} if self._digests else {}
-        sampling = {"sampling": copy.deepcopy(self._sampling)} if self._sampling else {}
-        return {**self._identity, **sampling, **known, "taken": self._taken}
+        return self._epochs.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` loop go on from a saved position.
 
         If the data has no `fingerprint`, the very first batch is read again, to see that it is the same.
         """
-        saved = {
-            key: value for key, value in state.items() if key not in ("taken", "first_batch", "sampling")
-        }
-        found = differences(self._identity, saved, "in this queue", "in the saved state")
-        if found:
-            raise StokerError(f"the saved position is in another sequence of batches: {'; '.join(found)}")
-        if self._sampling and (changes := "; ".join(sampler_changes(self._sampling, state["sampling"]))):
-            if self._checks:
-                raise StokerError(f"{changes}. Change it back, or go on in the new order with {_CURE}")
-            warnings.warn(f"{changes}, so this epoch may repeat or miss some examples", stacklevel=2)
-        digests = state.get("first_batch") if self._checks else None
-        if digests and self._has_fingerprint and not self._has_hosts:
-            self._digests = self._digests or digests
-        elif digests:
-            self._compare(digests)
-        self._loop = None
-        self._seek(state["taken"])
+        self._epochs.load_state_dict(state, self._close.alive)
+        self._loop, self._begun = None, False
 
     def close(self) -> None:
         """End the loaders. Batches that were taken stay valid."""
-        self._seek(self._taken)
+        self._epochs.pause()
+        self._begun = False
         self._close()
 
     def __enter__(self) -> "BatchQueue":
@@ -227,11 +215,13 @@ class BatchQueue:
         self.close()
 
     def _batches(self, loop: object) -> Iterator[Any]:
+        epochs = self._epochs
         if self._begun and loop is self._loop:
-            self._seek((self.epoch + 1) * self._length)
-        end = (self.epoch + 1) * self._length
+            epochs.end_epoch()
+            self._begun = False
+        epoch = self.epoch
         try:
-            while self._taken < end:
+            while epochs.epoch <= epoch:
                 if not self._close.alive:
                     raise StokerError("this BatchQueue is closed")
                 if loop is not self._loop:
@@ -239,109 +229,13 @@ class BatchQueue:
                 if self._made_before_group and _is_distributed():
                     self._made_before_group = False
                     _warn_of_unshared_data()
-                queue = self._queue or self._start()
-                try:
-                    batch = queue.batch_of(queue.get())
-                except BaseException:
-                    self._queue = None  # it may be past a batch that was never delivered
-                    queue.close()
-                    raise
-                self._taken += 1
-                self._begun = self._taken < end
+                batch = epochs.take()
+                self._begun = epochs.epoch <= epoch
                 yield batch
                 del batch  # so that its slot is free while the next is awaited
         finally:
             if loop is self._loop:
                 self._loop = None
-
-    def _record(self, settings: Mapping[str, str]) -> dict[str, Any]:
-        """What tells this sampler from another of its class. The order is left out if it does not repeat."""
-        if (order := self._plan.order()) != self._plan.order():
-            order = ""
-            warnings.warn(
-                "the sampler gave other ids when it was asked again, so ranks may take the same examples and "
-                "a saved position will not be exact; draw only from its `seed`",
-                stacklevel=3,
-            )
-        return {"settings": settings, "order": order}
-
-    def _seek(self, taken: int) -> None:
-        if self._queue:
-            self._queue.close()
-        self._taken, self._begun, self._queue = taken, False, None
-
-    def _start(self) -> DeviceQueue:
-        feed, stream, size, sharers = self._feed, self._stream, self._queue_size, self._sharers
-        # A lone process that starts from the beginning hashes its first batch as it passes, at no cost.
-        in_passing = self._digests is None and self._ranks == 1 and not self._taken and not self._has_hosts
-        if not in_passing:
-            self._check_hosts()
-        feed.describe()
-        cursor = self._plan.cursor_at(self._taken * self._ranks)
-        permits = _permits(self._plan, cursor, stream, self._seed, self._rank, self._ranks)
-        queue = DeviceQueue(
-            feed,
-            permits,
-            lambda: size or feed.default_queue_size(stream, feed.loaders / sharers),
-            self._copier,
-        )
-        if in_passing:
-            self._hash_first_of(queue)
-        self._queue = queue
-        return queue
-
-    def _hash_first_of(self, queue: DeviceQueue) -> None:
-        try:
-            queue.fill()
-            queue.wait_for_next()
-        except BaseException:
-            queue.close()
-            raise
-        request = queue.requests[0]
-        if request.answer and request.memory is not None:
-            with suppress(nest.Malformed):
-                self._digests = batch_digests(nest.unpack(request.answer.tree, request.memory))
-
-    def _check_hosts(self) -> None:
-        """Learn what the first batch is, and require it of every loader host."""
-        if self._digests is None:
-            self._digests = self._first_batch()
-        if self._checks and self._digests and not self._hosts_checked:
-            self._feed.require([KnownBatch(self._first, self._digests)], _CURE)
-            self._hosts_checked = True
-
-    def _first_batch(self) -> Mapping[str, str]:
-        """Its digests, or none if it fails or does not repeat. The data set here comes before the hosts'."""
-        if self._has_hosts and self._own_spec and self._checks:
-            # It fails if it is a stand-in that has only a length.
-            with suppress(StokerError), closing(InlineFeed(self._own_spec)) as here:
-                known = here.known_batch(self._first)
-                return known.digests if known else {}
-        self._feed.describe()
-        known = self._feed.known_batch(self._first, may_fail=True)  # the loop raises it, in its turn
-        return known.digests if known else {}
-
-    def _compare(self, saved: Mapping[str, str]) -> None:
-        if saved == self._digests:
-            return
-        if not self._close.alive:
-            raise StokerError("this BatchQueue is closed")
-        now = self._first_batch()
-        if now and (fields := differing_fields(now, saved)):
-            raise StokerError(
-                f"the saved position is in other data: the first batch now differs in {fields}. If you have "
-                f"changed the data or its code on purpose, or moved to another processor, give {_CURE}"
-            )
-        self._digests = now
-
-
-def _permits(
-    plan: SizePlan, cursor: Cursor, stream: str, seed: int, rank: int, ranks: int
-) -> Iterator[Permit]:
-    while True:  # into the next epoch, so that it starts with a full queue
-        planned, cursor = plan.take(cursor, ranks * max(1, _PLANNED_AT_ONCE // ranks))
-        for batch in planned[rank::ranks]:
-            yield Permit.of(stream, batch, seed)
 
 
 def _not_an_argument(name: str) -> str:

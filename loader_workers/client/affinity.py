@@ -1,0 +1,59 @@
+"""Which loader a partition's permits go to. Any other would give the same batch, but must open it first."""
+
+import bisect
+import itertools
+from collections.abc import Hashable
+
+from loader_workers.protocol.messages import Permit
+
+_EARLY_BATCHES = 32
+"""Up to here, reading a partition again costs less than leaving a loader idle for the rest of the epoch."""
+_MAX_REMEMBERED = 1 << 16
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._loaders: dict[Hashable, tuple[str, int]] = {}  # each with its name and its workers
+        self._local: set[Hashable] = set()
+        self._sorted: list[Hashable] = []
+        self._worker_totals: list[int] = []
+        self._homes: dict[tuple[int, int, int], Hashable] = {}
+
+    def join(self, key: Hashable, workers: int, name: str, local: bool) -> None:
+        """`name` is the same on every rank, and for a local loader also the same as its replacement's."""
+        self._loaders[key] = name, workers
+        if local:
+            self._local.add(key)
+        self._sort()
+
+    def leave(self, key: Hashable) -> None:
+        """A local loader keeps its partitions, since it is replaced at once."""
+        if key in self._loaders and key not in self._local:
+            del self._loaders[key]
+            self._sort()
+
+    def is_local(self, key: Hashable) -> bool:
+        return key in self._local
+
+    def loader_for(self, permit: Permit) -> Hashable:
+        """Partitions are spread evenly over the workers, but stay where they are if moving is slow."""
+        reading, home = permit.reading, self._homes.get(_partition_of(permit))
+        is_cheap = reading.repeats and (reading.jumps or permit.number < _EARLY_BATCHES)
+        if self._sorted and (is_cheap or not permit.number or home not in self._loaders):
+            worker = (reading.reader + reading.partition) % self._worker_totals[-1]
+            home = self._sorted[bisect.bisect(self._worker_totals, worker)]
+            self.move(permit, home)
+        return home
+
+    def move(self, permit: Permit, key: Hashable) -> None:
+        self._homes[_partition_of(permit)] = key
+        if len(self._homes) > _MAX_REMEMBERED:
+            del self._homes[next(iter(self._homes))]
+
+    def _sort(self) -> None:
+        self._sorted = sorted(self._loaders, key=self._loaders.__getitem__)
+        self._worker_totals = list(itertools.accumulate(self._loaders[key][1] for key in self._sorted))
+
+
+def _partition_of(permit: Permit) -> tuple[int, int, int]:
+    return permit.reading.reader, permit.reading.partition, permit.epoch % 2

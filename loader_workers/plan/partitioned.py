@@ -1,0 +1,147 @@
+"""The plan of a stream with no length: which batches of which partitions make a step.
+
+A partition is a sequence of batches whose end shows only when it is read. An epoch goes in rounds: batch 0
+of each partition, then batch 1 of each that has one, and so on. Nothing here depends on ranks or loaders.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+KIND = "partitioned/1"
+"""Stored in permits and checkpoints. Any change to the batches' order or seeds needs a new one."""
+MAX_PARTITIONS = 1 << 14
+_BUSY_LOADERS = 8
+
+
+class Layout(NamedTuple):
+    """How a stream is cut, and what its source can do. It is settled at a run's first start."""
+
+    partitions: int
+    split: str
+    """`source` if the source splits itself among workers, or else `stride`."""
+    repeats: bool = True
+    """Whether the source gave the same rows when it was read twice."""
+    jumps: bool = False
+    """Whether its `state_dict` led back to the same rows."""
+
+
+def default_partitions(per_step: int, shards: int) -> int:
+    """A multiple of `per_step` keeps each partition on one rank. `shards` is 0 if it is not known."""
+    wanted = per_step * math.ceil(_BUSY_LOADERS / per_step)
+    return min(wanted, shards or wanted, MAX_PARTITIONS)
+
+
+class BatchId(NamedTuple):
+    """These sort in the order of the plan."""
+
+    epoch: int
+    number: int
+    """Within its partition."""
+    partition: int
+    rows: tuple[int, ...] = ()
+    """The start and the stop of a slice, if it is only a part of that batch."""
+
+
+class Outcome(NamedTuple):
+    """What reading a batch has shown."""
+
+    rows: int
+    """0 if the partition ended before it."""
+    last: bool
+
+
+class Position(NamedTuple):
+    """A place between two steps."""
+
+    epoch: int = 0
+    round: int = 0
+    turn: int = 0
+    """The partition whose batch is next, unless it is dry."""
+    dry: frozenset[int] = frozenset()
+    taken: int = 0
+    """Batches of this epoch before this place."""
+    later: bool = False
+    """The place is one step later than that, between the two steps of an epoch's `even_tail`."""
+
+    def next_number(self, partition: int) -> int:
+        return self.round + (partition < self.turn)
+
+    def dump(self) -> dict[str, Any]:
+        return self._asdict() | {"dry": sorted(self.dry)}
+
+    @classmethod
+    def load(cls, data: Mapping[str, Any]) -> "Position":
+        return cls(**{**data, "dry": frozenset(data["dry"])})
+
+
+class Taken(NamedTuple):
+    batches: list[BatchId]
+    after: Position
+    missing: list[BatchId]
+    """Batches whose outcome is not known. Until there are none, the other fields are a guess."""
+    beyond: BatchId | None = None
+    """A later step's batch, whose outcome has shown that the epoch goes on."""
+
+
+def take(position: Position, partitions: int, count: int, outcomes: Mapping[BatchId, Outcome]) -> Taken:
+    """The next `count` batches, or fewer where the epoch ends."""
+    epoch, round_, turn, dry, taken, _ = position
+    batches: list[BatchId] = []
+    missing: list[BatchId] = []
+    while len(batches) < count and len(dry) < partitions:
+        if turn not in dry:
+            batch = BatchId(epoch, round_, turn)
+            outcome = outcomes.get(batch)
+            if outcome is None:
+                missing.append(batch)
+            if outcome is None or outcome.rows:
+                batches.append(batch)
+            if outcome is not None and outcome.last:
+                dry |= {turn}
+        round_, turn = (round_, turn + 1) if turn + 1 < partitions else (round_ + 1, 0)
+    # A batch says whether it is its partition's last, but a partition that has not begun may be empty.
+    beyond = None
+    while not missing and not round_ and len(dry) == turn < partitions and not beyond:
+        batch = BatchId(epoch, 0, turn)
+        if batch not in outcomes:
+            missing.append(batch)
+        elif outcomes[batch].rows:
+            beyond = batch
+        else:
+            dry, turn = dry | {turn}, turn + 1
+    if len(dry) == partitions:
+        return Taken(batches, Position(epoch + 1), missing)
+    return Taken(batches, Position(epoch, round_, turn, dry, taken + len(batches)), missing, beyond)
+
+
+def arrange(batches: Sequence[BatchId], count: int) -> list[BatchId]:
+    """A step's batches in its `count` places. A partition keeps its place, and so its rank, if it can."""
+    places: list[BatchId | None] = [None] * len(batches)
+    displaced = []
+    for batch in batches:
+        place = batch.partition % count
+        if place < len(places) and places[place] is None:
+            places[place] = batch
+        else:
+            displaced.append(batch)
+    others = iter(displaced)
+    return [batch or next(others) for batch in places]
+
+
+def even_tail(
+    batches: Sequence[BatchId], multiple: int, outcomes: Mapping[BatchId, Outcome]
+) -> list[BatchId]:
+    """Cut up an epoch's last batches until they are a multiple of `multiple`. If rows lack, some repeat."""
+    lacking, pieces = -len(batches) % multiple, dict.fromkeys(batches, 1)
+    # A loader keeps the rows of a partition's last batch. To cut any other, it must go back.
+    for is_last in True, False:
+        candidates = [batch for batch in batches if outcomes[batch].last == is_last]
+        while lacking and (candidates := [one for one in candidates if pieces[one] < outcomes[one].rows]):
+            pieces[max(candidates, key=lambda batch: outcomes[batch].rows / pieces[batch])] += 1
+            lacking -= 1
+    cut = []
+    for batch, count in pieces.items():
+        bounds = [outcomes[batch].rows * piece // count for piece in range(count + 1)]
+        cut += [batch._replace(rows=tuple(bounds[at : at + 2]) if count > 1 else ()) for at in range(count)]
+    return cut + [cut[at % len(cut)] for at in range(lacking)]

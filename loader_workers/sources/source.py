@@ -1,0 +1,93 @@
+"""What an `IterableDataset` tells of itself, and the world that it sees while it is read."""
+
+import copy
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from torch.distributed import is_available as has_distributed
+from torch.utils.data import IterableDataset
+from torch.utils.data._utils import worker as torch_worker
+
+from loader_workers.errors import StokerError
+
+if has_distributed():
+    from torch.distributed.distributed_c10d import _world
+
+_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+# `deepcopy` would read a whole memory-mapped file into memory, and refuses the others.
+_SHARED = (np.memmap, mmap.mmap, ModuleType, type(threading.Lock()), type(threading.RLock()))
+
+
+def is_iterable(dataset: Any) -> bool:
+    """Whether a data set is read from start to end, and not by index."""
+    if isinstance(dataset, IterableDataset):
+        return True
+    return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
+
+
+def shards_of(source: Any) -> int:
+    """The most workers that the source can split itself among, or 0 if it does not tell."""
+    if type(source).__module__.startswith("webdataset.") and getattr(source, "pipeline", None):
+        first = source.pipeline[0]
+        return len(first.urls) if type(first).__name__ == "SimpleShardList" else 0
+    shards = getattr(source, "num_shards", None)  # Hugging Face's name
+    return shards if type(shards) is int and shards > 0 else 0
+
+
+def own_copy(name: str, source: Any, factory: Callable[[], Any]) -> Any:
+    """A copy that shares no state with other partitions, as a forked worker's does not."""
+    rules = copy._deepcopy_dispatch  # type: ignore[attr-defined]
+    added = {kind: lambda one, _: one for kind in _SHARED if kind not in rules}
+    rules.update(added)
+    try:
+        return copy.deepcopy(source)
+    except Exception as error:
+        if (fresh := factory()) is not source:
+            return fresh
+        raise StokerError(
+            f"each partition needs its own copy of the {name} data set, and this {type(source).__name__} "
+            f"cannot be copied ({error}); open its files, connections and generators in `__iter__`"
+        ) from None
+    finally:
+        for kind in added:
+            del rules[kind]
+
+
+class WatchedWorker:
+    """A `WorkerInfo` that notes whether its `id` was read. No source can split itself without it."""
+
+    def __init__(self, info: Any) -> None:
+        self.id_was_read, self._info = False, info
+
+    def __getattr__(self, name: str) -> Any:
+        self.id_was_read |= name == "id"
+        return getattr(self._info, name)
+
+
+def worker_info(number: int, count: int, base_seed: int, source: Any) -> Any:
+    return torch_worker.WorkerInfo(id=number, num_workers=count, seed=base_seed + number, dataset=source)
+
+
+@contextmanager
+def seen_as(worker: Any) -> Iterator[None]:
+    """`get_worker_info` gives `worker`, and there is no other rank to leave rows to."""
+    variables = {name: value for name in _ALONE if (value := os.environ.get(name))}
+    group = _world.default_pg if has_distributed() else None
+    outer, torch_worker._worker_info = torch_worker._worker_info, worker
+    for name in variables:
+        os.environ[name] = _ALONE[name]
+    if group is not None:
+        _world.default_pg = None
+    try:
+        yield
+    finally:
+        torch_worker._worker_info = outer
+        os.environ.update(variables)
+        if group is not None:
+            _world.default_pg = group

@@ -1,0 +1,75 @@
+"""The permits of a stream with no length."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from loader_workers.errors import StokerError
+from loader_workers.plan.partitioned import KIND, MAX_PARTITIONS, BatchId, Layout
+from loader_workers.protocol.messages import Permit, Reading, partition_seed
+
+
+@dataclass(frozen=True)
+class PartitionPermits:
+    """All that one stream's permits have in common."""
+
+    stream: str
+    layout: Layout
+    size: int
+    drop_last: bool
+    seed: int
+    reader: int = 0
+    learned: str = ""
+    may_skip: bool = False
+    strict: bool = True
+    keeps_last: bool = False
+
+    def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
+        """`fields` are further ones of its `Reading`."""
+        reading = self._reading._replace(partition=batch.partition, **fields)
+        return Permit(
+            "batch",
+            self.stream,
+            batch.number,
+            batch.epoch,
+            partition_seed(reading, batch.epoch, batch.number),
+            values={"reading": reading, "published": published},
+            learned=self.learned,
+            may_skip=self.may_skip,
+            plan=KIND,
+        )
+
+    def first(self, published: Mapping[str, float]) -> Permit:
+        """For a known batch. It disturbs no partition that is being read."""
+        return self.permit(BatchId(0, 0, 0), published, reader=0, closes=True)
+
+    @cached_property
+    def _reading(self) -> Reading:
+        layout = self.layout
+        return Reading(
+            self.reader,
+            0,
+            layout.partitions,
+            layout.split == "stride",
+            int(self.size),
+            bool(self.drop_last),
+            self.seed,
+            layout.repeats,
+            layout.jumps,
+            strict=bool(self.strict),
+            keeps_last=self.keeps_last,
+        )
+
+
+def has_length(description: Mapping[str, Any]) -> bool:
+    return bool(description["parts"])
+
+
+def check_settings(name: str, partitions: Any, split: Any) -> None:
+    if partitions is not None and (type(partitions) is not int or not 1 <= partitions <= MAX_PARTITIONS):
+        raise StokerError(
+            f"the partitions of {name} must be a whole number from 1 to {MAX_PARTITIONS}, not {partitions!r}"
+        )
+    if split not in (None, "source", "stride"):
+        raise StokerError(f"the split of {name} must be 'source' or 'stride', not {split!r}")

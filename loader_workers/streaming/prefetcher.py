@@ -1,0 +1,143 @@
+"""Asks for the batches of one rank's partitions, before it is known which steps they will be in."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+
+from loader_workers.client.feed import Feed
+from loader_workers.client.permit_scheduler import Request
+from loader_workers.errors import StokerError
+from loader_workers.plan.partitioned import BatchId, Position
+from loader_workers.protocol.messages import Report, decode_record
+from loader_workers.protocol.nest import Malformed
+from loader_workers.streaming.permits import PartitionPermits
+
+Arrival = tuple[BatchId, bytes, int, int, str]
+"""A batch with its `Report`, the sizes of its tree and its memory, and its error if it failed."""
+
+
+class Prefetcher:
+    def __init__(
+        self,
+        feed: Feed,
+        permits: PartitionPermits,
+        partitions: Mapping[int, int],
+        start: Position,
+        bookmarks: Mapping[int, bytes],
+    ) -> None:
+        """`partitions` maps the plan's numbers of this rank's partitions to the source's."""
+        self.requests: dict[BatchId, Request] = {}
+        """Released, and not yet dealt."""
+        self._feed, self._permits, self._partitions = feed, permits, partitions
+        self._awaited: dict[BatchId, Request] = {}
+        self._arrivals: list[Arrival] = []
+        self._bookmarks = {(start.epoch, partition): data for partition, data in bookmarks.items()}
+        self._epoch = start.epoch
+        self._next = {  # for each partition that may have another batch
+            (start.epoch, partition): start.next_number(partition)
+            for partition in partitions
+            if partition not in start.dry
+        }
+        self._order: list[BatchId] = []
+        self._sort()
+
+    def release_next(self, last_epoch: int, published: Mapping[str, float]) -> bool:
+        """The first batch in the plan's order that has not been asked for. False if there is none yet."""
+        while True:
+            if not self._order:
+                if self._epoch >= last_epoch or not self._partitions:
+                    return False
+                self._begin(self._epoch + 1)
+            batch = heapq.heappop(self._order)
+            if self._next.get((batch.epoch, batch.partition)) == batch.number:
+                self._release(batch, published)
+                return True
+
+    def require(self, batches: Sequence[BatchId], published: Mapping[str, float]) -> None:
+        """Ask for these, whatever the queue's size."""
+        for batch in batches:
+            if batch.epoch > self._epoch:
+                self._begin(batch.epoch)
+            if batch.rows and batch not in self.requests:
+                permit = self.requests[batch._replace(rows=())].permit
+                values = permit.values | {"reading": permit.reading._replace(rows=list(batch.rows))}
+                self.requests[batch] = self._awaited[batch] = self._feed.release(
+                    permit._replace(values=values)
+                )
+            elif self._next.get((batch.epoch, batch.partition)) == batch.number and not batch.rows:
+                self._release(batch, published)
+        if batches:
+            self._sort()
+
+    def wait(self, batch: BatchId) -> None:
+        """It may have turned out to be past its partition's end."""
+        if request := self._awaited.get(batch):
+            self._feed.wait(request)
+            self.collect()
+
+    def collect(self) -> None:
+        for batch in [batch for batch, request in self._awaited.items() if request.answer]:
+            if request := self._awaited.pop(batch, None):
+                self._arrived(batch, request)
+
+    def arrivals(self) -> list[Arrival]:
+        """Since the last call."""
+        self.collect()
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def forget(self, batch: BatchId) -> None:
+        """Ask for a partition's latest batch again."""
+        self._cancel(batch)
+        self._next[batch.epoch, batch.partition] = batch.number
+        self._sort()
+
+    def end_epoch(self, epoch: int) -> None:
+        for batch in [batch for batch in self.requests if batch.epoch == epoch]:
+            self._cancel(batch)
+        self._bookmarks = {key: data for key, data in self._bookmarks.items() if key[0] != epoch}
+
+    def close(self) -> None:
+        for batch in list(self.requests):
+            self._cancel(batch)
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self._next = epoch, {(epoch, partition): 0 for partition in self._partitions}
+        self._sort()
+
+    def _sort(self) -> None:
+        self._order = sorted(BatchId(epoch, number, at) for (epoch, at), number in self._next.items())
+
+    def _release(self, batch: BatchId, published: Mapping[str, float]) -> None:
+        epoch, number, partition, _ = batch
+        in_source = BatchId(epoch, number, self._partitions[partition])
+        permit = self._permits.permit(
+            in_source, published, bookmark=self._bookmarks.get((epoch, partition), b"")
+        )
+        self.requests[batch] = self._awaited[batch] = self._feed.release(permit)
+        self._next[epoch, partition] = number + 1
+        heapq.heappush(self._order, BatchId(epoch, number + 1, partition))
+
+    def _arrived(self, batch: BatchId, request: Request) -> None:
+        answer, key = request.answer, (batch.epoch, batch.partition)
+        assert answer is not None
+        if answer.outcome == "error":
+            self._arrivals.append((batch, b"", 0, 0, answer.error))
+            return
+        try:
+            report = decode_record(Report, answer.worker_state)
+        except Malformed as error:
+            raise StokerError(f"a loader answered {request.permit} with {error}") from None
+        self._arrivals.append((batch, answer.worker_state, len(answer.tree), answer.size, ""))
+        if report.bookmark:
+            self._bookmarks[key] = report.bookmark
+        if report.last and not batch.rows:
+            self._next.pop(key, None)
+            first_lacking = batch.number + bool(report.rows)
+            for other in list(self.requests):
+                if (other.epoch, other.partition) == key and other.number >= first_lacking:
+                    self._cancel(other)
+
+    def _cancel(self, batch: BatchId) -> None:
+        self._awaited.pop(batch, None)
+        if request := self.requests.pop(batch, None):
+            request.open, request.memory = False, None
