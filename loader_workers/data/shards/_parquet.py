@@ -1,7 +1,8 @@
-"""Parquet. A piece has the row groups whose middle lies in it, and only the columns asked for are fetched."""
+"""Parquet. A piece has the row groups whose middle row lies in it. Only the wanted columns are fetched."""
 
 import io
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -50,13 +51,13 @@ class ParquetReader(Reader):
 
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
         file, footer = piece.file, self._footer(piece.file)
-        groups = []
-        for number, (first, last) in enumerate(pairwise(footer.first_rows)):
-            if last > first and (first + last) * piece.of // (2 * footer.first_rows[-1]) == piece.number:
-                if not groups and skip >= last - first:
-                    skip -= last - first
-                else:
-                    groups.append(_group(footer, number))
+        groups: list[_Group] = []
+        for number in _groups_in(piece, footer.first_rows):
+            count = footer.first_rows[number + 1] - footer.first_rows[number]
+            if not groups and skip >= count:
+                skip -= count
+            elif count:
+                groups.append(_group(footer, number))
         source = _Source(self, file, footer.tail)
         for index, group in enumerate(groups):
             first, last = footer.first_rows[group.number : group.number + 2]
@@ -161,6 +162,16 @@ def _array_or_list(values: Any) -> Any:
     return values.to_pylist() if values.null_count else values.to_numpy(zero_copy_only=False, writable=True)
 
 
+def _groups_in(piece: Piece, first_rows: list[int]) -> range:
+    def piece_of(group: int) -> int:
+        return (first_rows[group] + first_rows[group + 1]) * piece.of // max(2 * first_rows[-1], 1)
+
+    groups = range(len(first_rows) - 1)
+    return groups[
+        bisect_left(groups, piece.number, key=piece_of) : bisect_right(groups, piece.number, key=piece_of)
+    ]
+
+
 def _group(footer: _Footer, number: int) -> _Group:
     group = footer.metadata.row_group(number)
     spans, size = [], 0
@@ -185,8 +196,7 @@ class _Source(io.RawIOBase):
             return
         self._held, size, spans = [self._tail], 0, []
         for group in groups:
-            size += sum(stop - start + _GAP_BYTES for start, stop in group.spans[:1])
-            size += sum(stop - start for start, stop in group.spans[1:])
+            size += _GAP_BYTES + sum(stop - start for start, stop in group.spans)
             if size > _HELD_BYTES:
                 break
             spans += group.spans

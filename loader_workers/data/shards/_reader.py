@@ -22,7 +22,7 @@ _MAGIC = {
     "zst": (b"\x28\xb5\x2f\xfd", *(bytes([n, 42, 77, 24]) for n in range(80, 96))),
 }
 # zstandard takes no limit on its output, and each 4 bytes of input can give 128 KiB.
-_ZSTD_INPUT_BYTES = 512
+_ZSTD_INPUT_BYTES = 256
 
 
 class Piece(NamedTuple):

@@ -63,7 +63,9 @@ class Store:
     threads = 2
 
     def path(self, url: str) -> str:
-        return os.path.abspath(os.path.expanduser(url.removeprefix("file://")))
+        path = os.path.expanduser(url.removeprefix("file://"))
+        here = glob.escape(os.getcwd()) if self.is_pattern(path) else ""
+        return os.path.abspath(os.path.join(here, path))
 
     def show(self, path: str) -> str:
         return path

@@ -48,11 +48,14 @@ class Layout:
         total = int(self._sizes.sum())
         enough = total // (partitions * max(self._strands, _MIN_STRANDS))
         wanted = min(enough, self.window_bytes // self._strands)
-        return max(wanted, self._grain.piece_bytes, total // _MAX_PIECES, 1)
+        grain = self._grain.piece_bytes
+        return max((max(wanted, total // _MAX_PIECES) + grain // 2) // grain, 1) * grain
 
     def counts(self, partitions: int) -> np.ndarray:
         """The number of pieces in each file."""
-        return np.where(self._whole, 1, -(-self._sizes // self.piece_bytes(partitions)))
+        piece_bytes = self.piece_bytes(partitions)
+        nearest = np.maximum((self._sizes + piece_bytes // 2) // piece_bytes, self._sizes > 0)
+        return np.where(self._whole, 1, nearest)
 
     def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
         """Each strand's pieces, as rows of (file, number, of), and its bytes in a window."""

@@ -56,6 +56,8 @@ def defined_names(module):
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             names = (one for one in ast.walk(node) if isinstance(one, ast.Name))
             yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith(f"{module.__name__}."):
+            yield from (alias.name for alias in node.names)  # a package's own modules
 
 
 def test_every_released_name_is_still_exported():
