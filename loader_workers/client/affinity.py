@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 
 from loader_workers.protocol.messages import Permit
 
@@ -35,13 +35,16 @@ class Affinity:
     def is_local(self, key: Hashable) -> bool:
         return key in self._local
 
-    def loader_for(self, permit: Permit) -> Hashable:
+    def loader_for(self, permit: Permit, late: Container[Hashable]) -> Hashable:
         """Partitions are spread evenly over the workers, but stay where they are if moving is slow."""
         reading, home = permit.reading, self._homes.get(_partition_of(permit))
         is_cheap = reading.repeats and (reading.jumps or permit.number < _EARLY_BATCHES)
         if self._sorted and (is_cheap or not permit.number or home not in self._loaders):
             worker = (reading.reader + reading.partition) % self._worker_totals[-1]
-            home = self._sorted[bisect.bisect(self._worker_totals, worker)]
+            first = bisect.bisect(self._worker_totals, worker)
+            home = self._sorted[first]
+            if home in late:
+                home = next((one for one in self._sorted[first:] + self._sorted if one not in late), home)
             self.move(permit, home)
         return home
 

@@ -116,6 +116,7 @@ class Feed:
         if request.answer.outcome == "error":
             raise StokerError(request.answer.error)
         memory, request.memory = request.memory, None
+        assert memory is not None, f"{request.permit} was claimed or cancelled before"
         return request.answer.tree, memory
 
     def unpack(self, request: Request) -> Any:

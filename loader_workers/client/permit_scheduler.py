@@ -152,6 +152,7 @@ class PermitScheduler:
         self._tie_break = tie_break = (self._tie_break + 1) % len(everyone)
         everyone = everyone[tie_break:] + everyone[:tie_break]
         on_time = [loader for loader in everyone if not loader.late]
+        late = [loader.key for loader in everyone if loader.late]
         attempts = []
         for _ in range(len(self.waiting)):
             request = self.waiting.popleft()
@@ -159,7 +160,7 @@ class PermitScheduler:
                 continue
             in_partition = request.permit.plan == partitioned.KIND and not request.holders
             if in_partition or request.only is not None:
-                key = self._affinity.loader_for(request.permit) if in_partition else request.only
+                key = self._affinity.loader_for(request.permit, late) if in_partition else request.only
                 if loader := self.loaders.get(key):
                     attempts.append(self._attempt(request, loader, now))
                 else:

@@ -110,6 +110,8 @@ class PartitionBatches:
             skipped += _drain(partition)
             opened.last_rows = copy.deepcopy(rows) if reading.keeps_last else None
             partition.close()
+        if reading.probes:
+            state = state or b""
         if reading.rows:
             rows, state = rows[slice(*reading.rows)], None
         packed, failing = self._collated(permit, rows, learned)

@@ -227,17 +227,18 @@ class StreamQueue(DeviceQueue):
         elif taken.batches:
             self._add_step(taken.batches, taken.after, arranged=len(set(taken.batches)) == len(taken.batches))
         self._position = taken.after
-        spent = list(taken.batches)
+        spent = set(taken.batches)
+        for batch in spent:  # their requests are now in this queue, or have been sent on
+            self._prefetcher.requests.pop(batch, None)
         if taken.beyond and self._dealing.delayed:  # it was built with this step's values
-            spent.append(taken.beyond)
+            spent.add(taken.beyond)
             if taken.beyond.partition in self._own:
                 self._prefetcher.forget(taken.beyond)
         if taken.after.epoch > before.epoch:
-            spent = [batch for batch in self._arrived if batch.epoch == before.epoch]
+            spent = {batch for batch in self._arrived if batch.epoch == before.epoch}
             self._prefetcher.end_epoch(before.epoch)
         for batch in spent:
             del self._arrived[batch], self._outcomes[batch]
-            self._prefetcher.requests.pop(batch, None)
         return True
 
     def _why_empty(self) -> str:

@@ -134,7 +134,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
         checkpoint.write_weights = write_and_reach
 
     def loss(model, batch):
-        point = f"{'step' if model.training else 'valid'}-{live[0].step}-rank-{rank}"
+        point = f"{'step' if model.training else 'valid'}-{live[0].step if live else 'none'}-rank-{rank}"
         reach(point)
         with np.random.get_bit_generator().lock:
             reach(f"locked-{point}")

@@ -1,0 +1,288 @@
+"""`BatchQueue` on streams with no length."""
+
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from loader_workers import BatchQueue, StokerError, current
+from loader_workers.server import counters, retries
+from loader_workers.sources import batches
+from tests.harness import Started, loader_host
+from tests.jobs.streamed import ROWS, Endless, Files, Unseeded, Whole
+
+
+def contents(queue, count=None):
+    return [(x.tolist(), numbers.tolist()) for x, _, numbers in itertools.islice(queue, count)]
+
+
+def numbers_in(batches):
+    return sorted(number for _, numbers in batches for number in numbers)
+
+
+class Counting(IterableDataset):
+    """Has a state, and counts the rows that it reads in this process. With `forgets`, its state lies."""
+
+    reads = 0
+
+    def __init__(self, size=400, forgets=False):
+        self.size, self.forgets, self.next = size, forgets, 0
+
+    def __iter__(self):
+        worker, rng = get_worker_info(), random.Random(self.forgets or self.next)
+        rows = range(worker.id, self.size, worker.num_workers)
+        while self.next < len(rows):
+            Counting.reads, self.next = Counting.reads + 1, self.next + 1
+            yield torch.tensor([rng.random() if self.forgets else random.random()]), 0, rows[self.next - 1]
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+class Source(IterableDataset):
+    def __init__(self, rows, **attributes):
+        self.rows = rows
+        vars(self).update(attributes)
+
+    def __iter__(self):
+        return iter(self.rows(self))
+
+
+@pytest.fixture
+def always_bookmark(monkeypatch):
+    monkeypatch.setattr(batches, "_BOOKMARK_SHARE", float("inf"))
+
+
+@pytest.mark.parametrize("source", [Files, Whole, Counting])
+def test_epochs_hold_each_row_once_and_do_not_depend_on_the_loaders(source):
+    with BatchQueue(source(), 4, loaders=0) as here, BatchQueue(source(), 4, loaders=3) as queue:
+        epochs = [contents(here), contents(here)]
+        first = contents(itertools.islice(loop := iter(queue), 9))
+        for cells in queue._feed.local.worker_counters:
+            os.kill(cells[counters.PROCESS], signal.SIGKILL)
+        assert [first + contents(loop), contents(queue)] == epochs and queue.epoch == 2
+    assert numbers_in(epochs[0]) == numbers_in(epochs[1]) == list(range(400 if source is Counting else ROWS))
+    assert epochs[0] != epochs[1] and len({tuple(x) for xs, _ in epochs[0] for x in xs}) == len(
+        numbers_in(epochs[0])
+    )
+
+
+def test_the_order_is_that_of_torchs_dataloader_with_a_worker_for_each_partition():
+    def rows(_):
+        worker = get_worker_info()
+        return range(100 * worker.id, 100 * worker.id + (7, 0, 18)[worker.id])
+
+    for drop_last in False, True:
+        expected = DataLoader(Source(rows), 4, num_workers=3, drop_last=drop_last)
+        with BatchQueue(Source(rows), 4, loaders=0, partitions=3, drop_last=drop_last) as queue:
+            assert [batch.tolist() for batch in queue] == [batch.tolist() for batch in expected]
+
+
+def test_a_split_by_stride_changes_no_row_and_no_random_number():
+    results = []
+    for partitions in None, 2, 5:
+        with BatchQueue(Whole(), 4, loaders=0, partitions=partitions) as queue:
+            results.append(contents(queue))
+            assert queue.state_dict()["layout"]["split"] == "stride"
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("source", [Files, Whole, Endless, Counting, lambda: Counting(forgets=True)])
+@pytest.mark.parametrize("taken", [0, 1, 23, 41])
+def test_a_saved_position_goes_on_with_the_same_batches(source, taken, always_bookmark):
+    def forever(queue):
+        return itertools.chain.from_iterable(itertools.repeat(queue))
+
+    with BatchQueue(source(), 4, loaders=0) as queue, BatchQueue(source(), 4, loaders=0) as resumed:
+        contents(loop := forever(queue), taken)
+        resumed.load_state_dict(json.loads(json.dumps(queue.state_dict())))
+        assert contents(forever(resumed), 50) == contents(loop, 50)
+
+
+@pytest.mark.parametrize(("forgets", "most", "least"), [(False, 24, 0), (True, 400, 320)])
+def test_a_state_is_a_short_cut_only_if_it_leads_to_the_same_rows(forgets, most, least, always_bookmark):
+    def open_queue():
+        return BatchQueue(Counting(forgets=forgets), 4, loaders=0, partitions=1)
+
+    with open_queue() as queue, open_queue() as resumed:
+        contents(iter(queue), 80)
+        resumed.load_state_dict(queue.state_dict())
+        Counting.reads = 0
+        assert numbers_in(contents(resumed, 1)) == [320, 321, 322, 323]
+    assert least <= Counting.reads <= most
+
+
+def test_a_position_is_refused_in_other_data(monkeypatch, always_bookmark):
+    with BatchQueue(Files(), 4, loaders=0) as queue:
+        contents(iter(queue), 20)
+        state = queue.state_dict()
+    with (
+        BatchQueue(Files(), 4, loaders=0, partitions=2) as queue,
+        pytest.raises(StokerError, match="partitions"),
+    ):
+        queue.load_state_dict(state)
+    monkeypatch.setenv("FAULT_OFFSET", "1")
+    with BatchQueue(Files(), 4, loaders=0) as queue, pytest.raises(StokerError, match="check_batches=False"):
+        queue.load_state_dict(state)
+        contents(queue)
+    with BatchQueue(Files(), 4, loaders=0, check_batches=False) as queue:
+        queue.load_state_dict(state)
+        assert len(contents(queue)) == 22
+
+
+def test_a_partition_sees_itself_as_a_worker_with_its_own_copy_and_no_rank(monkeypatch, tmp_path):
+    def rows(source):
+        worker = get_worker_info()
+        source.seen.append(worker.id)
+        assert worker.dataset is source and isinstance(source.tokens, np.memmap) and source.tokens.filename
+        yield [*source.seen, worker.num_workers, source.epoch, current().epoch, int(os.environ["WORLD_SIZE"])]
+
+    class WithEpoch(Source):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    tokens = np.memmap(tmp_path / "tokens", mode="w+", shape=8)
+    source = WithEpoch(rows, seen=[], num_shards=3, tokens=tokens, lock=threading.Lock())
+    with BatchQueue(source, loaders=0, collate_fn=lambda rows: rows[0]) as queue:
+        assert [list(queue), list(queue)] == [
+            [[at, 3, epoch, epoch, 1] for at in range(3)] for epoch in (0, 1)
+        ]
+    assert os.environ["WORLD_SIZE"] == "4" and get_worker_info() is None
+
+
+def test_a_source_may_fill_one_buffer_with_each_whole_batch():
+    def rows(_):
+        buffer = np.zeros(3)
+        for number in range(5):
+            buffer[:] = number
+            yield buffer
+
+    with BatchQueue(Source(rows), loaders=0) as queue:
+        assert [batch.sum() for batch in queue] == [0, 3, 6, 9, 12]
+
+
+def test_an_io_error_is_retried_and_any_other_comes_in_its_turn(monkeypatch):
+    errors = {30: ConnectionResetError("a blip")}
+
+    def rows(_):
+        for number in range(50):
+            if error := errors.pop(number, None):
+                raise error
+            yield number if number != 44 else 1 / 0
+
+    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
+    seen = []
+    with (
+        BatchQueue(Source(rows), 4, loaders=0) as queue,
+        pytest.raises(StokerError, match="batch 11 .* failed"),
+    ):
+        for batch in queue:
+            seen += batch.tolist()
+    assert seen == list(range(44)) and not errors
+
+
+def test_an_unseeded_source_gives_each_row_once_with_a_warning():
+    class WholeUnseeded(Whole, Unseeded):
+        pass
+
+    for source in Unseeded(), WholeUnseeded():
+        with (
+            BatchQueue(source, 4, loaders=2) as queue,
+            pytest.warns(match="give its shuffle a seed") as caught,
+        ):
+            assert numbers_in(contents(queue)) == list(range(ROWS))
+        assert caught[0].filename == __file__
+
+
+def nothing_to_copy():
+    return Source(lambda source: source.made, made=(number for number in range(3)))
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        (Files(sizes=[0, 0]), {}, "the train data set is empty"),
+        (Files(sizes=[1, 2]), {"drop_last": True}, "drop_last leaves no batch"),
+        (Files(), {"shuffle": True}, "decides its own order"),
+        (Files(), {"partitions": 0}, "a whole number from 1"),
+        (Files(), {"split": "rank"}, "'source' or 'stride'"),
+        (Unseeded(), {"split": "stride"}, "cannot be split by stride"),
+        (range(9), {"partitions": 2}, "are for an IterableDataset"),
+        (iter(range(9)), {}, "can be read only once"),
+        (DataLoader(Files()), {}, "give its `dataset`"),
+        (nothing_to_copy(), {}, "open its files, connections and generators in `__iter__`"),
+        (Source(lambda _: [current().values["x"]]), {}, "use them in the collate function"),
+    ],
+)
+def test_what_cannot_work_is_refused(source, arguments, message):
+    with pytest.raises(StokerError, match=message), BatchQueue(source, 4, loaders=0, **arguments) as queue:
+        list(queue)
+
+
+def served():
+    return Files()
+
+
+def test_a_loader_host_serves_a_stream_to_two_queues_at_once():
+    host = loader_host(f"{__name__}:served", workers=2)
+    with (
+        BatchQueue(Files(), 4, loaders=0) as here,
+        BatchQueue(None, 4, loaders=[host.address]) as first,
+        BatchQueue(Files(), 4, loaders=[host.address]) as second,
+    ):
+        for batches_of_each in zip(here, first, second, strict=True):
+            assert len({str(contents([batch])) for batch in batches_of_each}) == 1
+    with (
+        BatchQueue(Files(sizes=[5]), 4, loaders=[host.address]) as other,
+        pytest.raises(StokerError, match="differs"),
+    ):
+        list(other)
+
+
+CASES = [
+    (sizes, drop) for sizes in ([2], [13], [9, 0, 30, 1], [4] * 7, [25, 25, 25]) for drop in (False, True)
+]
+
+
+def share(words):
+    dist.init_process_group("gloo")
+    results = []
+    for sizes, drop_last in CASES[:1] + CASES[2:]:
+        with BatchQueue(Files(sizes=sizes), 4, loaders=1, drop_last=drop_last) as queue:
+            epoch, states = [], []
+            for batch in queue:
+                epoch, states = epoch + contents([batch]), [*states, queue.state_dict()]
+            for taken, state in list(enumerate(states, 1))[-3:-1]:
+                queue.load_state_dict(state)
+                assert contents(queue) == epoch[taken:]
+            results.append([[numbers for _, numbers in epoch], states])
+    with BatchQueue(Files(sizes=[9 + dist.get_rank()]), 4, loaders=0) as queue:
+        with pytest.raises(StokerError, match="not split by rank"):
+            list(queue)
+    with open(f"{words[0]}/{dist.get_rank()}.json", "w") as file:
+        json.dump(results, file)
+    dist.barrier()
+
+
+def test_ranks_get_equally_many_batches_and_each_row_once(tmp_path):
+    Started(f"{__name__}:share", [tmp_path], ranks=3).finish(True)
+    per_rank = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
+    for (sizes, drop_last), *results in zip(CASES[:1] + CASES[2:], *per_rank, strict=True):
+        assert results[0][1] == results[1][1] == results[2][1]  # the states, and so the number of batches
+        rows = [row for epoch, _ in results for batch in epoch for row in batch]
+        if drop_last:
+            assert len(set(rows)) == len(rows) == sum(size // 4 for size in sizes) // 3 * 12
+        else:
+            assert set(rows) == set(range(sum(sizes))) and len(rows) == max(sum(sizes), 3)
