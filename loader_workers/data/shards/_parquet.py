@@ -6,8 +6,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import Grain, Piece, Reader, Row, check_format, missing_column, refuse
@@ -88,18 +90,23 @@ class ParquetReader(Reader):
             columns=self.columns,
             use_threads=False,
         )
-        for whole in batches:
-            batch, at = whole.slice(min(max(wanted - at, 0), len(whole))), at + len(whole)
-            names = batch.schema.names
-            columns = [self._values(column) for column in batch.columns]
-            large = whole.get_total_buffer_size() > self.max_row_bytes
-            for index, values in enumerate(zip(*columns, strict=True)):
-                if large and batch.slice(index, 1).nbytes > self.max_row_bytes:
-                    yield group.row_bytes, self._refusal(file, at - len(batch) + index)
-                else:
-                    yield group.row_bytes, dict(zip(names, values, strict=True))
+        for batch in batches:
+            if at + len(batch) > wanted:
+                yield from zip(repeat(group.row_bytes), self._rows_of(batch, file, at)[max(wanted - at, 0) :])
+            at += len(batch)
         if at != last:
             raise ValueError("the row group has fewer rows than the footer says")
+
+    def _rows_of(self, batch: Any, file: File, first: int) -> list[Row]:
+        rows: list[Any] = [{} for _ in range(len(batch))]
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for row, value in zip(rows, self._values(column), strict=True):
+                row[name] = value
+        if batch.get_total_buffer_size() > self.max_row_bytes:
+            for index in range(len(batch)):
+                if batch.slice(index, 1).nbytes > self.max_row_bytes:
+                    rows[index] = self._refusal(file, first + index)
+        return rows
 
     def _values(self, column: Any) -> list:
         """Python values, but a numpy array for each list of numbers that has no null in it."""
@@ -108,14 +115,23 @@ class ParquetReader(Reader):
             return column.to_pylist()
         if not any(test(kind.value_type) for test in (types.is_integer, types.is_floating, types.is_boolean)):
             return column.to_pylist()
-        flat = column.flatten()
-        if column.null_count or flat.null_count:
-            return [_array_or_list(one.values) if one.is_valid else None for one in column]
-        numbers = _array_or_list(flat)
+        if column.null_count or column.values.null_count:
+            return [self._numbers(one.values) if one.is_valid else None for one in column]
+        numbers = self._numbers(column.values)
         if types.is_fixed_size_list(kind):
             return list(numbers.reshape(len(column), kind.list_size))
-        ends = column.offsets.to_pylist() if len(column) else []
-        return [numbers[start - ends[0] : stop - ends[0]] for start, stop in pairwise(ends)]
+        return [numbers[start:stop] for start, stop in pairwise(column.offsets.to_pylist())]
+
+    def _numbers(self, values: Any) -> Any:
+        """An array of its own, since torch warns of read-only ones. `to_numpy` would import pandas."""
+        if values.null_count:
+            return values.to_pylist()
+        types, kind, data = self._arrow.types, values.type, values.buffers()[1] or b""
+        if types.is_boolean(kind):
+            return np.array(values.to_pylist(), bool)
+        code = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+        width = kind.bit_width // 8
+        return np.frombuffer(data, f"{code}{width}", len(values), values.offset * width).copy()
 
     def _refusal(self, file: File, row: int) -> Row:
         return partial(refuse, f"{file.name}, row {row + 1}", self.too_large())
@@ -151,15 +167,12 @@ class ParquetReader(Reader):
 
     @contextmanager
     def _errors(self, where: str) -> Iterator[None]:
+        # Looked up now: a suspended reader may be closed at exit, after pyarrow is gone.
+        damage = self._arrow.ArrowException, OSError, ValueError, OverflowError
         try:
             yield
-        except (self._arrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        except damage as error:
             raise StokerError(f"{where}: the Parquet data cannot be read ({str(error).strip()})") from None
-
-
-def _array_or_list(values: Any) -> Any:
-    # A copy, because torch warns of arrays that are read-only.
-    return values.to_pylist() if values.null_count else values.to_numpy(zero_copy_only=False, writable=True)
 
 
 def _groups_in(piece: Piece, first_rows: list[int]) -> range:

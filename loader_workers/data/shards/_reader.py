@@ -143,7 +143,8 @@ class _Chunked(io.RawIOBase):
         return size
 
     def _advance(self, size: int) -> None:
-        self._at, self._chunk = self._at + size, self._chunk[size:]
+        self._at += size
+        self._chunk = self._chunk[size:] or memoryview(b"")  # even an empty slice would keep the bytes
 
 
 class _Ranges(_Chunked):

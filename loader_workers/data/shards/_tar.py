@@ -15,16 +15,7 @@ from itertools import islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import (
-    Damaged,
-    Grain,
-    Piece,
-    Reader,
-    Row,
-    check_format,
-    missing_column,
-    refuse,
-)
+from loader_workers.data.shards._reader import Damaged, Grain, Piece, Reader, Row, check_format, refuse
 from loader_workers.errors import StokerError
 
 _BLOCK = 512
@@ -62,7 +53,7 @@ class TarReader(Reader):
             for at, name, size in _members(stream, piece):
                 data = None
                 if at < stop < at + _BLOCK + size:
-                    data = stream.read(min(size, limit))
+                    data = stream.read(size if size <= limit else min(size, _BLOCK))
                     if any(_size(data[i : i + _BLOCK]) is not None for i in range(0, len(data), _BLOCK)):
                         raise Damaged(f"the member {name} is itself a tar; {_NESTED}")
                 base = name.rfind("/") + 1
@@ -95,8 +86,7 @@ class TarReader(Reader):
     def _whole(self, file: File, row: dict) -> Row:
         for column in self.columns or ():
             if column not in row:
-                problem = missing_column(column, row).partition(", only")[0]
-                return partial(refuse, f"{file.name}, key {row['__key__']}", problem)
+                return partial(refuse, f"{file.name}, key {row['__key__']}", f"there is no column {column!r}")
         return row
 
 
@@ -192,8 +182,11 @@ def _check_end(stream: io.BufferedReader, block: bytes, at: int, piece: Piece) -
         raise Damaged(_CUT_SHORT)
     if block != _END:
         raise Damaged(f"the header at byte {at} is corrupt")
-    padding = stream.read(_MAX_PADDING_BYTES)
-    if len(padding) == _MAX_PADDING_BYTES or padding.strip(b"\0"):
+    while (
+        (block := stream.read(1 << 16)) and not block.strip(b"\0") and stream.tell() < at + _MAX_PADDING_BYTES
+    ):
+        pass
+    if block:
         nested = f". If a member is itself a tar, {_NESTED}" if piece.start else ""
         raise Damaged(
             f"the archive ends at byte {at} but the file goes on, so it is corrupt or joined{nested}"

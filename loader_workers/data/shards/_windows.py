@@ -7,6 +7,7 @@ next rows of every strand, shuffled. So each window draws from all over the data
 
 import heapq
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -39,15 +40,17 @@ class Layout:
         unit = max(grain.unit_bytes, int(self._sizes[self._whole].sum()) // max(int(self._whole.sum()), 1), 1)
         self._strands = min(max(2 * window_bytes // unit, _MIN_STRANDS), _MAX_STRANDS) if shuffle else 1
         self.window_bytes = window_bytes if shuffle else window_bytes // _MIN_STRANDS
+        # A piece lasts two windows: a request costs as much processor time as parsing a megabyte.
+        self._full_piece_bytes = 2 * self.window_bytes // self._strands
 
     @property
     def request_bytes(self) -> int:
-        return min(max(self.window_bytes // self._strands, 1 << 20), 4 << 20)
+        return min(max(self._full_piece_bytes, 1 << 20), 4 << 20)
 
     def piece_bytes(self, partitions: int) -> int:
         total = int(self._sizes.sum())
         enough = total // (partitions * max(self._strands, _MIN_STRANDS))
-        wanted = min(enough, self.window_bytes // self._strands)
+        wanted = min(enough, self._full_piece_bytes)
         grain = self._grain.piece_bytes
         return max((max(wanted, total // _MAX_PIECES) + grain // 2) // grain, 1) * grain
 
@@ -149,7 +152,8 @@ class Windows:
 
     def __init__(self, reader: Reader, layout: Layout, partition: Partition, cursor: Any) -> None:
         strands = layout.strands(partition)
-        self._number, self._given, *self._places = cursor or [0] * (2 + 2 * len(strands))
+        numbers: list[int] = cursor or [0] * (2 + 2 * len(strands))
+        self._number, self._given, self._places = numbers[0], numbers[1], list(numbers[2:])
         if len(self._places) != 2 * len(strands):
             raise StokerError("the saved position is not one of these shards, or their options have changed")
         self._strands = [
@@ -187,7 +191,7 @@ class Windows:
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
-        if self._pid != os.getpid():  # the threads stayed in the parent
+        if sys.is_finalizing() or self._pid != os.getpid():  # the threads have ended, or are the parent's
             return
         self._closed.set()
         if pool:

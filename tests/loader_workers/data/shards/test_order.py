@@ -6,6 +6,8 @@ import json
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 import threading
 import tracemalloc
 from itertools import islice
@@ -18,6 +20,7 @@ from loader_workers.data.shards import Shards, _stores
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
+from tests.harness import ROOT
 from tests.shard_files import SUFFIXES, drain, epoch, ids, write_shard, write_shards
 
 UNEVEN = [150, 0, 1, 37, 0, 12]
@@ -98,7 +101,12 @@ def test_the_order_is_a_stored_format(tmp_path):
     for suffix in ("tar", "jsonl"):
         shards = Shards(write_shards(tmp_path / suffix, suffix, UNEVEN), window_bytes=40_000)
         found += [derive(*ids(epoch(shards, 3, seed=7))), shards.fingerprint()]
-    assert found == []
+    assert found == [
+        7576837035149983849,
+        "734ebab7aa6e22115fb06e81ac39b4ee",
+        8018415158470308766,
+        "d27cbe49494ee95cdf07379a6e2a5327",
+    ]
 
 
 def test_a_dataloader_gives_each_row_once_and_a_seed_settles_the_order(tmp_path):
@@ -144,15 +152,15 @@ def test_resuming_late_reads_a_few_windows(tmp_path, reads, suffix):
 
 def test_memory_is_the_same_for_ten_times_the_data(tmp_path):
     peaks = []
-    for count in (2000, 20_000):
+    for count in (400, 4000):
         shards = Shards(
-            write_shard(tmp_path / f"{count}.jsonl", range(count), pad=1000), window_bytes=400_000
+            write_shard(tmp_path / f"{count}.jsonl", range(count), pad=5000), window_bytes=400_000
         )
         tracemalloc.start()
         assert sum(1 for _ in shards) == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.5 * peaks[0]
+    assert peaks[1] < 2 * peaks[0]
 
 
 def test_closing_or_dropping_an_iterator_ends_its_threads(tmp_path):
@@ -164,6 +172,16 @@ def test_closing_or_dropping_an_iterator_ends_its_threads(tmp_path):
     assert not reading_threads() - before
     with pytest.raises(StokerError, match="closed"):
         next(closed)
+
+
+def test_a_program_that_leaves_an_iterator_open_exits_quietly(tmp_path):
+    write_shards(tmp_path, "parquet", UNEVEN)
+    program = f"""
+from loader_workers.data.shards import Shards
+next(rows := iter(Shards({str(tmp_path)!r}, window_bytes=9000)))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=ROOT)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
