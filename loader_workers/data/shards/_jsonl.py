@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import islice
@@ -108,11 +109,10 @@ def _check_head(file: File, head: bytes) -> None:
     check_format(file, head, "JSONL")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
         raise StokerError(f"{file.url} is UTF-16, UTF-32 or binary; save it as UTF-8")
-    if (
-        head.lstrip(_BLANK).startswith(b"[")
-        and not file.name.endswith(".ndjson")
-        and ".jsonl" not in file.name
-    ):
+    text = head.lstrip(_BLANK)
+    if re.match(rb"\[\s*\{", text):
         raise StokerError(
             f"{file.url} is one JSON array; write an object on each line, as `jq -c '.[]'` does"
         )
+    if b"}\r{" in text.partition(b"\n")[0]:
+        raise StokerError(f"{file.url}: lines end in CR alone; save it with LF or CRLF")

@@ -77,12 +77,13 @@ class ParquetReader(Reader):
     ) -> Iterator[tuple[int, Row]]:
         at, last = footer.first_rows[group.number : group.number + 2]
         wanted = at + skip
+        request_bytes = min(max(_HELD_BYTES // max(len(group.spans), 1), 1 << 16), 1 << 20)
         # pyarrow's own threads would call back into Python, which can hang at exit and after a fork.
         batches = self._parquet.ParquetFile(
             source,
             metadata=footer.metadata,
             pre_buffer=False,
-            buffer_size=min(max(_HELD_BYTES // max(len(group.spans), 1), 1 << 16), 1 << 20),
+            buffer_size=1 << 14 if source.holds(group) else request_bytes,
             page_checksum_verification=True,
         ).iter_batches(
             min(max(_BATCH_BYTES // group.row_bytes, 1), _MAX_BATCH_ROWS),
@@ -203,9 +204,12 @@ class _Source(io.RawIOBase):
         self._tail = file.stat.size - len(tail), tail
         self._held, self._held_groups = [self._tail], set[int]()
 
+    def holds(self, group: _Group) -> bool:
+        return group.number in self._held_groups
+
     def hold(self, groups: list[_Group]) -> None:
         """Unless the first of these row groups is held already, fetch as many of them as fit."""
-        if groups[0].number in self._held_groups:
+        if self.holds(groups[0]):
             return
         self._held, size, spans = [self._tail], 0, []
         for group in groups:

@@ -67,7 +67,7 @@ class Layout:
         files = np.repeat(np.arange(len(counts)), counts)
         numbers = np.arange(len(files)) - (np.cumsum(counts) - counts)[files]
         sizes = self._sizes[files] // counts[files]
-        mine = _deal(files, numbers, sizes, partition.of, seed) == partition.number
+        mine = _deal(sizes, partition.of, seed) == partition.number
         pieces, sizes = np.stack([files, numbers, counts[files]], 1)[mine], sizes[mine]
         total = int(sizes.sum())
         strand_of = (np.cumsum(sizes) - (sizes + 1) // 2) * self._strands // max(total, 1)
@@ -81,16 +81,15 @@ class Layout:
         return strands
 
 
-def _deal(
-    files: np.ndarray, numbers: np.ndarray, sizes: np.ndarray, partitions: int, seed: int
-) -> np.ndarray:
+def _deal(sizes: np.ndarray, partitions: int, seed: int) -> np.ndarray:
     """The partition of each piece: the largest first, each to the partition that has least."""
     # Sizes within a few percent count as equal, so that each epoch deals differently. Among those, neighbours
     # are dealt one after another, which gives every partition some of each part of the data.
     fraction, exponent = np.frexp(sizes)
     rough = exponent * 32 + (fraction * 32).astype(np.int64)
-    chance = scramble(np.arange(len(files)), derive(seed, "pieces"))
-    order = np.lexsort((chance, numbers // partitions, scramble(files, derive(seed, "files")), -rough))
+    pieces = np.arange(len(sizes))
+    neighbours = scramble(pieces // partitions, derive(seed, "neighbours"))
+    order = np.lexsort((scramble(pieces, derive(seed, "pieces")), neighbours, -rough))
     loads, dealt = [(0, number) for number in range(partitions)], []
     for size in sizes[order].tolist():
         load, number = loads[0]

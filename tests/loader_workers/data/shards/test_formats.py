@@ -248,6 +248,7 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path, name):
         ("a.json", b'[\n{"id": 1}]', "is one JSON array"),
         ("a.jsonl", '{"id": 1}'.encode("utf-16"), "save it as UTF-8"),
         ("a.jsonl.gz", b'{"id": 1}', "is not a gzip file"),
+        ("a.jsonl", b'{"id": 1}\r{"id": 2}', "lines end in CR alone"),
         ("a.csv", b"id", "of no known format"),
     ],
 )

@@ -102,9 +102,9 @@ def test_the_order_is_a_stored_format(tmp_path):
         shards = Shards(write_shards(tmp_path / suffix, suffix, UNEVEN), window_bytes=40_000)
         found += [derive(*ids(epoch(shards, 3, seed=7))), shards.fingerprint()]
     assert found == [
-        7576837035149983849,
+        8096028019835887736,
         "734ebab7aa6e22115fb06e81ac39b4ee",
-        8018415158470308766,
+        5463943443339655742,
         "d27cbe49494ee95cdf07379a6e2a5327",
     ]
 
