@@ -41,7 +41,7 @@ bench-gpu: .venv/.dev  ## Measure the GPU path
 differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch
 	DIFFERENTIAL_CASES=500 $(BIN)/pytest --numprocesses 2 tests/trainer/differential $(ARGS)
 
-chaos: .venv/.dev  ## Inject 200 faults into one run
+chaos: .venv/.dev  ## Inject faults into runs on a data set with a length, and on streams
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 soak: .venv/.dev  ## Watch memory and descriptors over 50,000 steps

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, reports, stoker, torchrun
+from tests.harness import ROOT, reports, stoker, torchrun, train
 
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.md")]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def sample(name, folder):
-    (folder / name).write_text(re.search(rf"```python\n# {name}\n(.*?)```", README, re.DOTALL)[1])
+def sample(name, folder, page=README):
+    (folder / name).write_text(re.search(rf"```python\n# {name}\n(.*?)```", page, re.DOTALL)[1])
 
 
 def command(ending, *more, **how):
@@ -45,6 +45,12 @@ def test_the_readmes_job_learns_even_beside_a_trainer_py_of_the_users(tmp_path):
     (tmp_path / "trainer.py").write_text("raise SystemExit('this is the wrong trainer')")
     command("256", cwd=tmp_path, module="launch.rank").finish(check=True)
     assert reports(tmp_path / "runs/mine-job")[-1]["valid/loss"] < 0.2
+
+
+def test_the_sample_of_a_stream_learns(tmp_path):
+    sample("logs.py", tmp_path, (ROOT / "docs/streams.md").read_text())
+    train("logs:job", "--epochs", 1, "--optim.lr", 0.02, "--metrics.port", 0, cwd=tmp_path, env=ON_CPU)
+    assert reports(tmp_path / "runs/logs-job")[-1]["valid/loss"] < 0.01
 
 
 def test_the_readmes_loop_runs_and_exits_cleanly(tmp_path):

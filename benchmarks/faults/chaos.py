@@ -3,6 +3,8 @@
 Four ranks read from two local loaders and two loader hosts. A fault's recovery time is how long the next
 six steps take, which is more steps than the queue holds. A run that ends is started again with the same
 command. Processes are forked with torch loaded, so no time includes importing it.
+
+There are three cases: a data set with a length, a hand-written stream with no state, and `Shards` of tars.
 """
 
 import argparse
@@ -16,13 +18,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.faults.injector import FaultInjector, kill
-from tests.harness import same_weights, wait_until
+from tests.faults.injector import JOB, FaultInjector, kill
+from tests.harness import Started, same_weights, wait_until
+from tests.shard_files import write_shards
 
 RANKS = 4
 STEPS_PER_FAULT = 6
 SAVE_EVERY = 5
+CASES = {"indexed": 200, "stream": 60, "shards": 60}
+"""Each with its default number of faults."""
 DEADLINES = "--loaders.reissue_seconds", 0.5, "--loaders.hang_seconds", 2
 
 
@@ -31,19 +37,33 @@ def pause_point(step: int) -> str:
     return f"step-{step}-rank-0"
 
 
+class Job(NamedTuple):
+    name: str
+    flags: tuple[object, ...] = ()
+
+
+def job_of(case: str, folder: Path) -> Job:
+    if case == "indexed":
+        return Job(JOB)
+    source = write_shards(folder / "data", "tar", [0, 700, 30, 0, 250, 410]) if case == "shards" else "files"
+    return Job("tests.jobs.streamed:job", ("--job.source", source))
+
+
 class Chaos:
     """One run, with a method for each fault. Each starts with rank 0 paused at `step`, and releases it."""
 
-    def __init__(self, injector: FaultInjector, flags: tuple[object, ...], rng: random.Random) -> None:
+    def __init__(
+        self, injector: FaultInjector, job: Job, flags: tuple[object, ...], rng: random.Random
+    ) -> None:
         self.step = 1
-        self._injector, self._rng = injector, rng
-        self._hosts = [injector.host(*DEADLINES, bind=injector.address()) for _ in range(2)]
+        self._injector, self._job, self._rng = injector, job, rng
+        self._hosts = [self._start_host(injector.address()) for _ in range(2)]
         addresses = ",".join(host.address for host in self._hosts)
-        self._flags = *flags, *DEADLINES, "--loaders.local", 2, "--loaders.connect", addresses
+        self._flags = *job.flags, *flags, *DEADLINES, "--loaders.local", 2, "--loaders.connect", addresses
         self._clean_up: Callable[[], object] = lambda: None
         self._fault_time = 0.0
         injector.arm(pause_point(self.step))
-        self._run = injector.start(*self._flags, ranks=RANKS)
+        self._run = injector.start(*self._flags, job=job.name, ranks=RANKS)
         injector.held(pause_point(self.step))
 
     def inject(self, fault: Callable[["Chaos"], None]) -> float:
@@ -116,6 +136,9 @@ class Chaos:
         assert "stopped by SIGTERM" in self._run.finish().output, self._run.output
         self._restart()
 
+    def _start_host(self, address: str) -> Started:
+        return self._injector.host(*DEADLINES, *self._job.flags, job=self._job.name, bind=address)
+
     def _release_rank_0(self) -> None:
         """Release rank 0 and wait a random time, so that the fault can land anywhere in a step."""
         self._injector.release(pause_point(self.step))
@@ -141,7 +164,7 @@ class Chaos:
         def replace() -> None:
             old.finish(check=number == signal.SIGTERM)
             wait_until(lambda: not self._injector.processes(session=old.pids[0]))
-            self._hosts.append(self._injector.host(*DEADLINES, bind=old.address))
+            self._hosts.append(self._start_host(old.address))
 
         self._clean_up = replace
 
@@ -149,7 +172,7 @@ class Chaos:
         self._run.finish()
         self._injector.release(target := pause_point(self.step + STEPS_PER_FAULT))
         self._injector.arm(target)
-        self._run = self._injector.start(*self._flags, ranks=RANKS)
+        self._run = self._injector.start(*self._flags, job=self._job.name, ranks=RANKS)
 
 
 # How often each fault is drawn. Those that restart the run take longest, so they are the rarest.
@@ -178,38 +201,48 @@ def frozen_at_defaults(injector: FaultInjector, loaders: int) -> float:
     return time.perf_counter() - start
 
 
-def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args(arguments)
-    rng, start = random.Random(options.seed), time.perf_counter()
-    faults = rng.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()), k=options.faults)
-    faults += [Chaos.no_fault] * (options.faults // 20)
+def survives(case: str, count: int, seed: int) -> bool:
+    rng, start = random.Random(seed), time.perf_counter()
+    faults = rng.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()), k=count)
+    faults += [Chaos.no_fault] * (count // 20)
     rng.shuffle(faults)
     steps = STEPS_PER_FAULT * len(faults) + 2
     flags = "--steps", steps, "--checkpoint.every", SAVE_EVERY, "--valid.every", 50, "--report.every", 100
+    flags += "--queue.size", 4
     times = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
+        job = job_of(case, Path(folder))
         with closing(FaultInjector(Path(folder, "chaos"))) as disturbed:
-            chaos = Chaos(disturbed, flags, rng)
+            chaos = Chaos(disturbed, job, flags, rng)
             for fault in faults:
                 name, step = fault.__name__.replace("_", " ").replace("sigterm", "SIGTERM"), chaos.step
                 times[name].append(chaos.inject(fault))
                 print(f"step {step}: {name}, {times[name][-1]:.2f} s", file=sys.stderr)
             chaos.finish()
         with closing(FaultInjector(Path(folder, "undisturbed"))) as undisturbed:
-            undisturbed.train(*flags, "--checkpoint.every", 0, "--loaders.local", 0, ranks=RANKS)
+            undisturbed.train(
+                *job.flags, *flags, "--checkpoint.every", 0, "--loaders.local", 0, job=job.name, ranks=RANKS
+            )
         same = same_weights(disturbed.out, undisturbed.out)
-        for loaders in 2, 1:
+        for loaders in (2, 1) if case == "indexed" else ():
             with closing(FaultInjector(Path(folder, f"defaults-{loaders}"))) as injector:
                 name = f"loader frozen, 1 of {loaders}, default deadlines"
                 times[name].append(frozen_at_defaults(injector, loaders))
-    print("| fault | times | median, s | longest, s |\n| --- | --: | --: | --: |")
+    print(f"\n| fault, {case} | times | median, s | longest, s |\n| --- | --: | --: | --: |")
     for name, seconds in sorted(times.items(), key=lambda row: statistics.median(row[1])):
         print(f"| {name} | {len(seconds)} | {statistics.median(seconds):.2f} | {max(seconds):.2f} |")
     print(
-        f"\n{options.faults} faults in {steps} steps, {time.perf_counter() - start:.0f} s in all; "
+        f"\n{count} faults in {steps} steps, {time.perf_counter() - start:.0f} s in all; "
         f"the weights {'equal' if same else 'DIFFER FROM'} the undisturbed run's"
     )
-    return int(not same)
+    return same
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--case", choices=CASES, help="default: each in turn")
+    parser.add_argument("--faults", type=int, help="default: 200 for indexed, and 60 for each stream")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args(arguments)
+    cases = [options.case] if options.case else CASES
+    return sum(not survives(case, options.faults or CASES[case], options.seed) for case in cases)

@@ -1,4 +1,4 @@
-"""`tests.jobs.fragile`, with streams that have no length. `TAKEN` names a file in which used rows are noted."""
+"""`tests.jobs.fragile`, with streams that have no length. `TAKEN` names a file that notes the rows used."""
 
 import itertools
 import os
@@ -70,7 +70,7 @@ SOURCES = {"files": Files, "whole": Whole, "unseeded": Unseeded, "endless": Endl
 
 def from_row(row):
     fragile.reach("read-train")
-    return example(int(row["number"]))
+    return example(int(row["id"]))
 
 
 def collate(rows):
@@ -80,7 +80,7 @@ def collate(rows):
 
 
 def job(source: str = "files", valid: str = "", mode: str = "", partitions: int | None = None):
-    """`source` and `valid` may be globs of shards with a column `number`."""
+    """`source` and `valid` may be globs of shards with a column `id`."""
     plain = fragile.job()
 
     def open_source(name, text, sizes):

@@ -186,7 +186,7 @@ def test_an_io_error_is_retried_and_any_other_comes_in_its_turn(monkeypatch):
     seen = []
     with (
         BatchQueue(Source(rows), 4, loaders=0) as queue,
-        pytest.raises(StokerError, match="batch 11 .* failed"),
+        pytest.raises(StokerError, match=r"batch 11 .* failed"),
     ):
         for batch in queue:
             seen += batch.tolist()
@@ -268,9 +268,9 @@ def share(words):
                 queue.load_state_dict(state)
                 assert contents(queue) == epoch[taken:]
             results.append([[numbers for _, numbers in epoch], states])
-    with BatchQueue(Files(sizes=[9 + dist.get_rank()]), 4, loaders=0) as queue:
-        with pytest.raises(StokerError, match="not split by rank"):
-            list(queue)
+    queue = BatchQueue(Files(sizes=[9 + dist.get_rank()]), 4, loaders=0)
+    with queue, pytest.raises(StokerError, match="not split by rank"):
+        list(queue)
     with open(f"{words[0]}/{dist.get_rank()}.json", "w") as file:
         json.dump(results, file)
     dist.barrier()

@@ -1,50 +1,23 @@
 """No fault changes a bit of a run on a stream, whatever its source."""
 
-import gzip
-import io
-import json
 import signal
-import tarfile
 from collections import Counter
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from tests.faults.injector import kill
-from tests.harness import same_weights
-from tests.jobs.streamed import FILES, ROWS, VALID_ROWS, Files
+from tests.harness import same_weights, wait_until
+from tests.jobs.streamed import FILES, ROWS, VALID_ROWS
 from tests.object_store import ObjectStore
+from tests.shard_files import write_shards
 
 JOB = "tests.jobs.streamed:job"
 EXACT = "--parallel", "exact", "--epochs", 2, "--valid.every", 0, "--checkpoint.every", 3, "--queue.size", 2
 
 
-def write_tar(path, numbers):
-    with tarfile.open(path, "w") as tar:
-        for number in numbers:
-            member = tarfile.TarInfo(f"{number}.number")
-            member.size = len(data := str(number).encode())
-            tar.addfile(member, io.BytesIO(data))
-
-
-def write_jsonl(path, numbers):
-    data = "".join(json.dumps({"number": number, "padding": "x" * 200}) + "\n" for number in numbers).encode()
-    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-
-
-def write_parquet(path, numbers):
-    pq.write_table(pa.table({"number": pa.array(numbers, pa.int64())}), path, row_group_size=7)
-
-
-WRITERS = {"tar": write_tar, "jsonl": write_jsonl, "jsonl.gz": write_jsonl, "parquet": write_parquet}
-
-
-def write_shards(folder, suffix):
+def write_both(folder, suffix):
     for name, sizes in ("train", FILES), ("valid", (9, 0, 14)):
-        (folder / name).mkdir(parents=True)
-        for at, numbers in enumerate(Files(name, sizes).files):
-            WRITERS[suffix](folder / name / f"{at:02}.{suffix}", numbers)
+        write_shards(folder / name, suffix, sizes, pad=200, group_rows=7)
     return folder
 
 
@@ -59,7 +32,9 @@ def check_against_faults(injector, *source, env=None):
     injector.arm("step-2-rank-0", "step-5-rank-1")
     run = injector.start(*words, "--loaders.local", 2, job=JOB, ranks=3, env=env)
     kill(injector.catch_loader("step-2-rank-0"))
-    kill(injector.held("step-5-rank-1"))
+    victim = injector.held("step-5-rank-1")
+    wait_until((injector.out / "checkpoints/latest").exists)
+    kill(victim)
     assert run.finish().code
     injector.arm("step-9-rank-0")
     run = injector.start(*words, "--loaders.local", 3, job=JOB, ranks=2, env=env)
@@ -67,7 +42,7 @@ def check_against_faults(injector, *source, env=None):
     for loader in injector.processes("stoker-loader"):
         kill(loader)
     injector.release("step-9-rank-0")
-    assert "resuming at step 3" in run.finish(check=True).output or "resuming" not in run.output
+    assert "resuming at step 3" in run.finish(check=True).output
     assert same_weights(injector.out, injector.folder / "calm")
     injector.await_empty()
 
@@ -77,15 +52,15 @@ def test_a_hand_written_stream_with_no_state(injector, source):
     check_against_faults(injector, "--job.source", source)
 
 
-@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("suffix", ["tar", "parquet", "jsonl", "jsonl.zst"])
 def test_shards_on_disk(injector, suffix):
-    folder = write_shards(injector.folder / "data", suffix)
+    folder = write_both(injector.folder / "data", suffix)
     check_against_faults(injector, "--job.source", folder / "train", "--job.valid", folder / "valid")
 
 
 def test_shards_on_s3_with_broken_connections(injector):
     with ObjectStore() as store:
-        url, store.cut_every = store.upload(write_shards(injector.folder / "data", "tar")), 15
+        url, store.cut_every = store.upload(write_both(injector.folder / "data", "tar")), 15
         source = "--job.source", f"{url}/train/*.tar", "--job.valid", f"{url}/valid/*.tar"
         check_against_faults(injector, *source, env=store.environment)
 

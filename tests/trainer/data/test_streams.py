@@ -125,7 +125,7 @@ def test_a_failing_row_stops_all_ranks_with_a_checkpoint_from_which_the_run_goes
 
 
 def test_skip_examples_covers_bad_lines_and_rows_that_cannot_be_collated(injector):
-    lines = [json.dumps({"number": number}) for number in range(60)]
+    lines = [json.dumps({"id": number}) for number in range(60)]
     lines[40] = lines[59] = "{oops"
     (path := injector.folder / "rows.jsonl").write_text("\n".join(lines))
     words, env = ("--job.source", path, "--epochs", 2), {"FAULT_COLLATE": 50}

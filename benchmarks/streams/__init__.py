@@ -1,0 +1,1 @@
+"""`Shards` beside WebDataset, Hugging Face's `datasets` and LitData."""
