@@ -20,8 +20,21 @@ HELD_OUT_IMAGES = 5000
 MAX_CLASSES = 100_000
 _LABELS = ("cls", "json.label", "json.cls", "json.class", "json", "txt")
 _NUMBER = re.compile(r"[0-9]{1,18}")
+_PIECES_PER_PARTITION = 16
 
 Sample = Mapping[str, Any]
+
+
+class _MixedShards(Shards):
+    """Asks for so few partitions that each has pieces from all over the data.
+
+    A micro-batch comes from one partition. If the tars are sorted and that has one piece, the micro-batch has
+    one class. BatchNorm then removes what tells the classes apart, and the model learns nothing of use.
+    """
+
+    @property
+    def num_shards(self) -> int:
+        return max(super().num_shards // _PIECES_PER_PARTITION, 1)
 
 
 class Samples:
@@ -41,7 +54,7 @@ class Samples:
         self._classes = None if classes is None else _names(classes)
 
     def train(self) -> Source:
-        samples: Source = Shards(str(self._shards), shuffle=True)
+        samples: Source = _MixedShards(str(self._shards), shuffle=True)
         if not self._valid:
             samples = samples.filter(lambda sample: not self._is_held_out(sample))
         return samples.map(partial(self._example, augment=True))
