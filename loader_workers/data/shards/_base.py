@@ -28,6 +28,9 @@ class Rows(Protocol):
     def cursor(self) -> Any:
         """The position after the last row given, as a few numbers in lists."""
 
+    def where(self) -> str:
+        """Names the last row given, for a `BadRow`. It may be slow."""
+
     def close(self) -> None: ...
 
 

@@ -37,6 +37,11 @@ class JsonlReader(Reader):
         for place, line in islice(self._lines(piece), skip, None):
             yield len(line) or self.max_row_bytes, partial(self._parse, piece.file, place, line)
 
+    def name(self, piece: Piece, index: int, row: Row) -> str:
+        assert isinstance(row, partial)
+        file, place, _ = row.args
+        return f"{file.name}, {self._name_line(file, place)}"
+
     def _lines(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
         """Each line, or nothing of one that is too long, after its offset, or its number if compressed."""
         file, limit, number = piece.file, self.max_row_bytes, 0

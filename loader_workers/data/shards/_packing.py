@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from loader_workers.data.shards._base import Rows
-from loader_workers.data.shards._stages import StageRows, apply, where
+from loader_workers.data.shards._stages import StageRows, apply
 from loader_workers.data.shards._tokenizer import field_of, token_ids
 from loader_workers.errors import BadRow
 from loader_workers.plan.global_rng import seed_everything, undisturbed
@@ -104,8 +104,8 @@ class PackedRows(StageRows):
         return [*self._start, self._reported]
 
     def where(self) -> str:
-        inside = f" before token {self._offset + 1}" if self._offset else ""
-        return f"the packed row that ends{inside} in {where(self._upstream)}"
+        inside = f"token {self._offset} of " if self._offset else ""
+        return f"the packed row that ends with {inside}{self._upstream.where()}"
 
 
 def _tokens_of(row: Any) -> np.ndarray:

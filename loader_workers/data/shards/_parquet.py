@@ -72,6 +72,10 @@ class ParquetReader(Reader):
                     yield from self._read(file, footer, source, group, skip)
             skip = 0
 
+    def name(self, piece: Piece, index: int, row: Row) -> str:
+        first_rows = self._footer(piece.file).first_rows
+        return f"{piece.file.name}, row {first_rows[_groups_in(piece, first_rows).start] + index + 1}"
+
     def _read(
         self, file: File, footer: _Footer, source: "_Source", group: _Group, skip: int
     ) -> Iterator[tuple[int, Row]]:

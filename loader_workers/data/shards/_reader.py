@@ -76,6 +76,10 @@ class Reader:
         """The piece's rows after the first `skip`, each with its size, which only the file may settle."""
         raise NotImplementedError
 
+    def name(self, piece: Piece, index: int, row: Row) -> str:
+        """The file and the place of a row that `rows` gave, which has `index` rows before it in the piece."""
+        raise NotImplementedError
+
     def fetch(self, file: File, start: int, stop: int) -> bytes:
         if self.closed.is_set():
             raise Closed

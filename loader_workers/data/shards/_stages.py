@@ -16,12 +16,6 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 """Its multiples cover [0, 2**64) evenly, so the weights hold in every batch, and not only on average."""
 
 
-def where(rows: Rows) -> str:
-    """Names the row that was given last."""
-    named = getattr(rows, "where", None)
-    return named() if named else f"the row before position {rows.cursor()}"
-
-
 def apply(function: Callable[[Any], Any], row: Any, rows: Rows) -> Any:
     """`function(row)`, where `rows` has just given the row. An error that is the row's own is a `BadRow`."""
     try:
@@ -30,9 +24,9 @@ def apply(function: Callable[[Any], Any], row: Any, rows: Rows) -> Any:
         raise
     except Exception as error:
         if is_transient(error):  # skipping the row would make the data depend on the network
-            error.add_note(f"while working on {where(rows)}")
+            error.add_note(f"while working on {rows.where()}")
             raise
-        raise BadRow(where(rows), explain(error)) from error
+        raise BadRow(rows.where(), explain(error)) from error
 
 
 class StageRows:
@@ -45,7 +39,7 @@ class StageRows:
         return self._upstream.cursor()
 
     def where(self) -> str:
-        return where(self._upstream)
+        return self._upstream.where()
 
     def close(self) -> None:
         self._upstream.close()
@@ -200,7 +194,7 @@ class MixedRows:
         return [self._given, *(source.cursor() for source in self._sources)]
 
     def where(self) -> str:
-        return where(self._last.rows) if self._last.rows else "the end of a source of the mix"
+        return self._last.rows.where() if self._last.rows else "the end of a source of the mix"
 
     def close(self) -> None:
         for source in self._sources:

@@ -42,6 +42,12 @@ class TarReader(Reader):
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
         return islice(self._rows(piece), skip, None)
 
+    def name(self, piece: Piece, index: int, row: Row) -> str:
+        key = row.get("__key__") if isinstance(row, dict) else None
+        if key is None:  # a stage has taken it out of the row
+            return f"{piece.file.name}, row {index + 1} after byte {piece.start}"
+        return f"{piece.file.name}, key {key}"
+
     def _rows(self, piece: Piece) -> Iterator[tuple[int, Row]]:
         file, columns, limit = piece.file, self.columns, self.max_row_bytes
         start, stop = piece.start, piece.stop if piece.number + 1 < piece.of else sys.maxsize

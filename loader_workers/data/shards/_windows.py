@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -104,6 +104,14 @@ def _shuffled(count: int, seed: int) -> np.ndarray:
     return np.argsort(scramble(np.arange(count), seed), kind="stable")
 
 
+class _Run(NamedTuple):
+    """Rows that follow each other in one piece."""
+
+    piece: Piece
+    first: int
+    rows: list[Row]
+
+
 class _Strand:
     """Pieces that are read one after another, by one thread at a time."""
 
@@ -123,22 +131,24 @@ class _Strand:
     def finished(self) -> bool:
         return self.piece >= len(self._pieces)
 
-    def take(self) -> list[Row]:
+    def take(self) -> list[_Run]:
         """This strand's rows for the next window."""
-        taken: list[Row] = []
+        runs: list[_Run] = []
         room, last = self._share_bytes, min(self.piece + _MAX_PIECES_PER_TAKE, len(self._pieces))
         while self.piece < last:
+            file, number, of = self._pieces[self.piece].tolist()
+            piece, taken = Piece(self._files[file], number, of), list[Row]()
+            runs.append(_Run(piece, self.row, taken))
             if self._rows is None:
-                file, number, of = self._pieces[self.piece].tolist()
-                self._rows = self._reader.rows(Piece(self._files[file], number, of), self.row)
+                self._rows = self._reader.rows(piece, self.row)
             for size, row in self._rows:
                 taken.append(row)
                 self.row += 1
                 room -= size if size > _BYTES_PER_ROW else _BYTES_PER_ROW
                 if room <= 0:
-                    return taken
+                    return runs
             self.piece, self.row, self._rows = self.piece + 1, 0, None
-        return taken
+        return runs
 
 
 class Windows:
@@ -162,7 +172,10 @@ class Windows:
         self._seed = derive(partition.seed, "window", partition.number) if layout.shuffle else None
         self._closed, self._threads, self._pid = reader.closed, layout.files[0].store.threads, os.getpid()
         self._rows: list[Row] = []  # the rest of the window, last first
-        self._ahead: list[Future[list[Row]]] = []
+        # To name the last row. Keeping the window's rows would also keep all that a stage adds to them.
+        self._name, self._order, self._origins = reader.name, list[int](), list[tuple[Piece, int, int]]()
+        self._last: Row = {}
+        self._ahead: list[Future[list[_Run]]] = []
         self._ahead_places = self._places
         self._started = self._ended = False
 
@@ -172,7 +185,7 @@ class Windows:
     def __next__(self) -> dict[str, Any]:
         while not self._rows:
             self._next_window()
-        row = self._rows.pop()
+        row = self._last = self._rows.pop()
         self._given += 1
         if isinstance(row, dict):
             return row
@@ -188,6 +201,14 @@ class Windows:
     def cursor(self) -> list[int]:
         return [self._number, self._given, *self._places]
 
+    def where(self) -> str:
+        index = self._order[self._given - 1] if self._order else self._given - 1
+        for piece, first, count in self._origins:
+            if 0 <= index < count:
+                return self._name(piece, first + index, self._last)
+            index -= count
+        return "the end of the shards"
+
     def close(self) -> None:
         pool, self._pool = self._pool, None
         if sys.is_finalizing() or self._pid != os.getpid():  # the threads have ended, or are the parent's
@@ -196,7 +217,7 @@ class Windows:
         if pool:
             # The garbage collector may call this in one of the pool's threads, which cannot wait for itself.
             pool.shutdown(not threading.current_thread().name.startswith("shards"), cancel_futures=True)
-        self._rows, self._ahead, self._strands = [], [], []
+        self._rows, self._origins, self._order, self._ahead, self._strands = [], [], [], [], []
 
     def __del__(self) -> None:
         if self._pool:
@@ -211,7 +232,9 @@ class Windows:
             self._pool = ThreadPoolExecutor(self._threads, "shards")
             self._read_ahead(self._pool)
         # A future that failed stays in the list, so its error comes again at each call.
-        rows = [row for future in self._ahead for row in future.result()]
+        runs = [run for future in self._ahead for run in future.result()]
+        rows = [row for run in runs for row in run.rows]
+        self._origins = [(piece, first, len(taken)) for piece, first, taken in runs]
         if self._started:
             self._number, self._given, self._places = self._number + 1, 0, self._ahead_places
         self._started = True
@@ -220,7 +243,8 @@ class Windows:
             self.close()
             raise StopIteration
         if self._seed is not None:
-            rows = [rows[index] for index in _shuffled(len(rows), derive(self._seed, self._number)).tolist()]
+            self._order = _shuffled(len(rows), derive(self._seed, self._number)).tolist()
+            rows = [rows[index] for index in self._order]
         self._rows = rows[self._given :][::-1]
         self._read_ahead(self._pool)
 

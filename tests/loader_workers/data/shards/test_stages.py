@@ -21,6 +21,7 @@ from tests.loader_workers.data.shards.in_memory import (
     read_all,
     steps,
 )
+from tests.shard_files import drain, write_shards
 
 
 def test_map_filter_and_take_work_on_each_partition():
@@ -208,3 +209,26 @@ def test_the_seed_of_shards_holds_through_stages(tmp_path):
     seeded, unseeded = Shards(tmp_path, seed=1), Shards(tmp_path)
     assert order(seeded, 1) == order(seeded, 2) != order(Shards(tmp_path, seed=2), 1)
     assert order(unseeded, 1) != order(unseeded, 2)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("suffix", ["tar", "parquet", "jsonl", "jsonl.gz"])
+def test_a_stage_names_the_file_and_the_row_of_shards(tmp_path, suffix, shuffle):
+    def fail(row):
+        raise StokerError(int(row["id"]))
+
+    def expected(id):
+        place = {"tar": f"key {id}", "parquet": f"row {id % 90 + 1}"}.get(suffix, f"line {id % 90 + 1}")
+        return f"{id // 90:03}.{suffix}, {place}: {id}"
+
+    shards = Shards(write_shards(tmp_path, suffix, [90, 90]), shuffle=shuffle, window_bytes=30_000)
+    source, found = mix([shards], epoch="exactly_once").map(fail), []
+    for partition in Partition(0, 3, 0), Partition(1, 3, 0), Partition(2, 3, 0):
+        rows = source.open(partition)
+        for _ in range(7):
+            with pytest.raises(BadRow) as caught:
+                next(rows)
+            found.append(caught.value)
+        found += drain(source.open(partition, rows.cursor()))
+        rows.close()
+    assert sorted(map(str, found)) == sorted(map(expected, range(180)))
