@@ -32,7 +32,7 @@ def _checked_files(paths: Sequence[Path]) -> Iterator[Iterator[str]]:
         if _are_records([line for line in head if line.strip()], suffix, mostly_json):
             raise StokerError(
                 f"{path} holds JSON records, so the model would learn their keys, quotes and escapes; "
-                "write the documents to a text file, for example with `jq -r .text`, "
+                "read it as shards (--job.shards), write the documents to a text file with `jq -r .text`, "
                 "or set raw_json (--job.raw_json true) to train on the JSON itself"
             )
         yield itertools.chain(head, lines)

@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from loader_workers import StokerError, context
 from loader_workers.config.job_function import JobFunction
 from loader_workers.errors import BadRow
 from tests.harness import reports, stoker, train
+from tests.shard_files import tar_bytes
 from tests.trainer.recipes.checks import final
 from trainer import Data
 from trainer.recipes import classify, lm
@@ -30,12 +30,8 @@ def write_documents(path, documents, field="text"):
 
 def write_tar(path, samples):
     path.parent.mkdir(exist_ok=True)
-    with tarfile.open(path, "w") as tar:
-        for number, sample in enumerate(samples):
-            for extension, content in sample.items():
-                member = tarfile.TarInfo(f"{number:03}.{extension}")
-                member.size = len(content)
-                tar.addfile(member, io.BytesIO(content))
+    members = [(f"{n:03}.{name}", data) for n, sample in enumerate(samples) for name, data in sample.items()]
+    path.write_bytes(tar_bytes(members))
     return path
 
 
