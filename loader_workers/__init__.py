@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from loader_workers.context import current
-from loader_workers.errors import StokerError, require
+from loader_workers.errors import BadRow, StokerError, require
 from loader_workers.plan.samplers import Bootstrap, InOrder, Mix, Replacement, Shuffle
 from loader_workers.stream import Sampler, Stream
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from loader_workers.data_loader import DataLoader, use_in_accelerate
 
 __all__ = [
+    "BadRow",
     "BatchQueue",
     "Bootstrap",
     "DataLoader",

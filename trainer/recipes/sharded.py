@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jsonargparse.typing import restricted_string_type
 
-from loader_workers import StokerError
-from loader_workers.errors import BadRow
+from loader_workers import BadRow, StokerError
 
 if TYPE_CHECKING:
     Url = str
