@@ -33,6 +33,10 @@ class TimedOut(WorkerError):
     """No batch came within a `DataLoader`'s `timeout`."""
 
 
+class NotRepeated(WorkerError):
+    """A `DataLoader` read an `IterableDataset` again, and got other batches than the first time."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the command that installs it."""
     try:

@@ -9,7 +9,7 @@ from loader_workers.client.connections import Connections
 from loader_workers.client.feed import Feed
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.socket_feed import SocketFeed, Timeouts
-from loader_workers.client.worker_feed import WorkerFeed
+from loader_workers.client.worker_feed import StreamFeed, WorkerFeed
 from loader_workers.protocol.keys import Keys
 from loader_workers.server.local import LocalLoaders, listen
 from loader_workers.server.spawned import SpawnedLoaders
@@ -42,7 +42,7 @@ def open_feed(
     addresses = exchange(local.addresses if local else [])
     if not addresses and not hosts:
         return stack.enter_context(closing(InlineFeed(spec)))
-    kind = WorkerFeed if spec.workers else SocketFeed
+    kind = (StreamFeed if spec.workers.iterable else WorkerFeed) if spec.workers else SocketFeed
     feed = kind(spec, Connections(addresses, hosts, keys, insecure), timeouts, local, rank)
     return stack.enter_context(closing(feed))
 

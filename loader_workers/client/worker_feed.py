@@ -1,7 +1,7 @@
 """The feed of a `DataLoader` with local workers. Each permit is for one worker, and batches are pickled."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import zmq
@@ -10,8 +10,10 @@ from loader_workers.client.connections import Connection
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.client.socket_feed import SocketFeed
+from loader_workers.errors import NotRepeated, type_name
 from loader_workers.protocol import pickled
 from loader_workers.protocol.messages import Answer, Hello, Permit
+from loader_workers.replay.place import NOWHERE, Place
 
 
 class WorkerFeed(SocketFeed):
@@ -67,10 +69,51 @@ class WorkerFeed(SocketFeed):
 
     def _on_answer(self, connection: Connection, answer: Answer, frame: zmq.Frame | None) -> None:
         if answer.worker_state and self._scheduler.awaits(connection, answer.attempt):
-            self._states[connection] = answer.worker_state
+            self._note_state(connection, answer.worker_state)
         super()._on_answer(connection, answer, frame)
 
     def _on_hello(self, connection: Connection, hello: Hello) -> None:
         super()._on_hello(connection, hello)
-        if state := self._states.get(connection):  # it goes on where the worker before it ended
+        if state := self._state_for(connection):  # it goes on where the worker before it ended
             self._scheduler.retry(Request(Permit("restore", "", values={"data": state}), only=connection))
+
+    def _note_state(self, connection: Connection, state: bytes) -> None:
+        self._states[connection] = state
+
+    def _state_for(self, connection: Connection) -> bytes:
+        return self._states.get(connection, b"")
+
+
+class StreamFeed(WorkerFeed):
+    """For an `IterableDataset`. A worker's state is its `Place`, and its answers hold what has changed."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._places = dict.fromkeys(self.workers, NOWHERE)
+        self._started: set[Connection] = set()
+
+    def restore_places(self, places: Sequence[Place]) -> None:
+        """Before any permit is sent. A worker goes to its place when it is first asked for a batch."""
+        self._places = dict(zip(self.workers, places, strict=True))
+
+    def places(self) -> list[Place]:
+        """After each worker's last answer."""
+        return list(self._places.values())
+
+    def replay(self, workers: Iterable[int]) -> None:
+        """Have these workers go to their places now, and wait. Other errors come again with the batches."""
+        permits = [Permit("replay", "", seed=worker, values={"worker": worker}) for worker in workers]
+        for request in [self.release(permit) for permit in permits]:
+            self._poll_until(lambda: request.answer is not None, "the workers to read up to their places")  # noqa: B023
+            assert request.answer is not None
+            if request.answer.tree == type_name(NotRepeated()):
+                raise NotRepeated(request.answer.error)
+
+    def _note_state(self, connection: Connection, state: bytes) -> None:
+        self._places[connection] = self._places[connection].after(state)
+
+    def _state_for(self, connection: Connection) -> bytes:
+        """A replacement is given even `NOWHERE`, since the worker before it may have read some rows."""
+        place, is_first = self._places[connection], connection not in self._started
+        self._started.add(connection)
+        return b"" if is_first and place == NOWHERE else place.changes_since(NOWHERE)

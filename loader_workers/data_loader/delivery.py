@@ -12,7 +12,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import pin_memory as torch_pinning
 
 from loader_workers.client.device_copy import SMALL_BATCH_BYTES, Copier, copier_for
-from loader_workers.errors import StokerError, WorkerError
+from loader_workers.errors import NotRepeated, StokerError, WorkerError
 from loader_workers.protocol import pickled, subclasses
 from loader_workers.protocol.messages import Answer
 
@@ -69,7 +69,7 @@ def raise_error(answer: Answer, worker: int | None) -> NoReturn:
         with suppress(ImportError):
             importlib.import_module(module)
     kind = subclasses.find_class(module, name, (Exception,))
-    if kind is WorkerError or (kind is None and worker is not None):
+    if kind in (WorkerError, NotRepeated) or (kind is None and worker is not None):
         raise WorkerError(answer.error)
     if kind in (None, StokerError):
         raise StokerError(answer.error)

@@ -121,7 +121,7 @@ class OpenFeed:
             start_method=_start_method(loader.multiprocessing_context),
             secret=secrets.token_hex(16),
         )
-        # The worker of an `IterableDataset` cannot be replaced, so it may take as long as it likes.
+        # A stream may wait on its source for any time, and a replacement may not get the same rows.
         hang_seconds = (
             math.inf if iterable else max(loader._options.hang_seconds, 4 * self.experience.longest_seconds)
         )

@@ -74,6 +74,11 @@ def lightning_resume(loader: Any) -> LightningResume | None:
     return LightningResume(epochs.processed, batches.current.completed + _at_batch_end(batches), is_over, {})
 
 
+def lightning_is_loading() -> bool:
+    """Whether the caller's state comes from a Lightning checkpoint, which holds only that of rank 0."""
+    return _calling_fit_loop("_load_combined_loader_states") is not None
+
+
 def set_epoch_as_lightning_does(loader: Any, epoch: int) -> None:
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     for sampler in {id(one): one for one in samplers}.values():

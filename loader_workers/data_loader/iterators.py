@@ -84,7 +84,7 @@ class InProcessIterator(BaseIterator):
 
 
 class TorchIterator(BaseIterator):
-    """torch's own iterator, for DataPipes and for an `IterableDataset` with no workers."""
+    """torch's own iterator, for DataPipes."""
 
     def __init__(self, loader: Any, inner: Any) -> None:
         super().__init__(loader)

@@ -16,7 +16,8 @@ from loader_workers.data_loader.iterators import BaseIterator, InProcessIterator
 from loader_workers.data_loader.options import Options
 from loader_workers.data_loader.permits import DefaultPrefetch
 from loader_workers.data_loader.progress import FORMAT, Progress
-from loader_workers.data_loader.queue_iterators import MapIterator, StreamIterator
+from loader_workers.data_loader.queue_iterators import MapIterator
+from loader_workers.data_loader.stream_iterators import iterate_stream
 from loader_workers.errors import StokerError
 
 _Example = TypeVar("_Example", covariant=True)
@@ -37,7 +38,8 @@ class DataLoader(data.DataLoader[_Example]):
         hang_seconds: A worker is replaced once it has spent this long on one batch, and four times as long as
             on any before. Its replacement gets twice the time.
         check_batches: Refuse a saved position whose keys do not come again, and a loader host whose first
-            batch differs from the one that `dataset` gives here.
+            batch differs from the one that `dataset` gives here. Without it, a position that cannot be proven
+            is reached by skipping batches, with a warning.
     """
 
     _prepared = False
@@ -105,7 +107,7 @@ class DataLoader(data.DataLoader[_Example]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop give the rest of the saved epoch, or a new epoch if that loop had ended."""
-        self._progress.load(self, state, replays=not (self._is_iterable() or self._is_pipe()))
+        self._progress.load(self, state)
         self._iterator = None  # persistent workers were started with other seeds
 
     def __iter__(self) -> Any:
@@ -134,7 +136,7 @@ class DataLoader(data.DataLoader[_Example]):
         return LateIterator(self, super().__iter__)
 
     def _get_iterator(self) -> Any:
-        if self._is_pipe() or (self._is_iterable() and not self.num_workers):
+        if self._is_pipe():
             return TorchIterator(self, super()._get_iterator())
         if self._options.hosts:
             if self.worker_init_fn:
@@ -142,12 +144,12 @@ class DataLoader(data.DataLoader[_Example]):
         elif not self.num_workers:
             if self.timeout:
                 raise AssertionError("a timeout needs num_workers > 0")
-            return InProcessIterator(self)
+            return iterate_stream(self) if self._is_iterable() else InProcessIterator(self)
         else:
             self.check_worker_number_rationality()
         if self.num_workers and not (self.prefetch_factor or 0) > 0:
             raise AssertionError("prefetch_factor must be greater than 0")
-        return StreamIterator(self) if self._is_iterable() else MapIterator(self)
+        return iterate_stream(self) if self._is_iterable() else MapIterator(self)
 
     @property
     def _is_accelerate_prepared(self) -> bool:

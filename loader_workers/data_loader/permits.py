@@ -13,6 +13,7 @@ from loader_workers.data_loader.samplers import batches_unobserved
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest, pickled
 from loader_workers.protocol.messages import KEYS, Permit
+from loader_workers.replay.position import StreamPosition
 
 
 class DefaultPrefetch(int):
@@ -65,22 +66,21 @@ class KeyPermits(Iterator[Permit | None]):
 
 
 class StreamPermits(Iterator[Permit | None]):
-    """For an `IterableDataset`: the next batch of each worker in turn, but for those in `ended`."""
+    """For an `IterableDataset`: the next batch of each worker in turn, but for those that have ended."""
 
-    def __init__(self, loader: Any, epoch: int, feed: WorkerFeed, ended: set[int]) -> None:
+    def __init__(self, loader: Any, position: StreamPosition, feed: WorkerFeed) -> None:
         self.requests: deque[Request] = deque()
         """The requests in the queue that these permits fill."""
         self._stream, self._in_order = loader._options.stream, loader.in_order
-        self._epoch, self._feed, self._ended = epoch, feed, ended
+        self._epoch, self._feed, self._has_ended = position.epoch, feed, position.has_ended
         self._depth = loader.prefetch_factor * loader.num_workers
-        self._asked = [0] * loader.num_workers
-        self._turn = 0
+        self._asked, self._turn = position.asked, position.turn
 
     def queue_size(self) -> int:
         return self._depth
 
     def __next__(self) -> Permit | None:
-        workers = [worker for worker in _in_turn(self._turn, len(self._asked)) if worker not in self._ended]
+        workers = [worker for worker in _in_turn(self._turn, len(self._asked)) if not self._has_ended(worker)]
         if not workers:
             return None
         worker = workers[0] if self._in_order else self._feed.least_busy(workers, self.requests)

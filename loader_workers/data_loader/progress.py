@@ -18,6 +18,9 @@ from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode
 from loader_workers.errors import StokerError, differences
 from loader_workers.plan.generators import GLOBALS, set_state, state_of
 from loader_workers.plan.seeds import derive
+from loader_workers.replay.place import NOWHERE, Place
+from loader_workers.replay.position import StreamPosition, saved_places
+from loader_workers.replay.reader import WHY_STREAMS_DIFFER
 
 FORMAT = 1
 _POSITION = [one.name for one in fields(Position)]
@@ -32,6 +35,9 @@ class Progress:
         """Of the newest iterator."""
         self.worker_states: dict[int, bytes] = {}
         """Of the data set's own generators, after the last batch that was taken from each worker."""
+        self.stream = StreamPosition(-1, [])
+        """Of the newest iterator, if the data set is an `IterableDataset`."""
+        self._dataset_epoch: int | None = None
         self.loaded: dict[str, Any] | None = None
         """A state that the next iterator starts from."""
         self._snapshots = Snapshots(Samplers(loader))
@@ -47,9 +53,26 @@ class Progress:
                 workers_persist = loaded["persistent"] and loader.persistent_workers
             epoch = self._begin_anew(loader, samplers, workers_persist)
             keeps_states = workers_persist or bool(loaded and not loader.num_workers)  # no new workers start
+        if loader._is_iterable():  # type: ignore[attr-defined]
+            self._begin_stream(loader, epoch.position, keeps_states or not loader.num_workers)
+            keeps_states = False
         self.position, self.loaded = epoch.position, None
         self.worker_states = dict(self.worker_states) if keeps_states else {}
         return epoch
+
+    def give_up_places(self, loader: Any, saved: dict[str, Any]) -> None:
+        """The stream did not repeat itself. Get ready to begin the loaded epoch without the saved places."""
+        # Were this rank alone to start again, it would have more batches than the others, and wait for ever.
+        skips = not loader._options.check_batches or _rank_and_count()[1] > 1
+        outcome = (
+            f"{saved['taken']} batches are skipped, and rows may be repeated and missed"
+            if skips
+            else f"this epoch starts again from its first batch, not after {saved['taken']}"
+        )
+        _warn(
+            f"the IterableDataset does not give the saved batches again, so {outcome}. {WHY_STREAMS_DIFFER}"
+        )
+        self.loaded = saved | {"finished": not skips, "stream": saved["stream"] | {"places": []}}
 
     def follow(self) -> Position:
         """Begin an epoch that torch's own iterator runs."""
@@ -87,10 +110,10 @@ class Progress:
             "workers": loader.num_workers,
             "persistent": bool(loader.persistent_workers and self.position),
             "worker_states": {str(worker): encode(state) for worker, state in self.worker_states.items()},
+            "stream": self._save_stream(loader, position),
         }
 
-    def load(self, loader: data.DataLoader, state: Mapping[str, Any], replays: bool) -> None:
-        """`replays` is False if the loader cannot go back to the middle of an epoch."""
+    def load(self, loader: Any, state: Mapping[str, Any]) -> None:
         if state.get("format") != FORMAT or not state.keys() >= {*_POSITION, "now"}:
             raise StokerError(
                 f"this state has the format {state['format']}, and this Stoker reads only {FORMAT}"
@@ -107,12 +130,11 @@ class Progress:
             if found := differences(identity, saved, "in this loader", "in the saved state"):
                 _refuse(loader, f"the saved position is in other batches: {'; '.join(found)}")
                 loaded["checksum"] = None
-            if not replays:
-                loaded["finished"] = True
+            if (loader._is_iterable() or loader._is_pipe()) and (cause := _cannot_replay(loader, loaded)):
+                loaded |= {"finished": True, "stream": None}
                 if loaded["taken"]:
                     _warn(
-                        f"this epoch starts again from its first batch, not after {loaded['taken']}: the "
-                        "position in an IterableDataset or a DataPipe is not saved"
+                        f"this epoch starts again from its first batch, not after {loaded['taken']}: {cause}"
                     )
         self._foreign = foreign
         origins = self._snapshots.origins() if self._foreign else {}
@@ -123,6 +145,43 @@ class Progress:
         self._load_worker_states(loader, loaded)
         self.position = Position(loaded["base_seed"], loaded["repeats"], loaded["epoch"], finished=True)
         self.loaded = loaded
+
+    def _save_stream(self, loader: Any, position: Position) -> dict[str, Any] | None:
+        if not self.stream.places or (
+            position.finished and loader.num_workers and not loader.persistent_workers
+        ):
+            return None
+        saved = self.stream.save(None if position.finished else position.taken)
+        in_process = {} if loader.num_workers else GLOBALS
+        drawn = {name: fingerprint(generator) for name, generator in in_process.items()}
+        return saved and saved | {"dataset_epoch": self._dataset_epoch, "globals": drawn}
+
+    def _begin_stream(self, loader: Any, position: Position, keeps_places: bool) -> None:
+        loaded, count = self.loaded, max(loader.num_workers, 1)
+        saved = loaded.get("stream") if loaded else None
+        places = [] if loaded else self.stream.places
+        if (
+            loaded
+            and saved
+            and saved["places"]
+            and not self._foreign
+            and loaded["workers"] == loader.num_workers
+        ):
+            places = saved_places(saved, loaded["epoch"] if loaded["finished"] else None)
+        elif loaded and self.worker_states:  # an older state, which holds only the data set's generators
+            places = [Place(end=self.worker_states.get(worker, b"")) for worker in range(count)]
+        has_places = keeps_places and len(places) == count
+        self.stream = StreamPosition(position.epoch, places if has_places else [NOWHERE] * count)
+        if loaded and saved and not loaded["finished"]:
+            if saved["dataset_epoch"] not in (None, _epoch_of(loader.dataset)):
+                loader.dataset.set_epoch(saved["dataset_epoch"])
+            if has_places:
+                self.stream = StreamPosition(position.epoch, places, position.taken, saved["turn"])
+            else:
+                self.stream.to_skip, position.taken = position.taken, 0
+            if self._foreign and self._seeds_workers_apart(loader):  # or all ranks might read the same rows
+                position.base_seed = _draw_base_seed(loader)
+        self._dataset_epoch = _epoch_of(loader.dataset)
 
     def _load_worker_states(self, loader: data.DataLoader, loaded: Mapping[str, Any]) -> None:
         states = {int(worker): decode(text) for worker, text in loaded["worker_states"].items()}
@@ -142,7 +201,7 @@ class Progress:
             keys = self._iterate(samplers, position)
         else:
             keys = self._iterate(samplers, position)
-            position.base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+            position.base_seed = _draw_base_seed(loader)
             if loader.num_workers:  # torch asks for the keys a second time once its workers have started
                 keys = self._iterate(samplers, position)
         seed = frameworks.accelerate_seed(samplers.parts) or (position.base_seed, position.repeats)
@@ -175,7 +234,13 @@ class Progress:
         finally:
             for path, state in current.items():
                 set_state(generators[path], state)
-        if self._foreign:
+        if self._foreign and isinstance(loader.dataset, data.IterableDataset):
+            _warn(
+                f"rank {_rank_and_count()[0]} was given the state of rank {saved['rank']}, so it skips "
+                f"{position.taken} batches of its IterableDataset, and cannot check that they are the ones "
+                "that it had taken. Have each rank save its own state"
+            )
+        elif self._foreign:
             self._warn_of_other_seeds(loader, saved["rank"], used)
         elif saved["checksum"] not in (None, position.checksum):
             _refuse(
@@ -189,14 +254,57 @@ class Progress:
     def _restore(self, samplers: Samplers, snapshot: str) -> None:
         self._snapshots.restore(samplers, snapshot, self._unshared, self._foreign)
 
+    def _seeds_workers_apart(self, loader: data.DataLoader) -> bool:
+        """Whether this rank draws its workers' seeds from another seed than the rank that saved did."""
+        return ("torch" if loader.generator is None else "generator") in self._unshared
+
     def _warn_of_other_seeds(self, loader: data.DataLoader, saver: int, used: list[str]) -> None:
-        if used or ("torch" if loader.generator is None else "generator") in self._unshared:
+        if used or self._seeds_workers_apart(loader):
             what = "its order" if used else "the random numbers in its examples"
             _warn(
                 f"rank {_rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
                 f"differently, so {what} in this epoch will not be as in an unbroken run. Seed the ranks "
                 "alike, or have each save its own state"
             )
+
+
+def _cannot_replay(loader: Any, saved: Mapping[str, Any]) -> str:
+    """Why a stream's epoch must start again, if it must. Lightning's runs are never refused for that."""
+    if loader._is_pipe():
+        return "the position in a DataPipe is not saved"
+    if not saved.get("stream"):
+        return "the state does not hold the position in the IterableDataset"
+    lightning, checks = frameworks.lightning_is_loading(), loader._options.check_batches
+    if saved["workers"] != loader.num_workers:
+        cause = (
+            f"the position in the IterableDataset was saved with num_workers={saved['workers']}, and this "
+            f"loader has {loader.num_workers}, which gives other batches"
+        )
+        if checks and saved["taken"] and not lightning:
+            raise StokerError(
+                f"{cause}. Use the same number, or check_batches=False to start the epoch again"
+            )
+        return cause
+    if saved["ranks"] != _rank_and_count()[1]:
+        return f"the position in the IterableDataset was saved with {saved['ranks']} ranks"
+    if lightning and checks and saved["ranks"] > 1:
+        return (
+            "Lightning saves only rank 0's position in the IterableDataset, so the others cannot prove "
+            "theirs. If the stream repeats itself, check_batches=False makes them skip as many batches"
+        )
+    return ""
+
+
+def _epoch_of(dataset: Any) -> int | None:
+    """What was given to its `set_epoch`."""
+    if not hasattr(dataset, "set_epoch"):
+        return None
+    values = (getattr(dataset, name, None) for name in ("epoch", "_epoch"))
+    return next((value for value in values if type(value) is int), None)
+
+
+def _draw_base_seed(loader: data.DataLoader) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
 
 
 def _replay(epoch: Epoch, count: int) -> list[str]:

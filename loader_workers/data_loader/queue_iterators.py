@@ -1,7 +1,6 @@
 """The iterators whose batches come from loader processes, through the bounded queue."""
 
 import os
-import warnings
 from typing import Any
 
 from loader_workers.client.device_queue import DeviceQueue
@@ -10,14 +9,12 @@ from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.data_loader.delivery import raise_error
 from loader_workers.data_loader.feeds import OpenFeed
 from loader_workers.data_loader.iterators import BaseIterator
-from loader_workers.data_loader.permits import KeyPermits, StreamPermits
-from loader_workers.errors import WorkerError, type_name
+from loader_workers.data_loader.permits import KeyPermits
+from loader_workers.errors import WorkerError
 from loader_workers.protocol.pickled import copy_small_tensors
 
-_END_OF_STREAM = type_name(StopIteration())
 
-
-class _QueueIterator(BaseIterator):
+class QueueIterator(BaseIterator):
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
         self._persistent, self._in_order = loader.persistent_workers, loader.in_order
@@ -26,8 +23,7 @@ class _QueueIterator(BaseIterator):
         self._epoch = loader._progress.begin(loader)
         self._open = OpenFeed(loader, self._epoch.position.base_seed, owner=self)
         try:
-            if isinstance(self._open.feed, WorkerFeed):
-                self._open.feed.restore(loader._progress.worker_states)
+            self._restore_workers(loader)
             self._start(loader)
         except BaseException:
             self._shutdown_workers()
@@ -38,11 +34,11 @@ class _QueueIterator(BaseIterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self._interrupted = True  # unless this returns
-        if isinstance(feed := self._open.feed, WorkerFeed):
+        if isinstance(self._open.feed, WorkerFeed):
             # The workers finish what a `break` left behind, and draw from the data set's generators for it.
             for request in self._queue.requests:
                 self._open.wait([request], in_order=True)
-            loader._progress.worker_states = feed.states()
+            self._note_workers(loader)
         self._queue.close()
         self._epoch = loader._progress.begin(loader, workers_persist=True)
         self._start(loader)
@@ -71,9 +67,16 @@ class _QueueIterator(BaseIterator):
         self._open.close()
 
     def _start(self, loader: Any) -> None:
-        self._states = loader._progress.worker_states
         self._queue = self._make_queue(loader)
         self._open.start(self._queue)
+
+    def _restore_workers(self, loader: Any) -> None:
+        """Have new workers go on from the loader's position."""
+        raise NotImplementedError
+
+    def _note_workers(self, loader: Any) -> None:
+        """Bring the loader's position up to what persistent workers have built."""
+        raise NotImplementedError
 
     def _make_queue(self, loader: Any) -> DeviceQueue:
         raise NotImplementedError
@@ -103,15 +106,22 @@ class _QueueIterator(BaseIterator):
         assert answer is not None
         if answer.outcome == "error":
             raise_error(answer, self._open.worker_of(request))
-        if answer.worker_state and (worker := self._open.worker_of(request)) is not None:
-            self._states[worker] = answer.worker_state
         self._open.experience.note(answer)
         batch = self._queue.batch_of(request)
         return copy_small_tensors(batch, answer.size) if self._from_hosts and not self._open.copier else batch
 
 
-class MapIterator(_QueueIterator):
+class MapIterator(QueueIterator):
+    def _restore_workers(self, loader: Any) -> None:
+        if isinstance(self._open.feed, WorkerFeed):
+            self._open.feed.restore(loader._progress.worker_states)
+
+    def _note_workers(self, loader: Any) -> None:
+        assert isinstance(self._open.feed, WorkerFeed)
+        loader._progress.worker_states = self._open.feed.states()
+
     def _make_queue(self, loader: Any) -> DeviceQueue:
+        self._states = loader._progress.worker_states
         self._handled: list[int] = []
         permits = KeyPermits(loader, self._epoch, self._open.feed, self._states)
         queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
@@ -120,41 +130,9 @@ class MapIterator(_QueueIterator):
 
     def _take(self) -> Any:
         self._handled.append(self._wait().permit.number)
-        batch = self._deliver(self._queue.get())
+        request = self._queue.get()
+        batch, answer = self._deliver(request), request.answer
+        if answer and answer.worker_state and (worker := self._open.worker_of(request)) is not None:
+            self._states[worker] = answer.worker_state
         self._epoch.position.take(self._handled)
-        return batch
-
-
-class StreamIterator(_QueueIterator):
-    """For an `IterableDataset`. Each worker reads its own copy, and they take turns until all have ended."""
-
-    def _make_queue(self, loader: Any) -> DeviceQueue:
-        self._ended: set[int] = set()
-        self._reported_length = loader._IterableDataset_len_called
-        assert isinstance(self._open.feed, WorkerFeed)
-        permits = StreamPermits(loader, self._epoch.position.epoch, self._open.feed, self._ended)
-        queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
-        permits.requests = queue.requests
-        return queue
-
-    def _take(self) -> Any:
-        while True:
-            request = self._wait()
-            worker = self._open.worker_of(request)
-            assert request.answer is not None and worker is not None
-            if request.answer.tree == _END_OF_STREAM:
-                self._ended.add(worker)
-            self._queue.get()
-            if worker not in self._ended:
-                break
-        batch = self._deliver(request)
-        position = self._epoch.position
-        position.taken += 1
-        if self._reported_length is not None and position.taken > self._reported_length:
-            warnings.warn(
-                f"Length of IterableDataset was reported to be {self._reported_length} (when accessing "
-                f"len(dataloader)), but {position.taken} batches have come. Does each worker read only its "
-                "share, as torch.utils.data.get_worker_info() gives it?",
-                stacklevel=3,
-            )
         return batch

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 # Indices into one loader's counters. SEED identifies the permit that it is working on. PROGRESS changes
 # with each answer and each retry. The owner sets CLOSING to ask a `DataLoader`'s worker to exit.
 STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS, CLOSING = range(10)
+FAILED_ROUTES = 15  # of a `DataLoader`'s worker, in getting back to its place in a stream
 _CELLS = 16  # two cache lines for each loader
 
 # Values of STATE. SCANNING has no deadline: it is a task that reads a whole data set, or `worker_init_fn`.

@@ -17,7 +17,7 @@ from loader_workers.protocol import messages
 from loader_workers.server import counters, files, processes
 from loader_workers.server.builder import Builder
 from loader_workers.server.loader import JobLoader
-from loader_workers.server.worker import Worker
+from loader_workers.server.worker import StreamWorker, Worker
 from loader_workers.stream import DataSpec, WorkerSetup
 
 TICK_SECONDS = 0.1
@@ -109,7 +109,8 @@ class Supervisor:
         router.bind(address)
         cells = self._worker_counters[worker]
         if isinstance(self._source, WorkerSetup):
-            Worker(router, self._source, worker, cells, self._crashes).serve()
+            kind = StreamWorker if self._source.iterable else Worker
+            kind(router, self._source, worker, cells, self._crashes).serve()
         else:
             JobLoader(router, self._source, cells, self._crashes).serve()
 

@@ -1,5 +1,6 @@
 """Short Lightning runs that record their batches, and save checkpoints at given places."""
 
+import random
 from dataclasses import dataclass, field
 
 import lightning
@@ -134,6 +135,25 @@ def unsized(kind, examples, **options):
     return kind(examples, BATCH_SIZE, sampler=Unsized(), **options)
 
 
+class Streamed(data.IterableDataset):
+    """Each worker of each rank shuffles a share of the examples."""
+
+    def __init__(self, examples, shuffle):
+        self.examples, self.shuffle = examples, shuffle
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        rank, ranks = (dist.get_rank(), RANKS) if dist.is_initialized() else (0, 1)
+        ids = list(range(rank, len(self.examples), ranks))
+        ids = ids[worker.id :: worker.num_workers] if worker else ids
+        self.shuffle(ids)
+        return map(self.examples.__getitem__, ids)
+
+
+def streamed(kind, examples, shuffle=random.shuffle, **options):
+    return kind(Streamed(examples, shuffle), BATCH_SIZE, **options)
+
+
 NO_WORKERS = {"num_workers": 0}  # starting workers is most of a run's time
 CASES = {
     "workers": Case(),
@@ -179,6 +199,40 @@ def resume_with_global_seeds_apart():
     return results
 
 
+def resume_a_stream(folder):
+    """From a checkpoint of two ranks, which holds only rank 0's position."""
+    results, middle = {}, "batch end 1.1"
+    results["stream"] = Case(streamed, {"num_workers": 1}).fit("stoker", RANKS, folder, [middle]).batches
+    for checks in True, False:
+        with warnings_into(results, f"stream's warnings, {checks}"):
+            case = Case(streamed, {"num_workers": 1, "check_batches": checks}, {"max_epochs": 2})
+            results[f"stream, {checks}"] = case.fit("stoker", RANKS, resume=folder / middle).batches
+    return results
+
+
+def on_one_device(folder):
+    results, places = {}, ["batch end 1.1", "in step 1.1", "batch end 1.3", "epoch end 1.3"]
+    for name, options in {
+        "persistent workers": {"persistent_workers": True},
+        "no workers": NO_WORKERS,
+    }.items():
+        case = Case(streamed, options)
+        unbroken = case.fit("stoker", 1, folder / name, places)
+        results[name] = {
+            at: [case.fit("stoker", 1, resume=folder / name / at).batches, unbroken.batches[count:]]
+            for at, count in unbroken.saved_after.items()
+        }
+    middle = folder / "no workers" / places[0]
+    for name, options in {"unseeded": NO_WORKERS | {"shuffle": never_the_same}, "other workers": {}}.items():
+        with warnings_into(results, f"warnings, {name}"):
+            results[name] = Case(streamed, options, {"max_epochs": 2}).fit("stoker", 1, resume=middle).batches
+    return results
+
+
+def never_the_same(ids):
+    ids[:] = [one + random.SystemRandom().randrange(1 << 40) for one in ids]
+
+
 def main(folder):
     results, middle = {}, "batch end 1.1"
     with warnings_into(results, "warnings of BatchQueue"):  # first, since the group lasts for the process
@@ -201,6 +255,8 @@ def main(folder):
     case, end = CASES["max_steps"], "epoch end 1.3"
     case.fit("stoker", RANKS, folder, [end])
     results["max_steps, after an epoch"] = case.fit("stoker", RANKS, resume=folder / end).batches
+
+    results |= resume_a_stream(folder / "stream")
 
     torch.manual_seed(dist.get_rank())
     results |= resume_with_global_seeds_apart()

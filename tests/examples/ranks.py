@@ -16,18 +16,18 @@ RANKS = 2
 _kept = []
 
 
-def launch(module, folder, ranks=RANKS):
-    """What the module's `main(folder)` returns on each rank."""
-    Started("tests.examples.ranks:rank", [module, folder], ranks, {"CUDA_VISIBLE_DEVICES": ""}).finish(
-        check=True
-    )
+def launch(module, folder, ranks=RANKS, function="main"):
+    """What the module's `function(folder)` returns on each rank."""
+    Started(
+        "tests.examples.ranks:rank", [module, function, folder], ranks, {"CUDA_VISIBLE_DEVICES": ""}
+    ).finish(check=True)
     return [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def rank(words):
-    module, folder = words
+    module, function, folder = words
     multiprocessing.set_start_method("fork", force=True)  # this process has inherited the harness's
-    results = importlib.import_module(module).main(Path(folder))
+    results = getattr(importlib.import_module(module), function)(Path(folder))
     Path(folder, f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps(results))
 
 

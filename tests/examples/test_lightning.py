@@ -93,3 +93,33 @@ def test_the_example_learns_and_resumes_to_the_same_weights(ranks):
         unbroken, resumed = rank["example"]
         assert unbroken["loss"] < 0.01
         assert resumed == unbroken
+
+
+def test_on_several_ranks_a_stream_starts_its_epoch_again_unless_it_may_skip_unchecked(ranks):
+    for rank in ranks:
+        assert len(rank["stream, True"]) == 4
+        assert "Lightning saves only rank 0's position" in rank["stream's warnings, True"]
+        assert len(rank["stream, False"]) == 2
+    assert ranks[0]["stream, False"] == ranks[0]["stream"][6:8]
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return launch("tests.examples.lightning_runs", tmp_path_factory.mktemp("alone"), 1, "on_one_device")[0]
+
+
+@pytest.mark.parametrize("case", ["persistent workers", "no workers"])
+def test_on_one_device_a_stream_resumes_with_the_batches_and_draws_of_the_unbroken_run(alone, case):
+    assert len(alone[case]) == 4
+    for place, (resumed, unbroken) in alone[case].items():
+        if case == "no workers" and place.endswith("3"):  # Lightning does not restore the global generators
+            assert len(resumed) == len(unbroken)
+        else:
+            assert ids(resumed) == ids(unbroken), place
+            assert [batch["draws"] for batch in resumed] == [batch["draws"] for batch in unbroken], place
+
+
+@pytest.mark.parametrize("case", ["unseeded", "other workers"])
+def test_a_stream_that_cannot_resume_starts_its_epoch_again_with_a_warning(alone, case):
+    assert len(alone[case]) == 4
+    assert "starts again from its first batch, not after 2" in alone[f"warnings, {case}"]

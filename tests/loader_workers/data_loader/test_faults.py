@@ -116,19 +116,6 @@ def test_a_worker_init_fn_that_keeps_killing_workers_is_named():
         list(DataLoader(Noisy(), num_workers=1, worker_init_fn=lambda _: os._exit(4)))
 
 
-def test_the_death_of_an_iterable_data_sets_worker_is_an_error_and_repeats_no_row():
-    class Dying(data.IterableDataset):
-        def __iter__(self):
-            yield from range(20)
-            os._exit(5)
-
-    seen = []
-    with pytest.raises(RuntimeError, match=r"exited unexpectedly \(it exited with status 5\)"):
-        for batch in DataLoader(Dying(), 2, num_workers=1):
-            seen += batch.tolist()
-    assert seen == list(range(len(seen)))
-
-
 def test_a_dropped_iterator_lets_its_workers_finish_the_batch_that_they_are_writing(tmp_path):
     begun = multiprocessing.Event()
 

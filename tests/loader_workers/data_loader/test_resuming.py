@@ -332,17 +332,6 @@ def test_a_sampler_that_does_not_repeat_is_refused_or_skipped_with_a_warning():
         assert len(resumed(loader(check_batches=False), state)) == 7
 
 
-def test_an_iterable_data_set_starts_its_epoch_again_and_says_so():
-    class Numbers(data.IterableDataset):
-        def __iter__(self):
-            return iter(range(4))
-
-    loader = DataLoader(Numbers(), 2)
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="starts again from its first batch, not after 1"):
-        assert resumed(loader, loader.state_dict()) == [[0, 1], [2, 3]]
-
-
 def with_rank_0s_state(words):
     dist.init_process_group("gloo")
     rank = dist.get_rank()

@@ -1,0 +1,161 @@
+"""The iterators of an `IterableDataset`, and how they get back to a saved position."""
+
+import warnings
+from typing import Any
+
+from loader_workers.client.device_queue import DeviceQueue
+from loader_workers.client.worker_feed import StreamFeed
+from loader_workers.data_loader.delivery import copier_of
+from loader_workers.data_loader.iterators import BaseIterator
+from loader_workers.data_loader.permits import StreamPermits
+from loader_workers.data_loader.queue_iterators import QueueIterator
+from loader_workers.data_loader.sampler_state import fingerprint
+from loader_workers.errors import NotRepeated, WorkerError
+from loader_workers.plan.generators import GLOBALS, set_state, state_of
+from loader_workers.replay.reader import Route, StreamReader
+
+
+def iterate_stream(loader: Any) -> BaseIterator:
+    """From the position that was loaded, if there is one."""
+    kind = StreamIterator if loader.num_workers else InProcessStreamIterator
+    progress, loaded = loader._progress, loader._progress.loaded
+    try:
+        iterator = kind(loader)
+    except NotRepeated:
+        progress.give_up_places(loader, loaded)
+        iterator = kind(loader)
+    for _ in range(progress.stream.to_skip):
+        try:
+            next(iterator)
+        except (StopIteration, WorkerError):  # the loop meets it again
+            break
+        except Exception:
+            continue
+    return iterator
+
+
+class StreamIterator(QueueIterator):
+    """Each worker reads its own copy, and they take turns until all have ended."""
+
+    _feed: StreamFeed
+
+    def _restore_workers(self, loader: Any) -> None:
+        assert isinstance(self._open.feed, StreamFeed)
+        self._feed, stream = self._open.feed, loader._progress.stream
+        self._feed.restore_places(stream.places)
+        self._feed.replay([worker for worker, asked in enumerate(stream.asked) if asked])
+
+    def _note_workers(self, loader: Any) -> None:
+        loader._progress.stream.places = self._feed.places()
+
+    def _make_queue(self, loader: Any) -> DeviceQueue:
+        self._stream = loader._progress.stream
+        self._reported_length = loader._IterableDataset_len_called
+        permits = StreamPermits(loader, self._stream, self._feed)
+        queue = DeviceQueue(self._feed, permits, permits.queue_size, self._open.copier)
+        permits.requests = queue.requests
+        return queue
+
+    def _take(self) -> Any:
+        stream, position = self._stream, self._epoch.position
+        while True:
+            request = self._wait()
+            worker = self._open.worker_of(request)
+            assert request.answer is not None and worker is not None
+            if request.answer.worker_state:
+                stream.places[worker] = stream.places[worker].after(request.answer.worker_state)
+            self._queue.get()
+            if not request.permit.number and (doubt := stream.places[worker].doubt):
+                warnings.warn(f"DataLoader: {doubt}", stacklevel=4)
+            if not stream.has_ended(worker):
+                break
+        batch = self._deliver(request)
+        position.taken += 1
+        stream.mark(position.taken, turn=worker + 1)
+        _check_length(self._reported_length, position.taken)
+        return batch
+
+
+class InProcessStreamIterator(BaseIterator):
+    """With `num_workers=0`. As under torch, the stream draws from the program's own global generators."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        loaded = loader._progress.loaded
+        self._copier = copier_of(loader)
+        self._position = loader._progress.begin(loader).position
+        self._stream = stream = loader._progress.stream
+        self._reported_length = loader._IterableDataset_len_called
+        size = loader.batch_size if loader._auto_collation else None
+        self._reader = StreamReader(
+            loader.dataset, loader.collate_fn, size, loader.drop_last, persistent=True
+        )
+        self._reader.place = place = stream.places[0]
+        if stream.asked[0]:
+            self._resume(loaded["stream"]["globals"])
+            return
+        if loaded:
+            self._reader.restore_generators(place.end, with_globals=False)
+        self._reader.begin(self._position.epoch)
+        self._reader.open()
+
+    def _next(self) -> Any:
+        position = self._position
+        try:
+            batch = self._reader.read()
+        except StopIteration:
+            position.finished = True
+            raise
+        finally:
+            self._stream.places[0] = self._reader.place
+        if self._copier:
+            batch = self._copier.copy(batch, 0)
+        position.taken += 1
+        self._stream.mark(position.taken, turn=0)
+        _check_length(self._reported_length, position.taken)
+        return batch
+
+    def _resume(self, when_saved: dict[str, int]) -> None:
+        """A global generator is left where the replay took it only if the stream draws from it."""
+        reader, place = self._reader, self._reader.place
+        before = {name: state_of(generator) for name, generator in GLOBALS.items()}
+        own = _fingerprints()
+        after_first: dict[str, int] = {}
+        reader.after_replayed = lambda: None if after_first else after_first.update(_fingerprints())
+        # This copy of the data set cannot be made anew. If it counts its epochs, each try moves it one on.
+        routes = [Route.SHORTCUT] * bool(place.shortcut) + [Route.THIS_EPOCH] * (1 + len(place.earlier))
+        try:
+            reader.restore_generators(place.start)
+            at_start = _fingerprints()
+            for route in routes:
+                after_first.clear()
+                if reader.go_to(place._replace(earlier=()), route):
+                    break
+                if route is Route.THIS_EPOCH and reader.place.first == place.first:
+                    raise NotRepeated
+            else:
+                raise NotRepeated
+            reader.place = place
+            for name, now in _fingerprints().items():
+                is_alone = now == when_saved[name]  # nothing but the stream had drawn from it
+                # One batch cannot show whether the stream draws only as it starts.
+                may_go_on = place.number == 1 and own[name] != when_saved[name]
+                if now != after_first[name] or (now != at_start[name] and (is_alone or may_go_on)):
+                    del before[name]
+        finally:
+            for name, state in before.items():
+                set_state(GLOBALS[name], state)
+
+
+def _fingerprints() -> dict[str, int]:
+    return {name: fingerprint(generator) for name, generator in GLOBALS.items()}
+
+
+def _check_length(reported: int | None, taken: int) -> None:
+    if reported is not None and taken > reported:
+        warnings.warn(
+            f"Length of IterableDataset was reported to be {reported} (when accessing len(dataloader)), but "
+            f"{taken} batches have come. Does each worker read only its share, as "
+            "torch.utils.data.get_worker_info() gives it?",
+            stacklevel=4,
+        )

@@ -1,0 +1,48 @@
+"""Where a loop over an `IterableDataset` is: each worker's place, and whose turn is next."""
+
+import base64
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loader_workers.replay.place import NOWHERE, Place
+
+_MARKS = 16  # Lightning saves a position from a batch or two before the newest
+
+
+class StreamPosition:
+    def __init__(self, epoch: int, places: Sequence[Place], taken: int = 0, turn: int = 0) -> None:
+        self.epoch, self.turn = epoch, turn
+        self.places = list(places)
+        """After what the loop has taken from each worker. Until then, a place is of the epoch before."""
+        self.asked = [place.number if place.epoch == epoch else 0 for place in places]
+        """How many of each worker's batches have a permit."""
+        self.to_skip = 0
+        """Batches to read and drop, where the saved places are of no use."""
+        self._marks = deque([(taken, turn, tuple(places))], _MARKS)
+
+    def has_ended(self, worker: int) -> bool:
+        place = self.places[worker]
+        return bool(place.end) and place.epoch == self.epoch
+
+    def mark(self, taken: int, turn: int) -> None:
+        """Call it as a batch is given out. So one that failed counts only once the loop has gone on."""
+        self._marks.append((taken, turn, tuple(self.places)))
+
+    def save(self, taken: int | None) -> dict[str, Any] | None:
+        """As it was after this many batches, or with None as it is now. None if that is too long ago."""
+        marks = {count: (turn, places) for count, turn, places in self._marks}
+        if taken is not None and taken not in marks:
+            return None
+        turn, places = (0, tuple(self.places)) if taken is None else marks[taken]
+        texts = [base64.b64encode(place.changes_since(NOWHERE)).decode() for place in places]
+        return {"turn": turn, "places": texts, "asked": list(self.asked)}
+
+
+def saved_places(saved: Mapping[str, Any], finished_epoch: int | None) -> list[Place]:
+    """If the loop is over, persistent workers have also read what it had asked for and not taken."""
+    places = [NOWHERE.after(base64.b64decode(text)) for text in saved["places"]]
+    return [
+        place._replace(read_ahead=max(0, asked - place.number)) if place.epoch == finished_epoch else place
+        for place, asked in zip(places, saved["asked"], strict=True)
+    ]
