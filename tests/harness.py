@@ -56,6 +56,12 @@ def wait_until(condition, what="a condition"):
     return result
 
 
+def fork_from_here():
+    """Later processes are copies of this one, and so need not import what it has imported."""
+    global _forks
+    _forks = multiprocessing.get_context("fork")
+
+
 def _child(entry, words, environment, cwd, files):
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it

@@ -1,20 +1,67 @@
 """The benchmarks run. Nothing here looks at a speed."""
 
+import gc
 import json
+import multiprocessing
+import os
 import pkgutil
 import runpy
+import socket
 import subprocess
 import sys
+import types
 
 import pytest
 
 from benchmarks.__main__ import BENCHMARKS
+from benchmarks.harness import processes
 from benchmarks.harness.settings import ROOT
+from tests import harness
 
 
 def benchmarks(*arguments):
     command = [sys.executable, "-m", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def forked(*arguments):
+    """The output of a command that must succeed. It and its candidates are spared the import of torch."""
+    return harness.Started(f"{__name__}:run_with_forked_candidates", arguments).finish(check=True).output
+
+
+def run_with_forked_candidates(words):
+    multiprocessing.set_start_method("fork", force=True)  # this process has inherited the harness's
+    harness.fork_from_here()
+    processes.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": ForkedCommand})
+    gc.freeze()  # so that a candidate has few objects to look through
+    run_module(words)
+
+
+def run_module(words):
+    sys.argv = words
+    runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+
+
+class ForkedCommand:
+    """What the benchmarks use of `Popen`, for `python -m`."""
+
+    def __init__(self, command, cwd, env, stdout, **_):
+        assert command[:2] == [sys.executable, "-m"]
+        self._process = multiprocessing.Process(target=self._run, args=(command[2:], cwd, env, stdout))
+        self._process.start()
+        self.pid, self.wait, self.poll = self._process.pid, self._process.join, lambda: self._process.exitcode
+
+    @staticmethod
+    def _run(words, cwd, env, log):
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        os.chdir(cwd)
+        os.environ.update(env)
+        # As after `exec`. A copy of another candidate's socket would keep that one from seeing it close.
+        for one in gc.get_objects():
+            if type(one) is socket.socket and one.fileno() >= 0:
+                os.close(one.detach())
+        run_module(words)
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
@@ -28,8 +75,7 @@ def test_every_separate_command_has_an_entry_point(name):
 
 
 def test_a_benchmark_runs_by_name_and_keeps_its_samples(tmp_path):
-    done = benchmarks("benchmarks", "sleep", "--toy", "--rounds=2", "--seconds=0.05", "--out", tmp_path)
-    assert done.returncode == 0, done.stderr
+    forked("benchmarks", "sleep", "--toy", "--rounds=2", "--seconds=0.05", "--out", tmp_path)
     samples = json.loads((tmp_path / "sleep.json").read_text())["sleep"]
     assert {name: len(taken) for name, taken in samples.items()} == {"1": 2, "2": 2}
 
@@ -47,15 +93,23 @@ def test_an_unknown_benchmark_is_refused_by_name():
     assert "there is no benchmark sleeep" in done.stderr
 
 
+def test_a_candidate_in_an_interpreter_of_its_own_is_measured():
+    script = (
+        "from benchmarks.harness.processes import HarnessClient\n"
+        "client = HarnessClient()\n"
+        "while True: client.reply(rate=2 * client.next_request()['seconds'])"
+    )
+    with processes.start_unsuspended({"one": [sys.executable, "-c", script]}) as started:
+        assert started["one"].measure(seconds=3) == {"rate": 6}
+
+
 def test_the_gpu_benchmark_runs_at_toy_size_on_the_cpu():
-    done = benchmarks("benchmarks.gpu", "mlp", "resnet", "gpt", "--toy", "--rounds=1", "--seconds=0.05")
-    assert done.returncode == 0, done.stderr
-    assert "rate of Stoker / plain loop:" in done.stdout
-    assert "rate of plain loop, BatchQueue / plain loop, DataLoader" in done.stdout
-    assert "rate of Stoker / DataLoader" in done.stdout
+    output = forked("benchmarks.gpu", "mlp", "resnet", "gpt", "--toy", "--rounds=1", "--seconds=0.05")
+    assert "rate of Stoker / plain loop:" in output
+    assert "rate of plain loop, BatchQueue / plain loop, DataLoader" in output
+    assert "rate of Stoker / DataLoader" in output
 
 
 def test_the_gpu_check_runs_on_the_cpu():
-    done = benchmarks("benchmarks.gpu_check", "--device", "cpu", "tests", "lm", "ddp")
-    assert done.returncode == 0, done.stderr
-    assert all(row in done.stdout for row in ("| tests | skipped |", "| lm | held |", "| ddp | held |"))
+    output = forked("benchmarks.gpu_check", "--device", "cpu", "tests", "lm", "ddp")
+    assert all(row in output for row in ("| tests | skipped |", "| lm | held |", "| ddp | held |"))

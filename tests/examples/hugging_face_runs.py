@@ -13,7 +13,7 @@ from torch.utils import data
 
 import loader_workers
 from tests.examples.noisy_data import LOADERS, Noisy, plain
-from tests.examples.ranks import RANKS, outcome, run_example, warnings_into
+from tests.examples.ranks import RANKS, on_ranks, outcome, run_example, warnings_into
 from tests.examples.test_hugging_face import STEPS
 
 EPOCHS, BATCHES, BATCH_SIZE = 3, 4, 2
@@ -126,6 +126,12 @@ def accelerate_outcome(*words):
 
 
 def main(folder):
+    from transformers import GPT2LMHeadModel, Trainer  # noqa: F401  (or each rank would load them)
+
+    return on_ranks(f"{__name__}:on_each_rank", folder)
+
+
+def on_each_rank(folder):
     results = trainer_results(folder) | accelerate_results()
     for name, run, checkpoint in [
         ("with_transformers", transformers_outcome, "checkpoint-10"),

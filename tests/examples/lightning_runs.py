@@ -10,7 +10,7 @@ from torch.utils import data
 
 from loader_workers import BatchQueue
 from tests.examples.noisy_data import LOADERS, Noisy, plain
-from tests.examples.ranks import RANKS, outcome, run_example, warnings_into
+from tests.examples.ranks import RANKS, on_ranks, outcome, run_example, warnings_into
 from tests.examples.test_lightning import PLACES
 
 EPOCHS, BATCHES, BATCH_SIZE = 3, 4, 2
@@ -234,6 +234,10 @@ def never_the_same(ids):
 
 
 def main(folder):
+    return {"ranks": on_ranks(f"{__name__}:on_each_rank", folder), "alone": on_one_device(folder / "alone")}
+
+
+def on_each_rank(folder):
     results, middle = {}, "batch end 1.1"
     with warnings_into(results, "warnings of BatchQueue"):  # first, since the group lasts for the process
         queue = BatchQueue(Noisy(4), batch_size=BATCH_SIZE, loaders=1)

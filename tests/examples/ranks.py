@@ -1,34 +1,46 @@
-"""One launch of two ranks runs all of a file's scenarios, because importing a framework takes seconds."""
+"""One process imports a framework, which takes seconds, and forks the ranks of all of a file's scenarios."""
 
-import importlib
 import json
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests import harness
 from tests.harness import Started
 
 RANKS = 2
 _kept = []
 
 
-def launch(module, folder, ranks=RANKS, function="main"):
-    """What the module's `function(folder)` returns on each rank."""
-    Started(
-        "tests.examples.ranks:rank", [module, function, folder], ranks, {"CUDA_VISIBLE_DEVICES": ""}
-    ).finish(check=True)
-    return [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(ranks)]
+def in_one_process(entry, folder):
+    """What `module:function(folder)` returns. Processes that it starts share the module's imports."""
+    words = [entry, folder, "result"]
+    Started("tests.examples.ranks:call", words, env={"CUDA_VISIBLE_DEVICES": ""}).finish(check=True)
+    return json.loads(Path(folder, "result0.json").read_text())
 
 
-def rank(words):
-    module, function, folder = words
+def on_ranks(entry, folder):
+    """What `module:function(folder)` returns on each rank."""
+    Started("tests.examples.ranks:call", [entry, folder, "rank"], RANKS).finish(check=True)
+    return [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in range(RANKS)]
+
+
+def call(words):
+    entry, folder, name = words
     multiprocessing.set_start_method("fork", force=True)  # this process has inherited the harness's
-    results = getattr(importlib.import_module(module), function)(Path(folder))
-    Path(folder, f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps(results))
+    harness.fork_from_here()
+    harness.running.clear()  # a rank has inherited its siblings
+    try:
+        results = pkgutil.resolve_name(entry)(Path(folder))
+    finally:
+        while harness.running:
+            harness.running.pop().end()
+    Path(folder, f"{name}{os.environ.get('RANK', 0)}.json").write_text(json.dumps(results))
 
 
 def run_example(name, *words):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.examples.noisy_data import all_from_stokers_workers, ids
-from tests.examples.ranks import launch
+from tests.examples.ranks import in_one_process
 
 # The steps after which each run is resumed. An epoch has four batches.
 STEPS = {"workers": [2, 6], "no workers, accumulation": [1, 2, 3]}
@@ -11,7 +11,7 @@ STEPS = {"workers": [2, 6], "no workers, accumulation": [1, 2, 3]}
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return launch("tests.examples.hugging_face_runs", tmp_path_factory.mktemp("hugging_face"))
+    return in_one_process("tests.examples.hugging_face_runs:main", tmp_path_factory.mktemp("hugging_face"))
 
 
 @pytest.mark.parametrize("case", [*STEPS, "evaluation", "prepare"])

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.examples.noisy_data import all_from_stokers_workers, ids
-from tests.examples.ranks import launch
+from tests.examples.ranks import in_one_process
 
 pytestmark = pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")
 
@@ -26,8 +26,18 @@ PLACES = {
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    return launch("tests.examples.lightning_runs", tmp_path_factory.mktemp("lightning"))
+def runs(tmp_path_factory):
+    return in_one_process("tests.examples.lightning_runs:main", tmp_path_factory.mktemp("lightning"))
+
+
+@pytest.fixture
+def ranks(runs):
+    return runs["ranks"]
+
+
+@pytest.fixture
+def alone(runs):
+    return runs["alone"]
 
 
 @pytest.mark.parametrize("case", PLACES)
@@ -101,11 +111,6 @@ def test_on_several_ranks_a_stream_starts_its_epoch_again_unless_it_may_skip_unc
         assert "Lightning saves only rank 0's position" in rank["stream's warnings, True"]
         assert len(rank["stream, False"]) == 2
     assert ranks[0]["stream, False"] == ranks[0]["stream"][6:8]
-
-
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    return launch("tests.examples.lightning_runs", tmp_path_factory.mktemp("alone"), 1, "on_one_device")[0]
 
 
 @pytest.mark.parametrize("case", ["persistent workers", "no workers"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from loader_workers import DataLoader
-from tests.examples.ranks import launch, run_example
+from tests.examples.ranks import in_one_process, run_example
 from tests.harness import ROOT
 
 # PyPI's torchvision does not import beside a CPU build of torch, and would take Lightning and transformers
@@ -41,5 +41,4 @@ def main(folder):
 
 @pytest.mark.skipif(not PathFinder.find_spec("torchvision", [*sys.path, APART]), reason="run .ci/tools")
 def test_the_example_learns_and_its_crops_and_mixup_resume_without_workers(tmp_path):
-    [accuracy] = launch("tests.examples.test_torchvision", tmp_path, ranks=1)
-    assert accuracy > 0.8
+    assert in_one_process("tests.examples.test_torchvision:main", tmp_path) > 0.8

@@ -94,8 +94,8 @@ def test_the_same_batch_comes_after_its_only_worker(fault):
 
 
 def test_a_slow_batch_is_never_an_error_and_later_epochs_wait_for_it():
-    dataset = Faulty(lambda: time.sleep(1), times=1000)
-    loader = DataLoader(dataset, 2, sampler=range(9, 21), num_workers=1, hang_seconds=0.001)
+    dataset = Faulty(lambda: time.sleep(0.5 if dataset.tries.value > 1 else 1000), times=1000)
+    loader = DataLoader(dataset, 2, sampler=range(9, 21), num_workers=1, hang_seconds=0.1)
     assert len(list(loader)) == 6
     tries = dataset.tries.value
     assert tries > 1

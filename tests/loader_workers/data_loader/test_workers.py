@@ -69,7 +69,15 @@ def test_errors_keep_their_classes_and_the_loop_can_go_on(workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stop_iteration_in_an_example_ends_the_loop(workers):
     dataset = Examples(4, lambda key: fail(StopIteration()) if key == 2 else key)
-    assert len(on_both(lambda kind: list(kind(dataset, num_workers=workers)))) == 2
+
+    def case(kind):
+        iterator = iter(kind(dataset, num_workers=workers))
+        batches = list(iterator)
+        if workers:  # the error holds torch's iterator in a cycle, and collecting that takes 5 s
+            iterator._shutdown_workers()
+        return batches
+
+    assert len(on_both(case)) == 2
 
 
 def test_an_error_names_its_worker_and_has_its_traceback():
