@@ -234,7 +234,7 @@ class Progress:
         finally:
             for path, state in current.items():
                 set_state(generators[path], state)
-        if self._foreign and isinstance(loader.dataset, data.IterableDataset):
+        if self._foreign and position.taken and isinstance(loader.dataset, data.IterableDataset):
             _warn(
                 f"rank {_rank_and_count()[0]} was given the state of rank {saved['rank']}, so it skips "
                 f"{position.taken} batches of its IterableDataset, and cannot check that they are the ones "

@@ -182,10 +182,10 @@ class StreamReader:
     def _shortcut_is_harmless(self, place: Place) -> bool:
         """Tried on a copy: the state must lead to the place, and the next `iter` must have forgotten it."""
         try:
-            dataset, collate = copy.deepcopy((self._dataset, self._collate))
+            dataset = copy.deepcopy(self._dataset)  # not `collate_fn`, which may be a method of the model
         except Exception:
             return False
-        twin = StreamReader(dataset, collate, self._batch_size, self._drop_last, persistent=False)
+        twin = StreamReader(dataset, self._collate, self._batch_size, self._drop_last, persistent=False)
         twin.after_replayed = self.after_replayed
         return twin._jump(place) and not twin._jump(place, loads=False)
 
