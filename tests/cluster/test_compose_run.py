@@ -80,6 +80,9 @@ def test_a_starved_run_is_seen_and_a_new_loader_is_used_and_scraped(tmp_path):
 
 def test_two_nodes_train_the_default_job(tmp_path):
     services = compose_services("compose.nodes.yaml", STOKER_RANKS="1", STOKER_OPTIONS="--steps 3")
+    for name in "loader", "trainer", "trainer-2":  # validating would take far longer than the steps
+        command = services[name]["command"]
+        command.insert(command.index("lm") + 1, "--job.held_out=0.0005")
     with Network() as network:
         containers = Containers(network, services, tmp_path)
         containers.up("keygen").finish()

@@ -179,6 +179,7 @@ def test_a_loader_goes_on_after_its_persistent_iterator_was_interrupted_or_shut_
 
 
 def iterate_for_ever(words):
+    multiprocessing.set_forkserver_preload([])  # the harness's list takes seconds
     iterator = iter(DataLoader(Noisy(), num_workers=2, multiprocessing_context=words[0]))
     print("running", next(iterator), flush=True)
     signal.pause()

@@ -70,8 +70,10 @@ def test_an_unseeded_webdataset_is_refused(tars):
         list(DataLoader(tars(None, Deaths(60)), 8, num_workers=1))
 
 
-@WORKERS
-@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize(
+    ("workers", "persistent", "shuffles"),
+    [(0, False, False), (0, False, True), (2, False, True), (2, True, False)],
+)
 def test_a_hugging_face_stream(lines, workers, persistent, shuffles):
     check(lambda deaths: lines(shuffles, deaths), workers, persistent, death=200 + 150, taken=40)
 

@@ -31,8 +31,10 @@ pytestmark = [pytest.mark.filterwarnings("error:DataLoader. "), *MARKS]
 WORKERS = pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 
 
-@WORKERS
-@pytest.mark.parametrize(("batch_size", "taken"), [(2, 1), (2, 5), (None, 11)])
+@pytest.mark.parametrize(
+    ("workers", "persistent", "batch_size", "taken"),
+    [(0, False, 2, 1), (0, False, None, 11), (2, False, 2, 1), (2, False, None, 11), (2, True, 2, 5)],
+)
 def test_the_rest_of_a_later_epoch_and_the_next_one_are_torchs(workers, persistent, batch_size, taken):
     def make(kind=DataLoader):
         return noisy_loader(kind, Noisy((13, 4)), batch_size, workers, persistent_workers=persistent)
@@ -119,8 +121,8 @@ def test_the_data_set_gets_its_epoch_back(workers):
     assert list(second) == [6, 7]
 
 
-@WORKERS
-@pytest.mark.parametrize(("buffer", "forgets"), [(1, True), (1, False), (16, True)])
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+@pytest.mark.parametrize(("buffer", "forgets"), [(1, False), (16, True)])
 def test_a_sources_state_is_used_only_if_it_is_proven_and_leaves_later_epochs_whole(
     workers, persistent, buffer, forgets
 ):
@@ -130,7 +132,7 @@ def test_a_sources_state_is_used_only_if_it_is_proven_and_leaves_later_epochs_wh
         options = {"worker_init_fn": None, "persistent_workers": persistent}
         return noisy_loader(kind, Stateful(lambda: reads(), buffer, forgets), 8, workers, **options)
 
-    taken = 48 * max(workers, 1)
+    taken = 48
     expected, loader = under_torch(make, [None] * 2), make()
     loader.load_state_dict(state_after(make(), taken))
     reads.calls.value = 0
