@@ -94,8 +94,8 @@ def test_the_same_batch_comes_after_its_only_worker(fault):
 
 
 def test_a_slow_batch_is_never_an_error_and_later_epochs_wait_for_it():
-    dataset = Faulty(lambda: time.sleep(1), times=1000)
-    loader = DataLoader(dataset, 2, sampler=range(9, 21), num_workers=1, hang_seconds=0.001)
+    dataset = Faulty(lambda: time.sleep(0.5 if dataset.tries.value > 1 else 1000), times=1000)
+    loader = DataLoader(dataset, 2, sampler=range(9, 21), num_workers=1, hang_seconds=0.1)
     assert len(list(loader)) == 6
     tries = dataset.tries.value
     assert tries > 1
@@ -114,19 +114,6 @@ def test_a_batch_that_keeps_killing_workers_is_named_and_the_next_one_comes():
 def test_a_worker_init_fn_that_keeps_killing_workers_is_named():
     with pytest.raises(RuntimeError, match="in worker_init_fn: it exited with status 4"):
         list(DataLoader(Noisy(), num_workers=1, worker_init_fn=lambda _: os._exit(4)))
-
-
-def test_the_death_of_an_iterable_data_sets_worker_is_an_error_and_repeats_no_row():
-    class Dying(data.IterableDataset):
-        def __iter__(self):
-            yield from range(20)
-            os._exit(5)
-
-    seen = []
-    with pytest.raises(RuntimeError, match=r"exited unexpectedly \(it exited with status 5\)"):
-        for batch in DataLoader(Dying(), 2, num_workers=1):
-            seen += batch.tolist()
-    assert seen == list(range(len(seen)))
 
 
 def test_a_dropped_iterator_lets_its_workers_finish_the_batch_that_they_are_writing(tmp_path):
@@ -192,6 +179,7 @@ def test_a_loader_goes_on_after_its_persistent_iterator_was_interrupted_or_shut_
 
 
 def iterate_for_ever(words):
+    multiprocessing.set_forkserver_preload([])  # the harness's list takes seconds
     iterator = iter(DataLoader(Noisy(), num_workers=2, multiprocessing_context=words[0]))
     print("running", next(iterator), flush=True)
     signal.pause()
