@@ -41,7 +41,9 @@ def datasets(folder: str, suffix: str, files: int) -> Iterable:
 def litdata(folder: str, suffix: str, files: int) -> Iterable:
     """From a bucket, it reads the copy in its cache after the first epoch."""
     import litdata
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for a server without TLS
     source = litdata.StreamingDataset(folder, shuffle=True, cache_dir=os.environ["LITDATA_CACHE_DIR"])
     return litdata.StreamingDataLoader(
         source, batch_size=BATCH_SIZE, num_workers=LOADERS, persistent_workers=True
@@ -83,7 +85,7 @@ def main(name: str, folder: str, suffix: str, files: int, count: int) -> None:
             "DATA_OPTIMIZER_DATA_CACHE_FOLDER",
         )
         os.environ |= {cache: tempfile.mkdtemp(dir=scratch) for cache in caches}
-        os.environ |= {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
+        os.environ |= {"HF_HUB_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
         if name == "convert":
             return convert_for_litdata(folder, files, count)
         loader, harness = globals()[name](folder, suffix, files), HarnessClient()

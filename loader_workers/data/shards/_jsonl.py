@@ -31,7 +31,7 @@ class JsonlReader(Reader):
     def grain(self, file: File, head: bytes) -> Grain:
         _check_head(file, head)
         line_bytes = len(head) // max(head.count(b"\n"), 1)
-        return Grain(line_bytes, max(16 * line_bytes, 1024))
+        return Grain(line_bytes, max(line_bytes, 64), 16)
 
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
         for place, line in islice(self._lines(piece), skip, None):

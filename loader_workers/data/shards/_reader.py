@@ -47,7 +47,9 @@ class Grain(NamedTuple):
     unit_bytes: int
     """A row, or a Parquet row group."""
     piece_bytes: int
-    """The smallest piece that is worth a request."""
+    """The smallest piece. Only small data is cut so finely, to give each partition some of all its parts."""
+    shard_pieces: int = 1
+    """How many of those are worth a partition."""
 
 
 class Damaged(StokerError):

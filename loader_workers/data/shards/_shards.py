@@ -95,7 +95,7 @@ class Shards(Source):
 
     @property
     def num_shards(self) -> int:
-        return max(int(self._layout.counts(partitions=1 << 40).sum()), 1)
+        return self._layout.shards()
 
     def __repr__(self) -> str:
         first, *others = self._layout.files

@@ -37,7 +37,7 @@ class TarReader(Reader):
                 if at < free:  # a member is itself a tar, so only reading from the start finds the rows
                     return Grain(largest, sys.maxsize)
                 largest, free = max(largest, size), at + _BLOCK + size
-        return Grain(largest, 16 * (min(largest, self.max_row_bytes) + _BLOCK))
+        return Grain(largest, min(largest, self.max_row_bytes) + _BLOCK, 16)
 
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
         return islice(self._rows(piece), skip, None)

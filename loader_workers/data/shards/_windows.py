@@ -5,12 +5,14 @@ divides its pieces, in file order, among a few strands, and shuffles those of ea
 next rows of every strand, shuffled. So each window draws from all over the data, even when that is sorted.
 """
 
+import _thread
 import heapq
 import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +53,8 @@ class Layout:
         total = int(self._sizes.sum())
         enough = total // (partitions * max(self._strands, _MIN_STRANDS))
         wanted = min(enough, self._full_piece_bytes)
-        grain = self._grain.piece_bytes
+        # A lone partition has all parts of the data, however it is cut.
+        grain = self._grain.piece_bytes * (self._grain.shard_pieces if partitions == 1 else 1)
         return max((max(wanted, total // _MAX_PIECES) + grain // 2) // grain, 1) * grain
 
     def counts(self, partitions: int) -> np.ndarray:
@@ -59,6 +62,11 @@ class Layout:
         piece_bytes = self.piece_bytes(partitions)
         nearest = np.maximum((self._sizes + piece_bytes // 2) // piece_bytes, self._sizes > 0)
         return np.where(self._whole, 1, nearest)
+
+    def shards(self) -> int:
+        """The most partitions that are worth having."""
+        counts = self.counts(partitions=1 << 40)
+        return max(int(np.maximum(counts // self._grain.shard_pieces, counts > 0).sum()), 1)
 
     def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
         """Each strand's pieces, as rows of (file, number, of), and its bytes in a window."""
@@ -177,7 +185,7 @@ class Windows:
         self._last: Row = {}
         self._ahead: list[Future[list[_Run]]] = []
         self._ahead_places = self._places
-        self._started = self._ended = False
+        self._started = self._ended = self._is_closed = False
 
     def __iter__(self) -> "Windows":
         return self
@@ -213,10 +221,11 @@ class Windows:
         pool, self._pool = self._pool, None
         if sys.is_finalizing() or self._pid != os.getpid():  # the threads have ended, or are the parent's
             return
-        self._closed.set()
+        self._is_closed = True
         if pool:
-            # The garbage collector may call this in one of the pool's threads, which cannot wait for itself.
-            pool.shutdown(not threading.current_thread().name.startswith("shards"), cancel_futures=True)
+            # The garbage collector may call this in any thread, whatever locks that holds. So it takes none.
+            with suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(_end_threads, (pool, self._closed))
         self._rows, self._origins, self._order, self._ahead, self._strands = [], [], [], [], []
 
     def __del__(self) -> None:
@@ -226,7 +235,7 @@ class Windows:
     def _next_window(self) -> None:
         if self._ended:
             raise StopIteration
-        if self._closed.is_set() or self._pid != os.getpid():
+        if self._is_closed or self._pid != os.getpid():
             raise Closed("this iterator over shards is closed, or belongs to another process")
         if not self._pool:
             self._pool = ThreadPoolExecutor(self._threads, "shards")
@@ -251,3 +260,8 @@ class Windows:
     def _read_ahead(self, pool: ThreadPoolExecutor) -> None:
         self._ahead_places = [number for strand in self._strands for number in (strand.piece, strand.row)]
         self._ahead = [pool.submit(strand.take) for strand in self._strands if not strand.finished]
+
+
+def _end_threads(pool: ThreadPoolExecutor, closed: threading.Event) -> None:
+    closed.set()
+    pool.shutdown(wait=False, cancel_futures=True)

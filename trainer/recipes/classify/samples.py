@@ -20,21 +20,21 @@ HELD_OUT_IMAGES = 5000
 MAX_CLASSES = 100_000
 _LABELS = ("cls", "json.label", "json.cls", "json.class", "json", "txt")
 _NUMBER = re.compile(r"[0-9]{1,18}")
-_PIECES_PER_PARTITION = 16
+_SHARDS_PER_PARTITION = 4
 
 Sample = Mapping[str, Any]
 
 
 class _MixedShards(Shards):
-    """Asks for so few partitions that each has pieces from all over the data.
+    """Asks for so few partitions that each has several compressed tars, which cannot be cut.
 
-    A micro-batch comes from one partition. If the tars are sorted and that has one piece, the micro-batch has
+    A micro-batch comes from one partition. If the tars are sorted and it has only one, the micro-batch has
     one class. BatchNorm then removes what tells the classes apart, and the model learns nothing of use.
     """
 
     @property
     def num_shards(self) -> int:
-        return max(super().num_shards // _PIECES_PER_PARTITION, 1)
+        return max(super().num_shards // _SHARDS_PER_PARTITION, 1)
 
 
 class Samples:

@@ -20,7 +20,7 @@ from loader_workers.data.shards import Shards, _stores
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
-from tests.harness import ROOT
+from tests.harness import ROOT, wait_until
 from tests.shard_files import SUFFIXES, drain, epoch, ids, write_shard, write_shards
 
 UNEVEN = [150, 0, 1, 37, 0, 12]
@@ -102,10 +102,10 @@ def test_the_order_is_a_stored_format(tmp_path):
         shards = Shards(write_shards(tmp_path / suffix, suffix, UNEVEN), window_bytes=40_000)
         found += [derive(*ids(epoch(shards, 3, seed=7))), shards.fingerprint()]
     assert found == [
-        8096028019835887736,
-        "734ebab7aa6e22115fb06e81ac39b4ee",
-        5463943443339655742,
-        "d27cbe49494ee95cdf07379a6e2a5327",
+        4695578944806289418,
+        "6c640b11fa468c9146833ce04fe2c02c",
+        4202800453136783916,
+        "b0b76e4f4bc5df1ee1e5847b4642dd64",
     ]
 
 
@@ -169,9 +169,19 @@ def test_closing_or_dropping_an_iterator_ends_its_threads(tmp_path):
     assert next(closed) == next(dropped) and reading_threads() - before
     closed.close()
     del dropped
-    assert not reading_threads() - before
+    wait_until(lambda: not reading_threads() - before)
     with pytest.raises(StokerError, match="closed"):
         next(closed)
+
+
+def test_closing_waits_for_no_thread_since_the_garbage_collector_may_do_it(tmp_path):
+    rows = Shards(write_shards(tmp_path, "tar", UNEVEN), window_bytes=20_000).open(ONLY)
+    next(rows)
+    rows._pool.submit((held := threading.Event()).wait)
+    rows.close()
+    held.set()
+    with pytest.raises(StokerError, match="closed"):
+        next(rows)
 
 
 def test_a_program_that_leaves_an_iterator_open_exits_quietly(tmp_path):
@@ -194,3 +204,10 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(tmp_path):
     (there / "000.jsonl").write_text((here / "000.jsonl").read_text().replace("x", "y"))
     write_shard(here / "001.jsonl", range(6))
     assert len({same, *(one.fingerprint() for one in [*others, Shards(there), Shards(here)])}) == 8
+
+
+@pytest.mark.parametrize("suffix", ["tar", "jsonl"])
+def test_even_a_little_sorted_data_gives_every_partition_every_class(tmp_path, suffix):
+    shards = Shards(write_shards(tmp_path, suffix, [48] * 5, pad=20_000))
+    for number in range(8):
+        assert {id // 48 for id in ids(drain(shards.open(Partition(number, 8, 0))))} == set(range(5))
