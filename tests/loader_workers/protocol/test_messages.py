@@ -98,3 +98,10 @@ def test_another_version_is_named_whatever_else_its_hello_holds():
     assert mismatches(hello, DataSpec({}), {}) == [
         "the protocol version is 7 on the loader but 2 in this run"
     ]
+
+
+@pytest.mark.parametrize("values", [{}, {"reading": 3}, {"reading": [0, 2, 2, False, 4, False, 0]}])
+def test_a_permit_that_names_no_partition_is_malformed(values):
+    permit = messages.Permit("batch", "train", values=values, plan="partitioned/1")
+    with pytest.raises(Malformed):
+        messages.decode(messages.encode(messages.Permits("", [], [messages.Assignment(0, 0, 0, permit)])))

@@ -206,6 +206,14 @@ def test_an_unseeded_source_gives_each_row_once_with_a_warning():
         assert caught[0].filename == __file__
 
 
+@pytest.mark.gpu
+def test_batches_arrive_on_the_gpu():
+    source = Source(lambda _: (torch.full((1 << 18,), number) for number in range(21)))
+    with BatchQueue(source, 2, device="cuda") as queue:
+        taken = list(queue)
+    assert torch.equal(torch.cat(taken), torch.stack(list(source)).cuda())
+
+
 def nothing_to_copy():
     return Source(lambda source: source.made, made=(number for number in range(3)))
 

@@ -169,3 +169,13 @@ def test_no_times_can_make_it_end_a_run(usages):
     found = diagnose(usages)
     assert found.cause in CAUSES
     assert (found.more_loaders > 0) == (found.cause == "loaders")
+
+
+def test_more_loaders_are_not_advised_for_a_stream_that_could_not_use_them():
+    usage = simulate(step=0.01, build=0.1, loaders=2)
+    assert [diagnose([replace(usage, partitions=count)]).cause for count in (0, 1, 2, 8)] == [
+        "loaders",
+        "partitions",
+        "partitions",
+        "loaders",
+    ]
