@@ -12,6 +12,8 @@ from tests.harness import Started, same_weights, wait_until, weights
 from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
 
 PEERS_GONE_SECONDS = 5.0
+WITH_LENGTH: list[object] = [injector.JOB]
+STREAM: list[object] = ["tests.jobs.streamed:job"]
 _PER_STEP = 5
 _REGRESSION = [JOB, "--steps", STEPS, "--batch.per_step", _PER_STEP, "--job.sgd", True]
 
@@ -30,9 +32,9 @@ def matches_plain_pytorch(parallel: str, ranks: int, folder: Path, device: str) 
     return f"{ranks} ranks; within {error:.1e} of a plain loop on the CPU"
 
 
-def exact_ignores_the_ranks(folder: Path, device: str) -> str:
+def exact_ignores_the_ranks(job: list[object], folder: Path, device: str) -> str:
     for ranks in 1, 3:
-        _train([injector.JOB, "--parallel", "exact"], folder / str(ranks), device, ranks)
+        _train([*job, "--parallel", "exact"], folder / str(ranks), device, ranks)
     assert same_weights(folder / "1", folder / "3"), "1 rank and 3 ranks gave other weights"
     return "the same bits on 1 rank and on 3"
 

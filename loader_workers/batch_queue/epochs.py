@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from loader_workers.client.device_copy import Copier
 from loader_workers.client.feed import Feed
 from loader_workers.errors import StokerError, differences
+from loader_workers.protocol.digests import differing_fields
 from loader_workers.stream import DataSpec
 
 CURE = "check_batches=False"
@@ -61,3 +62,11 @@ class Epochs(Protocol):
 def require_same(identity: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     if found := differences(identity, saved, "in this queue", "in the saved state"):
         raise StokerError(f"the saved position is in another sequence of batches: {'; '.join(found)}")
+
+
+def require_same_batch(digests: Mapping[str, str], saved: Mapping[str, str]) -> None:
+    if fields := differing_fields(digests, saved):
+        raise StokerError(
+            f"the saved position is in other data: the first batch now differs in {fields}. If you have "
+            f"changed the data or its code on purpose, or moved to another processor, give {CURE}"
+        )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from loader_workers.batch_queue.epochs import CURE, Setup, require_same
+from loader_workers.batch_queue.epochs import CURE, Setup, require_same, require_same_batch
 from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.handshake import has_fingerprint
 from loader_workers.client.inline_feed import InlineFeed
@@ -18,7 +18,7 @@ from loader_workers.plan.record import sampler_changes
 from loader_workers.plan.samplers import InOrder, Shuffle
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
-from loader_workers.protocol.digests import batch_digests, differing_fields
+from loader_workers.protocol.digests import batch_digests
 from loader_workers.protocol.messages import Permit
 from loader_workers.stream import Sampler
 
@@ -160,11 +160,8 @@ class IndexedEpochs:
         if not is_open:
             raise StokerError("this BatchQueue is closed")
         now = self._first_batch()
-        if now and (fields := differing_fields(now, saved)):
-            raise StokerError(
-                f"the saved position is in other data: the first batch now differs in {fields}. If you have "
-                f"changed the data or its code on purpose, or moved to another processor, give {CURE}"
-            )
+        if now:
+            require_same_batch(now, saved)
         self._digests = now
 
 

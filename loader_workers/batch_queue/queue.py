@@ -5,11 +5,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Never
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import default_convert
 
 from loader_workers.batch_queue.epochs import Epochs, Setup
 from loader_workers.batch_queue.indexed import IndexedEpochs
@@ -53,7 +55,7 @@ class BatchQueue:
     Args:
         dataset: An `IterableDataset`, or anything with `__len__` and `__getitem__`. With loader hosts it is
             only compared with theirs, and may be None.
-        batch_size: Examples in each of this rank's batches.
+        batch_size: Examples in each of this rank's batches. With None, each example is a batch already.
         shuffle: Use a new order each epoch.
         sampler: In place of `shuffle`: `Mix`, `Replacement`, `Bootstrap`, `Shuffle`, `InOrder`, or a
             `loader_workers.Sampler` of your own. It orders the whole epoch, which the ranks then share.
@@ -82,7 +84,7 @@ class BatchQueue:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int = 1,
+        batch_size: int | None = 1,
         shuffle: bool = False,
         *,
         sampler: Sampler | None = None,
@@ -104,6 +106,8 @@ class BatchQueue:
     ) -> None:
         for name in unknown:
             raise TypeError(_not_an_argument(name))
+        if batch_size is None:
+            batch_size, collate_fn = 1, partial(_convert_one, collate_fn or default_convert)
         is_ordered_here = shuffle or sampler is not None
         sampler = sampler_for_queue(sampler, shuffle)
         settings = settings_of(sampler)  # before it is used, since its attributes may change as it runs
@@ -236,6 +240,10 @@ class BatchQueue:
         finally:
             if loop is self._loop:
                 self._loop = None
+
+
+def _convert_one(convert: Callable[[Any], Any], examples: list[Any]) -> Any:
+    return convert(examples[0])
 
 
 def _not_an_argument(name: str) -> str:

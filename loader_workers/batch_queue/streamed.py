@@ -8,14 +8,13 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from loader_workers.batch_queue.epochs import CURE, Setup, require_same
+from loader_workers.batch_queue.epochs import CURE, Setup, require_same, require_same_batch
 from loader_workers.client.handshake import has_fingerprint
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import StokerError
-from loader_workers.plan.partitioned import KIND, Layout, Position, default_partitions
+from loader_workers.plan.partitioned import KIND, Layout, Position, cuttable_rows, default_partitions
 from loader_workers.plan.seeds import derive
-from loader_workers.protocol.digests import differing_fields
 from loader_workers.streaming.cursor import StreamCursor
 from loader_workers.streaming.peers import Peers
 from loader_workers.streaming.permits import PartitionPermits, check_settings
@@ -120,7 +119,7 @@ class StreamedEpochs:
         self._layout, self._digests = Layout(*layout), digests
         if setup.checks and digests:
             setup.feed.require([KnownBatch(permits.first({}), digests)], CURE)
-        setup.feed.describe()
+        setup.feed.wait_for_hosts()
         return replace(permits, layout=self._layout, reader=reader)
 
     def _examine(self) -> tuple[PartitionPermits, Mapping[str, str]]:
@@ -133,7 +132,7 @@ class StreamedEpochs:
             setup.drop_last,
             derive(setup.seed, setup.stream),
             strict=setup.checks,
-            keeps_last=setup.ranks > 1 and not setup.drop_last,
+            kept_rows=cuttable_rows(setup.ranks) if setup.ranks > 1 and not setup.drop_last else 0,
         )
         feed.describe()
         if not layout or not layout.repeats or not setup.checks:
@@ -142,6 +141,8 @@ class StreamedEpochs:
             permits = replace(permits, layout=layout)
             if note:
                 log.info(note)
+            if warning and setup.ranks > 1:
+                warning += ". Nor can it be checked that every rank has the whole stream, as it must"
             if warning:
                 warnings.warn(warning, stacklevel=6)
         return permits, self._first_batch(permits) if layout.repeats else {}
@@ -155,9 +156,6 @@ class StreamedEpochs:
             with suppress(StokerError), closing(InlineFeed(setup.own_spec)) as here:
                 known = here.known_batch(permits.first({}))
         known = known or setup.feed.known_batch(permits.first({}), may_fail=True)
-        if saved and known and (fields := differing_fields(known.digests, saved)):
-            raise StokerError(
-                f"the saved position is in other data: the first batch now differs in {fields}. If you have "
-                f"changed the data or its code on purpose, or moved to another processor, give {CURE}"
-            )
+        if saved and known:
+            require_same_batch(known.digests, saved)
         return known.digests if known else {}

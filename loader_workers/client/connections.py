@@ -12,6 +12,7 @@ from loader_workers.protocol.addresses import resolve, split_address
 from loader_workers.protocol.keys import Keys, require_keys
 
 _RESOLVE_SECONDS = 2.0
+_HELLO_SECONDS, _TRIAL_SECONDS = 2.0, 30.0
 _MAX_ASSIGNMENTS, _MAX_MESSAGE_BYTES = 64, 1 << 20
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -154,6 +155,14 @@ class Connections:
                     else f"{connection.endpoint} has not answered"
                 )
         return "; ".join(dict.fromkeys(notes))
+
+    def are_joining(self, waited_seconds: float) -> bool:
+        """Whether some loader host may yet join in a moment."""
+        return any(
+            waited_seconds < (_TRIAL_SECONDS if one.trial else 0 if one.hello else _HELLO_SECONDS)
+            for one in self.by_socket.values()
+            if not one.local and not one.refusal
+        )
 
     def all_refused(self) -> bool:
         return all(self._resolved.values()) and all(

@@ -72,6 +72,9 @@ class Feed:
         """Wait for a loader, and return what it says of each stream."""
         raise NotImplementedError
 
+    def wait_for_hosts(self) -> None:
+        """As `describe`, and then for hosts that are joining, since partitions stay where they start."""
+
     def expect(self, streams: Mapping[str, Mapping[str, Any]]) -> None:
         """From now on, take batches only from loaders whose streams agree with these."""
 

@@ -11,6 +11,11 @@ DEEP_QUEUE = 128
 """A queue of this size sends half of its permits at a time, so releasing them sooner would gain nothing."""
 
 
+def refill_level(size: int) -> int:
+    """A deep queue waits until it is a quarter empty. Permits cost far less in bulk."""
+    return size - size // 4 if size >= DEEP_QUEUE else size
+
+
 class BatchSource(Protocol):
     """What the queue needs of a `Feed`."""
 
@@ -38,13 +43,13 @@ class OrderedQueue:
 
     def fill(self) -> None:
         size = self.capacity = self.size()
-        self._refill_at = size - size // 4 if size >= DEEP_QUEUE else size
+        self._refill_at = refill_level(size)
         while len(self.requests) < size and (permit := next(self._permits, None)):
             self.requests.append(self._feed.release(permit))
         self._feed.flush(size // 2)
 
     def top_up(self) -> None:
-        """Like `fill`, but a deep queue waits until it is a quarter empty. Permits cost far less in bulk."""
+        """Like `fill`, but only from the `refill_level` down."""
         if len(self.requests) <= self._refill_at:
             self.fill()
 

@@ -95,6 +95,12 @@ class SocketFeed(Feed):
         hello = min(self._scheduler.loaders.values(), key=lambda loader: not loader.key.local).key.hello
         return {name: hello.streams[name] for name in self._spec.streams}
 
+    def wait_for_hosts(self) -> None:
+        self.describe()
+        start = monotonic()
+        while self.connections.are_joining(monotonic() - start):
+            self.poll(_TICK_SECONDS)
+
     def expect(self, streams: Mapping[str, Mapping[str, Any]]) -> None:
         self._expected = streams
         for connection in self.connections.by_socket.values():
@@ -165,9 +171,7 @@ class SocketFeed(Feed):
             connection, permit = attempt.loader.key, attempt.request.permit
             offset = size = 0
             if permit.learned and permit.learned not in connection.learned_sent:
-                self._send_learned(
-                    connection, permit
-                )  # or retries could put a partition's permits out of order
+                self._send_learned(connection, permit)  # retries would put a partition's permits out of order
             if connection.shares_memory and permit.task == "batch":
                 attempt.slot = slot = self.slots(permit.stream).take()
                 offset, size = slot.offset, slot.size
@@ -286,9 +290,7 @@ class SocketFeed(Feed):
                 self._scheduler.retry(request)
                 return
             elif answer.outcome == "unlearned" and permit.learned and permit.learned in self.learned_cache:
-                if attempt.issued >= connection.learned_sent.get(
-                    permit.learned, 0.0
-                ):  # else it is on its way
+                if attempt.issued >= connection.learned_sent.get(permit.learned, 0):  # else it is on its way
                     self._send_learned(connection, permit)
                 self._scheduler.retry(request)
                 return

@@ -3,9 +3,12 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+
+States = tuple[Any, Any, torch.Tensor]
 
 
 def seed_everything(seed: int) -> None:
@@ -15,13 +18,22 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes 70 times as long
 
 
+def save_states() -> States:
+    """Of those three."""
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+
+def restore_states(states: States) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Afterwards those three go on as if nothing had seeded them or drawn from them."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    states = save_states()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
+        restore_states(states)

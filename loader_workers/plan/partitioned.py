@@ -5,12 +5,15 @@ of each partition, then batch 1 of each that has one, and so on. Nothing here de
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 KIND = "partitioned/1"
 """Stored in permits and checkpoints. Any change to the batches' order or seeds needs a new one."""
 MAX_PARTITIONS = 1 << 14
+EPOCH_MARK = " of epoch "
+"""Comes before the epoch, at the end of the name of a skipped row that is known only by its place."""
 _BUSY_LOADERS = 8
 
 
@@ -61,8 +64,8 @@ class Position(NamedTuple):
     dry: frozenset[int] = frozenset()
     taken: int = 0
     """Batches of this epoch before this place."""
-    later: bool = False
-    """The place is one step later than that, between the two steps of an epoch's `even_tail`."""
+    within_tail: bool = False
+    """The other fields say where a two-step `even_tail` begins, and its first step has been taken."""
 
     def next_number(self, partition: int) -> int:
         return self.round + (partition < self.turn)
@@ -80,7 +83,7 @@ class Taken(NamedTuple):
     after: Position
     missing: list[BatchId]
     """Batches whose outcome is not known. Until there are none, the other fields are a guess."""
-    beyond: BatchId | None = None
+    peeked: BatchId | None = None
     """A later step's batch, whose outcome has shown that the epoch goes on."""
 
 
@@ -101,18 +104,18 @@ def take(position: Position, partitions: int, count: int, outcomes: Mapping[Batc
                 dry |= {turn}
         round_, turn = (round_, turn + 1) if turn + 1 < partitions else (round_ + 1, 0)
     # A batch says whether it is its partition's last, but a partition that has not begun may be empty.
-    beyond = None
-    while not missing and not round_ and len(dry) == turn < partitions and not beyond:
+    peeked = None
+    while not missing and not round_ and len(dry) == turn < partitions and not peeked:
         batch = BatchId(epoch, 0, turn)
         if batch not in outcomes:
             missing.append(batch)
         elif outcomes[batch].rows:
-            beyond = batch
+            peeked = batch
         else:
             dry, turn = dry | {turn}, turn + 1
     if len(dry) == partitions:
         return Taken(batches, Position(epoch + 1), missing)
-    return Taken(batches, Position(epoch, round_, turn, dry, taken + len(batches)), missing, beyond)
+    return Taken(batches, Position(epoch, round_, turn, dry, taken + len(batches)), missing, peeked)
 
 
 def arrange(batches: Sequence[BatchId], count: int) -> list[BatchId]:
@@ -129,17 +132,24 @@ def arrange(batches: Sequence[BatchId], count: int) -> list[BatchId]:
     return [batch or next(others) for batch in places]
 
 
+def cuttable_rows(multiple: int) -> int:
+    """`even_tail` cuts only batches that fewer rows than this follow, so that loaders know which to keep."""
+    return 2 * multiple
+
+
 def even_tail(
     batches: Sequence[BatchId], multiple: int, outcomes: Mapping[BatchId, Outcome]
 ) -> list[BatchId]:
     """Cut up an epoch's last batches until they are a multiple of `multiple`. If rows lack, some repeat."""
     lacking, pieces = -len(batches) % multiple, dict.fromkeys(batches, 1)
-    # A loader keeps the rows of a partition's last batch. To cut any other, it must go back.
-    for is_last in True, False:
-        candidates = [batch for batch in batches if outcomes[batch].last == is_last]
-        while lacking and (candidates := [one for one in candidates if pieces[one] < outcomes[one].rows]):
-            pieces[max(candidates, key=lambda batch: outcomes[batch].rows / pieces[batch])] += 1
-            lacking -= 1
+    candidates, rows_after = [], Counter[int]()
+    for batch in reversed(batches):
+        if rows_after[batch.partition] < cuttable_rows(multiple):
+            candidates.append(batch)
+        rows_after[batch.partition] += outcomes[batch].rows
+    while lacking and (candidates := [one for one in candidates if pieces[one] < outcomes[one].rows]):
+        pieces[max(candidates, key=lambda batch: outcomes[batch].rows / pieces[batch])] += 1
+        lacking -= 1
     cut = []
     for batch, count in pieces.items():
         bounds = [outcomes[batch].rows * piece // count for piece in range(count + 1)]

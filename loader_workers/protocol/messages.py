@@ -50,11 +50,11 @@ class Reading(NamedTuple):
     """Fail if the bookmark's batch has changed."""
     rows: list = []  # noqa: RUF012
     """The start and the stop of a slice, if only a part of the batch is wanted."""
-    keeps_last: bool = False
-    """Keep the rows of the partition's last batch, since slices of it may be wanted."""
+    kept_rows: int = 0
+    """Keep each batch that fewer than this many rows follow, since slices of it may be wanted."""
     probes: bool = False
     """Use partition 0's seeds, and give a bookmark with every batch."""
-    closes: bool = False
+    then_close: bool = False
     """No later batch will be asked for."""
 
 
@@ -66,7 +66,7 @@ class Bookmark(NamedTuple):
     published: dict
     """The values that the batch was collated with."""
     state: bytes = b""
-    """The source's `state_dict` before the batch, as a nest."""
+    """The source's `state_dict` and the global generators before the batch, as a nest."""
 
 
 class Report(NamedTuple):

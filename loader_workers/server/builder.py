@@ -29,9 +29,9 @@ from loader_workers.server.collate import (
     pick_rows,
 )
 from loader_workers.server.fetcher import read_examples
-from loader_workers.server.retries import Retries
+from loader_workers.server.retries import Retries, is_transient
 from loader_workers.sources.batches import PartitionBatches
-from loader_workers.sources.source import is_iterable, own_copy, seen_as, shards_of
+from loader_workers.sources.source import has_other_ranks, is_iterable, own_copy, seen_as, shards_of
 from loader_workers.stream import DataSpec, Stream
 
 
@@ -94,6 +94,9 @@ class Builder:
         for name, stream in spec.streams.items():
             try:
                 self._datasets[name] = _open(stream)
+                if spec.job and is_iterable(self._datasets[name]) and has_other_ranks():
+                    with seen_as(None):  # or it may keep only this rank's rows
+                        self._datasets[name] = _open(stream)
                 streams[name] = describe(name, stream, self._datasets[name])
             except BaseException as error:
                 if isinstance(error, Exception) or not self._is_failure(error):
@@ -111,6 +114,7 @@ class Builder:
                 stream.collate,
                 self._default_collate,
                 lambda: self.on_progress(),
+                is_transient,
             )
             for name, stream in spec.streams.items()
             if is_iterable(self._datasets[name])

@@ -18,6 +18,7 @@ from loader_workers.protocol.nest import Malformed, Packed, allocate
 from loader_workers.server import counters
 from loader_workers.server.builder import Builder
 from loader_workers.server.processes import stop_signals
+from loader_workers.sources.source import skip_exit_delays
 
 _GATHER_SECONDS = 4e-3  # answers built within this time go in one message, which saves system calls
 
@@ -156,6 +157,7 @@ class JobLoader(Loader):
         )
         super().__init__(socket, hello, own_counters, crashes)
         self._builder = builder
+        skip_exit_delays()
         if not isinstance(builder, str):
             builder.process, builder.on_progress = self._process, self._progress
 

@@ -2,7 +2,6 @@
 
 import errno
 import http.client
-import random
 import socket
 import ssl
 import time
@@ -11,8 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import numpy as np
-import torch
+from loader_workers.plan.global_rng import restore_states, save_states
 
 PAUSES_SECONDS = (0.1, 0.5, 2.0)
 """Before each further try of one example."""
@@ -66,16 +64,14 @@ class Retries:
 
     def call(self, work: Callable[[], _Result], what: str) -> _Result:
         """Each try starts with the global random generators as they were before the first."""
-        python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        states = save_states()
         while True:
             try:
                 return work()
             except Exception as error:
                 if not self.allow(error, what):
                     raise
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(tensors)
+            restore_states(states)
 
 
 def is_transient(error: BaseException) -> bool:

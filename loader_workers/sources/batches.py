@@ -4,18 +4,19 @@ import copy
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
 from loader_workers import context
 from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.plan.global_rng import seed_everything
+from loader_workers.plan.partitioned import EPOCH_MARK
 from loader_workers.protocol import messages
 from loader_workers.protocol.digests import packed_digests
 from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
-from loader_workers.sources.partition import Partition
+from loader_workers.sources.partition import OpenPartition, RawBatch
 
 _BOOKMARK_SHARE = 0.03
 """Of a loader's time, at most. Bookmarks only shorten the way back, so their timing changes no batch."""
@@ -24,24 +25,21 @@ _IDLE_SECONDS = {True: 300.0, False: 3600.0}
 _MAX_BAD_ROWS = 10_000
 """In one batch. Reading a source that has only bad rows must end."""
 
+_Key = tuple[int, int, int]
+"""A reader, a partition, and whether the epoch is odd: a rank reads at most one epoch ahead."""
+
 
 class Changed(StokerError):
     """A partition was read again, and gave other rows."""
 
 
 @dataclass
-class _Open:
-    partition: Partition
-    epoch: int
+class _Entry:
+    partition: OpenPartition
     used: float
     idle_seconds: float
-    next_state: bytes | None = b""
-    """The source's state before the next batch, if that is to have a bookmark."""
-    bookmark_at: float = 0.0
-    state_seconds: float = 0.0
-    last_rows: list[Any] | None = None
-    error: BaseException | None = None
-    """From reading ahead. It belongs to the next batch."""
+    kept: dict[int, list[Any]] = field(default_factory=dict)
+    """The rows of its last batches, by their numbers."""
 
 
 class PartitionBatches:
@@ -51,16 +49,17 @@ class PartitionBatches:
         collate: Callable[[Any], Any] | None,
         default_collate: Callable[[Any], Any],
         on_progress: Callable[[], object],
+        is_transient: Callable[[Exception], bool],
     ) -> None:
-        self._copy_source, self._on_progress = copy_source, on_progress
+        self._copy_source, self._on_progress, self._is_transient = copy_source, on_progress, is_transient
         self._collate, self._is_default = collate or default_collate, not collate
-        self._open: dict[tuple[int, int, int], _Open] = {}
-        self._failed: dict[tuple[int, int, int], tuple[int, int, str]] = {}  # the epoch, the batch, and why
+        self._open: dict[_Key, _Entry] = {}
+        self._failed: dict[_Key, tuple[int, int, str]] = {}  # the epoch, the batch, and why
 
     def build(
         self, permit: Permit, learned: Any, may_retry: Callable[[Exception], bool]
     ) -> tuple[Packed, Report]:
-        # A rank reads at most one epoch ahead.
+        """A batch fails too if the row after it does, since whether it is the last is then unknown."""
         key = permit.reading.reader, permit.reading.partition, permit.epoch % 2
         epoch, number, failure = self._failed.get(key, (-1, 0, ""))
         if epoch == permit.epoch and number < permit.number:  # do not read up to the same error again
@@ -77,7 +76,7 @@ class PartitionBatches:
                     self._failed[key] = permit.epoch, permit.number, (failure := _failure(permit, error))
                     raise StokerError(failure) from error
             else:
-                if permit.reading.closes:
+                if permit.reading.then_close:
                     self._close(key)
                 return result
 
@@ -85,119 +84,102 @@ class PartitionBatches:
         for key in list(self._open):
             self._close(key)
 
-    def _build(self, key: tuple[int, int, int], permit: Permit, learned: Any) -> tuple[Packed, Report]:
-        reading, found = permit.reading, self._open.get(key)
-        if (
-            found
-            and found.last_rows
-            and (found.epoch, found.partition.number - 1) == (permit.epoch, permit.number)
-        ):
-            rows = copy.deepcopy(found.last_rows[slice(*reading.rows or [None])])
-            return self._collated(permit, rows, learned)[0], Report(len(rows), True)
-        opened = self._seek(key, permit, learned)
-        partition, max_bad = opened.partition, _MAX_BAD_ROWS if permit.may_skip else 0
-        if opened.error:
-            raise opened.error
-        if partition.number < permit.number or not partition.has_batch(max_bad):
+    def _build(self, key: _Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
+        reading, entry = permit.reading, self._open.get(key)
+        wanted = slice(*reading.rows or [None])
+        if reading.rows and entry and entry.partition.epoch == permit.epoch and permit.number in entry.kept:
+            rows = copy.deepcopy(entry.kept[permit.number][wanted])
+            return self._collated(permit, rows, learned)[0], Report(len(rows), False)
+        entry = self._seek(key, permit, learned)
+        partition, worker = entry.partition, entry.partition.worker
+        batch, rows_after = partition.take(reading.kept_rows or 1, _MAX_BAD_ROWS if permit.may_skip else 0)
+        if batch.bad_rows and not permit.may_skip:  # they were read ahead on the way here
+            raise batch.bad_rows[0]
+        if rows_after < reading.kept_rows and batch.rows:
+            entry.kept[permit.number] = copy.deepcopy(batch.rows)  # the collate function may change them
+        if not rows_after:
             partition.close()
-            return Packed(None), Report(0, True, _drain(partition))
-        state, rows = opened.next_state, partition.take(max_bad)
-        if reading.size == 1:  # a source that makes whole batches may fill the same buffer again
-            rows = copy.deepcopy(rows)
-        skipped = _drain(partition)
-        last = not reading.closes and self._is_last(opened, permit, max_bad)
-        if last:
-            skipped += _drain(partition)
-            opened.last_rows = copy.deepcopy(rows) if reading.keeps_last else None
-            partition.close()
-        if reading.probes:
-            state = state or b""
-        if reading.rows:
-            rows, state = rows[slice(*reading.rows)], None
-        packed, failing = self._collated(permit, rows, learned)
-        bookmark = (
-            b"" if state is None or not reading.repeats else self._bookmark(opened, permit, packed, state)
+        rows = batch.rows[wanted]
+        packed, failing = self._collated(permit, rows, learned) if rows else (Packed(None), [])
+        has_bookmark = batch.wants_bookmark and rows and not reading.rows
+        return packed, Report(
+            len(rows),
+            not rows_after,
+            [*(error.where for error in batch.bad_rows), *failing],
+            self._bookmark(partition, permit, packed, batch) if has_bookmark else b"",
+            partition.jumped,
+            bool(reading.probes and worker and worker.id_was_read),
         )
-        knows_worker = reading.probes and partition.worker.id_was_read
-        return packed, Report(len(rows), last, skipped + failing, bookmark, partition.jumped, knows_worker)
 
-    def _is_last(self, opened: _Open, permit: Permit, max_bad: int) -> bool:
-        reading, start = permit.reading, monotonic()
-        opened.next_state = None
-        if reading.probes or start >= opened.bookmark_at:
-            opened.next_state = opened.partition.state() if reading.jumps else b""
-            opened.bookmark_at, opened.state_seconds = math.inf, monotonic() - start
-        try:
-            return not opened.partition.has_batch(max_bad)
-        except Exception as error:
-            opened.error = error
-            return False
-
-    def _bookmark(self, opened: _Open, permit: Permit, packed: Packed, state: bytes) -> bytes:
+    def _bookmark(self, partition: OpenPartition, permit: Permit, packed: Packed, batch: RawBatch) -> bytes:
         start = monotonic()
-        bookmark = Bookmark(permit.number, _digest(packed), permit.values["published"], state)
-        now = monotonic()
-        opened.bookmark_at = now + (now - start + opened.state_seconds) * len(self._open) / _BOOKMARK_SHARE
+        bookmark = Bookmark(permit.number, _digest(packed), permit.values["published"], batch.state)
+        seconds = monotonic() - start + batch.state_seconds
+        partition.bookmark_at = start + seconds * len(self._open) / _BOOKMARK_SHARE
         return messages.encode_record(bookmark)
 
-    def _seek(self, key: tuple[int, int, int], permit: Permit, learned: Any) -> _Open:
+    def _seek(self, key: _Key, permit: Permit, learned: Any) -> _Entry:
         """The partition, open before the permit's batch, or at its end if that comes first."""
-        opened = self._open.get(key)
-        if opened and (opened.epoch != permit.epoch or opened.partition.number > permit.number):
-            opened = None
-        if opened:
-            opened.used = monotonic()
-            if opened.partition.number == permit.number:
-                return opened
+        entry = self._open.get(key)
+        if entry and (entry.partition.epoch != permit.epoch or entry.partition.number > permit.number):
+            entry = None
+        if entry and entry.partition.number == permit.number:
+            entry.used = monotonic()
+            return entry
         data = permit.reading.bookmark
         bookmark = messages.decode_record(Bookmark, data) if data else None
-        bookmark = bookmark if bookmark and bookmark.number < permit.number else None
-        if bookmark and bookmark.state and (not opened or opened.partition.number < bookmark.number):
-            with suppress(Exception):  # reading from the start shows whether it is the state that is at fault
-                opened = self._reopen(key, permit, learned, bookmark)
-                self._read_up_to(bookmark.number + 1, opened, permit, learned, bookmark)
-                bookmark = None
-            opened = None if bookmark else opened
-        opened = opened or self._reopen(key, permit, learned, None)
-        self._read_up_to(permit.number, opened, permit, learned, bookmark if permit.reading.strict else None)
-        return opened
+        if bookmark and not (entry.partition.number if entry else 0) <= bookmark.number < permit.number:
+            bookmark = None
+        if bookmark and bookmark.state:
+            entry = self._jump(key, permit, learned, bookmark)
+            bookmark = None if entry else bookmark
+        entry = entry or self._reopen(key, permit, learned, None)
+        self._read_up_to(permit.number, entry, permit, learned, bookmark if permit.reading.strict else None)
+        return entry
+
+    def _jump(self, key: _Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
+        """To just after the bookmark's batch. None if its state does not lead there."""
+        try:
+            entry = self._reopen(key, permit, learned, bookmark)
+            self._read_up_to(bookmark.number + 1, entry, permit, learned, bookmark)
+        except Exception as error:  # reading from the start will show if the data is at fault
+            if self._is_transient(error):
+                raise
+            return None
+        return entry
 
     def _read_up_to(
-        self, number: int, opened: _Open, permit: Permit, learned: Any, bookmark: Bookmark | None
+        self, number: int, entry: _Entry, permit: Permit, learned: Any, bookmark: Bookmark | None
     ) -> None:
         """Nothing is collated but the bookmark's batch. Bad rows were counted when they were first read."""
-        partition = opened.partition
-        if opened.error:
-            raise opened.error
-        while partition.number < number and partition.has_batch(math.inf):
-            rows, opened.next_state, opened.bookmark_at = partition.take(math.inf), None, 0.0
-            partition.bad_rows.clear()
+        partition = entry.partition
+        while partition.number < number:
+            partition.bookmark_at = math.inf
+            if not (rows := partition.take(1, _MAX_BAD_ROWS)[0].rows):
+                break
             self._on_progress()
             if bookmark and bookmark.number + 1 == partition.number:
                 values = permit.values | {"published": bookmark.published}
-                earlier = permit._replace(number=bookmark.number, values=values, may_skip=True)
                 seed = messages.partition_seed(permit.reading, permit.epoch, bookmark.number)
-                if _digest(self._collated(earlier._replace(seed=seed), rows, learned)[0]) != bookmark.digest:
+                earlier = permit._replace(number=bookmark.number, seed=seed, values=values, may_skip=True)
+                if _digest(self._collated(earlier, rows, learned)[0]) != bookmark.digest:
                     raise Changed(f"its batch {bookmark.number} is not what it was")
         if bookmark and partition.number <= bookmark.number:
             raise Changed(f"it now ends before its batch {bookmark.number}")
+        partition.bookmark_at, entry.used = 0.0, monotonic()
 
-    def _reopen(
-        self, key: tuple[int, int, int], permit: Permit, learned: Any, start: Bookmark | None
-    ) -> _Open:
+    def _reopen(self, key: _Key, permit: Permit, learned: Any, start: Bookmark | None) -> _Entry:
         now = monotonic()
-        for unused in [
-            key,
-            *(other for other, one in self._open.items() if now - one.used > one.idle_seconds),
-        ]:
-            self._close(unused)
-        partition = Partition(self._copy_source(), permit.reading, permit.epoch, learned, start)
-        self._open[key] = _Open(partition, permit.epoch, now, _IDLE_SECONDS[permit.reading.jumps])
+        idle = [other for other, entry in self._open.items() if now - entry.used > entry.idle_seconds]
+        for unwanted in key, *idle:
+            self._close(unwanted)
+        partition = OpenPartition(self._copy_source(), permit.reading, permit.epoch, learned, start)
+        self._open[key] = _Entry(partition, now, _IDLE_SECONDS[permit.reading.jumps])
         return self._open[key]
 
-    def _close(self, key: tuple[int, int, int]) -> None:
-        if opened := self._open.pop(key, None):
-            opened.partition.close()
+    def _close(self, key: _Key) -> None:
+        if entry := self._open.pop(key, None):
+            entry.partition.close()
 
     def _collated(self, permit: Permit, rows: list[Any], learned: Any) -> tuple[Packed, list[str]]:
         """The batch, and the names of the rows that had to be left out of it."""
@@ -228,16 +210,13 @@ class PartitionBatches:
             context.active.reset(token)
 
 
-def _drain(partition: Partition) -> list[str]:
-    names, partition.bad_rows = [error.where for error in partition.bad_rows], []
-    return names
-
-
 def _name(permit: Permit, at: int, row: Any) -> str:
     if isinstance(row, Mapping) and isinstance(row.get("__key__"), str):
         return row["__key__"]
     reading = permit.reading
-    return f"row {permit.number * reading.size + at} in partition {reading.partition} in epoch {permit.epoch}"
+    return (
+        f"row {permit.number * reading.size + at} in partition {reading.partition}{EPOCH_MARK}{permit.epoch}"
+    )
 
 
 def _digest(packed: Packed) -> str:
@@ -254,7 +233,11 @@ def _failure(permit: Permit, error: Exception) -> str:
             "(--loaders.check_batches false)"
         )
     failure = f"{permit} failed: {explain(error)}"
-    if not permit.number and reading.partition and not reading.stride and not isinstance(error, StokerError):
+    if "init_process_group" in str(error):
+        failure += "\nA partition sees no rank. Leave out the split by rank, since the ranks share the stream"
+    elif (
+        not permit.number and reading.partition and not reading.stride and not isinstance(error, StokerError)
+    ):
         failure += (
             f"\nIf the source has fewer shards than its {reading.partitions} partitions, give it fewer with "
             "--batch.partitions, or with partitions= in its Stream or BatchQueue"

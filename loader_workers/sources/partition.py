@@ -1,23 +1,41 @@
 """One partition's open iterator.
 
-The global generators are seeded twice for each batch: for its first row, which is read ahead to learn whether
-the batch before was the last, and for the rest. So their state is never a part of a position.
+As in a worker of torch's, the global generators are seeded once and then belong to the source, which may seed
+them itself. Their states are put aside while other partitions and the collate function run.
 """
 
+import copy
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Never
 
 from loader_workers import context
 from loader_workers.errors import BadRow, StokerError
-from loader_workers.plan.global_rng import seed_everything
+from loader_workers.plan.generators import GLOBALS, set_state, state_of
+from loader_workers.plan.global_rng import States, restore_states, save_states, seed_everything
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Reading
-from loader_workers.sources.source import WatchedWorker, seen_as, worker_info
+from loader_workers.sources.source import WatchedWorker, is_stateful, seen_as, set_epoch, worker_info
 
 MAX_STATE_BYTES = 16 << 10
 """A larger `state_dict` is not used, since every permit would carry it."""
+
+
+@dataclass
+class RawBatch:
+    """Rows that are yet to be collated."""
+
+    rows: list[Any] = field(default_factory=list)
+    bad_rows: list[BadRow] = field(default_factory=list)
+    wants_bookmark: bool = False
+    state: bytes = b""
+    """For its bookmark: how to open the source before it. Empty if the source cannot jump."""
+    state_seconds: float = 0.0
 
 
 class _NoValues(Mapping):
@@ -30,117 +48,137 @@ class _NoValues(Mapping):
     __getitem__ = __iter__ = __len__ = _refuse
 
 
-class Partition:
+class OpenPartition:
     def __init__(
         self, source: Any, reading: Reading, epoch: int, learned: Any, start: Bookmark | None
     ) -> None:
         """`source` is this partition's own copy. With `start`, it is sent to that bookmark's state."""
+        self.epoch, self.jumped = epoch, start is not None
         self.number = start.number if start else 0
         """Of the next batch."""
-        self.jumped = start is not None
-        self.bad_rows: list[BadRow] = []
-        """Those that were passed over. The owner empties it."""
-        self._source, self._reading, self._epoch, self._learned = source, reading, epoch, learned
+        self.bookmark_at = math.inf if start else 0.0
+        """The first batch that is begun after this time gets a bookmark."""
+        self._source, self._reading, self._learned = source, reading, learned
         number, count = (0, 1) if reading.stride else (reading.partition, reading.partitions)
-        self._seeded_as = 0 if reading.probes else number
+        seeded_as = 0 if reading.probes else number
         base_seed = derive(reading.seed, epoch) >> 32  # NumPy's old generator takes 32 bits at most
-        self.worker = worker_info(number, count, base_seed + self._seeded_as - number, source)
+        self.worker = worker_info(number, count, base_seed + seeded_as - number, source)
         if reading.probes:
             self.worker = WatchedWorker(self.worker)
+        self._seed = derive(reading.seed, epoch, "source", seeded_as)
         self._start_state = start.state if start else b""
-        self._iterator: Iterator[Any] | None = None
+        self._iterator: Iterator[Any] = iter(())
+        self._generators: States | None = None  # None until the source is opened
+        self._seeded_states: dict[str, bytes] = {}
         self._ended = False
-        self._ahead: list[Any] | None = None
+        self._ahead: deque[RawBatch] = deque()
 
-    def has_batch(self, max_bad: float) -> bool:
-        """Read as much of the next batch as shows that there is one."""
-        reading = self._reading
-        least = reading.size if reading.drop_last else 1
-        if self._ahead is None:
-            with seen_as(self.worker):
-                if reading.stride:
-                    self._pass_others()
-                self._ahead = self._read(self._place, "first", least, max_bad)
-        return len(self._ahead) == least
-
-    def take(self, max_bad: float) -> list[Any]:
-        """The batch that `has_batch` has found."""
-        assert self._ahead
-        rows, self._ahead = self._ahead, None
-        if len(rows) < self._reading.size:
-            with seen_as(self.worker):
-                rows += self._read(self._place, "rest", self._reading.size - len(rows), max_bad)
-        self.number += 1
-        return rows
-
-    def state(self) -> bytes:
-        """The source's own account of the position after `take`. Empty if it gives none that can be sent."""
-        holders: tuple[Any, Any] = self._source, None if self._iterator is self._source else self._iterator
-        with suppress(Exception), seen_as(self.worker):
-            states = [one.state_dict() if _is_stateful(one) else None for one in holders]
-            if states != [None, None] and len(data := nest.dumps(states)) <= MAX_STATE_BYTES:
-                return data
-        return b""
+    def take(self, rows_ahead: int, max_bad: int) -> tuple[RawBatch, int]:
+        """The next batch, which is empty after the last, and how many rows follow, up to `rows_ahead`."""
+        size, ahead = self._reading.size, self._ahead
+        rows_ahead = size if self._reading.drop_last else rows_ahead
+        if not self._ended:
+            self._read(size + rows_ahead - sum(len(batch.rows) for batch in ahead), max_bad)
+        if self._ended and ahead and len(ahead[-1].rows) < (size if self._reading.drop_last else 1):
+            ahead[-1].rows = []
+            if len(ahead) > 1:
+                bad_rows = ahead.pop().bad_rows
+                ahead[-1].bad_rows += bad_rows
+        batch = ahead.popleft() if ahead else RawBatch()
+        self.number += bool(batch.rows)
+        return batch, sum(len(later.rows) for later in ahead)
 
     def close(self) -> None:
-        iterator, self._iterator, self._source, self._ended = self._iterator, None, None, True
+        iterator, self._iterator, self._source, self._ended = self._iterator, iter(()), None, True
         with suppress(Exception), seen_as(self.worker):
             getattr(iterator, "close", lambda: None)()
+        self.worker = None  # it refers to the source
 
-    @property
-    def _place(self) -> int:
-        """The next batch's number among all that this copy of the source gives."""
-        reading = self._reading
-        return self.number * reading.partitions + reading.partition if reading.stride else self.number
-
-    def _pass_others(self) -> None:
-        """Under a stride, read the other partitions' batches exactly as they do. Bad rows are theirs too."""
-        size, bad_rows, self.bad_rows = self._reading.size, self.bad_rows, []
-        least = size if self._reading.drop_last else 1
-        for place in range(max(0, self._place - self._reading.partitions + 1), self._place):
-            self._read(place, "first", least, float("inf"))
-            self._read(place, "rest", size - least, float("inf"))
-        self.bad_rows = bad_rows
-
-    def _read(self, place: int, part: str, count: int, max_bad: float) -> list[Any]:
-        rows: list[Any] = []
-        if self._ended or not count:
-            return rows
-        seed = derive(self._reading.seed, self._epoch, self._seeded_as, place, part)
-        seed_everything(seed)
-        token = context.active.set(context.Context(seed, self._epoch, _NO_VALUES, self._learned))
+    def _read(self, count: int, max_bad: int) -> None:
+        size, token = self._reading.size, context.active.set(self._context(0))
         try:
-            iterator = self._iterator = self._open() if self._iterator is None else self._iterator
-            while len(rows) < count:
-                try:
-                    rows.append(next(iterator))
-                except StopIteration:
-                    self._ended = True
-                    break
-                except BadRow as error:
-                    # A generator in between has now finished, and would seem to have reached its end.
-                    if len(self.bad_rows) >= max_bad or not getattr(iterator, "survives_bad_rows", False):
-                        raise
-                    self.bad_rows.append(error)
+            with seen_as(self.worker):
+                if self._generators:
+                    restore_states(self._generators)
+                else:
+                    self._open()
+                while count > 0 and not self._ended:
+                    if not self._ahead or len(self._ahead[-1].rows) == size:
+                        self._begin_batch(max_bad)
+                    else:
+                        context.active.set(self._context(self._place(len(self._ahead) - 1)))
+                    batch = self._ahead[-1]
+                    count -= (wanted := min(count, size - len(batch.rows)))
+                    self._read_rows(batch, wanted, max_bad)
+                    if size == 1:  # a source that makes whole batches may fill the same buffer again
+                        batch.rows = copy.deepcopy(batch.rows)
+            self._generators = save_states()
         finally:
             context.active.reset(token)
-        return rows
 
-    def _open(self) -> Iterator[Any]:
+    def _begin_batch(self, max_bad: int) -> None:
+        reading, batch, start = self._reading, RawBatch(), monotonic()
+        place, is_first = self._place(len(self._ahead)), self._generators is None and not self._ahead
+        if reading.repeats and (reading.probes or start >= self.bookmark_at):
+            batch.wants_bookmark, self.bookmark_at = True, math.inf
+            batch.state = self._state() if reading.jumps and not is_first else b""
+            batch.state_seconds = monotonic() - start
+        self._ahead.append(batch)
+        if reading.stride:  # the other partitions' batches, with their bad rows
+            for other in range(max(0, place - reading.partitions + 1), place):
+                context.active.set(self._context(other))
+                self._read_rows(RawBatch(), reading.size, max_bad)
+        context.active.set(self._context(place))
+
+    def _read_rows(self, batch: RawBatch, count: int, max_bad: int) -> None:
+        rows, iterator = batch.rows, self._iterator
+        count += len(rows)
+        while len(rows) < count and not self._ended:
+            try:
+                rows.append(next(iterator))
+            except StopIteration:
+                self._ended = True
+            except BadRow as error:
+                # A generator in between has now finished, and would seem to have reached its end.
+                if len(batch.bad_rows) >= max_bad or not getattr(iterator, "survives_bad_rows", False):
+                    raise
+                batch.bad_rows.append(error)
+
+    def _place(self, ahead: int) -> int:
+        """A coming batch's number among all that this copy of the source gives."""
+        reading, number = self._reading, self.number + ahead
+        return number * reading.partitions + reading.partition if reading.stride else number
+
+    def _context(self, place: int) -> context.Context:
+        return context.Context(derive(self._seed, place), self.epoch, _NO_VALUES, self._learned)
+
+    def _open(self) -> None:
         source = self._source
-        own, iterators = nest.loads(self._start_state) if self._start_state else (None, None)
-        if hasattr(source, "set_epoch"):
-            source.set_epoch(self._epoch)
+        own, iterators, generators = nest.loads(self._start_state) if self._start_state else (None, None, {})
+        seed_everything(self._seed)
+        if self._reading.jumps:
+            self._seeded_states = _generator_states()
+        set_epoch(source, self.epoch)
         if own is not None:
             source.load_state_dict(own)
-        iterator = iter(source)
+        self._iterator = iterator = iter(source)
         if iterators is not None:
             iterator.load_state_dict(iterators)
-        return iterator
+        for name, state in generators.items():
+            set_state(GLOBALS[name], nest.loads(state))
+
+    def _state(self) -> bytes:
+        """The source's own account of its position, and the global generators that it has drawn from."""
+        holders: tuple[Any, Any] = self._source, None if self._iterator is self._source else self._iterator
+        with suppress(Exception):
+            states = [one.state_dict() if is_stateful(one) else None for one in holders]
+            if states != [None, None] and len(nest.dumps(states)) <= MAX_STATE_BYTES:
+                return nest.dumps([*states, dict(_generator_states().items() - self._seeded_states.items())])
+        return b""
 
 
-def _is_stateful(one: Any) -> bool:
-    return hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+def _generator_states() -> dict[str, bytes]:
+    return {name: nest.dumps(state_of(generator)) for name, generator in GLOBALS.items()}
 
 
 _NO_VALUES = _NoValues()

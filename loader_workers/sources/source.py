@@ -1,8 +1,8 @@
 """What an `IterableDataset` tells of itself, and the world that it sees while it is read."""
 
 import copy
-import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ if has_distributed():
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # `deepcopy` would read a whole memory-mapped file into memory, and refuses the others.
-_SHARED = (np.memmap, mmap.mmap, ModuleType, type(threading.Lock()), type(threading.RLock()))
+_SHARED = (np.memmap, ModuleType, type(threading.Lock()), type(threading.RLock()))
 
 
 def is_iterable(dataset: Any) -> bool:
@@ -33,11 +33,43 @@ def is_iterable(dataset: Any) -> bool:
 
 def shards_of(source: Any) -> int:
     """The most workers that the source can split itself among, or 0 if it does not tell."""
-    if type(source).__module__.startswith("webdataset.") and getattr(source, "pipeline", None):
-        first = source.pipeline[0]
-        return len(first.urls) if type(first).__name__ == "SimpleShardList" else 0
+    if stages := _webdataset_stages(source):
+        return len(stages[0].urls) if type(stages[0]).__name__ == "SimpleShardList" else 0
     shards = getattr(source, "num_shards", None)  # Hugging Face's name
     return shards if type(shards) is int and shards > 0 else 0
+
+
+def is_stateful(one: Any) -> bool:
+    return hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+
+
+def set_epoch(source: Any, epoch: int) -> None:
+    """On a fresh copy. WebDataset's stages count their own passes, and would shuffle alike each time."""
+    if hasattr(source, "set_epoch"):
+        source.set_epoch(epoch)
+    for stage in _webdataset_stages(source):
+        if type(getattr(stage, "epoch", None)) is int:
+            stage.epoch += epoch
+
+
+def _webdataset_stages(source: Any) -> list[Any]:
+    is_theirs = any(kind.__module__.startswith("webdataset.") for kind in type(source).__mro__)
+    return getattr(source, "pipeline", []) if is_theirs else []
+
+
+def skip_exit_delays() -> None:
+    """For a process that ends by being killed.
+
+    Hugging Face's streams sleep 5 s as they close, lest PyArrow's threads outlive the interpreter. A loader
+    would pay that for each of its partitions in turn.
+    """
+    if config := sys.modules.get("datasets.config"):
+        config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # type: ignore[attr-defined]
+
+
+def has_other_ranks() -> bool:
+    """Whether there is anything for `seen_as` to hide."""
+    return os.environ.get("WORLD_SIZE", "1") != "1" or (has_distributed() and _world.default_pg is not None)
 
 
 def own_copy(name: str, source: Any, factory: Callable[[], Any]) -> Any:
@@ -48,11 +80,13 @@ def own_copy(name: str, source: Any, factory: Callable[[], Any]) -> Any:
     try:
         return copy.deepcopy(source)
     except Exception as error:
-        if (fresh := factory()) is not source:
+        with seen_as(None):
+            fresh = factory()
+        if fresh is not source:
             return fresh
         raise StokerError(
             f"each partition needs its own copy of the {name} data set, and this {type(source).__name__} "
-            f"cannot be copied ({error}); open its files, connections and generators in `__iter__`"
+            f"cannot be copied ({error}); open its files, memory maps and generators in `__iter__`"
         ) from None
     finally:
         for kind in added:

@@ -14,7 +14,7 @@ class StreamCursor(NamedTuple):
     def moved(self, position: Position, bookmarks: Mapping[int, bytes]) -> "StreamCursor":
         if position.epoch > self.position.epoch:
             return StreamCursor(position)
-        if position.later or not bookmarks:  # both steps of an even tail are read again
+        if position.within_tail or not bookmarks:  # both steps of an even tail are read again
             return StreamCursor(position, self.bookmarks)
         return StreamCursor(position, {**self.bookmarks, **bookmarks})
 

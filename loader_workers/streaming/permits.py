@@ -23,7 +23,7 @@ class PartitionPermits:
     learned: str = ""
     may_skip: bool = False
     strict: bool = True
-    keeps_last: bool = False
+    kept_rows: int = 0
 
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
         """`fields` are further ones of its `Reading`."""
@@ -42,7 +42,7 @@ class PartitionPermits:
 
     def first(self, published: Mapping[str, float]) -> Permit:
         """For a known batch. It disturbs no partition that is being read."""
-        return self.permit(BatchId(0, 0, 0), published, reader=0, closes=True)
+        return self.permit(BatchId(0, 0, 0), published, reader=0, then_close=True)
 
     @cached_property
     def _reading(self) -> Reading:
@@ -58,7 +58,7 @@ class PartitionPermits:
             layout.repeats,
             layout.jumps,
             strict=bool(self.strict),
-            keeps_last=self.keeps_last,
+            kept_rows=self.kept_rows,
         )
 
 

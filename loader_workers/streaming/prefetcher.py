@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from loader_workers.client.feed import Feed
 from loader_workers.client.permit_scheduler import Request
-from loader_workers.errors import StokerError
+from loader_workers.errors import Starved, StokerError
 from loader_workers.plan.partitioned import BatchId, Position
-from loader_workers.protocol.messages import Report, decode_record
+from loader_workers.protocol.messages import Answer, Report, decode_record
 from loader_workers.protocol.nest import Malformed
 from loader_workers.streaming.permits import PartitionPermits
 
@@ -71,7 +71,12 @@ class Prefetcher:
     def wait(self, batch: BatchId) -> None:
         """It may have turned out to be past its partition's end."""
         if request := self._awaited.get(batch):
-            self._feed.wait(request)
+            try:
+                self._feed.wait(request)
+            except Starved:
+                raise
+            except StokerError as error:  # with no loader processes, a batch's error comes this way
+                request.answer = Answer(0, "error", error=str(error))
             self.collect()
 
     def collect(self) -> None:

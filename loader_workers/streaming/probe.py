@@ -16,8 +16,8 @@ from loader_workers.streaming.permits import PartitionPermits
 _ROWS = 16
 """At least, so that two shuffles do not agree by chance."""
 SEED_CURE = (
-    "give its shuffle a seed (in WebDataset: `shardshuffle` with `seed=` and `detshuffle=True`, and "
-    "`.shuffle(n, seed=0)`), or draw from `random`, `numpy.random` or `torch`"
+    "give its shuffle a seed: `get_worker_info().seed`, less the worker's `id` if it comes before the split; "
+    "in WebDataset, `detshuffle=True, seed=0` and `.shuffle(n, rng=random)`"
 )
 
 
@@ -35,25 +35,38 @@ def probe(
     partitions = permits.layout.partitions
     permits = replace(permits, layout=Layout(partitions, split or "source", jumps=True))
     reader = _Reader(feed, permits, published)
-    while True:  # a few rows cannot tell much of a partition that is empty
-        first, again = reader.ask(), reader.ask()
-        other = reader.ask(offset=1) if not split and reader.partition + 1 < partitions else None
+    while True:  # a partition that is empty tells nothing
+        (first,) = reader.ask([0])
+        # On the next loader, two copies take turns, as two partitions would.
+        again, *other = reader.ask([0, 1] if reader.partition + 1 < partitions else [0])
         reports = reader.reports(first)
+        again_digests, *other_digests = map(_digests, reader.interleaved_reports([again, *other]))
         if reports[0].rows or split == "stride" or reader.partition + 1 == partitions:
             break
         reader.partition += 1
-    repeats = _digests(reports) == _digests(reader.reports(again))
-    if other and repeats and not reader.partition:
-        splits = _digests(reader.reports(other)) != _digests(reports)
+    repeats = _digests(reports) == again_digests
+    interferes = (
+        not repeats and bool(other) and _digests(reader.reports(*reader.ask([0]))) == _digests(reports)
+    )
+    knows_worker = any(report.knows_worker for report in reports)
+    if interferes and (split or is_given or knows_worker):
+        raise StokerError(
+            f"copies of the {permits.stream} data set disturb each other in one process, through a shared "
+            "file, list or generator. Make that in `__iter__`, or give the stream one partition "
+            "(--batch.partitions 1)"
+        )
+    repeats |= interferes
+    if other and repeats and not interferes and not reader.partition:
+        splits = other_digests != [again_digests]
     else:
-        splits = partitions == 1 or any(report.knows_worker for report in reports)
+        splits = partitions == 1 or knows_worker
     jumps = repeats and reader.can_jump(reports)
 
     name, note, warning = permits.stream, "", ""
     if not repeats:
         warning = (
-            f"the {name} data gave other rows when it was read again, so after a resume or a loader's death "
-            f"an epoch may repeat or miss some; {SEED_CURE}"
+            f"the {name} data gave other rows when it was read again, so an epoch may repeat or miss some: "
+            f"after a resume or a loader's death, or always if it shuffles before it splits; {SEED_CURE}"
         )
         if split == "stride" and partitions > 1:
             raise StokerError(
@@ -80,46 +93,57 @@ class _Reader:
         self.partition = 0
         self._feed, self._permits, self._published = feed, permits, published
         self._batches = max(3, math.ceil(_ROWS / permits.size))
-        self._reader = secrets.randbits(48)
+        self._reader = secrets.randbits(48) + 1
 
-    def ask(self, offset: int = 0, start: int = 0, bookmark: bytes = b"") -> list[Request]:
-        """The first batches from a fresh copy of the source, on the next loader."""
+    def ask(self, offsets: list[int], start: int = 0, bookmark: bytes = b"") -> list[list[Request]]:
+        """The first batches of fresh copies of the source, all on the next loader.
+
+        `offsets` say which partitions, counting from `partition`.
+        """
         self._reader += 1
-        return [
-            self._feed.release(
-                self._permits.permit(
+        requests: list[list[Request]] = [[] for _ in offsets]
+        for number in range(start, self._batches):
+            for offset, some in zip(offsets, requests, strict=True):
+                permit = self._permits.permit(
                     BatchId(0, number, self.partition + offset),
                     self._published,
-                    reader=self._reader,
+                    reader=self._reader - offset,  # its sum with the partition picks the loader
                     bookmark=bookmark,
                     strict=False,
                     probes=True,
-                    closes=number == self._batches - 1,
+                    then_close=number == self._batches - 1,
                 )
-            )
-            for number in range(start, self._batches)
-        ]
+                some.append(self._feed.release(permit))
+        return requests
 
     def reports(self, requests: list[Request]) -> list[Report]:
+        return self.interleaved_reports([requests])[0]
+
+    def interleaved_reports(self, copies: list[list[Request]]) -> list[list[Report]]:
         """Up to the first batch that fails. Training will meet that in its turn, unless it is the first."""
-        reports: list[Report] = []
-        for request in requests:
-            try:
-                self._feed.wait(request)
-                self._feed.claim(request)
-            except StokerError as error:
-                if not request.permit.number or isinstance(error, Starved):
-                    raise
-                break
-            assert request.answer is not None
-            reports.append(decode_record(Report, request.answer.worker_state))
+        reports: list[list[Report]] = [[] for _ in copies]
+        for turn, requests in enumerate(zip(*copies, strict=True)):
+            for request, some in zip(requests, reports, strict=True):
+                if len(some) == turn and (report := self._report(request)):
+                    some.append(report)
         return reports
+
+    def _report(self, request: Request) -> Report | None:
+        try:
+            self._feed.wait(request)
+            self._feed.claim(request)
+        except StokerError as error:
+            if not request.permit.number or isinstance(error, Starved):
+                raise
+            return None
+        assert request.answer is not None
+        return decode_record(Report, request.answer.worker_state)
 
     def can_jump(self, reports: list[Report]) -> bool:
         marked = [report.bookmark for report in reports[1 : self._batches - 1] if report.bookmark]
         if not marked or not (bookmark := decode_record(Bookmark, marked[-1])).state:
             return False
-        after = self.reports(self.ask(start=bookmark.number + 1, bookmark=marked[-1]))
+        after = self.reports(*self.ask([0], bookmark.number + 1, marked[-1]))
         return bool(after) and after[0].jumped and _digests(after) == _digests(reports[bookmark.number + 1 :])
 
 

@@ -12,7 +12,7 @@ import torch
 from loader_workers.client.device_copy import Copier
 from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.feed import Feed
-from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.ordered_queue import refill_level
 from loader_workers.client.permit_scheduler import Request
 from loader_workers.errors import Starved, StokerError
 from loader_workers.plan import partitioned
@@ -87,7 +87,7 @@ class StreamQueue(DeviceQueue):
         """Those that the ranks have agreed on, and that have not been taken."""
         self.failure = ""
         """Why the step after them cannot be had."""
-        self._permits_of, self._peers, self._dealing = permits, peers, dealing
+        self._partition_permits, self._peers, self._dealing = permits, peers, dealing
         self._partitions = range(dealing.lane[0], permits.layout.partitions, dealing.lane[1])
         self._own = {at: one for at, one in enumerate(self._partitions) if self._owner(at) == peers.rank}
         self._prefetcher = Prefetcher(feed, permits, self._own, start, cursor.bookmarks)
@@ -106,7 +106,7 @@ class StreamQueue(DeviceQueue):
         live, own_live = self.live_partitions, len(self._own.keys() - position.dry)
         size = self.capacity = self.size()
         size = min(max(size, math.ceil(size * self._peers.size * own_live / live)), MAX_PERMITS)
-        self._refill_at = size - size // 4 if size >= DEEP_QUEUE else size
+        self._refill_at = refill_level(size)
         prefetcher.collect()
         if dealing.delayed:  # only the next step's batches are sure to land in it
             self._require_next_step()
@@ -181,21 +181,21 @@ class StreamQueue(DeviceQueue):
 
     def _exchange(self) -> None:
         """Wait for this rank's part of the next step, and share all that has arrived."""
-        trouble = cause = None
+        trouble = None
         try:
             self._dealing.interrupt()
             for batch in self._require_next_step():
                 self._prefetcher.wait(batch)
             self.feed.flush(0)
-        except StokerError as error:  # with no loader processes, a batch's error comes this way too
-            trouble, cause = str(error), error.__cause__
+        except StokerError as error:
+            trouble = str(error)
         place = self._position.epoch, self._position.taken, len(self.steps)
         arrivals = [(*batch, *rest) for batch, *rest in self._prefetcher.arrivals()]
         gathered = self._peers.all_gather((place, trouble, arrivals))
         for other_place, _, arrivals in gathered:
             if other_place != place:
                 raise StokerError(
-                    f"the ranks have taken different numbers of {self._permits_of.stream}'s batches"
+                    f"the ranks have taken different numbers of {self._partition_permits.stream}'s batches"
                 )
             for epoch, number, partition, rows, data, tree_size, size, error_text in arrivals:
                 batch = BatchId(epoch, number, partition, rows)
@@ -205,7 +205,7 @@ class StreamQueue(DeviceQueue):
                 if not report.rows:
                     self._unreported += report.skipped
         if trouble := next((trouble for _, trouble, _ in gathered if trouble), None):
-            raise Starved(trouble) from cause
+            raise Starved(trouble)
 
     def _failure_in(self, batches: Sequence[BatchId]) -> str:
         """The first, if all batches before it have arrived."""
@@ -221,8 +221,8 @@ class StreamQueue(DeviceQueue):
         if taken.missing or self.failure:
             return False
         if len(taken.batches) > count:
-            if not before.later:
-                self._add_step(taken.batches[:count], before._replace(later=True), arranged=False)
+            if not before.within_tail:
+                self._add_step(taken.batches[:count], before._replace(within_tail=True), arranged=False)
             self._add_step(taken.batches[count:], taken.after, arranged=False)
         elif taken.batches:
             self._add_step(taken.batches, taken.after, arranged=len(set(taken.batches)) == len(taken.batches))
@@ -230,10 +230,10 @@ class StreamQueue(DeviceQueue):
         spent = set(taken.batches)
         for batch in spent:  # their requests are now in this queue, or have been sent on
             self._prefetcher.requests.pop(batch, None)
-        if taken.beyond and self._dealing.delayed:  # it was built with this step's values
-            spent.add(taken.beyond)
-            if taken.beyond.partition in self._own:
-                self._prefetcher.forget(taken.beyond)
+        if taken.peeked and self._dealing.delayed:  # it was built with this step's values
+            spent.add(taken.peeked)
+            if taken.peeked.partition in self._own:
+                self._prefetcher.forget(taken.peeked)
         if taken.after.epoch > before.epoch:
             spent = {batch for batch in self._arrived if batch.epoch == before.epoch}
             self._prefetcher.end_epoch(before.epoch)
@@ -242,10 +242,10 @@ class StreamQueue(DeviceQueue):
         return True
 
     def _why_empty(self) -> str:
-        name, total = self._permits_of.stream, self._permits_of.layout.partitions
+        name, total = self._partition_permits.stream, self._partition_permits.layout.partitions
         if len(self._partitions) < total:
             return f"partitions {list(self._partitions)} of {name} are all empty, which leaves a lane no rows"
-        if self._permits_of.drop_last:
+        if self._partition_permits.drop_last:
             return f"drop_last leaves no batch of {name}: its {total} partitions have too few rows"
         return f"the {name} data set is empty"
 
@@ -290,7 +290,7 @@ class StreamQueue(DeviceQueue):
                     batch._replace(partition=self._partitions[batch.partition]),
                 )
                 permit, tree = (
-                    self._permits_of.permit(in_source, self._published() or {}),
+                    self._partition_permits.permit(in_source, self._published() or {}),
                     bytearray(arrived.tree_size),
                 )
                 mine.append(Request(permit, open=False, memory=self.feed.memory_for(permit, arrived.size)))

@@ -65,7 +65,16 @@ class Endless(Files):
             yield from super().__iter__()
 
 
-SOURCES = {"files": Files, "whole": Whole, "unseeded": Unseeded, "endless": Endless}
+class Ranked(Files):
+    """Keeps the files of the rank that it is told, or else of the one that it finds."""
+
+    def __init__(self, name, sizes, rank=None):
+        super().__init__(name, sizes)
+        rank, ranks = rank or (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        self.files = self.files[rank::ranks]
+
+
+SOURCES = {"ranked": Ranked, "files": Files, "whole": Whole, "unseeded": Unseeded, "endless": Endless}
 
 
 def from_row(row):
@@ -81,9 +90,11 @@ def collate(rows):
 
 def job(source: str = "files", valid: str = "", mode: str = "", partitions: int | None = None):
     """`source` and `valid` may be globs of shards with a column `id`."""
-    plain = fragile.job()
+    plain, rank = fragile.job(), int(os.environ.get("RANK", 0))
 
     def open_source(name, text, sizes):
+        if text == "ranked early":
+            return Ranked(name, sizes, (rank, 2))
         if text in SOURCES:
             return SOURCES[text](name, sizes)
         return Shards(text, window_bytes=2048).map(from_row)

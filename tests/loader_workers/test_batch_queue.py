@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from loader_workers import BatchQueue, StokerError, current
 from loader_workers.client.socket_feed import Timeouts
@@ -207,15 +207,10 @@ def test_a_failing_example_is_named_with_its_traceback_in_its_turn(data, loaders
     assert seen == 13
 
 
-class Endless(IterableDataset):
-    def __iter__(self):
-        yield 1
-
-
 @pytest.mark.parametrize(
-    ("data", "message"), [([], "is empty"), (Endless(), "IterableDataset, is not supported")]
+    ("data", "message"), [([], "is empty"), (object(), "or else must be an IterableDataset")]
 )
-def test_data_without_a_length_is_refused(data, message):
+def test_what_is_no_data_set_is_refused(data, message):
     with pytest.raises(StokerError, match=message):
         BatchQueue(data)
 

@@ -14,12 +14,12 @@ from loader_workers.streaming.queue import Dealing, StreamQueue
 from trainer.config.cadence import PerStep
 from trainer.data.indexed_reader import IndexedReader
 from trainer.data.loaders import Loaders
+from trainer.data.partitioned_reader import PartitionedReader
 from trainer.data.published import PublishedValues
 from trainer.data.rank_queue import RankQueue
 from trainer.data.reader import Reader
 from trainer.data.shares import Share, lane_share, rank_share
 from trainer.data.skipped import SkippedExamples
-from trainer.data.stream_reader import StreamReader
 from trainer.data.streams import Streams
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
@@ -136,7 +136,7 @@ class Inputs(Stateful):
             reader.refill()
 
     def are_ready(self) -> bool:
-        return all(map(Reader.is_ready, self.readers))
+        return all(reader.is_ready() for reader in self.readers)
 
     def wait_until_ready(self) -> None:
         # A rank that failed alone first would leave the others in a collective.
@@ -185,7 +185,7 @@ class Inputs(Stateful):
         published, delay = self.published, self._publish_delay
         if stream in self._streams.layouts:
             make_queue = partial(self.stream_queue, stream, True, peers, size)
-            reader = StreamReader(
+            reader = PartitionedReader(
                 stream, dealing, make_queue, self._skipped, published, delay, peers.size > 1
             )
         else:

@@ -125,7 +125,7 @@ class StreamLayout:
         assert self._layout is not None
         return self._permits(self._layout, learned, training)
 
-    def train(self) -> None:
+    def mark_trained_on(self) -> None:
         self._is_trained_on = True
 
     def _permits(self, layout: Layout, learned: str, training: bool) -> PartitionPermits:

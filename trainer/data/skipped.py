@@ -1,9 +1,11 @@
 """The failing examples that `--loaders.skip_examples` has left out."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable
 
 from loader_workers import StokerError
+from loader_workers.plan.partitioned import EPOCH_MARK
 from trainer.ranks.group import Group
 from trainer.stateful import Stateful
 
@@ -20,12 +22,13 @@ class SkippedExamples(Stateful):
         self._logged: set[Example] = set()
 
     def add(self, examples: Iterable[Example]) -> None:
-        self.examples.update(examples)
-        if len(self.examples) > self._limit:
-            listed = ", ".join(map(_describe, sorted(self.examples)))
+        every = self.examples | set(examples)
+        if _count(every) > self._limit:
+            listed = ", ".join(map(_describe, sorted(every)))
             raise StokerError(
                 f"more examples fail than --loaders.skip_examples {self._limit} allows: {listed}"
             )
+        self.examples = every
 
     def synchronize(self) -> None:
         """Merge every rank's examples, and log the new ones."""
@@ -44,6 +47,14 @@ class SkippedExamples(Stateful):
 
     def load_state_dict(self, saved: list[Example]) -> None:
         self.examples, self._logged = set(saved), set(saved)
+
+
+def _count(examples: set[Example]) -> int:
+    """A row that is known only by its place has a new name each epoch, so only the worst epoch counts."""
+    by_epoch = Counter(
+        name.rpartition(EPOCH_MARK)[2] for _, name in examples if isinstance(name, str) and EPOCH_MARK in name
+    )
+    return len(examples) - by_epoch.total() + max(by_epoch.values(), default=0)
 
 
 def _describe(example: Example) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from loader_workers import InOrder, StokerError
 from loader_workers.client.handshake import comparable, has_fingerprint
+from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import differences
 from loader_workers.plan.base import Plan, PlannedBatch
@@ -20,6 +22,7 @@ from loader_workers.protocol import messages, nest
 from loader_workers.protocol.digests import batch_digests, differing_fields
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.builder import describe_collate
+from loader_workers.stream import DataSpec
 from loader_workers.streaming.permits import PartitionPermits, has_length
 from trainer.config.options import Options
 from trainer.data.layouts import StreamLayout
@@ -99,7 +102,7 @@ class Streams(Stateful):
         """A collective, if the stream could not be read when the run started."""
         self.layouts[name].settle(self._feed, self._learned.digest, values)
         if training:
-            self.layouts[name].train()
+            self.layouts[name].mark_trained_on()
         return self.layouts[name].permits(self._learned.digest, training)
 
     def plan(self, name: str, training: bool) -> Plan:
@@ -133,8 +136,16 @@ class Streams(Stateful):
         if group.rank == 0:
             self._find_known_batches(values)
         self._known = group.broadcast(self._known)
-        if not self._checks:
-            return
+        if self._checks:
+            self._compare_hosts()
+        if self.layouts:
+            self._feed.wait_for_hosts()
+
+    def _compare_hosts(self) -> None:
+        group = self._group
+        if group.rank == 1 and self._builds_here and not self._resumed:
+            for name in self.layouts:
+                self._require_whole_stream(name)
         if group.rank and not group.info.local_rank and self._builds_here:
             self._feed.require(None)
             for permit, digests in self._known_batches():
@@ -191,6 +202,18 @@ class Streams(Stateful):
             require_sampler(stream.sampler)
         size = int(stream.batch or 0) or ("--batch.tokens" if batch.tokens else batch.size or 0)
         return PlanRecord(name, stream, size, self._checks)
+
+    def _require_whole_stream(self, name: str) -> None:
+        """A rank's number that the job has read earlier cannot be hidden, so open the data in this rank."""
+        known, description = self._known.get(name), self.descriptions[name]
+        with closing(InlineFeed(DataSpec({name: self._spec.streams[name]}, self._spec.job))) as here:
+            here.learned_cache = self._feed.learned_cache
+            differs = _identity(here.describe()[name]) != _identity(description)
+            if differs or (known and batch_digests(here.call(known.permit)) != known.digests):
+                raise StokerError(
+                    f"rank 1's {name} data is not rank 0's. Give every rank the whole stream, not split by "
+                    f"rank: the trainer shares it out. If the difference is only rounding, give {CURE}"
+                )
 
     def _add_layout(self, name: str) -> None:
         stream, batch = self._spec.streams[name], self._options.batch

@@ -1,9 +1,12 @@
 """Passes over a whole stream, split among the ranks, in which each example counts once."""
 
+import itertools
+import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import torch
@@ -30,6 +33,10 @@ from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.metric_sums import Sums, checked, combine
 
+log = logging.getLogger("stoker")
+
+_QUIET_SECONDS = 20.0
+"""Until a pass over a stream with no length first says how far it is, since it might be endless."""
 _Batches = Generator[tuple[int, int, Any, bool], None, None]
 """A rank's batches, each after its number and its seed, and before whether it is real or is padding."""
 
@@ -131,7 +138,13 @@ class Evaluator:
             self._inputs.stream_queue(stream, False, self._group, size, dealing, StreamCursor())
         ) as queue:
             queue.fill()
-            while True:
+            start, patience = monotonic(), _QUIET_SECONDS
+            for rounds in itertools.count():
+                if monotonic() - start > patience:
+                    patience *= 2
+                    log.info(
+                        f"evaluated {rounds * ranks:,} batches of {stream} so far; the pass ends when it does"
+                    )
                 self._timer.enter("validate")
                 queue.deal()
                 if not queue.steps:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-CAUSES = ("loaders", "permits", "network", "straggler", "host", "compute", "partitions")
+CAUSES = ("loaders", "permits", "network", "straggler", "host", "partitions", "compute")
 
 # Shares of wall time that may be lost before a cause is named. Some reduction is always needed.
 _DATA_WAIT = 0.05

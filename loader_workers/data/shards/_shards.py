@@ -14,7 +14,7 @@ from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import Grain, Reader, check_compression
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
-from loader_workers.data.shards._windows import ORDER_VERSION, Layout, Windows
+from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
 
@@ -71,7 +71,7 @@ class Shards(Source):
         if first.compression:
             check_compression(first, head)
         grain = Grain(1, 1 << 16) if first.compression else reader.grain(first, head)
-        self._layout = Layout(listed, grain, window_bytes, shuffle)
+        self._layout = PieceLayout(listed, grain, window_bytes, shuffle)
 
         options = ORDER_VERSION, self._columns, shuffle, seed, window_bytes, max_row_bytes, tuple(grain)
         contents = [(os.path.basename(file.name), file.stat.size) for file in listed]

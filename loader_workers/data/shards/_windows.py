@@ -31,7 +31,7 @@ _MAX_PIECES_PER_TAKE = 8  # bounds the requests for a window of tiny files
 _BYTES_PER_ROW = 1024  # a window has no more rows than if each had this size, since Python objects are large
 
 
-class Layout:
+class PieceLayout:
     """How files are cut and dealt. It opens none of them."""
 
     def __init__(self, files: Sequence[File], grain: Grain, window_bytes: int, shuffle: bool) -> None:
@@ -167,7 +167,7 @@ class Windows:
 
     _pool: ThreadPoolExecutor | None = None
 
-    def __init__(self, reader: Reader, layout: Layout, partition: Partition, cursor: Any) -> None:
+    def __init__(self, reader: Reader, layout: PieceLayout, partition: Partition, cursor: Any) -> None:
         strands = layout.strands(partition)
         numbers: list[int] = cursor or [0] * (2 + 2 * len(strands))
         self._number, self._given, self._places = numbers[0], numbers[1], list(numbers[2:])

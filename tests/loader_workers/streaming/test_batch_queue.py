@@ -1,5 +1,6 @@
 """`BatchQueue` on streams with no length."""
 
+import io
 import itertools
 import json
 import os
@@ -180,7 +181,7 @@ def test_an_io_error_is_retried_and_any_other_comes_in_its_turn(monkeypatch):
         for number in range(50):
             if error := errors.pop(number, None):
                 raise error
-            yield number if number != 44 else 1 / 0
+            yield number if number != 45 else 1 / 0
 
     monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
     seen = []
@@ -214,6 +215,56 @@ def test_batches_arrive_on_the_gpu():
     assert torch.equal(torch.cat(taken), torch.stack(list(source)).cuda())
 
 
+def test_an_io_error_at_a_partitions_end_does_not_move_the_epochs_end(monkeypatch):
+    errors = [ConnectionResetError("a blip")]
+
+    def rows(_):
+        yield from range(40)
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
+    with BatchQueue(Source(rows), 4, loaders=0) as queue:
+        assert [len(list(queue)), len(list(queue)), errors] == [10, 10, []]
+
+
+@pytest.mark.parametrize("generator", [random, np.random, torch])
+def test_a_source_may_seed_a_global_generator_itself(generator):
+    def draw():
+        return torch.rand(()).item() if generator is torch else generator.random()
+
+    def rows(_):
+        worker = get_worker_info()
+        (torch.manual_seed if generator is torch else generator.seed)(0)
+        return (row for row in range(300) if int(draw() * worker.num_workers) == worker.id)
+
+    with BatchQueue(Source(rows), 4, loaders=0, collate_fn=lambda rows: [draw(), rows][1]) as queue:
+        assert sorted(itertools.chain(*queue)) == list(range(300))
+
+
+def test_copies_that_share_a_file_are_refused_unless_one_partition_will_do():
+    file = io.StringIO("\n" * 200)
+
+    def lines(_):
+        file.seek(0)
+        return (file.tell() for _ in iter(file.readline, ""))
+
+    def own_lines(source):
+        worker = get_worker_info()
+        return itertools.islice(lines(source), worker.id, None, worker.num_workers)
+
+    with BatchQueue(Source(lines), 4, loaders=1) as queue:
+        assert torch.cat(list(queue)).tolist() == list(range(1, 201))
+    with BatchQueue(Source(own_lines), 4, loaders=2) as queue, pytest.raises(StokerError, match="disturb"):
+        list(queue)
+
+
+def test_a_source_of_whole_batches_needs_no_batch_size():
+    source = Source(lambda _: [np.arange(3), np.arange(2)])
+    with BatchQueue(source, None, loaders=0) as queue:
+        assert [batch.tolist() for batch in queue] == [batch.tolist() for batch in DataLoader(source, None)]
+
+
 def nothing_to_copy():
     return Source(lambda source: source.made, made=(number for number in range(3)))
 
@@ -230,7 +281,7 @@ def nothing_to_copy():
         (range(9), {"partitions": 2}, "are for an IterableDataset"),
         (iter(range(9)), {}, "can be read only once"),
         (DataLoader(Files()), {}, "give its `dataset`"),
-        (nothing_to_copy(), {}, "open its files, connections and generators in `__iter__`"),
+        (nothing_to_copy(), {}, "open its files, memory maps and generators in `__iter__`"),
         (Source(lambda _: [current().values["x"]]), {}, "use them in the collate function"),
     ],
 )
@@ -276,6 +327,9 @@ def share(words):
                 queue.load_state_dict(state)
                 assert contents(queue) == epoch[taken:]
             results.append([[numbers for _, numbers in epoch], states])
+    reads = []
+    with BatchQueue(Source(lambda _: (reads.append(0) or row for row in range(1201))), 4, loaders=0) as queue:
+        assert len(list(queue)) == 101 and len(reads) < 1400  # cutting the tail reads nothing again
     queue = BatchQueue(Files(sizes=[9 + dist.get_rank()]), 4, loaders=0)
     with queue, pytest.raises(StokerError, match="not split by rank"):
         list(queue)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import pytest
 
@@ -21,9 +22,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def web(folder, seed=0):
+def web(folder):
     source = wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=8, detshuffle=True, seed=0)
-    return source.shuffle(10, initial=10, seed=seed)
+    return source.shuffle(10, initial=10, rng=random)
 
 
 def hugging_face(folder, shuffle=True):
@@ -46,6 +47,12 @@ def test_each_row_comes_once_and_a_position_is_exact(folder, make, monkeypatch):
     with BatchQueue(source, 4, collate_fn=ids, loaders=1) as queue:
         queue.load_state_dict(json.loads(state))
         assert list(queue) == rest
+
+
+def test_webdataset_shuffles_its_shards_anew_each_epoch(folder):
+    source = wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=8, detshuffle=True, seed=0)
+    with BatchQueue(source, 4, collate_fn=ids, loaders=0, partitions=1) as queue:
+        assert list(queue) != list(queue)
 
 
 def test_a_shuffle_with_no_seed_gets_a_warning(folder):

@@ -6,8 +6,10 @@ from collections import Counter
 
 import pytest
 
-from tests.harness import reports, same_weights, stoker, weights
+from tests.harness import Started, reports, same_weights, stoker, weights
 from tests.jobs.streamed import ROWS, VALID_ROWS
+from trainer.data.inputs import Inputs
+from trainer.main import main
 
 JOB = "tests.jobs.streamed:job"
 
@@ -34,6 +36,7 @@ def each(rows, times):
         ("files", 1, ["--loaders.local", 0]),
         ("files", 3, ["--batch.per_step", "2,4:5", "--queue.size", 1]),
         ("whole", 2, []),
+        ("ranked", 2, []),
         ("whole", 1, ["--batch.partitions", 3]),
     ],
 )
@@ -100,6 +103,28 @@ def test_what_cannot_work_is_refused(injector, words, message):
     assert result.code == 1 and message in result.output and "Traceback" not in result.output
 
 
+def test_a_stream_that_the_job_has_split_by_rank_is_refused(injector):
+    result = injector.train("--job.source", "ranked early", job=JOB, ranks=2, check=False)
+    assert result.code == 1 and "not split by rank" in result.output
+
+
+def ready_after_waiting(words):
+    wait = Inputs.wait_until_ready
+
+    def checked_wait(inputs):
+        wait(inputs)
+        print(f"ready: {inputs.are_ready()}")
+
+    Inputs.wait_until_ready = checked_wait
+    return main(words)
+
+
+@pytest.mark.parametrize("job", [JOB, "tests.jobs.fragile:job"])
+def test_a_rank_that_has_its_batches_can_vote_early(tmp_path, job):
+    run = Started(f"{__name__}:ready_after_waiting", [job, "--out", tmp_path, "--loaders.local", 1])
+    assert set(re.findall(r"ready: (\w+)", run.finish(check=True).output)) == {"True"}
+
+
 def test_partitions_are_refused_for_data_with_a_length(injector):
     assert "would have no effect" in injector.train("--batch.partitions", 2, check=False).output
 
@@ -129,7 +154,7 @@ def test_skip_examples_covers_bad_lines_and_rows_that_cannot_be_collated(injecto
     lines[40] = lines[59] = "{oops"
     (path := injector.folder / "rows.jsonl").write_text("\n".join(lines))
     words, env = ("--job.source", path, "--epochs", 2), {"FAULT_COLLATE": 50}
-    result, trained, _ = train(injector, *words, "--loaders.skip_examples", 4, env=env, ranks=2)
+    result, trained, _ = train(injector, *words, "--loaders.skip_examples", 3, env=env, ranks=2)
     assert trained == {number: 2 for number in range(60) if number not in (40, 50, 59)}
     assert "rows.jsonl, line 41" in result.output and "rows.jsonl, line 60" in result.output
     for limit, message in (0, "rows.jsonl, line "), (1, "more examples fail than"):

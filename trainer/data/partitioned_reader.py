@@ -15,7 +15,7 @@ from trainer.data.shares import Share
 from trainer.data.skipped import SkippedExamples
 
 
-class StreamReader(Reader):
+class PartitionedReader(Reader):
     def __init__(
         self,
         stream: str,
