@@ -25,6 +25,7 @@ MAX_COUNTED_BYTES = 128 << 20
 _COUNT_BYTES = 4 << 20
 _SKIP_BYTES = 1 << 16
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
+_PANDAS_COLUMNS = re.compile(rb'\{"[^"]*":\{"\d+":')
 
 
 class JsonlReader(Reader):
@@ -70,6 +71,8 @@ class JsonlReader(Reader):
                     yield place, line
                     at = at if ended else pass_line(at)
                 elif line[0] not in _BLANK or line.strip(_BLANK):
+                    if number == 1 and not piece.start and not line.endswith(b"\n"):
+                        _check_only_line(file, line)
                     yield place, line
         except Damaged as error:
             raise StokerError(f"{file.url}, after line {number}: {error}") from None
@@ -108,6 +111,23 @@ class JsonlReader(Reader):
     def _newlines(self) -> dict[File, list[int]]:
         """For each file with a bad line, the newlines before each block."""
         return {}
+
+
+def _check_only_line(file: File, line: bytes) -> None:
+    """By default pandas writes {column: {index: value}} with no newline, which would pass for one row."""
+    if not _PANDAS_COLUMNS.match(line):
+        return
+    try:
+        first, *others = json.loads(line).values()
+    except (ValueError, RecursionError):
+        return  # a bad row, which is reported in its turn
+    if type(first) is not dict or len(first) < 2:
+        return
+    if all(type(other) is dict and other.keys() == first.keys() for other in others):
+        raise StokerError(
+            f"{file.url} is a whole table in one JSON object, as pandas writes by default; "
+            'write it with to_json(path, orient="records", lines=True)'
+        )
 
 
 def _check_head(file: File, head: bytes) -> None:

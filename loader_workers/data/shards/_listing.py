@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,20 @@ from loader_workers.errors import StokerError, require
 
 _SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json)(?:\.(gz|zst)(?:ip|d)?)?|(parquet|parq|pq|tgz))$", re.I)
 _FORMATS = {"tar": "tar", "tgz": "tar", "parquet": "Parquet", "parq": "Parquet", "pq": "Parquet"}
+_OTHER_COMPRESSION = re.compile(
+    r"\.(?:(?:tar|jsonl|ndjson|json|parquet)\.(?:bz2|bzip2|xz|lzma|lz4|lzo|lz|br|snappy|sz|z|zip|7z)"
+    r"|parquet\.(?:gz|gzip|zst|zstd)|tbz2?|txz|tzst)$",
+    re.I,
+)
+_METADATA_NAME = re.compile(
+    r"/(dataset_(infos?|dict)|state|index|manifest|meta(data)?|config|schema|sizes|(\d+_)?stats)\.json$"
+)
+_MAX_METADATA_BYTES = 1 << 20
+_JSON_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\{.*\}[ \t\r]*\n\s*\{")
+_ARROW = (
+    "is in Arrow format, as `save_to_disk` of `datasets` writes it; "
+    "convert it with load_from_disk(folder).to_parquet(file), for each split"
+)
 
 
 class File(NamedTuple):
@@ -74,13 +89,43 @@ def _find(store: Store, path: str) -> dict[str, Stat]:
         raise StokerError(f"no file matches {store.show(path)}")
     if stat := store.stat(path):
         return {path: stat}
+    return _shards_in(store, path)
+
+
+def _shards_in(store: Store, folder: str) -> dict[str, Stat]:
+    files = _visible(store.under(folder), folder, "/[._]")
+    # Those with another compression stay in, to be refused by name.
     found = {
-        one: stat for one, stat in _visible(store.under(path), path, "/[._]").items() if _SUFFIX.search(one)
+        one: stat for one, stat in files.items() if _SUFFIX.search(one) or _OTHER_COMPRESSION.search(one)
     }
+    if any(one.endswith(".arrow") for one in files) and all(map(_METADATA_NAME.search, found)):
+        raise StokerError(f"{store.show(folder)} {_ARROW}")
     if not found:
-        raise StokerError(f"{store.show(path)} has no tar, Parquet or JSONL file")
-    # Beside other shards, a .json file describes them.
-    return {one: stat for one, stat in found.items() if not one.endswith(".json")} or found
+        raise StokerError(f"{store.show(folder)} has no tar, Parquet or JSONL file")
+    formats = {_format(store.show(one))[0] for one in sorted(found) if not one.endswith(".json")}
+    if not formats:
+        return found
+    return {
+        one: stat
+        for one, stat in found.items()
+        if not (one.endswith(".json") and _is_metadata(store, one, stat, "JSONL" in formats))
+    }
+
+
+def _is_metadata(store: Store, path: str, stat: Stat, beside_jsonl: bool) -> bool:
+    """Whether a .json file describes the shards beside it, or is one of them."""
+    if _METADATA_NAME.search(path):
+        return True
+    if beside_jsonl:
+        head = store.fetch(path, stat, 0, min(stat.size, _MAX_METADATA_BYTES), threading.Event())
+        if _JSON_LINES.match(head):
+            return False
+    if stat.size > _MAX_METADATA_BYTES:
+        raise StokerError(
+            f"{store.show(path)} is too large to be skipped as metadata, and is unlike the shards beside it; "
+            "move it away, or name the shards with a glob that ends in their suffix"
+        )
+    return True
 
 
 def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat]:
@@ -110,6 +155,13 @@ def _describe(found: list[tuple[Store, str, Stat]]) -> list[File]:
 
 def _format(url: str) -> tuple[str, str]:
     if not (match := _SUFFIX.search(url)):
+        if url.endswith(".arrow"):
+            raise StokerError(f"{url} {_ARROW}")
+        if other := _OTHER_COMPRESSION.search(url):
+            raise StokerError(
+                f"{url}: {other[0]} files cannot be read; a shard's name ends in .parquet, "
+                "or in .tar or .jsonl with or without .gz or .zst. Unpack or rename it, or use a glob"
+            )
         raise StokerError(
             f"{url} is of no known format; a shard's name ends in .parquet, "
             "or in .tar or .jsonl with or without .gz or .zst"

@@ -165,7 +165,7 @@ class ParquetReader(Reader):
             counts = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
         for column in self.columns or ():
             if column not in names and any(counts):
-                raise StokerError(f"{file.url}: {missing_column(column, names)}")
+                raise StokerError(f"{file.url}: {missing_column(column, names)}{_hive_hint(file, column)}")
         wanted = tuple(f"{name}." for name in self.columns or names)
         leaves = [leaf for leaf, path in enumerate(paths) if path.startswith(wanted)]
         return _Footer(metadata, tail, leaves, [0, *accumulate(counts)])
@@ -178,6 +178,15 @@ class ParquetReader(Reader):
             yield
         except damage as error:
             raise StokerError(f"{where}: the Parquet data cannot be read ({str(error).strip()})") from None
+
+
+def _hive_hint(file: File, column: str) -> str:
+    if f"/{column}=" not in file.url.rpartition("/")[0]:
+        return ""
+    return (
+        f"; it is a Hive partition column, which is only in the folder's name ({column}=...) "
+        "and is not read. Write it into the files, or add it with map() to a Shards of each folder"
+    )
 
 
 def _groups_in(piece: Piece, first_rows: list[int]) -> range:

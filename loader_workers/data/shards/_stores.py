@@ -74,7 +74,12 @@ class Store:
         return glob.has_magic(path) and not os.path.exists(path)
 
     def stat(self, path: str) -> Stat | None:
-        found = os.stat(path)
+        try:
+            found = os.stat(path)
+        except FileNotFoundError:
+            if not os.path.islink(path):
+                raise
+            raise StokerError(f"{path} is a link to {os.readlink(path)}, which does not exist") from None
         return None if os.path.isdir(path) else Stat(found.st_size, str(found.st_mtime_ns))
 
     def glob(self, pattern: str) -> dict[str, Stat]:
@@ -293,9 +298,19 @@ class _Web(_Fsspec):
 
 def origin_of(url: str) -> str:
     """The part of a URL that settles its store, such as "s3://bucket". Empty for the local disk."""
+    if url.startswith("pipe:") and not os.path.exists(url):
+        raise StokerError(
+            "WebDataset's 'pipe:' commands are not run; give the path or URL itself, "
+            "such as 's3://bucket/train-{000..127}.tar'"
+        )
+    as_list = "to read several files or patterns, give a list of them"
     if re.match(r"\w+::.*://|\w+://.*::\w+://", url):
-        raise StokerError("chained URLs (with '::') cannot be read; for a disk cache, pass cache=FOLDER")
+        raise StokerError(
+            f"chained URLs (with '::') cannot be read; for a disk cache, pass cache=FOLDER; {as_list}"
+        )
     match = re.match(r"(?!file:)[\w+-]+://[^/]*", url)
+    if "::" in url and not match and not os.path.exists(path := Store().path(url)) and not glob.glob(path):
+        raise StokerError(f"{without_credentials(url)}: '::' does not join names; {as_list}")
     return match[0] if match else ""
 
 

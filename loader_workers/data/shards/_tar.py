@@ -10,8 +10,9 @@ import io
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
@@ -22,15 +23,22 @@ _BLOCK = 512
 _END = bytes(_BLOCK)
 _REGULAR, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"123456", b"xXgLK"
 _MAX_EXTENSION_BYTES = 1 << 20
-_MAX_PADDING_BYTES = 4 << 20
+_LINKS = {ord("1"): ("a hard link", "--hard-dereference"), ord("2"): ("a symbolic link", "--dereference")}
+# Any length of zeros is the padding of some record size, so only those that people choose can count.
+_BLOCKING_FACTORS = (*range(1, 129), 200, 250, 400, 500, 1000, 2000, 4000, *(1 << n for n in range(8, 14)))
+_DEFAULT_RECORD_BYTES = 20 * _BLOCK
+_MAX_PADDING_BYTES = (max(_BLOCKING_FACTORS) + 2) * _BLOCK
+_MAX_KEYS = 1 << 12
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _CUT_SHORT = "the file is cut short"
 _NESTED = "compress such shards (.tar.gz), so that each is read from its start"
+_ADJACENT = "a sample's members must follow each other, as `tar --sort=name` writes them"
 
 
 class TarReader(Reader):
     def grain(self, file: File, head: bytes) -> Grain:
         _check_head(file, head)
+        _check_adjacent(file, head)
         largest = free = 0
         for at in range(0, len(head), _BLOCK):
             if (size := _size(head[at : at + _BLOCK])) is not None:
@@ -55,8 +63,10 @@ class TarReader(Reader):
         last_header = anchor = -1 if start else 0
         row: dict | None = None  # None while passing a row that is refused, or is another piece's
         key, row_bytes, kept_bytes = None, 0, 0
+        keys = _Keys(file)
+        suffixes: list[str] | None = None  # also those not in `columns`; None in another piece's row
         try:
-            for at, name, size in _members(stream, piece):
+            for at, name, size, link in _members(stream, piece):
                 data = None
                 if at < stop < at + _BLOCK + size:
                     data = stream.read(size if size <= limit else min(size, _BLOCK))
@@ -64,20 +74,27 @@ class TarReader(Reader):
                         raise Damaged(f"the member {name} is itself a tar; {_NESTED}")
                 base = name.rfind("/") + 1
                 dot = name.find(".", base)
-                if dot > base and not (name[0] == "_" and _METADATA.match(name)):
+                suffix = name[dot + 1 :].lower()
+                wanted = columns is None or suffix in columns
+                if dot > base and (wanted or not link) and not (name[0] == "_" and _METADATA.match(name)):
                     if name[:dot] != key:
+                        if suffixes:
+                            keys.add(key, suffixes)
                         if row:
                             yield row_bytes, self._whole(file, row) if columns else row
                         if anchor >= stop:
                             return
                         key, row_bytes, kept_bytes = name[:dot], 0, 0
                         row = {"__key__": key} if anchor >= start else None
-                    anchor, suffix = last_header, name[dot + 1 :].lower()
+                        suffixes = [] if row else None
+                    if suffixes is not None:
+                        suffixes.append(suffix)
+                    anchor = last_header
                     row_bytes += size + _BLOCK
-                    if row and (columns is None or suffix in columns):
+                    if row and wanted:
                         kept_bytes += size
-                        if kept_bytes > limit or suffix in row:
-                            problem = self.too_large() if kept_bytes > limit else f"{name} is there twice"
+                        if kept_bytes > limit or suffix in row or link:
+                            problem = self.too_large() if kept_bytes > limit else _bad_member(name, link)
                             yield row_bytes, partial(refuse, f"{file.name}, key {key}", problem)
                             row = None
                         else:
@@ -86,20 +103,63 @@ class TarReader(Reader):
         except Damaged as error:
             place = "" if key is None else f", at key {key}"
             raise StokerError(f"{file.url}{place}: {error}") from None
+        if suffixes:
+            keys.add(key, suffixes)
         if row:
             yield row_bytes, self._whole(file, row) if columns else row
 
     def _whole(self, file: File, row: dict) -> Row:
         for column in self.columns or ():
             if column not in row:
-                return partial(refuse, f"{file.name}, key {row['__key__']}", f"there is no column {column!r}")
+                problem = f"there is no column {column!r}; {_ADJACENT}"
+                return partial(refuse, f"{file.name}, key {row['__key__']}", problem)
         return row
 
 
-def _members(stream: io.BufferedReader, piece: Piece) -> Iterator[tuple[int, str, int]]:
-    """Each header's offset, with the member's name and size, and the stream at its data.
+class _Keys:
+    """Finds a sample whose members lie apart. A key that comes back with a suffix it had is a new sample."""
 
-    The name is empty for all but regular files.
+    def __init__(self, file: File) -> None:
+        self._file, self._suffixes = file, dict[str | None, list[str]]()
+
+    def add(self, key: str | None, suffixes: list[str]) -> None:
+        if before := self._suffixes.get(key):
+            if set(before).isdisjoint(suffixes):
+                raise StokerError(
+                    f"{self._file.url}: {key}.{before[0]} and {key}.{suffixes[0]} lie apart, "
+                    f"so each would be half a row; {_ADJACENT}"
+                )
+        elif len(self._suffixes) < _MAX_KEYS:  # a compressed file is one piece, however many rows it has
+            self._suffixes[key] = suffixes
+
+
+def _check_adjacent(file: File, head: bytes) -> None:
+    """Finds at start-up what pieces would find later, or never if they are small."""
+    members, whole = [], False
+    with suppress(Damaged):  # the head ends anywhere, and real damage is reported in its place
+        for _, name, _, link in _members(io.BytesIO(head), Piece(file, 0, 1)):
+            base = name.rfind("/") + 1
+            if (dot := name.find(".", base)) > base and not link and not _METADATA.match(name):
+                members.append((name[:dot], name[dot + 1 :].lower()))
+        whole = True
+    rows = [(key, [suffix for _, suffix in row]) for key, row in groupby(members, lambda one: one[0])]
+    keys = _Keys(file)
+    for key, suffixes in rows if whole else rows[:-1]:
+        keys.add(key, suffixes)
+
+
+def _bad_member(name: str, link: tuple[str, str] | None) -> str:
+    if link:
+        return f"{name} is {link[0]}, which has no bytes of its own; write the tar with `tar {link[1]}`"
+    return f"{name} is there twice"
+
+
+def _members(
+    stream: io.BufferedIOBase, piece: Piece
+) -> Iterator[tuple[int, str, int, tuple[str, str] | None]]:
+    """Each header's offset, with the member's name, size and entry in `_LINKS`, and the stream at its data.
+
+    The name is empty for all but regular files and links.
     """
     read, seek = stream.read, stream.seek
     at = seek(piece.start + -piece.start % _BLOCK)
@@ -131,10 +191,13 @@ def _members(stream: io.BufferedReader, piece: Piece) -> Iterator[tuple[int, str
             if extended:
                 name, size, extended = extended.get(b"path", name), int(extended.get(b"size", size)), {}
             if kind in _REGULAR:
-                yield at, name.decode(errors="surrogateescape"), size
+                yield at, name.decode(errors="surrogateescape"), size, None
+            elif kind in _LINKS:
+                size = 0
+                yield at, name.decode(errors="surrogateescape"), size, _LINKS[kind]
             else:
                 size = 0 if kind in _WITHOUT_DATA else size
-                yield at, "", size
+                yield at, "", size, None
         at += _BLOCK + size + -size % _BLOCK
         if at > sys.maxsize:
             raise Damaged(_CUT_SHORT)
@@ -182,18 +245,29 @@ def _check_head(file: File, head: bytes) -> None:
         raise StokerError(f"{file.url} is not a tar archive, or is cut short")
 
 
-def _check_end(stream: io.BufferedReader, block: bytes, at: int, piece: Piece) -> None:
+def _check_end(stream: io.BufferedIOBase, block: bytes, at: int, piece: Piece) -> None:
     """Reads to the end of the file, which also checks the checksum of a compressed one."""
     if len(block) < _BLOCK:
         raise Damaged(_CUT_SHORT)
     if block != _END:
         raise Damaged(f"the header at byte {at} is corrupt")
-    while (
-        (block := stream.read(1 << 16)) and not block.strip(b"\0") and stream.tell() < at + _MAX_PADDING_BYTES
-    ):
-        pass
-    if block:
-        nested = f". If a member is itself a tar, {_NESTED}" if piece.start else ""
+    zeros = _BLOCK
+    while zeros <= _MAX_PADDING_BYTES and (block := stream.read(1 << 16)):
+        if block.strip(b"\0"):
+            nested = f". If a member is itself a tar, {_NESTED}" if piece.start else ""
+            raise Damaged(
+                f"the archive ends at byte {at} but the file goes on, so it is corrupt or joined{nested}"
+            )
+        zeros += len(block)
+    if not _is_padding(zeros, at + zeros):
         raise Damaged(
-            f"the archive ends at byte {at} but the file goes on, so it is corrupt or joined{nested}"
+            f"from byte {at} there are more zeros than a tar's padding, as in an unfinished download; "
+            "fetch the file again, or if it is whole, write it with tar's default blocking factor"
         )
+
+
+def _is_padding(zeros: int, file_bytes: int) -> bool:
+    """A tar ends with two blocks of zeros, and then as many as fill its last record."""
+    fill = zeros - 2 * _BLOCK
+    records = (factor * _BLOCK for factor in _BLOCKING_FACTORS)
+    return fill <= _DEFAULT_RECORD_BYTES or any(fill < one and not file_bytes % one for one in records)

@@ -49,7 +49,7 @@ def special(name, kind):
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_tar_rows_are_webdatasets_wherever_the_file_is_cut(tmp_path, format):
     chance, members = random.Random(format), [("__meta__/a.txt", b"1")]
-    noise = [special("d.x", tarfile.DIRTYPE), special("l.txt", tarfile.SYMTYPE), ("README", b"no suffix")]
+    noise = [special("d.x", tarfile.DIRTYPE), special("link", tarfile.SYMTYPE), ("README", b"no suffix")]
     for number in range(40):
         key = chance.choice(["", "./", "v1.2/", "é/", "long" * 20 + "/" + "n" * 60]) + str(number)
         for suffix in chance.sample(["JPG", "cls", "seg.png"], chance.randint(1, 3)):
@@ -84,7 +84,8 @@ def test_bad_tar_rows_come_in_their_places(tmp_path):
     assert told(read(tmp_path / "a.tar", data, columns=["a"], max_row_bytes=50)) == [
         {"__key__": "1", "a": b"1"},
         "a.tar, key 2: 2.A is there twice",
-        "a.tar, key 3: there is no column 'a'",
+        "a.tar, key 3: there is no column 'a'; "
+        "a sample's members must follow each other, as `tar --sort=name` writes them",
         "a.tar, key 4: the row is larger than max_row_bytes, which is 50",
         {"__key__": "5", "a": b"5"},
     ]
