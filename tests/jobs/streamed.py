@@ -97,7 +97,7 @@ def job(source: str = "files", valid: str = "", mode: str = "", partitions: int 
             return Ranked(name, sizes, (rank, 2))
         if text in SOURCES:
             return SOURCES[text](name, sizes)
-        return Shards(text, window_bytes=2048).map(from_row)
+        return Shards(text, window_bytes=32768).map(from_row)
 
     def loss(model, batch):
         x, y, numbers, published = batch
