@@ -18,7 +18,7 @@ from loader_workers.data.shards import Shards
 
 
 def shards_scale(settings: Settings) -> dict[str, Samples]:
-    count, results = 200 if settings.toy else 20_000, {}
+    count, results = 200 if settings.toy else 10_000, {}
     for suffix in "tar", "parquet":
         with tempfile.TemporaryDirectory() as root:
             small, large = (files.write(Path(root, str(n)), suffix, n, count) for n in (16, 160))

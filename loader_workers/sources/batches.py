@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 from loader_workers import context
@@ -112,10 +112,10 @@ class PartitionBatches:
         )
 
     def _bookmark(self, partition: OpenPartition, permit: Permit, packed: Packed, batch: RawBatch) -> bytes:
-        start = monotonic()
+        start = thread_time()  # by the clock, a wait for the source's threads would count too
         bookmark = Bookmark(permit.number, _digest(packed), permit.values["published"], batch.state)
-        seconds = monotonic() - start + batch.state_seconds
-        partition.bookmark_at = start + seconds * len(self._open) / _BOOKMARK_SHARE
+        seconds = thread_time() - start + batch.state_seconds
+        partition.bookmark_at = monotonic() + seconds * len(self._open) / _BOOKMARK_SHARE
         return messages.encode_record(bookmark)
 
     def _seek(self, key: _Key, permit: Permit, learned: Any) -> _Entry:

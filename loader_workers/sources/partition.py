@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any, Never
 
 from loader_workers import context
@@ -117,12 +117,12 @@ class OpenPartition:
             context.active.reset(token)
 
     def _begin_batch(self, max_bad: int) -> None:
-        reading, batch, start = self._reading, RawBatch(), monotonic()
+        reading, batch, start = self._reading, RawBatch(), thread_time()
         place, is_first = self._place(len(self._ahead)), self._generators is None and not self._ahead
-        if reading.repeats and (reading.probes or start >= self.bookmark_at):
+        if reading.repeats and (reading.probes or monotonic() >= self.bookmark_at):
             batch.wants_bookmark, self.bookmark_at = True, math.inf
             batch.state = self._state() if reading.jumps and not is_first else b""
-            batch.state_seconds = monotonic() - start
+            batch.state_seconds = thread_time() - start
         self._ahead.append(batch)
         if reading.stride:  # the other partitions' batches, with their bad rows
             for other in range(max(0, place - reading.partitions + 1), place):

@@ -141,7 +141,9 @@ class Store:
                     continue
             if not transient:
                 raise StokerError(f"{self.show(path)}: {problem}")
-            if failures == len(PAUSES_SECONDS) or time.monotonic() - since > _LAST_TRY_SECONDS:
+            # The first failure may have taken so long only because the process was suspended.
+            is_late = failures > 1 and time.monotonic() - since > _LAST_TRY_SECONDS
+            if failures == len(PAUSES_SECONDS) or is_late:
                 raise StokerError(f"{self.show(path)}: gave up after {failures + 1} tries: {problem}")
             if closed.wait(PAUSES_SECONDS[failures]):
                 raise Closed

@@ -91,6 +91,14 @@ def test_a_store_that_stays_down_is_an_error_every_time(tmp_path, store, remote)
             next(rows)
 
 
+def test_a_read_that_was_suspended_past_its_deadline_is_tried_again(tmp_path, store, remote, monkeypatch):
+    write_shard(tmp_path / "a.jsonl", range(5))
+    shards = remote(tmp_path, "a.jsonl")
+    monkeypatch.setattr(_stores, "_LAST_TRY_SECONDS", -1)
+    store.faults.append(500)
+    assert len(epoch(shards)) == 5 and not store.faults
+
+
 def test_a_file_that_changed_since_the_listing_is_refused(tmp_path, store, remote):
     path = write_shard(tmp_path / "a.jsonl", range(5))
     os.utime(path, (0, 0))

@@ -1,0 +1,62 @@
+"""What was stored of a stream goes on with the same rows. `partitioned-1` must never be regenerated."""
+
+import json
+import random
+import re
+import shutil
+from pathlib import Path
+
+from torch import nn
+from torch.utils.data import IterableDataset, get_worker_info
+
+from loader_workers import BatchQueue
+from loader_workers.data.shards import Shards
+from tests.harness import ROOT, train
+from tests.shard_files import ids, write_shards
+from trainer import Job, Loss
+
+FIXTURE = Path(__file__).parent / "partitioned-1"
+JOB = "tests.trainer.data.test_stored_streams:job"
+
+
+class Draws(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return ({"id": 1000 * worker.id + int(1000 * random.random())} for _ in range(5 * worker.id))
+
+
+def shards_in(folder):
+    return Shards(write_shards(folder, "jsonl", [70, 0, 21]), window_bytes=8192)
+
+
+def job():
+    def step(run):
+        batches = [*run.batches(), *run.batches("draws")]
+        run.say(f"ids {batches}")
+        run.update(run.optimizer, lambda model, batch: Loss(model.weight.sum(), len(batch)), batches)
+
+    return Job(
+        model=lambda: nn.Linear(1, 1),
+        train=lambda: shards_in(Path("data")),
+        streams={"draws": Draws},
+        collate=ids,
+        step=step,
+        defaults={"batch.size": 3, "batch.per_step": 3, "device": "cpu", "metrics.port": 0},
+    )
+
+
+def trained_on(folder, *words):
+    output = train(JOB, "--out", "run", *words, cwd=folder, env={"PYTHONPATH": ROOT}).output
+    return re.findall(r"(?m)^ids .*", output)
+
+
+def test_a_checkpoint_goes_on_with_the_same_rows(tmp_path):
+    shutil.copytree(FIXTURE / "step-00000006", tmp_path / "run/checkpoints/step-00000006")
+    assert trained_on(tmp_path, "--steps", 24) == (FIXTURE / "steps-7-to-24.txt").read_text().splitlines()
+
+
+def test_a_batch_queues_state_goes_on_with_the_same_rows(tmp_path):
+    stored = json.loads((FIXTURE / "batch-queue.json").read_text())
+    with BatchQueue(shards_in(tmp_path), 3, collate_fn=ids, loaders=0) as queue:
+        queue.load_state_dict(stored["state"])
+        assert [list(queue), list(queue)] == stored["epochs"]
