@@ -44,9 +44,11 @@ def shards_scale(settings: Settings) -> dict[str, Samples]:
     return results
 
 
-def _queue(folder: Path) -> BatchQueue:
+def _queue(folder: Path, partitions: int | None = None) -> BatchQueue:
     collate = files.collate_tar_rows if any(folder.glob("00000.tar")) else None
-    return BatchQueue(Shards(folder), files.BATCH_SIZE, loaders=files.LOADERS, collate_fn=collate)
+    return BatchQueue(
+        Shards(folder), files.BATCH_SIZE, loaders=files.LOADERS, collate_fn=collate, partitions=partitions
+    )
 
 
 def _states(folder: Path, *stops: int) -> list[dict[str, Any]]:
@@ -69,11 +71,11 @@ def _first_batch(folder: Path, state: dict[str, Any] | None) -> Sample:
 
 
 def _memory(folder: Path, epochs: int) -> Sample:
-    """Private memory, which leaves out the libraries that all processes share."""
+    """Private memory. With two partitions, even the small data fills several windows of each."""
     peak = 0
-    with _queue(folder) as queue:
+    with _queue(folder, partitions=2) as queue:
         for taken, _ in enumerate(itertools.chain(*[queue] * epochs)):
-            if not taken % 500:
+            if not taken % 250:
                 loaders = psutil.Process().children(recursive=True)
                 peak = max(peak, sum(one.memory_full_info().uss for one in loaders))
     return {"mib": peak / 2**20}
