@@ -14,6 +14,7 @@ from loader_workers.plan.generators import GLOBALS, find_generators, set_state, 
 from loader_workers.protocol import nest
 from loader_workers.replay.checksum import extend
 from loader_workers.replay.place import NOWHERE, Place
+from loader_workers.sources.source import own_states
 
 WHY_STREAMS_DIFFER = (
     "A stream can be read again only if its rows follow from its attributes and from `random`, "
@@ -205,16 +206,8 @@ class StreamReader:
 
     def _shortcut(self) -> bytes:
         """Empty if the source has no state that a nest can hold."""
-        iterator = self._fetcher.dataset_iter
         with suppress(Exception):
-            states = _state_of(self._dataset), None if iterator is self._dataset else _state_of(iterator)
-            if any(state is not None for state in states):
+            if states := own_states(self._dataset, self._fetcher.dataset_iter):
                 data = nest.dumps([self.place.number, self.place.checksum, self._generator_states(), states])
                 return data if len(data) <= _MAX_SHORTCUT_BYTES else b""
         return b""
-
-
-def _state_of(source: Any) -> Any:
-    return (
-        source.state_dict() if hasattr(source, "state_dict") and hasattr(source, "load_state_dict") else None
-    )

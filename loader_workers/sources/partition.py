@@ -20,7 +20,7 @@ from loader_workers.plan.global_rng import States, restore_states, save_states, 
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Reading
-from loader_workers.sources.source import WatchedWorker, is_stateful, seen_as, set_epoch, worker_info
+from loader_workers.sources.source import WatchedWorker, own_states, seen_as, set_epoch, worker_info
 
 MAX_STATE_BYTES = 16 << 10
 """A larger `state_dict` is not used, since every permit would carry it."""
@@ -169,10 +169,9 @@ class OpenPartition:
 
     def _state(self) -> bytes:
         """The source's own account of its position, and the global generators that it has drawn from."""
-        holders: tuple[Any, Any] = self._source, None if self._iterator is self._source else self._iterator
         with suppress(Exception):
-            states = [one.state_dict() if is_stateful(one) else None for one in holders]
-            if states != [None, None] and len(nest.dumps(states)) <= MAX_STATE_BYTES:
+            states = own_states(self._source, self._iterator)
+            if states and len(nest.dumps(states)) <= MAX_STATE_BYTES:
                 return nest.dumps([*states, dict(_generator_states().items() - self._seeded_states.items())])
         return b""
 

@@ -39,8 +39,14 @@ def shards_of(source: Any) -> int:
     return shards if type(shards) is int and shards > 0 else 0
 
 
-def is_stateful(one: Any) -> bool:
-    return hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+def own_states(source: Any, iterator: Any) -> tuple[Any, Any] | None:
+    """The `state_dict` of the source and of its iterator, each None if it has none. None if neither has."""
+    holders: tuple[Any, Any] = source, None if iterator is source else iterator
+    of_source, of_iterator = (
+        one.state_dict() if hasattr(one, "state_dict") and hasattr(one, "load_state_dict") else None
+        for one in holders
+    )
+    return None if of_source is None and of_iterator is None else (of_source, of_iterator)
 
 
 def set_epoch(source: Any, epoch: int) -> None:

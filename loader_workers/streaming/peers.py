@@ -17,6 +17,12 @@ Transfers = Sequence[tuple[int, torch.Tensor]]
 _made: defaultdict[tuple[int, ...], itertools.count] = defaultdict(itertools.count)  # for each set of ranks
 
 
+def start_transfers(gloo: Any, sends: Transfers, receives: Transfers) -> list[Any]:
+    """The works to wait for."""
+    works = [gloo.recv([tensor], rank, 0) for rank, tensor in receives]
+    return works + [gloo.send([tensor], rank, 0) for rank, tensor in sends]
+
+
 class Peers(Protocol):
     rank: int
     size: int
@@ -64,8 +70,7 @@ class GlooPeers:
         return [nest.loads(block.numpy().data) for block in blocks]
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
-        works = [self._connected().recv([tensor], rank, 0) for rank, tensor in receives]
-        self._wait(works + [self._gloo.send([tensor], rank, 0) for rank, tensor in sends])
+        self._wait(start_transfers(self._connected(), sends, receives))
 
     def _connected(self) -> Any:
         if self._gloo is None:

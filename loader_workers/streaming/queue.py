@@ -117,9 +117,6 @@ class StreamQueue(DeviceQueue):
                     break
         self.feed.flush(0 if dealing.delayed else size // 2)
 
-    def top_up(self) -> None:
-        """`end_step` does it, since a step holds its permits until then."""
-
     def ready(self) -> int:
         ahead = tuple(self._prefetcher.requests.values())
         return len(self.requests) + sum(request.answer is not None for request in ahead)

@@ -44,7 +44,8 @@ class StreamLayout:
             )
         self._name, self._stream, self._options, self._group = name, stream, options, group
         self._batching = {"batch": size, "drop_last": bool(stream.drop_last)}
-        self._layout: Layout | None = None
+        self.layout: Layout | None = None
+        """None until `settle` has found it."""
         self._is_trained_on, self._exact = False, exact
         self._reader = group.broadcast(secrets.randbits(48))
         per_step = PerStep(options.batch.per_step or 1).largest
@@ -61,11 +62,6 @@ class StreamLayout:
             per_step, 0 if self._split == "stride" else shards
         )
 
-    @property
-    def layout(self) -> Layout | None:
-        """None until `settle` has found it."""
-        return self._layout
-
     def resume(self, saved: Mapping[str, Any]) -> None:
         layout, stream = Layout(**saved["layout"]), self._stream
         before = saved["batching"] | {"partitions": layout.partitions, "split": layout.split}
@@ -80,18 +76,18 @@ class StreamLayout:
         self._partitions, self._given, self._split = layout.partitions, layout.partitions, layout.split
         self._is_trained_on = True
         # A source may have been given a seed since, or with `check_batches` off, other code.
-        self._layout = layout if layout.repeats and self._options.loaders.check_batches else None
+        self.layout = layout if layout.repeats and self._options.loaders.check_batches else None
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._is_trained_on or not self._layout:
+        if not self._is_trained_on or not self.layout:
             return {}
-        return {"partitioned": {"layout": self._layout._asdict(), "batching": self._batching}}
+        return {"partitioned": {"layout": self.layout._asdict(), "batching": self._batching}}
 
     def settle(
         self, feed: Feed, learned: str, published: Mapping[str, float], may_fail: bool = False
     ) -> None:
         """A collective, until it has succeeded. Rank 0 reads the source's first rows."""
-        if self._layout:
+        if self.layout:
             return
         found: Any = None
         error, starved = "", False
@@ -119,11 +115,11 @@ class StreamLayout:
             log.info(note)
         if warning and self._group.rank == 0:
             log.warning(f"warning: {warning}")
-        self._layout = Layout(*fields)
+        self.layout = Layout(*fields)
 
     def permits(self, learned: str, training: bool) -> PartitionPermits:
-        assert self._layout is not None
-        return self._permits(self._layout, learned, training)
+        assert self.layout is not None
+        return self._permits(self.layout, learned, training)
 
     def mark_trained_on(self) -> None:
         self._is_trained_on = True

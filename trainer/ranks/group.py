@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
-from loader_workers.streaming.peers import Transfers
+from loader_workers.streaming.peers import Transfers, start_transfers
 from trainer.ranks.rendezvous import RankInfo
 
 NO_TIMEOUT = timedelta(days=7)
@@ -100,8 +100,7 @@ class Group:
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
         """Two ranks list the tensors that pass between them in the same order."""
         with catch_lost_rank():
-            works = [self._gloo.recv([tensor], rank, 0) for rank, tensor in receives]
-            for work in works + [self._gloo.send([tensor], rank, 0) for rank, tensor in sends]:
+            for work in start_transfers(self._gloo, sends, receives):
                 work.wait()
 
     def max_async(self, number: int) -> Callable[[], int]:
