@@ -16,7 +16,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "stoker", description="To train: torchrun --nproc_per_node=4 -m trainer.main"
     )
@@ -32,11 +32,17 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("run", type=_path, help=_RUN)
         sub.add_argument("--job", help="module:function, for a job that is not installed")
         sub.set_defaults(command=command, takes_options=True)
-    sub = commands.add_parser("export", help="write the weights as safetensors, for use without Stoker")
+    text = "write the weights as safetensors, or with --to the job's own format, for use without Stoker"
+    sub = commands.add_parser("export", help=text, description=text)
     sub.add_argument("run", type=_path, help=_RUN)
-    sub.add_argument(
-        "to", type=_path, nargs="?", help="the file to write (default: export.safetensors in the run)"
-    )
+    if any(word.partition("=")[0] == "--to" for word in words):
+        sub.set_defaults(takes_options=True)  # whose values must not be taken for the file
+    else:
+        sub.add_argument(
+            "file", type=_path, nargs="?", help="the file to write (default: export.safetensors in the run)"
+        )
+    sub.add_argument("--to", type=_path, help="a new or empty folder; --job.* options then replace the run's")
+    sub.add_argument("--job", help="with --to, module:function, for a job that is not installed")
     sub.add_argument("--raw", action="store_true", help="the raw weights, even if the run kept an average")
     sub.set_defaults(command=_export)
     sub = commands.add_parser("status", help="say how a run is doing, and what holds it back")
@@ -71,13 +77,20 @@ def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
     return run_as_rank(lambda process: evaluate(process, arguments.run, UserOptions(options), arguments.job))
 
 
-def _export(arguments: argparse.Namespace, _: list[str]) -> int:
-    from trainer.storage.export import export
+def _export(arguments: argparse.Namespace, options: list[str]) -> int:
+    from loader_workers.config.user_options import UserOptions
+    from trainer.startup.export import export_folder, export_weights
 
-    # Never inside a checkpoint, which may be pruned.
-    run = next((one.parent for one in arguments.run.parents if one.name == "checkpoints"), arguments.run)
-    to = arguments.to or run / "export.safetensors"
-    print(f"wrote {export(arguments.run, to, arguments.raw)} to {to}")
+    if to := arguments.to:
+        written = export_folder(arguments.run, to, arguments.raw, UserOptions(options), arguments.job)
+    elif arguments.job:
+        raise StokerError("--job would have no effect without --to")
+    else:
+        # Never inside a checkpoint, which may be pruned.
+        run = next((one.parent for one in arguments.run.parents if one.name == "checkpoints"), arguments.run)
+        to = arguments.file or run / "export.safetensors"
+        written = export_weights(arguments.run, to, arguments.raw)
+    print(f"wrote {written} to {to}")
     return 0
 
 
@@ -97,7 +110,8 @@ def _keygen(arguments: argparse.Namespace, _: list[str]) -> int:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    arguments, options = _parser().parse_known_args(words)
+    words = sys.argv[1:] if words is None else words
+    arguments, options = _parser(words).parse_known_args(words)
     try:
         if options and not (hasattr(arguments, "takes_options") and options[0].startswith("--")):
             raise StokerError(f"unknown argument {options[0]}")

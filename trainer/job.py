@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loader_workers import StokerError, Stream
@@ -65,7 +66,7 @@ class Job:
     """What to train. Every process builds it, so building it must open no file and make no model."""
 
     model: Callable[[], nn.Module] | Callable[[Data], nn.Module]
-    """Makes the model, and is given the `Data` if it takes an argument."""
+    """Makes the model, and is given the `Data` if it takes an argument. For a large one, a `MetaModel`."""
     train: StreamLike
     """A function that opens the training set, or a `Stream`."""
     loss: LossFunction | None = None
@@ -96,6 +97,8 @@ class Job:
     """Functions of the reported means, such as perplexity."""
     predict: Callable[[Any, Data, Iterator[str]], Iterable[str]] | None = None
     """`predict(model, data, lines)` gives one answer for each line, for `stoker predict`."""
+    export: Callable[[Any, Data, Path], None] | None = None
+    """`export(model, data, folder)` fills an empty folder, for `stoker export --to`."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Defaults for the trainer's options, such as `{"steps": 400, "optim.lr": 3e-3}`."""
     data_options: Collection[str] | None = None

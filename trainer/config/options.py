@@ -116,11 +116,15 @@ class CheckpointOptions:
         every: Steps, or epochs as 1epoch; 0 for none on a cadence.
         keep: How many of the latest to keep, beside the best and the milestones.
         milestone: Steps, or epochs as 10epoch, between checkpoints that are kept for good.
+        frozen_once: Store the frozen parameters once for the run, and not in each checkpoint.
+        sharded: Each rank writes its own shards, to a folder that all ranks share.
     """
 
     every: int | str = 1000
     keep: int = 3
     milestone: int | str = 0
+    frozen_once: bool = False
+    sharded: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,12 @@ def log_devices(job_name: str, devices: Sequence[str], settings: Sequence[str]) 
 def log_model(model: nn.Module) -> None:
     sizes = {name: _parameter_count(child) for name, child in model.named_children()}
     named = [f"{name} {size:,}" for name, size in sizes.items() if size and not name.isdigit()]
-    log.info(f"parameters: {', '.join([*named[:_MAX_LISTED], f'total {_parameter_count(model):,}'])}")
+    total, trainable = (
+        _parameter_count(model),
+        sum(one.numel() for one in model.parameters() if one.requires_grad),
+    )
+    sums = [f"total {total:,}", *[f"trainable {trainable:,}"] * (trainable != total)]
+    log.info(f"parameters: {', '.join([*named[:_MAX_LISTED], *sums])}")
 
 
 def log_data(streams: Streams, loaders: int, metrics_urls: Sequence[str]) -> None:

@@ -20,6 +20,7 @@ from trainer.job import Data, Job, needs_arguments
 from trainer.model.average import WeightAverage
 from trainer.model.checks import check_model
 from trainer.model.flags import FrozenParts
+from trainer.model.meta import MetaModel
 from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
@@ -62,7 +63,7 @@ def make_model(job: Job, data: Data, state: TrainState, group: Group) -> nn.Modu
     factory: Any = job.model
     if isinstance(factory, nn.Module):
         raise StokerError("a Job's model must be a function that makes the model, such as `lambda: Net()`")
-    model = factory(data) if needs_arguments(factory, 1) else factory()
+    model = factory(data) if needs_arguments(factory, 1) or isinstance(factory, MetaModel) else factory()
     if not isinstance(model, nn.Module):
         raise StokerError(
             f"the job's model function returned a {type(model).__name__}, not a torch.nn.Module"

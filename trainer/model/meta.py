@@ -1,0 +1,85 @@
+"""`MetaModel`: a model that is made without memory for its parameters, and then filled shard by shard."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from loader_workers import StokerError
+from trainer.job import Data, needs_arguments
+from trainer.ranks.shards import copy_shard
+
+
+@dataclass(frozen=True)
+class MetaModel:
+    """A `Job.model` that no rank has to hold whole. Calling it gives the whole model."""
+
+    make: Callable[..., nn.Module]
+    """Makes the model, as a `Job.model` does. Its parameters go to the meta device; its buffers do not."""
+    weights: Callable[..., Iterable[tuple[str, Tensor]]]
+    """Given the model (and the `Data`, if it takes that), yields each parameter's name and whole value.
+
+    It runs with the same seed on every rank, and only when no checkpoint has the weights. It may also yield
+    buffers. Of two values for one tensor, the later counts.
+    """
+
+    def __call__(self, data: Data | None = None) -> nn.Module:
+        model = self.make_empty(data)
+        allocate(model, torch.device("cpu"))
+        self.fill(model, data)
+        return model
+
+    def make_empty(self, data: Data | None) -> nn.Module:
+        with register_module_parameter_registration_hook(_to_meta):
+            return self.make(data) if needs_arguments(self.make, 1) else self.make()
+
+    def fill(self, model: nn.Module, data: Data | None, empty: Iterable[str] | None = None) -> None:
+        """`empty` names the tensors that have no value yet. Default: all parameters."""
+        targets: dict[str, Any] = {
+            **dict(model.named_parameters(remove_duplicate=False)),
+            **dict(model.named_buffers(remove_duplicate=False)),
+        }
+        missing = {
+            targets[name]: name for name in (dict(model.named_parameters()) if empty is None else empty)
+        }
+        values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
+        if not isinstance(values, Iterable):
+            raise StokerError("a MetaModel's weights must yield (name, tensor) pairs, not change the model")
+        for name, value in values:
+            if name not in targets:
+                raise StokerError(f"the job gave a weight named {name}, which the model does not have")
+            if value.is_meta or value.shape != targets[name].shape:
+                what = "is on the meta device" if value.is_meta else f"has the shape {tuple(value.shape)}"
+                raise StokerError(
+                    f"the job's value for {name} {what}; the model needs one of {tuple(targets[name].shape)}"
+                )
+            copy_shard(targets[name], value.detach())
+            missing.pop(targets[name], None)
+        if names := list(missing.values()):
+            more = f", nor for {len(names) - 1} more" if len(names) > 1 else ""
+            raise StokerError(f"the job gave no value for {names[0]}{more}")
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Give memory, but no values, to the tensors that are on the meta device. Tied ones stay tied."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_meta:
+            real = torch.empty_like(tensor, device=device)
+            torch.utils.swap_tensors(
+                tensor, _like(tensor, real) if isinstance(tensor, nn.Parameter) else real
+            )
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    # In place, since a constructor may go on using the object that it has registered.
+    if type(parameter) is nn.Parameter and not parameter.is_meta:
+        torch.utils.swap_tensors(parameter, _like(parameter, torch.empty_like(parameter, device="meta")))
+
+
+def _like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
+    new = nn.Parameter(data, parameter.requires_grad)
+    vars(new).update(vars(parameter))
+    return new

@@ -1,0 +1,33 @@
+"""This rank's shard of a tensor. FSDP shards by rows, and a plain tensor counts as its own only shard."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+
+
+def local(tensor: Any) -> Tensor:
+    """The shard's memory, without autograd."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def local_rows(tensor: Any) -> slice:
+    """Which rows of the whole tensor `local` has."""
+    if not is_sharded(tensor):
+        return slice(0, len(tensor))
+    mesh = tensor.device_mesh  # its last dimension shards, and any other replicates
+    return chunk(slice(0, len(tensor)), mesh.get_coordinate()[-1], mesh.shape[-1])
+
+
+def chunk(rows: slice, number: int, count: int) -> slice:
+    """One of `count` parts, as `torch.chunk` cuts them. The last ones may be short or empty."""
+    size = -((rows.start - rows.stop) // count)
+    return slice(*(min(rows.start + size * edge, rows.stop) for edge in (number, number + 1)))
+
+
+def copy_shard(target: Tensor, whole: Any) -> None:
+    """Fill a tensor's shard from the whole value, of which only those rows are read."""
+    local(target).copy_(whole[local_rows(target) if is_sharded(target) else ...])

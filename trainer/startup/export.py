@@ -1,0 +1,52 @@
+"""`stoker export`: a checkpoint's model, for use without Stoker. Both functions return what they wrote."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from loader_workers import StokerError
+from loader_workers.config.user_options import UserOptions
+from trainer.startup.trained_model import configure_alone, load_model
+from trainer.storage.checkpoint import WEIGHTS, Checkpoint, write_weights
+from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.storage.run_folder import local, writing
+
+
+def export_weights(path: Path, to: Path, raw: bool) -> str:
+    """Write a safetensors file with the plain model's keys. It needs none of the job's code."""
+    checkpoint = find_checkpoint(path, best=True)
+    with writing(local(to)):
+        to.parent.mkdir(parents=True, exist_ok=True)
+        write_weights(checkpoint.weights(averaged=not raw), to)
+    return _describe(checkpoint, raw)
+
+
+def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str | None) -> str:
+    """Write what `Job.export` writes, or else the weights. Nothing appears in `to` before all is written."""
+    if local(to).exists() and (not to.is_dir() or any(to.iterdir())):
+        # Files of an earlier export could be loaded in place of the new ones.
+        raise StokerError(f"{to} is not an empty folder; delete it, or give another --to")
+    checkpoint = find_checkpoint(path, best=True)
+    config = configure_alone(checkpoint, given, job)
+    with writing(to):
+        to.mkdir(parents=True, exist_ok=True)
+        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=to))
+    try:
+        if config.job.export:
+            model, data = load_model(checkpoint, config, averaged=not raw)
+            with torch.no_grad():
+                config.job.export(model, data, partial)
+        else:
+            with writing(to):
+                write_weights(checkpoint.weights(averaged=not raw), partial / WEIGHTS)
+        for file in list(partial.iterdir()):
+            file.rename(to / file.name)
+    finally:
+        shutil.rmtree(partial)
+    return _describe(checkpoint, raw)
+
+
+def _describe(checkpoint: Checkpoint, raw: bool) -> str:
+    return f"the {'averaged ' * (checkpoint.has_average and not raw)}weights of step {checkpoint.step}"

@@ -1,0 +1,29 @@
+"""A checkpoint's model, whole and in one process, for the commands that need no ranks and no loaders."""
+
+import torch.distributed as dist
+from torch import nn
+
+from loader_workers.config.user_options import UserOptions
+from trainer.job import Data
+from trainer.ranks.group import Group
+from trainer.ranks.rendezvous import RankInfo
+from trainer.startup.build import make_model, saved_data
+from trainer.startup.configure import configure, job_of
+from trainer.startup.run_config import RunConfig
+from trainer.storage.checkpoint import Checkpoint
+from trainer.train_state import Purpose, TrainState
+
+
+def configure_alone(checkpoint: Checkpoint, given: UserOptions, job: str | None) -> RunConfig:
+    saved = {key: value for key, value in checkpoint.options.items() if key != "threads"}
+    return configure(given, job_of(saved, job), saved, ranks=1)
+
+
+def load_model(checkpoint: Checkpoint, config: RunConfig, averaged: bool = True) -> tuple[nn.Module, Data]:
+    """On the CPU, and in `eval()`."""
+    group = Group(RankInfo(), dist.HashStore())
+    state = TrainState(
+        group, Purpose.EVALUATE if averaged else Purpose.RESUME, str(checkpoint.path), checkpoint
+    )
+    data = saved_data(state)
+    return make_model(config.job, data, state, group).eval(), data
