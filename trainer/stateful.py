@@ -1,6 +1,10 @@
 """The interface of everything that a checkpoint holds. `TrainState` saves and restores these parts."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
 
 from loader_workers import StokerError
 
@@ -13,8 +17,8 @@ class Stateful:
     """One part of a checkpoint. All ranks call its methods in one order, so they may be collectives."""
 
     large: ClassVar[bool] = False
-    """Its saved state is not broadcast. Only rank 0 calls `check`, and the other ranks' `load_state_dict`
-    gets None, so that the part can send its tensors one at a time."""
+    """Its state is about the model's size, and the same on every rank apart from sharding. Its tensors may be
+    saved shard by shard, and may come back as `SavedTensor`s, to be read one at a time."""
 
     def state_dict(self) -> Any:
         """The state, as a nest. Only rank 0's is written, so gather whatever differs between ranks."""
@@ -25,3 +29,43 @@ class Stateful:
 
     def load_state_dict(self, saved: Any) -> None:
         raise NotImplementedError
+
+
+class SavedTensor:
+    """A checkpoint's tensor that has not been read yet. Every rank must read the same ones in one order."""
+
+    def __init__(self, dtype: torch.dtype, shape: Any) -> None:
+        self.dtype, self.shape = dtype, torch.Size(shape)
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        """Reads a slice of the first dimension, or with `...` all of it, into new memory on the CPU."""
+        raise NotImplementedError
+
+
+def map_leaves(change: Callable[[str, Any], Any], nest: Any, prefix: str = "") -> Any:
+    """Copies dicts, lists and tuples, with `change(path, leaf)` for all else. A path is like `a/3/b`."""
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(change, item, f"{prefix}{key}/") for key, item in nest.items()}
+    if type(nest) in (list, tuple):
+        return type(nest)(map_leaves(change, item, f"{prefix}{place}/") for place, item in enumerate(nest))
+    return change(prefix[:-1], nest)
+
+
+def split_leaves(nest: Any, wanted: Callable[[Any], bool]) -> tuple[Any, dict[str, Any]]:
+    """The nest with None in place of some leaves, and those leaves by their paths."""
+    leaves: dict[str, Any] = {}
+
+    def take(path: str, leaf: Any) -> Any:
+        if not wanted(leaf):
+            return leaf
+        if path in leaves:
+            raise StokerError(f"a checkpoint cannot hold two tensors with the name {path}")
+        leaves[path] = leaf
+        return None
+
+    return map_leaves(take, nest), leaves
+
+
+def join_leaves(nest: Any, leaves: Mapping[str, Any]) -> Any:
+    """The inverse of `split_leaves`."""
+    return map_leaves(lambda path, leaf: leaves.get(path) if leaf is None else leaf, nest)

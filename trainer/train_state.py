@@ -1,13 +1,18 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
 from enum import Enum
+from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
 from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, Stateful
-from trainer.storage.checkpoint import Checkpoint, StoredParts
+from trainer.stateful import Mismatch, SavedTensor, Stateful, join_leaves, split_leaves
+from trainer.storage.checkpoint import Checkpoint, StoredParts, read_manifest
+from trainer.storage.tensor_file import bytes_of
 
 Part = TypeVar("Part", bound=Stateful)
 
@@ -27,7 +32,7 @@ class TrainState:
     """The named parts of a run's state.
 
     A part is restored as it is added, since later parts are built from earlier ones: the model from the
-    vocabulary, and the optimizer from the model. Only rank 0 reads files, and it broadcasts what it read.
+    vocabulary, and the optimizer from the model. Rank 0 reads the files, and broadcasts what it read.
     """
 
     def __init__(
@@ -36,9 +41,21 @@ class TrainState:
         """A new run has no `purpose`. Only rank 0 has the `checkpoint` at `path`."""
         self.purpose = purpose
         self._group, self._path = group, path
-        self._stored = StoredParts(checkpoint, averaged=purpose is not Purpose.RESUME) if checkpoint else {}
+        self._stored: Any = StoredParts(checkpoint, purpose is not Purpose.RESUME) if checkpoint else {}
+        self._reads_own_shards = group.size == 1
         self._parts: dict[str, Stateful] = {}
         self._closed = False
+
+    @property
+    def large_parts(self) -> list[str]:
+        return [name for name, part in self._parts.items() if part.large]
+
+    def read_own_shards(self, checkpoints: Path) -> None:
+        """The run resumes from this folder, which all ranks are known to share. So each reads for itself."""
+        if self._group.rank:
+            path = checkpoints / Path(self._path).name
+            self._stored = StoredParts(Checkpoint(path, read_manifest(path)), averaged=False)
+        self._reads_own_shards = True
 
     def add(self, name: str, part: Part, *, for_init: bool = False) -> Part:
         """Save `part` in every checkpoint from now on, and check and restore it from the one that is open.
@@ -52,10 +69,9 @@ class TrainState:
             return part
         if not self._group.broadcast(name in self._stored):
             return part
-        saved = self._stored.get(name) if part.large else self.saved(name)
+        saved = self._saved_large(name) if part.large else self.saved(name)
         try:
-            if self._group.rank == 0 or not part.large:
-                part.check(saved)
+            part.check(saved)
             part.load_state_dict(saved)
         except Mismatch as error:
             raise StokerError(f"cannot {self.purpose.value} {self._path}: {error}") from None
@@ -63,8 +79,10 @@ class TrainState:
 
     def saved(self, name: str) -> Any:
         """What the open checkpoint holds for a small part, on every rank."""
-        # A copy, or a few small views would keep the memory of the optimizers' state alive.
-        return self._group.broadcast(nest.loads(nest.dumps(self._stored.get(name))))
+        # A copy, or the run would keep the file mapped after it has been pruned.
+        return self._group.broadcast(
+            None if self._group.rank else nest.loads(nest.dumps(self._stored.get(name)))
+        )
 
     def close_checkpoint(self) -> None:
         """Free what was read, once every part has been added."""
@@ -73,3 +91,32 @@ class TrainState:
     def state_dict(self) -> dict[str, Any]:
         """Every part's state by name. Every rank must call it."""
         return {name: part.state_dict() for name, part in self._parts.items()}
+
+    def _saved_large(self, name: str) -> Any:
+        if self._reads_own_shards:
+            return self._stored.large(name)
+        whole = None if self._group.rank else self._stored.large(name)
+        rest, stored = split_leaves(whole, lambda leaf: isinstance(leaf, SavedTensor))
+        # An empty tensor stands for its type, which a nest cannot hold.
+        kinds = {path: [torch.empty(0, dtype=one.dtype), list(one.shape)] for path, one in stored.items()}
+        rest, kinds = self._group.broadcast([rest, kinds])
+        sent = {
+            path: _BroadcastTensor(like.dtype, shape, stored.get(path), self._group)
+            for path, (like, shape) in kinds.items()
+        }
+        return join_leaves(rest, sent)
+
+
+class _BroadcastTensor(SavedTensor):
+    """Rank 0 reads all of it, and each rank keeps the rows that it asked for."""
+
+    def __init__(
+        self, dtype: torch.dtype, shape: list[int], stored: SavedTensor | None, group: Group
+    ) -> None:
+        super().__init__(dtype, shape)
+        self._stored, self._group = stored, group
+
+    def __getitem__(self, rows: Any) -> Tensor:
+        whole = self._stored[...] if self._stored else torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self._group.broadcast_into(bytes_of(whole))
+        return whole if rows is ... else whole[rows].clone()

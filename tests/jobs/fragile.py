@@ -21,7 +21,7 @@ from loader_workers.host import service
 from loader_workers.protocol import arena
 from trainer import Job, Loss
 from trainer.parallel import buckets
-from trainer.storage import checkpoint
+from trainer.storage import snapshot
 
 
 def reach(point):
@@ -125,13 +125,15 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
     def setup(run):
         live.append(run)
         buckets.BUCKET_BYTES = 4 * width
-        write = checkpoint.write_weights
+        write = snapshot.write_files
 
-        def write_and_reach(weights, path):
-            write(weights, path)
-            reach(f"save-{int(path.parent.name.rpartition('-')[2])}")
+        def write_and_reach(folder, contents):
+            checksums = write(folder, contents)
+            step = int(folder.name.split("-")[2])
+            reach(f"save-{step}-rank-{rank}" if rank else f"save-{step}")
+            return checksums
 
-        checkpoint.write_weights = write_and_reach
+        snapshot.write_files = write_and_reach
 
     def loss(model, batch):
         point = f"{'step' if model.training else 'valid'}-{live[0].step if live else 'none'}-rank-{rank}"

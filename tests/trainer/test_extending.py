@@ -14,7 +14,9 @@ from trainer.model.weights import ModelWeights
 from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
-from trainer.storage.checkpoint import Checkpoint, Snapshot
+from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.layouts import Layout
+from trainer.storage.snapshot import Snapshot
 from trainer.train_state import Purpose, TrainState
 
 ALONE = Group(RankInfo(), dist.HashStore())
@@ -37,8 +39,8 @@ def save(path, **parts):
     for name, part in parts.items():
         state.add(name, part)
     snapshot = Snapshot()
-    snapshot.take({"options": {}, **state.state_dict()})
-    snapshot.write(path, {"step": 0})
+    snapshot.take(Layout(model, ALONE).files(state.state_dict(), state.large_parts))
+    write_manifest(path, {"step": 0, "options": {}}, snapshot.write(path))
 
 
 def opened(path, purpose=Purpose.RESUME):

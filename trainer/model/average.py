@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.ranks.group import Group
-from trainer.stateful import Stateful
+from trainer.ranks.shards import copy_shard, local
+from trainer.stateful import SavedTensor, Stateful
 
 
 class WeightAverage(Stateful):
@@ -62,11 +63,13 @@ class WeightAverage(Stateful):
         named = self._model.named_parameters(remove_duplicate=False) if self.enabled else ()
         return {name: self._means.get(one, one) for name, one in named}
 
-    def load_state_dict(self, saved: Mapping[str, Tensor] | None) -> None:
+    def load_state_dict(self, saved: Mapping[str, SavedTensor]) -> None:
         for name, parameter in self._model.named_parameters() if self.enabled else ():
-            mean = _wide_like(parameter).copy_(self._group.broadcast(saved and saved[name]))
-            if not torch.equal(mean, parameter.detach().to(mean.dtype)):
-                self._means[parameter] = mean
+            if name in saved:
+                copy_shard(mean := _wide_like(parameter), saved[name])
+                differs = not torch.equal(local(mean), local(parameter).to(mean.dtype))
+                if self._group.max_async(int(differs))():
+                    self._means[parameter] = mean
 
 
 def _wide_like(parameter: Tensor) -> Tensor:

@@ -9,16 +9,26 @@ from torch import Tensor, nn
 from loader_workers import StokerError
 
 
-def check_model(model: nn.Module) -> None:
+def check_model(model: nn.Module, may_be_empty: bool) -> None:
+    """`may_be_empty` allows tensors on the meta device, if a checkpoint would give them their values."""
+    state = model.state_dict()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise StokerError(
                 f"{name} belongs to a lazy module, and has no shape yet; "
                 "in the job's model function, call the model once on an example input"
             )
-        if tensor.is_meta:
-            raise StokerError(f"{name} is on the meta device; the job's model function must give it values")
-    for name, value in model.state_dict().items():
+        if tensor.is_meta and not may_be_empty:
+            raise StokerError(
+                f"{name} is on the meta device; the job's model function must give it values, "
+                "or be a trainer.MetaModel"
+            )
+        if tensor.is_meta and name not in state:
+            raise StokerError(
+                f"{name} is on the meta device, but not in the model's state_dict, so no checkpoint could "
+                "give it values; make it on the CPU"
+            )
+    for name, value in state.items():
         if not isinstance(value, Tensor):
             raise StokerError(f"the model's state {name} is not a tensor; keep such state in `run.state`")
         if value.layout != torch.strided or not _can_be_saved(value.dtype):

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loader_workers import StokerError
 from trainer.job import Data, needs_arguments
-from trainer.ranks.shards import copy_shard
+from trainer.ranks.shards import allocate, copy_shard, replace_data
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,22 @@ class MetaModel:
 
     def __call__(self, data: Data | None = None) -> nn.Module:
         model = self.make_empty(data)
+        empty = empty_tensors(model)
         allocate(model, torch.device("cpu"))
-        self.fill(model, data)
+        self.fill(model, data, empty)
         return model
 
     def make_empty(self, data: Data | None) -> nn.Module:
         with register_module_parameter_registration_hook(_to_meta):
             return self.make(data) if needs_arguments(self.make, 1) else self.make()
 
-    def fill(self, model: nn.Module, data: Data | None, empty: Iterable[str] | None = None) -> None:
-        """`empty` names the tensors that have no value yet. Default: all parameters."""
+    def fill(self, model: nn.Module, data: Data | None, empty: Iterable[str]) -> None:
+        """`empty` names the tensors that have no value yet."""
         targets: dict[str, Any] = {
             **dict(model.named_parameters(remove_duplicate=False)),
             **dict(model.named_buffers(remove_duplicate=False)),
         }
-        missing = {
-            targets[name]: name for name in (dict(model.named_parameters()) if empty is None else empty)
-        }
+        missing = {targets[name]: name for name in empty}
         values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
         if not isinstance(values, Iterable):
             raise StokerError("a MetaModel's weights must yield (name, tensor) pairs, not change the model")
@@ -63,23 +62,11 @@ class MetaModel:
             raise StokerError(f"the job gave no value for {names[0]}{more}")
 
 
-def allocate(module: nn.Module, device: torch.device) -> None:
-    """Give memory, but no values, to the tensors that are on the meta device. Tied ones stay tied."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.is_meta:
-            real = torch.empty_like(tensor, device=device)
-            torch.utils.swap_tensors(
-                tensor, _like(tensor, real) if isinstance(tensor, nn.Parameter) else real
-            )
+def empty_tensors(model: nn.Module) -> list[str]:
+    return [name for name, one in (*model.named_parameters(), *model.named_buffers()) if one.is_meta]
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     # In place, since a constructor may go on using the object that it has registered.
     if type(parameter) is nn.Parameter and not parameter.is_meta:
-        torch.utils.swap_tensors(parameter, _like(parameter, torch.empty_like(parameter, device="meta")))
-
-
-def _like(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
-    new = nn.Parameter(data, parameter.requires_grad)
-    vars(new).update(vars(parameter))
-    return new
+        replace_data(parameter, torch.empty_like(parameter, device="meta"))

@@ -1,14 +1,16 @@
 """The model's weights as a part of the checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.model.buffer_copy import EXTRA_STATE, named_buffers, restore_buffers
-from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, Stateful
+from trainer.ranks.group import Group, catch_lost_rank
+from trainer.ranks.shards import copy_shard, is_sharded, local
+from trainer.stateful import Mismatch, SavedTensor, Stateful
 
 _DTYPES = {str(one): one for one in vars(torch).values() if isinstance(one, torch.dtype)}
 
@@ -40,7 +42,7 @@ class BufferShapes(Stateful):
 
 
 class ModelWeights(Stateful):
-    """Restored before the model is moved to its device or sharded."""
+    """A `MetaModel` is restored once it is sharded and on its device, and any other model before."""
 
     large = True
 
@@ -50,12 +52,12 @@ class ModelWeights(Stateful):
     def synchronize(self) -> None:
         """Give every rank the weights that rank 0 initialised."""
         if self._group.size > 1:
-            self.load_state_dict(self.state_dict() if self._group.rank == 0 else None)
+            self._restore(self._take_from_rank_0)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._model.state_dict()
 
-    def check(self, saved: Mapping[str, Tensor]) -> None:
+    def check(self, saved: Mapping[str, SavedTensor]) -> None:
         ours, theirs = (
             {name: () if name.endswith(EXTRA_STATE) else tuple(one.shape) for name, one in side.items()}
             for side in (self.state_dict(), saved)
@@ -67,11 +69,26 @@ class ModelWeights(Stateful):
                 f"but {ours.get(wrong[0], 'missing')} in the model{more}"
             )
 
+    def load_state_dict(self, saved: Mapping[str, SavedTensor]) -> None:
+        self._restore(lambda name, _: saved[name])
+
+    def _take_from_rank_0(self, name: str, tensor: Any) -> Tensor | None:
+        if not is_sharded(tensor):
+            return self._group.broadcast(None if self._group.rank else tensor)
+        if tensor.device_mesh.ndim > 1 and local(tensor).numel():
+            with catch_lost_rank():
+                dist.broadcast(local(tensor), group=tensor.device_mesh.get_group(0), group_src=0)
+        return None
+
     @torch.no_grad()
-    def load_state_dict(self, saved: Mapping[str, Tensor] | None) -> None:
+    def _restore(self, value_of: Callable[[str, Tensor], Any]) -> None:
+        """`value_of(name, tensor)` gives a whole value, or None to leave the tensor as it is."""
         tensors = self.state_dict()
         for name, target in tensors.items():  # one at a time, to bound the memory
-            value = self._group.broadcast(saved and saved[name])
-            tensors[name] = value.clone() if name.endswith(EXTRA_STATE) else target.copy_(value)
+            value = value_of(name, target)
+            if name.endswith(EXTRA_STATE):
+                tensors[name] = value[...].clone()
+            elif value is not None:
+                copy_shard(target, value)
         # Most of those are the model's own tensors. This delivers the copies, as from `get_extra_state`.
         self._model.load_state_dict(tensors, strict=False)

@@ -11,6 +11,8 @@ from trainer.config.options import Options
 from trainer.job import Job
 from trainer.parallel.reducer import Reducer
 from trainer.ranks.group import Group
+from trainer.ranks.shards import allocate, copy_shard
+from trainer.stateful import SavedTensor
 
 
 class Parallelism:
@@ -39,7 +41,8 @@ class Parallelism:
         """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""
 
     def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
-        """Put the model on the device, in place. Every rank has the same weights by then."""
+        """Put the model on the device, in place. Tensors on the meta device get memory, but no values."""
+        allocate(model, device)
         model.to(device)
 
     def end_evaluation_batch(self) -> None:
@@ -53,6 +56,7 @@ class Parallelism:
         """A nest with whole, unsharded tensors. Every rank calls it; only one with `keep` uses the result."""
         return state
 
-    def from_stored(self, tensor: Tensor, parameter: Any) -> Tensor:
-        """A whole tensor of optimizer state, laid out like its parameter, as fused kernels assume."""
-        return torch.empty_like(parameter, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    def from_stored(self, whole: Tensor | SavedTensor, parameter: Tensor) -> Tensor:
+        """A tensor of optimizer state, laid out and sharded like its parameter, as fused kernels assume."""
+        copy_shard(tensor := torch.empty_like(parameter, dtype=whole.dtype), whole)
+        return tensor

@@ -17,6 +17,7 @@ from trainer.parallel.base import Parallelism
 from trainer.parallel.fsdp_routes import Routes
 from trainer.parallel.reducer import ReducedTotals, Reducer, norm_of, totals_dtype
 from trainer.ranks.group import Group, catch_lost_rank
+from trainer.ranks.shards import allocate
 
 
 class FullySharded(Parallelism):
@@ -71,6 +72,7 @@ class FullySharded(Parallelism):
                 module.sparse = False  # the same gradient, in a form that can be reduce-scattered
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         for module in (*blocks, model):
+            allocate(module, device)
             fully_shard(module, mesh=mesh, reshard_after_forward=module is not model)
             assert isinstance(module, FSDPModule)
             module.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
@@ -93,14 +95,6 @@ class FullySharded(Parallelism):
             return whole.cpu() if keep else None
 
         return map_tensors(unshard, state)
-
-    def from_stored(self, tensor: Tensor, parameter: Any) -> Tensor:
-        from torch.distributed.tensor import DTensor, distribute_tensor
-
-        if not isinstance(parameter, DTensor):
-            return super().from_stored(tensor, parameter)
-        mesh, placements = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()
 
 
 def _check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:

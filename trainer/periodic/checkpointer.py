@@ -1,4 +1,4 @@
-"""Saves the `TrainState`. Every rank takes part, since lanes and shards are gathered. Rank 0 writes."""
+"""Saves the `TrainState`. Every rank takes part, since lanes and shards are gathered or written."""
 
 from collections.abc import Mapping
 from time import monotonic
@@ -7,7 +7,10 @@ from typing import Any
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
+from trainer.storage.checkpoint import BLOCK, FROZEN
 from trainer.storage.checkpoint_writer import CheckpointWriter
+from trainer.storage.frozen import FrozenWeights
+from trainer.storage.layouts import Layout
 from trainer.train_state import TrainState
 
 _HOLD_SECONDS, _HOLD_SHARE = 5.0, 0.01
@@ -23,13 +26,15 @@ class Checkpointer:
         group: Group,
         timer: PhaseTimer,
         *,
+        layout: Layout,
+        frozen: FrozenWeights | None,
         keep: int,
         kept_step: int | None,
         metadata: Mapping[str, Any],
     ) -> None:
-        """Only rank 0 has a `writer`. `metadata` goes into each manifest, and `kept_step` is never pruned."""
+        """`metadata` goes into each manifest, and `kept_step` is never pruned."""
         self._state, self._writer, self._parallelism = state, writer, parallelism
-        self._group, self._timer = group, timer
+        self._group, self._timer, self._layout, self._frozen = group, timer, layout, frozen
         self._keep, self._kept_step, self._metadata = keep, kept_step, metadata
         self._has_memory = False
         self._started, self._hold_seconds = monotonic(), 0.0
@@ -41,7 +46,7 @@ class Checkpointer:
             self._writer.write_held(self._keep if prune else None, (best_step, self._kept_step))
 
     def hold(self, step: int, milestone: bool, best_step: int | None) -> None:
-        """Copy the state, for rank 0 to write if the run fails before the next save.
+        """Copy the state, to be written if the run fails before the next save.
 
         After an error the ranks may be anywhere, and could no longer gather it.
         """
@@ -60,9 +65,9 @@ class Checkpointer:
         if self._writer:
             self._writer.check()
         if not self._has_memory:
-            self._has_memory, parts = True, self._state.state_dict()
+            self._has_memory, (files, _) = True, self._files()
             if self._writer:
-                self._writer.reserve(parts)
+                self._writer.reserve(self._own(files))
 
     def wait(self) -> None:
         """Until the latest checkpoint is on disk."""
@@ -79,8 +84,20 @@ class Checkpointer:
     def _copy(self, step: int, milestone: bool, best_step: int | None) -> None:
         self._timer.enter("save")
         self._has_memory = True
-        parts = self._parallelism.to_stored(self._state.state_dict(), keep=self._writer is not None)
+        files, metadata = self._files()
+        files = self._parallelism.to_stored(files, keep=self._group.rank == 0)
         if self._writer:
-            self._writer.hold(
-                parts, {"step": step, "milestone": milestone, "best_step": best_step, **self._metadata}
-            )
+            position = {"step": step, "milestone": milestone, "best_step": best_step}
+            self._writer.hold(self._own(files), position | metadata)
+
+    def _files(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The checkpoint's files, and what its manifest says beside them."""
+        parts = self._state.state_dict()
+        metadata = {**self._metadata, "options": parts.pop("options")}
+        if self._frozen:
+            parts = self._frozen.leave_out(parts)
+            metadata |= {FROZEN: self._frozen.files} if self._frozen.files else {}
+        return self._layout.files(parts, self._state.large_parts), metadata
+
+    def _own(self, files: dict[str, Any]) -> dict[str, Any]:
+        return {name: content for name, content in files.items() if name != BLOCK or self._group.rank == 0}

@@ -74,9 +74,14 @@ class Group:
             return data
         sent = bytearray(nest.dumps(data) if self.rank == 0 else 0)
         block = sent if (size := self.max_async(len(sent))()) == len(sent) else bytearray(size)
-        with catch_lost_rank():
-            self._gloo.broadcast(torch.frombuffer(block, dtype=torch.uint8), 0).wait()
+        self.broadcast_into(torch.frombuffer(block, dtype=torch.uint8))
         return data if self.rank == 0 else nest.loads(memoryview(block))
+
+    def broadcast_into(self, tensor: torch.Tensor) -> None:
+        """Overwrite a tensor on the host with rank 0's."""
+        if self.size > 1 and tensor.numel():
+            with catch_lost_rank():
+                self._gloo.broadcast(tensor, 0).wait()
 
     def all_gather(self, data: Any) -> list[Any]:
         """Every rank's data, on every rank."""

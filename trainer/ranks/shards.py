@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -31,3 +32,18 @@ def chunk(rows: slice, number: int, count: int) -> slice:
 def copy_shard(target: Tensor, whole: Any) -> None:
     """Fill a tensor's shard from the whole value, of which only those rows are read."""
     local(target).copy_(whole[local_rows(target) if is_sharded(target) else ...])
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Give memory, but no values, to the tensors that are on the meta device."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_meta:
+            replace_data(tensor, torch.empty_like(tensor, device=device))
+
+
+def replace_data(tensor: Tensor, data: Tensor) -> None:
+    """In place, so that tied tensors stay tied. Assigning to `.data` cannot move one to or from `meta`."""
+    if isinstance(tensor, nn.Parameter):
+        data = nn.Parameter(data, tensor.requires_grad)
+    vars(data).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, data)

@@ -1,7 +1,7 @@
 """Builds the components that training and evaluation share, and adds those with state to the `TrainState`."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from trainer.job import Data, Job, needs_arguments
 from trainer.model.average import WeightAverage
 from trainer.model.checks import check_model
 from trainer.model.flags import FrozenParts
-from trainer.model.meta import MetaModel
+from trainer.model.meta import MetaModel, empty_tensors
 from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
@@ -58,21 +58,33 @@ def saved_data(state: TrainState) -> Data:
     return Data(sizes_of(state.saved("streams")), nest.loads(learned) if learned else None)
 
 
-def make_model(job: Job, data: Data, state: TrainState, group: Group) -> nn.Module:
-    """With the checkpoint's weights, or else with rank 0's."""
+def make_model(
+    job: Job, data: Data, state: TrainState, group: Group, prepare: Callable[[nn.Module], None]
+) -> nn.Module:
+    """With the checkpoint's weights, or else with rank 0's. `prepare` puts it on its device."""
     factory: Any = job.model
     if isinstance(factory, nn.Module):
         raise StokerError("a Job's model must be a function that makes the model, such as `lambda: Net()`")
-    model = factory(data) if needs_arguments(factory, 1) or isinstance(factory, MetaModel) else factory()
+    if is_meta := isinstance(factory, MetaModel):
+        model = factory.make_empty(data)
+    else:
+        model = factory(data) if needs_arguments(factory, 1) else factory()
     if not isinstance(model, nn.Module):
         raise StokerError(
             f"the job's model function returned a {type(model).__name__}, not a torch.nn.Module"
         )
-    check_model(model)
+    check_model(model, may_be_empty=is_meta)
     state.add("buffer_shapes", BufferShapes(model), for_init=True)
+    if is_meta:
+        empty = empty_tensors(model)
+        prepare(model)
+        if state.purpose is None:
+            factory.fill(model, data, empty)
     weights = state.add("model", ModelWeights(model, group), for_init=True)
     if state.purpose is None:
         weights.synchronize()
+    if not is_meta:
+        prepare(model)
     return model
 
 
@@ -102,11 +114,14 @@ class Components:
         self.stopper = Stopper(group)
         loaders.feed.on_wait.append(self.stopper.check)
 
+        def prepare(model: nn.Module) -> None:
+            frozen_parts = FrozenParts(stay_in_eval=state.purpose is not Purpose.RESUME)
+            state.add("frozen_parts", frozen_parts).start_training(model)
+            self.parallelism.prepare(model, self.device.torch, group)
+
         self.device.seed(derive(options.seed, "model"))
-        self.model, self.parallelism = make_model(config.job, data, state, group), config.parallelism
-        frozen_parts = FrozenParts(stay_in_eval=state.purpose is not Purpose.RESUME)
-        state.add("frozen_parts", frozen_parts).start_training(self.model)
-        self.parallelism.prepare(self.model, self.device.torch, group)
+        self.parallelism = config.parallelism
+        self.model = make_model(config.job, data, state, group, prepare)
         self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
 
         self.progress = state.add("progress", Progress())

@@ -1,4 +1,4 @@
-"""Builds what only training needs: optimizers, the step runner, the reporter and the metrics server."""
+"""Builds what only training needs: optimizers, the step runner, the checkpointer and the reporting."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import torch
 from loader_workers.metrics import serve_metrics
 from trainer.data.streams import Streams
 from trainer.model.flags import ModelFlags
+from trainer.periodic.checkpointer import Checkpointer
 from trainer.reporting.console import Console
 from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
@@ -23,6 +24,9 @@ from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
 from trainer.step.schedule import JobSchedule, make_schedules
 from trainer.step.update import Updater, Updaters
+from trainer.storage.checkpoint_writer import CheckpointWriter
+from trainer.storage.frozen import FrozenWeights
+from trainer.storage.layouts import Layout, ShardedLayout
 from trainer.train_state import TrainState
 
 
@@ -40,7 +44,7 @@ def target_steps(config: RunConfig, streams: Streams) -> int | None:
 def make_updaters(config: RunConfig, built: Components) -> tuple[Updaters, OptimizerStates]:
     job, options = config.job, config.options
     optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
-    states = OptimizerStates(optimizers, built.model, config.parallelism, built.group)
+    states = OptimizerStates(optimizers, built.model, config.parallelism)
     schedules = make_schedules(job, options.optim, optimizers, built.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
     updaters = Updaters()
@@ -96,6 +100,35 @@ def set_up_job(
     built.streams.check_batches(inputs.published.current)
     inputs.refill()
     return run
+
+
+def make_checkpointer(
+    config: RunConfig,
+    built: Components,
+    state: TrainState,
+    start: StartPoint,
+    writer: CheckpointWriter | None,
+) -> Checkpointer:
+    """Call it before the job's `setup` can change the restored weights."""
+    options, group, frozen = config.options.checkpoint, built.group, None
+    layout = (ShardedLayout if options.sharded else Layout)(built.model, group)
+    if options.frozen_once:
+        frozen = FrozenWeights(
+            built.model, layout, config.parallelism, group, writer.folder.path if writer else None
+        )
+        frozen.adopt(start.checkpoint if start.resumes else None)
+    return Checkpointer(
+        state,
+        writer,
+        config.parallelism,
+        group,
+        built.timer,
+        layout=layout,
+        frozen=frozen,
+        keep=options.keep,
+        kept_step=start.lineage.gone_back_to,
+        metadata={"origin": start.origin, "lineage": start.lineage.state_dict(), "given": config.given},
+    )
 
 
 def make_step_runner(config: RunConfig, built: Components, updaters: Updaters, run: JobRun) -> StepRunner:

@@ -9,9 +9,10 @@ import torch
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from trainer.startup.trained_model import configure_alone, load_model
-from trainer.storage.checkpoint import WEIGHTS, Checkpoint, write_weights
+from trainer.storage.checkpoint import WEIGHTS, Checkpoint
 from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import local, writing
+from trainer.storage.tensor_file import TensorFile
 
 
 def export_weights(path: Path, to: Path, raw: bool) -> str:
@@ -19,7 +20,12 @@ def export_weights(path: Path, to: Path, raw: bool) -> str:
     checkpoint = find_checkpoint(path, best=True)
     with writing(local(to)):
         to.parent.mkdir(parents=True, exist_ok=True)
-        write_weights(checkpoint.weights(averaged=not raw), to)
+        partial = to.with_name(f".partial-{to.name}")
+        try:
+            _write_weights(checkpoint, partial, raw)
+            partial.replace(to)
+        finally:
+            partial.unlink(missing_ok=True)
     return _describe(checkpoint, raw)
 
 
@@ -40,12 +46,18 @@ def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str 
                 config.job.export(model, data, partial)
         else:
             with writing(to):
-                write_weights(checkpoint.weights(averaged=not raw), partial / WEIGHTS)
+                _write_weights(checkpoint, partial / WEIGHTS, raw)
         for file in list(partial.iterdir()):
             file.rename(to / file.name)
     finally:
         shutil.rmtree(partial)
     return _describe(checkpoint, raw)
+
+
+def _write_weights(checkpoint: Checkpoint, path: Path, raw: bool) -> None:
+    """One tensor at a time. An average gets the type of the weight that it stands for."""
+    values = checkpoint.stored_weights(averaged=not raw)
+    TensorFile(checkpoint.stored_weights()).save(path, lambda name: values[name][...])
 
 
 def _describe(checkpoint: Checkpoint, raw: bool) -> str:

@@ -12,7 +12,6 @@ from loader_workers.errors import explain
 from trainer import loop
 from trainer.data.streams import sizes_of
 from trainer.job import Data
-from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.tasks import PeriodicTasks, TaskHistory
 from trainer.progress import Progress
@@ -22,6 +21,7 @@ from trainer.reporting.sinks import Sinks, require_sinks
 from trainer.reporting.status import Status
 from trainer.startup.build import Components, open_streams
 from trainer.startup.build_training import (
+    make_checkpointer,
     make_reporter,
     make_step_runner,
     make_updaters,
@@ -40,6 +40,7 @@ from trainer.step.schedule import refuse_horizon
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder
+from trainer.storage.shared_folder import SharedFolder
 
 log = logging.getLogger("stoker")
 
@@ -52,19 +53,20 @@ def train(process: RankProcess, given: UserOptions) -> int:
 
     # The checkpoint comes first, since it holds some of the options.
     out, resume, branch, init = locations(given, function)
-    folder, writer = _open_folders(process, out)
-    start = StartPoint()
-    if folder and writer:
-        start = find_start_point(folder, writer.folder, resume, branch, init)
+    folder, checkpoints = _open_folder(process, out), CheckpointFolder(out / "checkpoints")
+    start = find_start_point(folder, checkpoints, resume, branch, init) if folder else StartPoint()
     start = start.broadcast(group)
     state = start.open_state(group)
     config = state.add("options", _configure(given, function, start, out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
-    if folder and writer:
+    if folder:
         require_sinks(options.report.tensorboard, options.report.wandb)
         folder.lock()
-        writer.folder.check_writable()
+        checkpoints.check_writable()
+    writer = _open_writer(process, checkpoints, options.checkpoint.sharded)
+    if options.checkpoint.sharded and start.in_place:
+        state.read_own_shards(checkpoints.path)
 
     # The data, the model, and the step.
     loaders, streams, learned = open_streams(process, config, state)
@@ -72,6 +74,7 @@ def train(process: RankProcess, given: UserOptions) -> int:
     built = Components(
         process, config, state, loaders, streams, Data(sizes_of(streams.descriptions), learned.value)
     )
+    checkpointer = make_checkpointer(config, built, state, start, writer)
     progress, target = built.progress, target_steps(config, streams)
     progress.horizon = progress.horizon or target or 0
     if target is None and not progress.horizon:
@@ -86,11 +89,11 @@ def train(process: RankProcess, given: UserOptions) -> int:
     state.close_checkpoint()
 
     # The run is accepted. Only now are its checkpoints and records changed.
-    status = Status(progress, target, lambda: early_stopping.best, folder, writer)
+    status = Status(progress, target, lambda: early_stopping.best, folder, writer if folder else None)
     start_metrics_server(config, built, updaters, status)
     records = None
-    if folder and writer:
-        aside = writer.folder.continue_from(
+    if folder:
+        aside = checkpoints.continue_from(
             start.checkpoint if start.resumes else None, early_stopping.best_step
         )
         folder.rewind(progress.step if start.in_place else None, aside)
@@ -106,30 +109,26 @@ def train(process: RankProcess, given: UserOptions) -> int:
         updaters=updaters,
         skipped=built.skipped,
         reporter=make_reporter(built, updaters, process.console, records, status),
-        checkpointer=Checkpointer(
-            state,
-            writer,
-            config.parallelism,
-            group,
-            built.timer,
-            keep=options.checkpoint.keep,
-            kept_step=start.lineage.gone_back_to,
-            metadata={"origin": start.origin, "lineage": start.lineage.state_dict(), "given": config.given},
-        ),
+        checkpointer=checkpointer,
     )
     built.stopper.listen(process.watchdog)
     _announce(config, built, start, status)
     return _run_to_end(process, config, steps, tasks, status, progress)
 
 
-def _open_folders(process: RankProcess, out: Path) -> tuple[RunFolder, CheckpointWriter] | tuple[None, None]:
-    """Only rank 0 has them."""
-    if process.group.rank:
-        return None, None
-    folder, writer = RunFolder(out), CheckpointWriter(CheckpointFolder(out / "checkpoints"))
-    process.console.folder = process.cleanup.enter_context(closing(folder))
+def _open_folder(process: RankProcess, out: Path) -> RunFolder | None:
+    """Only rank 0 has it."""
+    if process.group.rank == 0:
+        process.console.folder = process.cleanup.enter_context(closing(RunFolder(out)))
+    return process.console.folder
+
+
+def _open_writer(process: RankProcess, folder: CheckpointFolder, sharded: bool) -> CheckpointWriter | None:
+    if process.group.rank and not sharded:
+        return None
+    writer = CheckpointWriter(folder, SharedFolder(folder.path, process.group) if sharded else None)
     process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
-    return folder, writer
+    return writer
 
 
 def _configure(

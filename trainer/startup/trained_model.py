@@ -1,5 +1,8 @@
 """A checkpoint's model, whole and in one process, for the commands that need no ranks and no loaders."""
 
+from functools import partial
+
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -7,6 +10,7 @@ from loader_workers.config.user_options import UserOptions
 from trainer.job import Data
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
+from trainer.ranks.shards import allocate
 from trainer.startup.build import make_model, saved_data
 from trainer.startup.configure import configure, job_of
 from trainer.startup.run_config import RunConfig
@@ -26,4 +30,6 @@ def load_model(checkpoint: Checkpoint, config: RunConfig, averaged: bool = True)
         group, Purpose.EVALUATE if averaged else Purpose.RESUME, str(checkpoint.path), checkpoint
     )
     data = saved_data(state)
-    return make_model(config.job, data, state, group).eval(), data
+    return make_model(
+        config.job, data, state, group, partial(allocate, device=torch.device("cpu"))
+    ).eval(), data

@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,8 +10,7 @@ from torch.optim import Optimizer
 
 from loader_workers.protocol.nest import map_tensors
 from trainer.parallel.base import Parallelism
-from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, Stateful
+from trainer.stateful import Mismatch, SavedTensor, Stateful, map_leaves
 from trainer.step.optimizers import NOT_SETTINGS, changed_settings, parameters_of, settings_of
 
 log = logging.getLogger("stoker")
@@ -24,12 +22,10 @@ class OptimizerStates(Stateful):
     large = True
 
     def __init__(
-        self, optimizers: Mapping[str, Optimizer], model: nn.Module, parallelism: Parallelism, group: Group
+        self, optimizers: Mapping[str, Optimizer], model: nn.Module, parallelism: Parallelism
     ) -> None:
         """Make it before a scheduler or the job changes the optimizers' settings."""
-        self.parts = {
-            name: OptimizerState(one, model, parallelism, group) for name, one in optimizers.items()
-        }
+        self.parts = {name: OptimizerState(one, model, parallelism) for name, one in optimizers.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.parts.items()}
@@ -41,9 +37,9 @@ class OptimizerStates(Stateful):
         for name, part in self.parts.items():
             part.check(saved[name])
 
-    def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, part in self.parts.items():
-            part.load_state_dict(saved and saved[name])
+            part.load_state_dict(saved[name])
 
 
 class OptimizerState(Stateful):
@@ -55,10 +51,8 @@ class OptimizerState(Stateful):
 
     large = True
 
-    def __init__(
-        self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism, group: Group
-    ) -> None:
-        self._optimizer, self._model, self._parallelism, self._group = optimizer, model, parallelism, group
+    def __init__(self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism) -> None:
+        self._optimizer, self._model, self._parallelism = optimizer, model, parallelism
         self._initial = settings_of(optimizer)
         self.assumed_initial = self._initial
         """What the job made before, for a checkpoint of release 080d4e2, which has no `layout`."""
@@ -87,9 +81,9 @@ class OptimizerState(Stateful):
         _require_groups(groups, made + added, "its")
         _require_groups(made, groups, "the job's")
 
-    def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         optimizer = self._optimizer
-        rest = self._group.broadcast(saved and {key: saved[key] for key in saved if key != "state"})
+        rest = self._read(_without(saved, ["state"]))
         layout = rest.pop("layout", None) or {
             **self._layout(),
             "initial": self.assumed_initial,
@@ -102,12 +96,11 @@ class OptimizerState(Stateful):
             for group, saved_group in zip(names, rest["param_groups"], strict=True)
             for name, number in zip(group, saved_group["params"], strict=True)
         }
-        state = self._group.broadcast(saved and _without(saved["state"], set(numbers.values())))
+        state = self._read(_without(saved["state"], set(numbers.values())))
         named = self._names()
         for number, parameter in enumerate(parameters_of(optimizer)):
-            entry = self._group.broadcast(saved and saved["state"].get(numbers[named[parameter]]))
-            if entry is not None:
-                state[number] = map_tensors(partial(self._lay_out, parameter), entry)
+            if (entry := saved["state"].get(numbers[named[parameter]])) is not None:
+                state[number] = self._read(entry, parameter)
             if named[parameter] in layout["outside"]:
                 parameter.detach().copy_(layout["outside"][named[parameter]])
         optimizer.load_state_dict(
@@ -169,10 +162,17 @@ class OptimizerState(Stateful):
                 settings |= _new_settings(initial[number], self._initial[place])
             groups[place].update(settings if self.restores_rate else _without(settings, ["lr"]))
 
-    def _lay_out(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        if tensor.shape != parameter.shape:  # such as Adam's step count
-            return tensor.clone()  # a view would keep all of the checkpoint's state in memory
-        return self._parallelism.from_stored(tensor, parameter)
+    def _read(self, saved: Any, parameter: Tensor | None = None) -> Any:
+        """A tensor with the parameter's shape is laid out as it is. Any other, like a count, is whole."""
+
+        def read(tensor: Tensor | SavedTensor) -> Tensor:
+            if parameter is not None and tensor.shape and tensor.shape == parameter.shape:
+                return self._parallelism.from_stored(tensor, parameter)
+            return tensor.clone() if isinstance(tensor, Tensor) else tensor[...]
+
+        return map_leaves(
+            lambda _, leaf: read(leaf) if isinstance(leaf, SavedTensor) else map_tensors(read, leaf), saved
+        )
 
 
 def _require_groups(wanted: list[set[str]], present: list[set[str]], whose: str) -> None:

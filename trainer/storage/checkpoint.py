@@ -1,57 +1,64 @@
 """The checkpoint format: one folder of files and their checksums. docs/formats.md describes it."""
 
-import errno
 import hashlib
 import json
-import mmap
-import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch
 from torch import Tensor
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from trainer.stateful import join_leaves, split_leaves
+from trainer.storage.files import checksums, sync
+from trainer.storage.shard_file import missing_rows, read_shard_files
+from trainer.storage.tensor_file import StoredTensor, read_file
 
-FORMAT = 1
-MANIFEST, WEIGHTS, AVERAGE, TREE, BLOCK = (
-    "manifest.json",
-    "model.safetensors",
-    "average.safetensors",
-    "state.msgpack",
-    "state.bin",
-)
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
-"""Some file systems sync only files. A rename that they lose costs the newest checkpoint, and no other."""
+FORMAT = 2
+MANIFEST, WEIGHTS, TREE, BLOCK = "manifest.json", "model.safetensors", "state.msgpack", "state.bin"
+FROZEN = "frozen"
+"""The folder beside a run's checkpoints that holds the weights which they share."""
+BY_NAME = ("model", "average")
+"""The parts that are tensors by name, and have safetensors files in any layout."""
 
 
 class Damaged(StokerError):
     """A checkpoint's files are missing, or do not match their checksums."""
 
 
+def shard_name(part: str, rank: int, ranks: int) -> str:
+    return f"{part}-{rank:05d}-of-{ranks:05d}.safetensors"
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint whose files match their checksums."""
-
     path: Path
     manifest: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        manifest = read_manifest(path)
-        for name, checksum in manifest["sha256"].items():
-            if not (path / name).is_file():
-                raise Damaged(f"the checkpoint {path} is damaged: {name} is missing")
-            if _checksum(path / name) != checksum:
-                raise Damaged(f"the checkpoint {path} is damaged: {name} does not match its checksum")
-        return cls(path, manifest)
+        """Raises `Damaged` unless its files match their checksums."""
+        checkpoint = cls(path, read_manifest(path))
+        wanted = {path / name: checksum for name, checksum in checkpoint.manifest["sha256"].items()}
+        wanted |= {file: file.stem for file in checkpoint.frozen_files}
+        names = {file: file.name if file.parent == path else f"{FROZEN}/{file.name}" for file in wanted}
+        for file, name in names.items():
+            if not file.is_file():
+                advice = f"; a checkpoint needs its run's folder checkpoints/{FROZEN} beside it or inside it"
+                raise Damaged(
+                    f"the checkpoint {path} is damaged: {name} is missing{advice * (file.parent != path)}"
+                )
+        for file, checksum in zip(wanted, checksums(wanted), strict=True):
+            if checksum != wanted[file]:
+                raise Damaged(f"the checkpoint {path} is damaged: {names[file]} does not match its checksum")
+        return checkpoint
 
     @property
     def step(self) -> int:
@@ -60,12 +67,6 @@ class Checkpoint:
     @property
     def options(self) -> dict[str, Any]:
         return self.manifest["options"]
-
-    def weights(self, averaged: bool = False) -> dict[str, Tensor]:
-        """The raw weights; or with `averaged`, their average if the run kept one."""
-        weights = load_file(self.path / WEIGHTS)
-        means = load_file(self.path / AVERAGE) if averaged and self.has_average else {}
-        return weights | {name: mean.to(weights[name].dtype) for name, mean in means.items()}
 
     @property
     def best_step(self) -> int | None:
@@ -78,18 +79,56 @@ class Checkpoint:
 
     @property
     def has_average(self) -> bool:
-        return AVERAGE in self.manifest["sha256"]
+        return bool(self._files_of("average"))
+
+    @property
+    def weights_checksum(self) -> str:
+        parts = [*map(self.manifest["sha256"].get, self._files_of("model")), *self.manifest.get(FROZEN, ())]
+        return parts[0] if len(parts) == 1 else hashlib.sha256("".join(parts).encode()).hexdigest()
+
+    @property
+    def frozen_files(self) -> list[Path]:
+        """Each is named for its checksum. A checkpoint that was set aside is one folder further from them."""
+        path, files = self.path.resolve(), []
+        for checksum in self.manifest.get(FROZEN, ()):
+            places = [one / FROZEN / f"{checksum}.safetensors" for one in (path, *path.parents[:2])]
+            files.append(next(filter(Path.is_file, places), places[0]))
+        return files
+
+    def frozen_weights(self) -> dict[str, StoredTensor]:
+        """The weights that it takes from `frozen_files`."""
+        own = self.tensors("model") if self.frozen_files else {}
+        return {name: one for name, one in read_shard_files(self.frozen_files).items() if name not in own}
+
+    def stored_weights(self, averaged: bool = False) -> dict[str, StoredTensor]:
+        """The raw weights; or with `averaged`, their average, in its own type, if the run kept one."""
+        return self.frozen_weights() | self.tensors("model") | (self.tensors("average") if averaged else {})
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: one[...] for name, one in self.stored_weights().items()}
+
+    def tensors(self, part: str) -> dict[str, StoredTensor]:
+        """Those that a part has in safetensors files of this folder."""
+        names = self._files_of(part)
+        if names == [f"{part}.safetensors"]:
+            return read_file(self.path / names[0])[0]
+        tensors = read_shard_files(self.path / name for name in names)
+        if missing := missing_rows(tensors):
+            raise Damaged(f"the checkpoint {self.path} is damaged: it lacks rows of {missing[0]}")
+        return tensors
 
     def state(self) -> dict[str, Any]:
-        """Every part of the `TrainState` but the options, the model and its average."""
+        """Every part of the `TrainState` but the options, the model and its average, without any shards."""
         return nest.unpack((self.path / TREE).read_bytes(), self.block())
 
     def block(self) -> np.ndarray:
-        """The memory of the tensors in `state`."""
-        memory = nest.allocate((self.path / BLOCK).stat().st_size)
-        with (self.path / BLOCK).open("rb") as file:
-            file.readinto(memory.data)
-        return memory
+        """The memory of the tensors in `state`. It is mapped, so only what is used is read."""
+        path = self.path / BLOCK
+        return np.memmap(path, mode="c").view(np.ndarray) if path.stat().st_size else nest.allocate(0)
+
+    def _files_of(self, part: str) -> list[str]:
+        pattern = re.compile(rf"{re.escape(part)}(-\d+-of-\d+)?\.safetensors")
+        return sorted(filter(pattern.fullmatch, self.manifest["sha256"]))
 
 
 class StoredParts(Mapping[str, Any]):
@@ -101,10 +140,6 @@ class StoredParts(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name == "options":
             return self._checkpoint.options
-        if name == "model":
-            return self._checkpoint.weights(self._averaged)
-        if name == "average" and self._checkpoint.has_average:
-            return load_file(self._checkpoint.path / AVERAGE)
         # Part by part, since `run.state` may need classes that `Job.setup` defines, or that `--init` lacks.
         try:
             return nest.unpack(self._trees[name], self._block)
@@ -112,6 +147,21 @@ class StoredParts(Mapping[str, Any]):
             raise nest.Malformed(
                 f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
             ) from None
+
+    def large(self, name: str) -> Any:
+        """A large part, with `StoredTensor`s in place of its tensors."""
+        if name == "model":
+            return self._checkpoint.stored_weights(self._averaged)
+        if name == "average":
+            return self._checkpoint.tensors(name)
+        rest, views = split_leaves(self[name], lambda leaf: is_dense(leaf) and leaf.numel() > 1)
+        path, start = self._checkpoint.path / BLOCK, self._block.ctypes.data
+        in_block = {
+            key: StoredTensor.whole(one.dtype, one.shape, path, one.data_ptr() - start)
+            for key, one in views.items()
+        }
+        # A copy, or the run would keep the file mapped after it has been pruned.
+        return join_leaves(nest.loads(nest.dumps(rest)), in_block | self._checkpoint.tensors(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._separate or name in self._trees
@@ -135,6 +185,11 @@ class StoredParts(Mapping[str, Any]):
         return self._checkpoint.block()
 
 
+def is_dense(leaf: Any) -> bool:
+    """Whether it is a tensor that its type, shape and values describe in full."""
+    return type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
+
+
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
@@ -151,84 +206,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-class Snapshot:
-    """A copy of a `TrainState` to write in the background. Its memory is reused, to save page faults."""
-
-    def __init__(self) -> None:
-        self._memory: dict[str, np.ndarray] = {}
-        self._files: dict[str, tuple[bytes, np.ndarray]] = {}
-        self._options: Any = {}
-
-    @staticmethod
-    def sizes(parts: Mapping[str, Any]) -> dict[str, int]:
-        """The bytes that `take` would need. Raises if a part cannot be saved."""
-        return {name: nest.Packed(content).size for name, content in _by_file(parts).items()}
-
-    def reserve(self, sizes: Mapping[str, int]) -> None:
-        """Fault in the pages now, so that the first `take` is as quick as the rest."""
-        for name, size in sizes.items():
-            self._buffer(name, size)[:: mmap.PAGESIZE] = 0
-
-    def take(self, parts: Mapping[str, Any]) -> None:
-        self._files, self._options = {}, parts["options"]
-        for name, content in _by_file(parts).items():
-            packed = nest.Packed(content)
-            memory = self._buffer(name, packed.size)
-            packed.write(memory)
-            self._files[name] = packed.tree, memory
-
-    def write(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        """Fill a new folder and fsync it. `metadata` goes into the manifest."""
-        path.mkdir()
-        for name, (tree, memory) in self._files.items():
-            if name == BLOCK:
-                (path / TREE).write_bytes(tree)
-                (path / BLOCK).write_bytes(memory.data)
-            else:
-                write_weights(nest.unpack(tree, memory), path / name)
-        checksums = {file.name: _checksum(file) for file in sorted(path.iterdir())}
-        manifest = {"format": FORMAT, **metadata, "options": self._options, "sha256": checksums}
-        (path / MANIFEST).write_text(
-            json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1) + "\n"
-        )
-        for file in (*path.iterdir(), path):
-            sync(file)
-
-    def _buffer(self, name: str, size: int) -> np.ndarray:
-        if name not in self._memory or len(self._memory[name]) < size:
-            self._memory[name] = nest.allocate(size + size // 16)
-        return self._memory[name][:size]
-
-
-def _by_file(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `StoredParts`, apart from the options, which go into the manifest."""
-    rest = {name: part for name, part in parts.items() if name not in ("options", "model", "average")}
-    return {WEIGHTS: parts["model"], **({AVERAGE: parts["average"]} if parts["average"] else {}), BLOCK: rest}
-
-
-def write_weights(weights: dict[str, Tensor], path: Path) -> None:
-    try:
-        save_file(weights, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    with suppress(OSError):  # on SMB and in buckets, the mount decides
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner only
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in _CANNOT_SYNC):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
+    """Complete a folder whose other files are on disk. It gets the oldest format that can describe it."""
+    version = 1 if WEIGHTS in sha256 and FROZEN not in metadata else 2
+    manifest = {"format": version, **metadata, "sha256": dict(sorted(sha256.items()))}
+    (path / MANIFEST).write_text(
+        json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1) + "\n"
+    )
+    sync(path / MANIFEST)
+    sync(path)
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> str:

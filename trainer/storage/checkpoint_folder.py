@@ -4,30 +4,21 @@ import itertools
 import logging
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from time import time
-from typing import Any
-
-import torch
 
 from loader_workers import StokerError
-from trainer.storage.checkpoint import (
-    MANIFEST,
-    WEIGHTS,
-    Checkpoint,
-    Damaged,
-    Snapshot,
-    read_manifest,
-    sync,
-    write_weights,
-)
+from trainer.storage.checkpoint import FROZEN, MANIFEST, WEIGHTS, Checkpoint, Damaged, read_manifest
+from trainer.storage.files import allocate, checksums, sync, write_files
 from trainer.storage.run_folder import local, writing
 
 log = logging.getLogger("stoker")
 
 _LINKS = ("latest", "best")
+_OURS = re.compile(r"[0-9a-f]{64}\.safetensors|\.partial-[0-9a-f]+")
+"""The names that Stoker gives to files of frozen weights."""
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
@@ -80,6 +71,9 @@ class CheckpointFolder:
         found = (path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
+    def path_of(self, step: int) -> Path:
+        return self.path / _name(step)
+
     def newest(self) -> Checkpoint | None:
         """The newest that is not damaged. Raises if all are, since starting over would hide the loss."""
         paths = list(self.steps().values())
@@ -112,8 +106,7 @@ class CheckpointFolder:
         partial, renamed = self.path / ".partial-0", self.path / ".pruned-0"
         with writing(self.path):
             partial.mkdir(parents=True)
-            write_weights({"probe": torch.zeros(1)}, partial / WEIGHTS)
-            sync(partial / WEIGHTS)
+            write_files(partial, {WEIGHTS: allocate(1)})
             partial.rename(renamed)
             sync(self.path)
             shutil.rmtree(renamed)
@@ -126,6 +119,9 @@ class CheckpointFolder:
         with writing(self.path):
             ours = checkpoint.step if checkpoint and checkpoint.path.parent.samefile(self.path) else -1
             others = {step: path for step, path in self.steps().items() if step > ours}
+            self._delete_unused_frozen()
+            if checkpoint:
+                self._copy_frozen(checkpoint)
             copy = None
             if checkpoint and best_step not in (None, checkpoint.step, *self.steps().keys() - others.keys()):
                 copy = self._copy_best(checkpoint, others)
@@ -141,22 +137,18 @@ class CheckpointFolder:
             self.latest = ours, (self.path / _name(ours) / MANIFEST).stat().st_mtime
         return aside
 
-    def add(self, snapshot: Snapshot, metadata: Mapping[str, Any]) -> None:
-        """Write a checkpoint, which appears under its name only when it is whole."""
-        step = metadata["step"]
-        final = self.path / _name(step)
-        partial, replaced = (self.path / f".{kind}-{final.name}" for kind in ("partial", "replaced"))
-        with writing(final):
-            snapshot.write(partial, metadata)
-            if again := final.exists():
-                final.rename(replaced)
-            partial.rename(final)
-            self._link("latest", step)
-            self._link("best", metadata["best_step"])
-            sync(self.path)
-            self.latest, self.recent = (step, time()), sorted({*self.recent, step})
-            if again:
-                shutil.rmtree(replaced)
+    def add(self, partial: Path, step: int, best_step: int | None) -> None:
+        """Give a complete checkpoint its name."""
+        final, replaced = self.path / _name(step), self.path / f".replaced-{_name(step)}"
+        if again := final.exists():
+            final.rename(replaced)
+        partial.rename(final)
+        self._link("latest", step)
+        self._link("best", best_step)
+        sync(self.path)
+        self.latest, self.recent = (step, time()), sorted({*self.recent, step})
+        if again:
+            shutil.rmtree(replaced)
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
         """Delete all but the latest `keep`, the milestones, and those of the `spared` steps."""
@@ -170,6 +162,7 @@ class CheckpointFolder:
                 if not milestone:
                     with writing(self.path):
                         self._delete(self.path / _name(step))
+                        self._delete_unused_frozen()
 
     def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
         """Copy its run's best checkpoint under a hidden name; or if `others` has it, remove it from them."""
@@ -180,10 +173,32 @@ class CheckpointFolder:
             if Checkpoint.open(others[best.step]).manifest == best.manifest:
                 del others[best.step]
                 return None
+        self._copy_frozen(best)
         (copy := self.path / f".partial-{_name(best.step)}").mkdir()
         for name in *best.manifest["sha256"], MANIFEST:
             sync(shutil.copyfile(best.path / name, copy / name))
         return copy
+
+    def _copy_frozen(self, checkpoint: Checkpoint) -> None:
+        """So that this run does not depend on the folder that it was resumed from."""
+        for file in checkpoint.frozen_files:
+            ours = self.path / FROZEN / file.name
+            if not (ours.exists() and (ours.samefile(file) or checksums([ours]) == [ours.stem])):
+                ours.parent.mkdir(exist_ok=True)
+                sync(copy := shutil.copyfile(file, ours.with_name(f".partial-{file.stem}")))
+                copy.replace(ours)
+                sync(ours.parent)
+
+    def _delete_unused_frozen(self) -> None:
+        """Those that no checkpoint names, whether it is set aside or has been renamed."""
+        unused = {file.stem: file for file in (self.path / FROZEN).glob("*") if _OURS.fullmatch(file.name)}
+        manifests = self.path.glob(f"**/{MANIFEST}")
+        with suppress(StokerError):  # a damaged manifest may name any, and someone may be able to repair it
+            while unused and (manifest := next(manifests, None)):
+                for checksum in read_manifest(manifest.parent).get(FROZEN, ()):
+                    unused.pop(checksum, None)
+            for file in unused.values():
+                file.unlink()
 
     def _set_aside(self, paths: list[Path]) -> Path:
         aside = next(path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists())

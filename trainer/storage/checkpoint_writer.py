@@ -4,50 +4,61 @@ import logging
 import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
-from trainer.storage.checkpoint import Snapshot
+from trainer.storage.checkpoint import write_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.run_folder import writing
+from trainer.storage.shared_folder import SharedFolder
+from trainer.storage.snapshot import Files, Snapshot
 
 log = logging.getLogger("stoker")
 
 
 class CheckpointWriter:
-    def __init__(self, folder: CheckpointFolder) -> None:
-        self.folder = folder
-        self._snapshot = Snapshot()
+    """Rank 0's commits checkpoints. With `shared`, every rank has one, and all are given the same calls."""
+
+    def __init__(self, folder: CheckpointFolder, shared: SharedFolder | None = None) -> None:
+        self.folder, self._shared = folder, shared
+        self._commits = not (shared and shared.rank)
+        self._snapshot, self._copies = Snapshot(), 0
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._held: Mapping[str, Any] | None = None  # the metadata of a snapshot that has not been written
         self._failing = threading.Lock()
 
-    def reserve(self, parts: Mapping[str, Any]) -> None:
-        """Before the first copy, allocate the memory for such parts in the background."""
-        self._start(self._snapshot.reserve, Snapshot.sizes(parts))
+    def reserve(self, files: Files) -> None:
+        """Before the first copy, allocate the memory for such files in the background."""
+        self._start(self._snapshot.reserve, Snapshot.sizes(files))
 
-    def hold(self, parts: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-        """Copy a `TrainState`'s parts, for `write_held` or `write_after_failure`."""
+    def hold(self, files: Files, metadata: Mapping[str, Any]) -> None:
+        """Copy a checkpoint's files, for `write_held` or `write_after_failure`."""
         self.wait()
         if self._held:
-            Snapshot.sizes(parts)  # if they cannot be saved, keep the copy that can
+            Snapshot.sizes(files)  # if they cannot be saved, keep the copy that can
         with self._failing:
             self._held = None
-        self._snapshot.take(parts)
+        self._snapshot.take(files)
+        self._copies += 1
         self._held = metadata
 
     def write_held(self, keep: int | None, spared: Collection[int | None]) -> None:
         """Start writing. Afterwards prune, unless `keep` is None."""
         with self._failing:
             metadata, self._held = self._held, None
-            self._start(self._write, metadata, keep, spared)
+            self._start(self._write_and_prune, metadata, keep, spared)
 
     def write_after_failure(self) -> None:
         """Finish the write under way, or make that of the held copy. Any thread may call it, once."""
         self._failing.acquire()  # never released: the process ends after this
+        if self._shared:
+            self._shared.failing = True
         self.wait()
         if held := self._held:
-            self.folder.add(self._snapshot, held)
-            log.info(f"saved step {held['step']} in {self.folder.path}")
+            self._write(held)
+            if self._commits:
+                log.info(f"saved step {held['step']} in {self.folder.path}")
 
     @property
     def busy(self) -> bool:
@@ -69,12 +80,30 @@ class CheckpointWriter:
         thread.start()
         self._thread = thread
 
-    def _write(self, metadata: Mapping[str, Any], keep: int | None, spared: Collection[int | None]) -> None:
+    def _write_and_prune(
+        self, metadata: Mapping[str, Any], keep: int | None, spared: Collection[int | None]
+    ) -> None:
         try:
-            self.folder.add(self._snapshot, metadata)
-            if keep:
+            self._write(metadata)
+            if keep and self._commits:
                 self.folder.prune(keep, spared)
         except Exception as error:
             self._error = error
-            with suppress(OSError):
-                self.folder.recover()
+            if self._commits:
+                with suppress(OSError):
+                    self.folder.recover()
+
+    def _write(self, metadata: Mapping[str, Any]) -> None:
+        """The checkpoint appears under its name only when it is whole."""
+        final, shared, start = self.folder.path_of(metadata["step"]), self._shared, monotonic()
+        partial = final.with_name(
+            f".partial-{final.name}" + (f"-{shared.label}-{self._copies}" if shared else "")
+        )
+        with writing(final):
+            checksums = self._snapshot.write(partial)
+            if shared and not self._commits:
+                return shared.report(partial, checksums)
+            if shared:
+                checksums |= shared.collect(partial, monotonic() - start)
+            write_manifest(partial, metadata, checksums)
+            self.folder.add(partial, metadata["step"], metadata["best_step"])

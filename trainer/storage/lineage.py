@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.storage.checkpoint import WEIGHTS, Checkpoint
+from trainer.storage.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Source:
         via = given.name if given.name in ("latest", "best") else ""
         via = via or ("" if given.resolve() == checkpoint.path.resolve() else "latest")
         run = checkpoint.manifest.get("lineage", {}).get("run", "")
-        return cls(checkpoint.manifest["sha256"][WEIGHTS], checkpoint.step, given.name, run, via, branch)
+        return cls(checkpoint.weights_checksum, checkpoint.step, given.name, run, via, branch)
 
     def is_what_gave(self, other: "Source") -> bool:
         """Whether the same `--resume` would have given both."""

@@ -9,8 +9,8 @@ from tests.jobs.editable import JOB, refusal, saved_steps, train
 from tests.trainer.storage.test_lineage import best_at_2, exported
 from trainer import main
 from trainer.storage import checkpoint_folder
-from trainer.storage.checkpoint import Snapshot
 from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.checkpoint_writer import CheckpointWriter
 
 
 def unsupported(*_, **__):
@@ -59,11 +59,12 @@ def test_a_url_is_not_taken_for_a_folder(tmp_path):
 
 
 def test_a_save_reads_no_more_manifests_as_milestones_gather(tmp_path, monkeypatch):
-    folder, snapshot, reads = CheckpointFolder(tmp_path), Snapshot(), []
-    snapshot.take({"options": {}, "model": {}, "average": {}})
+    folder, reads = CheckpointFolder(tmp_path), []
+    writer = CheckpointWriter(folder)
     read = checkpoint_folder.read_manifest
     monkeypatch.setattr(checkpoint_folder, "read_manifest", lambda path: reads.append(path) or read(path))
     for step in range(30):
-        folder.add(snapshot, {"step": step, "milestone": step % 2 == 0, "best_step": None})
-        folder.prune(2, spared=[])
+        writer.hold({}, {"step": step, "milestone": step % 2 == 0, "best_step": None})
+        writer.write_held(2, spared=[])
+    writer.wait()
     assert list(folder.steps()) == [*range(0, 30, 2), 29] and len(reads) == 28

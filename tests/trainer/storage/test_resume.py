@@ -188,11 +188,11 @@ def test_a_checkpoint_of_format_1_resumes_to_known_weights(tmp_path):
 
 def test_a_checkpoint_of_a_later_format_is_refused_by_name(out):
     manifest = out / "checkpoints/step-00000006/manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 3}))
     for result in train(NOISY, "--out", out, "--steps", 8, check=False), stoker("export", out, check=False):
         assert (
             result.code == 1
-            and "has format version 2, and this Stoker reads up to version 1" in result.output
+            and "has format version 3, and this Stoker reads up to version 2" in result.output
         )
 
 

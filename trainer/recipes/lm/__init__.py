@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from loader_workers.data.shards import Tokenizer
 from loader_workers.data.tokens import Tokens, Windows, files_under, read_ids, read_text
-from trainer import Data, Job, Loss, StokerError, Stream
+from trainer import Data, Job, Loss, MetaModel, StokerError, Stream
 from trainer.recipes.lm.documents import PADDING, Documents
 from trainer.recipes.lm.model import GPT, flops_per_token
 from trainer.recipes.lm.prompts import continue_document, continue_ids, continue_text
@@ -135,7 +135,7 @@ def job(
                 raise StokerError(f"line {number}: {error}") from None
 
     on_files = Job(
-        model=lambda: GPT(classes, context, layers, width, heads, dropout),
+        model=MetaModel(lambda: GPT(classes, context, layers, width, heads, dropout), GPT.initial_weights),
         train=Stream(train_set, lengths=lambda _: context),
         valid=Stream(valid_set, lengths=lambda _: context),
         loss=loss,
@@ -160,7 +160,10 @@ def job(
     documents = Documents(shards, valid, held_out, field, tokenizer, vocabulary, context)
     return replace(
         on_files,
-        model=lambda data: GPT(data.learned["vocabulary"], context, layers, width, heads, dropout),
+        model=MetaModel(
+            lambda data: GPT(data.learned["vocabulary"], context, layers, width, heads, dropout),
+            GPT.initial_weights,
+        ),
         train=Stream(documents.train, lengths=lambda _: context),
         valid=Stream(documents.valid, lengths=lambda _: context) if valid or held_out else None,
         learn=documents.learn,

@@ -1,6 +1,7 @@
 """GPT-2's architecture, at any size."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -37,15 +38,31 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-
-        std = 0.02 * math.sqrt(768 / width)  # GPT-2's 0.02 at width 768, and larger for narrower models
         for name, parameter in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            elif name.endswith("_out.weight"):
-                nn.init.normal_(parameter, std=std / math.sqrt(2 * layers))
-            elif parameter.dim() == 2:
-                nn.init.normal_(parameter, std=std)
+            self._initialize(name, parameter)
+
+    def initial_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The values that the constructor draws, one tensor at a time, for a model on the meta device."""
+        for name, embedding in ("tokens", self.tokens), ("positions", self.positions):
+            yield from nn.Embedding(*embedding.weight.shape).named_parameters(name)
+        width = self.tokens.embedding_dim
+        for number in range(len(self.blocks)):
+            yield from Block(width, heads=1, dropout=0.0).named_parameters(f"blocks.{number}")
+        yield from nn.LayerNorm(width).named_parameters("norm")
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias") or parameter.dim() == 2:
+                yield name, self._initialize(name, torch.empty(parameter.shape))
+
+    def _initialize(self, name: str, tensor: Tensor) -> Tensor:
+        width = self.tokens.embedding_dim
+        std = 0.02 * math.sqrt(768 / width)  # GPT-2's 0.02 at width 768, and larger for narrower models
+        if name.endswith("bias"):
+            nn.init.zeros_(tensor)
+        elif name.endswith("_out.weight"):
+            nn.init.normal_(tensor, std=std / math.sqrt(2 * len(self.blocks)))
+        elif tensor.dim() == 2:
+            nn.init.normal_(tensor, std=std)
+        return tensor
 
     def forward(self, ids: Tensor) -> Tensor:
         """The logits of the token that follows each of `ids`, which has the shape (batch, time)."""

@@ -1,0 +1,101 @@
+"""`--checkpoint.frozen_once`: the frozen parameters are written once, and checkpoints leave them out."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.parallel.base import Parallelism
+from trainer.ranks.group import Group
+from trainer.ranks.shards import local
+from trainer.storage.checkpoint import FROZEN, Checkpoint
+from trainer.storage.files import sync
+from trainer.storage.layouts import Layout
+from trainer.storage.run_folder import writing
+from trainer.storage.tensor_file import TensorFile, bytes_of
+
+_COLUMNS = 1021  # odd, so that flipping every word's top bit changes a row's sum
+
+
+class FrozenWeights:
+    """A job may change a parameter that needs no gradient, as it does an EMA teacher's, and a write through
+    `.data` leaves no trace. So each save compares their values, and keeps those that have changed."""
+
+    def __init__(
+        self, model: nn.Module, layout: Layout, parallelism: Parallelism, group: Group, folder: Path | None
+    ) -> None:
+        """`folder` is the run's `checkpoints`, on the ranks that write."""
+        self.files: list[str] = []
+        """Their checksums."""
+        self._model, self._layout, self._parallelism = model, layout, parallelism
+        self._group, self._folder = group, folder
+        self._fingerprints: dict[str, bytes] | None = None  # of this rank's shards, as they are in the files
+
+    def adopt(self, checkpoint: Checkpoint | None) -> None:
+        """Go on with the files of rank 0's checkpoint, from which the model has only just been restored."""
+        weights = self._model.state_dict()
+        stored = checkpoint.frozen_weights() if checkpoint else {}
+        names = [name for name, one in stored.items() if one.dtype == weights[name].dtype]
+        if names := self._group.broadcast(names):
+            self.files = self._group.broadcast(checkpoint and checkpoint.manifest[FROZEN])
+            self._fingerprints = {name: fingerprint(weights[name]) for name in names}
+
+    def leave_out(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """A `TrainState`'s parts without the weights that `files` has. The first call writes those."""
+        weights = parts["model"]
+        if self._fingerprints is None:
+            parameters = self._model.named_parameters(remove_duplicate=False)
+            frozen = {
+                name: weights[name] for name, one in parameters if name in weights and not one.requires_grad
+            }
+            self.files = self._write(frozen) if frozen else []
+            self._fingerprints = {name: fingerprint(one) for name, one in frozen.items()}
+        else:
+            changed = [name for name, old in self._fingerprints.items() if fingerprint(weights[name]) != old]
+            for name in {name for names in self._group.all_gather(changed) for name in names}:
+                del self._fingerprints[name]
+        stored = self._fingerprints
+        return {
+            **parts,
+            "model": {name: one for name, one in weights.items() if name not in stored},
+            # A parameter that has never been averaged stands for its own average.
+            "average": {
+                name: one
+                for name, one in parts["average"].items()
+                if not (name in stored and isinstance(one, nn.Parameter))
+            },
+        }
+
+    def _write(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """One tensor at a time, since a copy of them all may not fit in memory."""
+        file, checksum = TensorFile(self._layout.weights_file(weights)), None
+
+        def gathered(name: str) -> Tensor:
+            return self._parallelism.to_stored(file.tensors[name], keep=self._folder is not None)
+
+        if self._folder:
+            partial = self._folder / FROZEN / f".partial-{secrets.token_hex(8)}"
+            with writing(partial.parent):
+                partial.parent.mkdir(exist_ok=True)
+                checksum = file.save(partial, gathered)
+                partial.replace(partial.with_name(f"{checksum}.safetensors"))
+                sync(partial.parent)
+        else:
+            for name in file.tensors:
+                gathered(name)
+        return list(filter(None, self._group.all_gather(checksum)))
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    """A hash of a shard's bits, from their sums by row and by column, so that they need not leave a GPU."""
+    content = bytes_of(local(tensor))
+    if content.storage_offset() % 8:
+        content = content.clone()
+    end = len(content) - len(content) % (8 * _COLUMNS)
+    table = content[:end].view(torch.int64).view(-1, _COLUMNS)
+    summary = torch.cat([bytes_of(table.sum(0)), bytes_of(table.sum(1)), content[end:]])
+    return hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode() + summary.cpu().numpy().tobytes()).digest()
