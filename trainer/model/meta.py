@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loader_workers import StokerError
 from trainer.job import Data, needs_arguments
-from trainer.ranks.shards import allocate, copy_shard, replace_data
+from trainer.ranks.shards import allocate, copy_shard, is_sharded, local, replace_data
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class MetaModel:
             **dict(model.named_buffers(remove_duplicate=False)),
         }
         missing = {targets[name]: name for name in empty}
+        own = {_memory(one) for one in missing} - {0}
         values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
         if not isinstance(values, Iterable):
             raise StokerError("a MetaModel's weights must yield (name, tensor) pairs, not change the model")
@@ -55,6 +56,11 @@ class MetaModel:
                 raise StokerError(
                     f"the job's value for {name} {what}; the model needs one of {tuple(targets[name].shape)}"
                 )
+            if is_sharded(value) or _memory(value) in own:
+                raise StokerError(
+                    f"the job's value for {name} comes from one of the model's own tensors, which may be "
+                    "sharded and empty; make a new one from its shape, as with torch.randn(parameter.shape)"
+                )
             copy_shard(targets[name], value.detach())
             missing.pop(targets[name], None)
         if names := list(missing.values()):
@@ -64,6 +70,10 @@ class MetaModel:
 
 def empty_tensors(model: nn.Module) -> list[str]:
     return [name for name, one in (*model.named_parameters(), *model.named_buffers()) if one.is_meta]
+
+
+def _memory(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
