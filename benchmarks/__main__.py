@@ -24,6 +24,7 @@ BENCHMARKS = {
     "step": "training.step:step",
     "overhead": "training.overhead:overhead",
     "save": "training.save:save",
+    "sharded_memory": "training.sharded_memory:sharded_memory",
     "scale": "training.scale:scale",
     "simulation": "fleet.simulation:simulation",
     "corpus": "translation.corpus:corpus",

@@ -43,6 +43,7 @@ def save(settings: Settings) -> dict[str, Samples]:
     show("save", samples, columns)
     compare(samples, "Stoker", "torch.save and a sync", "stall_ms", most=0.2)
     compare(samples, "Stoker", "torch.save and a sync", "lost_ms", most=0.2)
+    compare(samples, "Stoker", "torch.save and a sync", "disk_ms", most=1.2)
     compare(samples, "Stoker's first save", "torch.save and a sync", "stall_ms", most=0.2)
     compare(samples, "Stoker", "async_save", "stall_ms")
     return {"save": samples}

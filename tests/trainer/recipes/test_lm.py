@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import reports, stoker, train
+from tests.harness import reports, same_weights, stoker, train
 from trainer import StokerError
 from trainer.recipes.lm import job, standard_library
 from trainer.recipes.lm.model import GPT, flops_per_token
@@ -36,6 +36,13 @@ def test_a_token_file_trains_and_is_continued_as_ids(tmp_path):
     train("lm", *data, *SMALL, "--batch.tokens", 256, "--steps", 60, "--out", out)
     greedy = ["--job.length", 3, "--job.temperature", 0]
     assert stoker("predict", out, *greedy, stdin="307 308\n\n").stdout == "307 308 309 300 301\n\n"
+
+
+def test_activation_checkpointing_changes_no_bit(tmp_path):
+    words = ["lm", *SMALL, "--job.dropout", 0.2, "--job.held_out", 0, "--steps", 3, "--parallel", "fsdp"]
+    train(*words, "--out", tmp_path / "on", ranks=2)
+    train(*words, "--out", tmp_path / "off", "--job.recompute", "false", ranks=2)
+    assert same_weights(tmp_path / "on", tmp_path / "off")
 
 
 def test_a_prompt_that_is_not_ids_is_refused_with_its_line(tmp_path):

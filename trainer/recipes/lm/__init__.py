@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from loader_workers.data.shards import Tokenizer
 from loader_workers.data.tokens import Tokens, Windows, files_under, read_ids, read_text
-from trainer import Data, Job, Loss, MetaModel, StokerError, Stream
+from trainer import Data, Job, Loss, MetaModel, Run, StokerError, Stream
 from trainer.recipes.lm.documents import PADDING, Documents
 from trainer.recipes.lm.model import GPT, flops_per_token
 from trainer.recipes.lm.prompts import continue_document, continue_ids, continue_text
@@ -35,6 +35,17 @@ DEFAULTS = {
     "checkpoint.every": 200,
     "report.every": 50,
 }
+FREE_OPTIONS = (
+    "text",
+    "tokens",
+    "valid",
+    "shards",
+    "tokenizer",
+    "raw_json",
+    "length",
+    "temperature",
+    "recompute",
+)
 
 
 def job(
@@ -54,6 +65,7 @@ def job(
     shards: Location | None = None,
     field: str = "text",
     tokenizer: str | None = None,
+    recompute: bool | None = None,
 ) -> Job:
     """Train a GPT to predict the next byte of text, or the next token.
 
@@ -74,6 +86,7 @@ def job(
         shards: A glob or URL of JSONL, Parquet or tar files with a document in each row, in place of text.
         field: The field of a shard's row that holds the document, as text or as token ids.
         tokenizer: For shards, a Hugging Face name, or a tokenizer.json or its folder. Default: bytes.
+        recompute: Activation checkpointing, which changes no result. Default: when the model is sharded.
     """
     given = [name for name, value in {"text": text, "tokens": tokens, "shards": shards}.items() if value]
     if len(given) > 1:
@@ -119,6 +132,13 @@ def job(
     def valid_start(corpus: Tokens) -> int:
         return max(len(corpus) - max(round(len(corpus) * held_out), context + 1), 0)
 
+    def setup(run: Run) -> None:
+        # Windows all have one length, so cuDNN's attention, which Stoker turns off, plans only once.
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        for block in run.model.blocks:
+            # FSDP does not shard activations, which can then take more memory than all the rest.
+            block.recompute = hasattr(block, "unshard") if recompute is None else recompute
+
     def loss(model: GPT, windows: Tensor) -> Loss:
         targets = windows[:, 1:].flatten()
         total = F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), targets, reduction="sum")
@@ -139,13 +159,12 @@ def job(
         train=Stream(train_set, lengths=lambda _: context),
         valid=Stream(valid_set, lengths=lambda _: context),
         loss=loss,
-        # Windows all have one length, so cuDNN's attention, which Stoker turns off, plans only once.
-        setup=lambda run: torch.backends.cuda.enable_cudnn_sdp(True),
+        setup=setup,
         derived={"perplexity": lambda means: math.exp(min(means["loss"], 100))},
         predict=predict,
         defaults=DEFAULTS,
         data_options=("held_out", "vocabulary", "context"),
-        free_options=("text", "tokens", "valid", "length", "temperature", "raw_json", "shards", "tokenizer"),
+        free_options=FREE_OPTIONS,
     )
     if not shards:
         return on_files
