@@ -37,13 +37,14 @@ TAIL = """\
 ## The `stoker` command
 
 `RUN` is a run's folder (meaning its best checkpoint, else its newest) or one checkpoint. For a job that is not
-installed, `predict` and `evaluate` need `--job module:function`. Both take `--job.*` options and `--device`.
+installed, `predict`, `evaluate` and `export --to` need `--job module:function`. They take `--job.*` options, and the first two `--device`.
 
 | command | what it does |
 | --- | --- |
 | `stoker predict RUN` | Writes one line for each line of standard input. A line break in an answer is written as `\\n`. |
 | `stoker evaluate RUN` | Prints validation and test results as JSON. On several ranks: `torchrun -m launch evaluate RUN`. |
 | `stoker export RUN [FILE] [--raw]` | Writes the weights, averaged if the run kept an average, as safetensors. |
+| `stoker export RUN --to DIR [--raw]` | Fills a new or empty folder through [the job's `export`](jobs.md#exporting), or else with `model.safetensors`. |
 | `stoker status [RUN or URL]` | Says how a run is doing and what holds it back. |
 | `stoker keygen [DIR]` | Makes the keys for loader hosts beyond loopback. Keys that exist are kept. |
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch import nn
 
 from tests import harness
 from tests.faults.injector import FaultInjector, kill, saved_step
@@ -138,6 +140,22 @@ def test_an_error_in_a_hook_loses_no_step(tmp_path):
     )
     assert "a torn page" in result.output and editable.saved_steps(tmp_path) == [3]
     assert assembled(tmp_path)["weight"].shape == (4, 4)
+
+
+def one_rank_runs_out_of_space(lr):
+    def step(run):
+        if run.step == 3 and torch.distributed.get_rank():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        run.update(run.optimizer, editable.squares, run.batches())
+
+    return {"model": lambda: nn.Sequential(nn.Linear(4, 9000), nn.Linear(9000, 4)), "step": step}
+
+
+def test_a_rank_that_cannot_write_ends_the_run_and_nothing_is_committed(tmp_path):
+    words = [*SHARDED, "--steps", 4, "--checkpoint.every", 1]
+    result = editable.train(one_rank_runs_out_of_space, tmp_path, *words, ranks=2, check=False)
+    assert result.code == 1 and "File too large" in result.output and "finished" not in result.output
+    assert max(editable.saved_steps(tmp_path)) in (2, 3)
 
 
 def train_in_a_folder_of_its_own(words):
