@@ -4,7 +4,8 @@ Four ranks read from two local loaders and two loader hosts. A fault's recovery 
 six steps take, which is more steps than the queue holds. A run that ends is started again with the same
 command. Processes are forked with torch loaded, so no time includes importing it.
 
-There are three cases: a data set with a length, a hand-written stream with no state, and `Shards` of tars.
+There are four cases: a data set with a length, a hand-written stream with no state, `Shards` of tars, and
+the first again with `--checkpoint.sharded`, where every fault hits a rank.
 """
 
 import argparse
@@ -23,11 +24,12 @@ from typing import NamedTuple
 from tests.faults.injector import JOB, FaultInjector, kill
 from tests.harness import Started, same_weights, wait_until
 from tests.shard_files import write_shards
+from trainer.storage.checkpoint_folder import find_checkpoint
 
 RANKS = 4
 STEPS_PER_FAULT = 6
 SAVE_EVERY = 5
-CASES = {"indexed": 200, "stream": 60, "shards": 60}
+CASES = {"indexed": 200, "stream": 60, "shards": 60, "sharded": 30}
 """Each with its default number of faults."""
 DEADLINES = "--loaders.reissue_seconds", 0.5, "--loaders.hang_seconds", 2
 
@@ -43,7 +45,7 @@ class Job(NamedTuple):
 
 
 def job_of(case: str, folder: Path) -> Job:
-    if case == "indexed":
+    if case in ("indexed", "sharded"):
         return Job(JOB)
     source = write_shards(folder / "data", "tar", [0, 700, 30, 0, 250, 410]) if case == "shards" else "files"
     return Job("tests.jobs.streamed:job", ("--job.source", source))
@@ -124,16 +126,22 @@ class Chaos:
         self._restart()
 
     def rank_0_killed_while_saving(self) -> None:
-        self._injector.arm(save := f"save-{self.step + SAVE_EVERY - self.step % SAVE_EVERY}")
-        self._release_rank_0()
-        kill(self._injector.held(save))
-        self._fault_time = time.perf_counter()
-        self._restart()
+        self._kill_while_saving(rank=0)
+
+    def other_rank_killed_while_saving(self) -> None:
+        self._kill_while_saving(self._rng.randrange(1, RANKS))
 
     def rank_sent_sigterm(self) -> None:
         self._run.kill(self._rng.randrange(RANKS), signal.SIGTERM)
         self._release_rank_0()
         assert "stopped by SIGTERM" in self._run.finish().output, self._run.output
+        self._restart()
+
+    def _kill_while_saving(self, rank: int) -> None:
+        self._injector.arm(save := f"save-{self.step + SAVE_EVERY - self.step % SAVE_EVERY}-rank-{rank}")
+        self._release_rank_0()
+        kill(self._injector.held(save))
+        self._fault_time = time.perf_counter()
         self._restart()
 
     def _start_host(self, address: str) -> Started:
@@ -189,6 +197,12 @@ FAULT_WEIGHTS = {
     Chaos.rank_0_killed_while_saving: 3,
     Chaos.rank_sent_sigterm: 4,
 }
+SHARDED_FAULT_WEIGHTS = {
+    Chaos.rank_killed: 3,
+    Chaos.rank_0_killed_while_saving: 1,
+    Chaos.other_rank_killed_while_saving: 1,
+    Chaos.rank_sent_sigterm: 1,
+}
 
 
 def frozen_at_defaults(injector: FaultInjector, loaders: int) -> float:
@@ -203,7 +217,9 @@ def frozen_at_defaults(injector: FaultInjector, loaders: int) -> float:
 
 def survives(case: str, count: int, seed: int) -> bool:
     rng, start = random.Random(seed), time.perf_counter()
-    faults = rng.choices(list(FAULT_WEIGHTS), list(FAULT_WEIGHTS.values()), k=count)
+    sharded = case == "sharded"
+    chances = SHARDED_FAULT_WEIGHTS if sharded else FAULT_WEIGHTS
+    faults = rng.choices(list(chances), list(chances.values()), k=count)
     faults += [Chaos.no_fault] * (count // 20)
     rng.shuffle(faults)
     steps = STEPS_PER_FAULT * len(faults) + 2
@@ -213,7 +229,7 @@ def survives(case: str, count: int, seed: int) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         job = job_of(case, Path(folder))
         with closing(FaultInjector(Path(folder, "chaos"))) as disturbed:
-            chaos = Chaos(disturbed, job, flags, rng)
+            chaos = Chaos(disturbed, job, (*flags, "--checkpoint.sharded", sharded), rng)
             for fault in faults:
                 name, step = fault.__name__.replace("_", " ").replace("sigterm", "SIGTERM"), chaos.step
                 times[name].append(chaos.inject(fault))
@@ -223,7 +239,7 @@ def survives(case: str, count: int, seed: int) -> bool:
             undisturbed.train(
                 *job.flags, *flags, "--checkpoint.every", 0, "--loaders.local", 0, job=job.name, ranks=RANKS
             )
-        same = same_weights(disturbed.out, undisturbed.out)
+        same = same_weights(find_checkpoint(disturbed.out).weights(), undisturbed.out)
         for loaders in (2, 1) if case == "indexed" else ():
             with closing(FaultInjector(Path(folder, f"defaults-{loaders}"))) as injector:
                 name = f"loader frozen, 1 of {loaders}, default deadlines"
@@ -241,7 +257,7 @@ def survives(case: str, count: int, seed: int) -> bool:
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
     parser.add_argument("--case", choices=CASES, help="default: each in turn")
-    parser.add_argument("--faults", type=int, help="default: 200 for indexed, and 60 for each stream")
+    parser.add_argument("--faults", type=int, help=f"default: {CASES}")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     cases = [options.case] if options.case else CASES

@@ -69,9 +69,9 @@ def test_a_killed_rank_ends_the_others_and_the_run_resumes(injector, undisturbed
 
 
 def test_a_kill_during_a_save_keeps_the_previous_checkpoint(injector, undisturbed):
-    injector.arm("save-15")
+    injector.arm("save-15-rank-0")
     run = injector.start(*TWO_LOADERS, ranks=4)
-    kill(injector.held("save-15"))
+    kill(injector.held("save-15-rank-0"))
     run.finish()
     injector.await_empty()
     assert saved_step(injector.out) == 10 and list(injector.out.glob("checkpoints/.partial-*/*"))

@@ -25,7 +25,7 @@ def assert_stopped(injector, run, number):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("point", ["step-6-rank-1", "valid-8-rank-1", "save-10"])
+@pytest.mark.parametrize("point", ["step-6-rank-1", "valid-8-rank-1", "save-10-rank-0"])
 def test_a_signal_saves_and_changes_nothing(injector, undisturbed, point, number):
     injector.arm(point)
     run = injector.start(ranks=2)
@@ -121,16 +121,16 @@ def test_a_stalled_run_says_what_each_rank_does_with_stacks(injector):
 
 
 def test_a_second_run_in_a_live_folder_is_refused_and_writes_nothing(injector, undisturbed):
-    injector.arm("save-5", "step-6-rank-0")
+    injector.arm("save-5-rank-0", "step-6-rank-0")
     first = injector.start()
-    injector.held("save-5")
+    injector.held("save-5-rank-0")
     injector.held("step-6-rank-0")
     files = lambda: {one: one.read_bytes() for one in injector.out.rglob("*") if one.is_file()}  # noqa: E731
     before = files()
     second = injector.train(ranks=2, check=False)
     assert second.code == 1 and second.output.count(f"another run is using {injector.out}") == 1
     assert files() == before
-    injector.release("save-5")
+    injector.release("save-5-rank-0")
     injector.release("step-6-rank-0")
     first.finish(check=True)
     assert same_weights(injector.out, undisturbed())

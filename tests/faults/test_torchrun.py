@@ -46,7 +46,7 @@ def test_sigkill_of_torchrun_before_a_rank_has_begun_leaves_nothing(injector):
     assert "torchrun ended while this rank was starting" in run.output and not injector.out.exists()
 
 
-@pytest.mark.parametrize("point", ["importing", "open-train", "save-5"])
+@pytest.mark.parametrize("point", ["importing", "open-train", "save-5-rank-0"])
 def test_sigkill_of_torchrun_leaves_nothing(injector, point):
     injector.arm(point)
     run = injector.torchrun(ranks=1)

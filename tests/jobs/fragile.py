@@ -130,7 +130,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
         def write_and_reach(folder, contents):
             checksums = write(folder, contents)
             step = int(folder.name.split("-")[2])
-            reach(f"save-{step}-rank-{rank}" if rank else f"save-{step}")
+            reach(f"save-{step}-rank-{rank}")
             return checksums
 
         snapshot.write_files = write_and_reach
