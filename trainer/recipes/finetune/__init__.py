@@ -1,0 +1,124 @@
+"""Fine-tunes a Hugging Face causal language model on chats or text, in full or with LoRA."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from loader_workers import require
+from trainer import Data, Job, MetaModel, Run, StokerError, Stream
+
+__all__ = ["job"]
+
+DEFAULTS = {
+    "epochs": 1,
+    "batch.tokens": 2048,
+    "optim.weight_decay": 0.0,
+    "optim.clip": 1.0,
+    "optim.schedule": "linear",
+    "valid.every": 200,
+    "checkpoint.every": 200,
+    "checkpoint.frozen_once": True,
+    "report.every": 10,
+}
+_FULL_RATE, _LORA_RATE = 2e-5, 2e-4
+
+
+def job(
+    model: str,
+    data: Path,
+    valid: Path | None = None,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float = 0.0,
+    lora_targets: list[str] | None = None,
+    base_dtype: Literal["fp32", "bf16"] = "fp32",
+    chat_template: str | None = None,
+    max_length: int | None = None,
+    pack: bool = False,
+    activation_checkpointing: bool = False,
+    new_tokens: int = 256,
+    merge: bool = False,
+) -> Job:
+    """Fine-tune a causal language model, with the loss on the assistant's tokens only.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder that `from_pretrained` loads.
+        data: A JSONL or Parquet file whose rows have `messages`, or `prompt` and `completion`, or `text`.
+        valid: A file like it to validate on.
+        lora_rank: Train LoRA adapters of this rank. Default: train every weight.
+        lora_alpha: LoRA's update is scaled by alpha / rank. Default: twice the rank.
+        lora_dropout: The dropout probability on the adapters' inputs.
+        lora_targets: The modules to adapt, such as [q_proj, v_proj]. Default: all linear layers but the last.
+        base_dtype: With LoRA, the type that the frozen weights are kept in. bf16 halves their memory.
+        chat_template: A Jinja file in place of the model's template, or none to join prompt and completion.
+        max_length: Longer examples are cut short. Default: 1024 tokens, or the model's positions if fewer.
+        pack: Put a micro-batch's examples end to end, in place of padding them. None attends to another.
+        activation_checkpointing: Compute each block again in the backward pass, to save memory.
+        new_tokens: The most tokens in an answer of `stoker predict`.
+        merge: Make `stoker export --to` write the base model with the adapters merged into it.
+    """
+    sizes = {"lora_rank": (lora_rank, 1), "max_length": (max_length, 2), "new_tokens": (new_tokens, 1)}
+    for name, (size, least) in sizes.items():
+        if size is not None and size < least:
+            raise StokerError(f"--job.{name} must be at least {least}, not {size}")
+    if lora_alpha is not None and not 0 < lora_alpha < math.inf:
+        raise StokerError(f"--job.lora_alpha must be above 0, not {lora_alpha}")
+    if not 0 <= lora_dropout < 1:
+        raise StokerError(f"--job.lora_dropout must be at least 0 and under 1, not {lora_dropout}")
+    if lora_targets == []:
+        raise StokerError("--job.lora_targets must name at least one module")
+    for name, given in {
+        "lora_alpha": lora_alpha,
+        "lora_dropout": lora_dropout,
+        "lora_targets": lora_targets,
+        "base_dtype": base_dtype != "fp32",
+        "merge": merge,
+    }.items():
+        if given and not lora_rank:
+            raise StokerError(f"--job.{name} needs --job.lora_rank")
+
+    for module in "transformers", "peft":
+        require(module, "finetune")
+    # Only now, so that `--help` and the errors above need neither the extra nor the seconds to import it.
+    from trainer.recipes.finetune import attention, batches, examples, loss, outputs
+    from trainer.recipes.finetune.model import Lora, initial_weights, make_model
+
+    lora = Lora(lora_rank, lora_alpha or 2 * lora_rank, lora_dropout, lora_targets) if lora_rank else None
+    dtype = torch.bfloat16 if base_dtype == "bf16" else torch.float32
+
+    def make(known: Data) -> Any:
+        for name, value in {"model": model, "chat_template": chat_template}.items():
+            if (saved := known.learned["options"][name]) != value:
+                raise StokerError(
+                    f"--job.{name} is {value}, but the checkpoint was made with {saved}; leave it out, or "
+                    "export the checkpoint and start a new run from that folder"
+                )
+        return make_model(known.learned, lora, dtype, activation_checkpointing)
+
+    def setup(run: Run) -> None:
+        attention.check_attention(run.model, run.device, pack)
+        for line in examples.describe(run.data.learned, data, run.data.sizes["train"], max_length):
+            run.say(line)
+
+    def stream(path: Path, packed: bool) -> Stream:
+        collate = batches.pack if packed else batches.pad
+        return Stream(partial(examples.Examples, path, max_length), collate, lengths=examples.lengths)
+
+    return Job(
+        model=MetaModel(make, lambda made, known: initial_weights(made, known.learned)),
+        train=stream(data, pack),
+        # Never packed, since `stoker evaluate` does not run the check in `setup`.
+        valid=stream(valid, False) if valid else None,
+        learn=partial(examples.learn, model=model, chat_template=chat_template),
+        loss=loss.loss,
+        setup=setup,
+        derived={"perplexity": lambda means: math.exp(min(means["loss"], 100))},
+        predict=lambda made, known, lines: outputs.answer(made, known.learned, lines, new_tokens),
+        export=lambda made, known, folder: outputs.export(made, known.learned, folder, merge),
+        defaults=DEFAULTS | {"optim.lr": _LORA_RATE if lora else _FULL_RATE},
+        data_options=("model", "chat_template", "max_length", "pack"),
+        free_options=("data", "valid", "activation_checkpointing", "new_tokens", "merge"),
+    )

@@ -1,0 +1,113 @@
+"""Renders a chat with the model's template, and finds the characters that the assistant wrote.
+
+Few templates mark them, and those that do disagree about the end-of-turn token. So the chat is rendered again
+in parts, and the parts are compared with the whole.
+"""
+
+import re
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateError
+
+from trainer import StokerError
+from trainer.recipes.finetune.rows import is_trained_on
+
+Messages = list[dict[str, Any]]
+
+_MARK = "Q7mark7Q"  # letters and digits, which trimming and JSON escaping leave alone
+_QUESTION = {"role": "user", "content": "Hello"}
+_OTHER_TEMPLATE = "give another with --job.chat_template FILE"
+
+
+class _Failed(StokerError):
+    """The template raised an error."""
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, today: date) -> None:
+        """`today` stands in for the clock, since some templates print the date."""
+        self._tokenizer, self._today = tokenizer, today
+        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        closing = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        if not closing:
+            raise StokerError(
+                f"the chat template puts nothing after an answer, so the model could not learn to stop; "
+                f"{_OTHER_TEMPLATE}"
+            )
+        token = re.search("|".join(map(re.escape, added)) or "(?!)", closing)
+        self.end_of_turn = token[0] if token else closing
+        """The token that closes an answer, or the text that does if the template has no such token."""
+        self._closing = closing[: token.end()] if token else closing
+        self._after_closing = closing.removeprefix(self._closing)
+        self._has_prompt = self.render([_QUESTION], prompt=True) != self.render([_QUESTION])
+
+    def render(self, messages: Messages, tools: Any = None, prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                strftime_now=self._today.strftime,
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise _Failed(f"the chat template failed: {error}") from None
+
+    def answers(self, messages: Messages, tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
+        """The chat's text, and the span of each answer to train on, with its end-of-turn token."""
+        whole = self.render(messages, tools)
+        self._refuse_omissions(whole, messages, tools)
+        spans = [
+            self._span(whole, messages, tools, turn)
+            for turn, message in enumerate(messages)
+            if is_trained_on(message)
+        ]
+        return whole, spans
+
+    def _span(self, whole: str, messages: Messages, tools: Any, turn: int) -> tuple[int, int]:
+        start = end = None
+        if turn and self._has_prompt:
+            prompt = self.render(messages[:turn], tools, prompt=True)
+            start = len(prompt) if whole.startswith(prompt) else None
+        so_far = whole if turn == len(messages) - 1 else self.render(messages[: turn + 1], tools)
+        if whole.startswith(so_far := so_far.removesuffix(self._after_closing)):
+            end = len(so_far)
+        if start is None or end is None:
+            # The template rewrites a turn when others follow it. What surrounds this one is still the same.
+            marked = self.render(_with(messages, turn, {"role": "assistant", "content": _MARK}), tools)
+            before, *rest = marked.split(_MARK)
+            if start is None and len(rest) == 1 and whole.startswith(before):
+                start = len(before)
+            if end is None and len(rest) == 1 and whole.endswith(rest[0]):
+                end = len(whole) - len(rest[0]) + len(self._closing)
+                end = end if rest[0].startswith(self._closing) else None
+        if start is None or end is None or start >= end:
+            raise StokerError(
+                f"message {turn + 1} cannot be found in the rendered chat, since the template changes the "
+                f"text around it; make it the last message of a row, or {_OTHER_TEMPLATE}"
+            )
+        return start, end
+
+    def _refuse_omissions(self, whole: str, messages: Messages, tools: Any) -> None:
+        """A template skips, without a word, the roles and fields that it does not know."""
+        if tools and self.render(messages) == whole:
+            raise StokerError(f"the chat template leaves out `tools`; {_OTHER_TEMPLATE}")
+        for turn, message in enumerate(messages):
+            changes: dict[str, Any] = {}
+            if message["content"].strip() not in whole:
+                changes["content"] = message | {"content": _MARK}
+            if "tool_calls" in message:
+                changes["tool_calls"] = {key: one for key, one in message.items() if key != "tool_calls"}
+            for field, changed in changes.items():
+                with suppress(_Failed):  # a template that fails without the field does read it
+                    if self.render(_with(messages, turn, changed), tools) == whole:
+                        raise StokerError(
+                            f"the chat template leaves out the `{field}` of message {turn + 1}; "
+                            f"{_OTHER_TEMPLATE}"
+                        )
+
+
+def _with(messages: Messages, turn: int, message: dict[str, Any]) -> Messages:
+    return [*messages[:turn], message, *messages[turn + 1 :]]

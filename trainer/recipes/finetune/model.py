@@ -1,0 +1,84 @@
+"""Makes the transformers model, with LoRA if asked, and gives its parameters their first values."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from trainer import StokerError
+from trainer.recipes.finetune.loss import HeadInputs
+from trainer.recipes.finetune.pretrained import open_configs, read_weights
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str] | None
+
+
+def make_model(
+    learned: Mapping[str, Any], lora: Lora | None, dtype: torch.dtype, activation_checkpointing: bool
+) -> nn.Module:
+    config, generation = open_configs(learned["files"])
+    config.name_or_path = learned["source"]  # where peft will look for an adapter's base
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.generation_config = generation
+    HeadInputs.install(model)
+    if activation_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise StokerError(f"a {config.model_type} model does not support --job.activation_checkpointing")
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # only reentrant checkpointing needs them
+    return _with_lora(model, lora) if lora else model
+
+
+def _with_lora(model: Any, lora: Lora) -> PeftModel:
+    names = [name for name, _ in model.named_modules()]
+    for target in lora.targets or ():  # peft is content if any one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise StokerError(f"--job.lora_targets names {target}, but the model has no such module")
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+    )
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as error:
+        raise StokerError(f"cannot add LoRA to this model: {error}") from None
+    if any(
+        isinstance(one, LoraLayer) for one in (model.get_input_embeddings(), model.get_output_embeddings())
+    ):
+        raise StokerError("--job.lora_targets may not name the embedding or the output layer")
+    return adapted
+
+
+def initial_weights(model: nn.Module, learned: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """LoRA starts as in peft. Each matrix is drawn whole, so the number of ranks does not matter."""
+    stored = read_weights(learned["source"])
+    first: dict[int, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if ".lora_A." in name:
+            yield name, nn.init.kaiming_uniform_(torch.empty(tensor.shape), a=math.sqrt(5))
+        elif ".lora_B." in name:
+            yield name, torch.zeros(tensor.shape)
+        else:
+            plain = name.removeprefix("base_model.model.").replace(".base_layer", "")
+            tied = first.setdefault(id(tensor), plain)
+            if tied == plain:
+                yield name, stored[plain]
+            elif not torch.equal(stored[plain], stored[tied]):
+                raise StokerError(
+                    f"the config of {learned['source']} ties {plain} to {tied}, but their values differ; "
+                    "set tie_word_embeddings to false in its config.json"
+                )
