@@ -35,7 +35,9 @@ def make_model(
     if activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise StokerError(f"a {config.model_type} model does not support --job.activation_checkpointing")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # The first is the newer name.
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only reentrant checkpointing needs them
     return _with_lora(model, lora) if lora else model
 

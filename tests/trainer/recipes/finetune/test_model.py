@@ -1,0 +1,153 @@
+"""The recipe's model and loss beside plain transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.trainer.recipes.finetune.tiny import chats, opened, plain_batch, save_model, write_rows
+from trainer import StokerError
+from trainer.recipes.finetune import job
+from trainer.recipes.finetune.attention import check_attention
+from trainer.recipes.finetune.batches import pack, pad
+from trainer.recipes.finetune.encoder import Example
+
+ROWS = chats(8)
+KINDS = {
+    "llama": {"tie_word_embeddings": True},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 1.0, "sliding_window": 8},
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "mixtral": {"num_local_experts": 3},
+}
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_rows(tmp_path / "chats.jsonl", ROWS)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"pack": True, "activation_checkpointing": True}, {"lora_rank": 2}, {"lora_rank": 2, "pack": True}],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_loss_and_gradients_are_those_of_plain_transformers(tmp_path, data, kind, options):
+    folder = save_model(tmp_path / "model", kind, **KINDS[kind])
+    with opened(folder, data, **options) as (recipe, examples, known):
+        batch = recipe.train.collate([examples[index] for index in range(len(ROWS))])
+    ours, plain = recipe.model(known), AutoModelForCausalLM.from_pretrained(folder)
+    assert (len(batch.ids) < len(ROWS)) == ("pack" in options)
+    if "lora_rank" in options:
+        plain = get_peft_model(plain, LoraConfig(r=2, lora_alpha=4, target_modules="all-linear"))
+        for name, parameter in ours.named_parameters():
+            if ".lora_" in name:
+                assert parameter.any() == (".lora_A." in name)
+                plain.get_parameter(name).data = parameter.data.normal_(std=0.1).clone()
+    check_attention(ours, CPU, "pack" in options)
+
+    loss, expected = (
+        recipe.loss(ours, batch),
+        plain(**plain_batch(AutoTokenizer.from_pretrained(folder), ROWS)),
+    )
+    torch.testing.assert_close(loss.total / loss.count, expected.loss)
+    (loss.total / loss.count).backward()
+    expected.loss.backward()
+    torch.testing.assert_close(*({k: one.grad for k, one in m.named_parameters()} for m in (ours, plain)))
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=12))
+def test_packing_keeps_every_target_and_never_makes_a_batch_larger(lengths):
+    examples = [
+        Example(np.full(length, number), np.array([length - 1]), np.array([number]), False)
+        for number, length in enumerate(lengths)
+    ]
+    packed = pack(examples)
+    assert packed.ids.numel() <= pad(examples).ids.numel()
+    assert sorted(packed.targets.tolist()) == list(range(len(lengths)))
+    assert packed.ids.flatten()[packed.places].tolist() == packed.targets.tolist()
+    assert packed.positions.flatten()[packed.places].tolist() == [lengths[one] - 1 for one in packed.targets]
+
+
+def test_a_model_that_lets_packed_examples_mix_is_refused(tmp_path, data):
+    with opened(save_model(tmp_path / "model", "bloom"), data) as (recipe, _, known):
+        model = recipe.model(known)
+    check_attention(model, CPU, packed=False)
+    with pytest.raises(StokerError, match="bloom model does not keep packed examples apart"):
+        check_attention(model, CPU, packed=True)
+
+
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, data):
+    with opened(save_model(tmp_path / "model", "bert"), data) as (recipe, _, known):
+        model = recipe.model(known)
+    with pytest.raises(StokerError, match="bert model attends to later tokens"):
+        check_attention(model, CPU, packed=False)
+
+
+def test_pretrained_weights_stay_in_their_files_until_they_are_copied(tmp_path, data):
+    folder = save_model(tmp_path / "model", dtype=torch.bfloat16)
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder, max_shard_size="20KB")
+    (folder / "model.safetensors").unlink(missing_ok=True)
+    with opened(folder, data, lora_rank=2, base_dtype="bf16") as (recipe, _, known):
+        values = dict(recipe.model.weights(recipe.model.make_empty(known), known))
+    maps = [
+        line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line
+    ]
+    mapped = [range(*(int(edge, 16) for edge in area.split("-"))) for area in maps]
+    for name, parameter in recipe.model(known).named_parameters():
+        is_base = ".lora_" not in name
+        assert any(values[name].data_ptr() in area for area in mapped) == is_base
+        assert parameter.dtype == (torch.bfloat16 if is_base else torch.float32)
+
+
+def test_weights_are_not_rounded_to_the_type_that_the_config_names(tmp_path, data):
+    folder = save_model(tmp_path / "model")
+    change_config(folder, dtype="bfloat16")
+    with opened(folder, data) as (recipe, _, known):
+        weights = recipe.model(known).state_dict()
+    torch.testing.assert_close(weights, load_file(folder / "model.safetensors"), rtol=0, atol=0)
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({k: one.clone() for k, one in weights.items() if k != "model.norm.weight"}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        (drop_a_weight, {}, "lacks 1 of the model's weights, such as model.norm.weight"),
+        (lambda folder: change_config(folder, tie_word_embeddings=True), {}, "but their values differ"),
+        (lambda folder: change_config(folder, quantization_config={"bits": 4}), {}, "is quantized"),
+        (lambda folder: (folder / "model.safetensors").unlink(), {}, "has no model.safetensors"),
+        (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), {}, "is an adapter"),
+        (str, {"lora_rank": 2, "lora_targets": ["q_proj", "w_proj"]}, "names w_proj"),
+        (str, {"lora_rank": 2, "lora_targets": ["lm_head"]}, "may not name the embedding or the output"),
+    ],
+)
+def test_a_model_that_would_not_be_the_one_asked_for_is_refused(tmp_path, data, change, options, cause):
+    change(folder := save_model(tmp_path / "model"))
+    with pytest.raises(StokerError, match=cause), opened(folder, data, **options) as (recipe, _, known):
+        recipe.model(known)
+
+
+@pytest.mark.parametrize("option", [{"merge": True}, {"base_dtype": "bf16"}, {"lora_alpha": 4}])
+def test_an_option_of_lora_is_refused_without_it(data, option):
+    with pytest.raises(StokerError, match=rf"--job\.{next(iter(option))} needs --job\.lora_rank"):
+        job("unread", data, **option)
