@@ -29,6 +29,8 @@ BENCHMARKS = {
     "simulation": "fleet.simulation:simulation",
     "corpus": "translation.corpus:corpus",
     "translation": "translation.throughput:translation",
+    "finetune": "finetune.throughput:finetune",
+    "adapter": "finetune.adapter:adapter",
 }
 _ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 64}}
 

@@ -31,6 +31,15 @@ def _photos(folder: Path) -> list[object]:
     return ["--job.images", folder / "photos", "--batch.size", 8]
 
 
+def _chats(folder: Path) -> list[object]:
+    """Packed LoRA over a bf16 base, so that the start's check of packing meets the GPU's kernels."""
+    from tests.trainer.recipes.finetune import tiny  # only now, since importing transformers takes seconds
+
+    model, data = tiny.save_model(folder / "model"), tiny.write_rows(folder / "chats.jsonl", tiny.chats(300))
+    options = ["--job.model", model, "--job.data", data, "--job.lora_rank", 4, "--job.base_dtype", "bf16"]
+    return [*options, "--job.pack", True, "--job.activation_checkpointing", True, "--batch.tokens", 256]
+
+
 OPTIONS: dict[str, Callable[[Path], list[object]]] = {
     "lm": lambda _: ["--job.dropout", 0.1, "--job.held_out", 0.002],
     "translation": _sentences,
@@ -39,6 +48,7 @@ OPTIONS: dict[str, Callable[[Path], list[object]]] = {
     "bags": lambda _: ["--job.generated", True],
     "grow": lambda _: ["--job.width", 4, "--job.sample_steps", 2, "--batch.size", 4],
     "selftune": lambda _: [],
+    "finetune": _chats,
 }
 
 
