@@ -31,6 +31,8 @@ _forks.set_forkserver_preload(
     [
         "pytest",
         "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor",
         "trainer.startup.train",
         "trainer.startup.evaluate",
         "loader_workers.__main__",

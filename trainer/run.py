@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 from loader_workers import StokerError
 from loader_workers.protocol.nest import map_tensors
 from trainer.data.inputs import Inputs
-from trainer.data.padding import Padding
+from trainer.data.padding import HiddenPadding, Padding
 from trainer.data.published import to_number
 from trainer.job import Data, Job, Lane, Loss
+from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.progress import Progress
 from trainer.ranks.device import Device
+from trainer.ranks.shards import is_sharded
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
 from trainer.stateful import Stateful
@@ -53,6 +55,7 @@ class JobRun:
         inputs: Inputs,
         updaters: Updaters,
         evaluator: Evaluator,
+        parallelism: Parallelism,
         seeds: StepSeeds,
         device: Device,
         timer: PhaseTimer,
@@ -63,8 +66,9 @@ class JobRun:
         self.lanes: Sequence[Lane] = inputs.lanes
         self._job, self._job_state, self._job_log, self._progress = job, job_state, job_log, progress
         self._inputs, self._updaters, self._evaluator = inputs, updaters, evaluator
-        self._seeds, self._timer = seeds, timer
-        self._padding = Padding() if inputs.lockstep else None
+        self._parallelism, self._seeds, self._timer = parallelism, seeds, timer
+        self._padding = Padding() if job.lockstep else None
+        self._hidden = HiddenPadding() if inputs.lockstep and not job.lockstep else None
 
     @property
     def state(self) -> dict[str, Any]:
@@ -89,15 +93,19 @@ class JobRun:
     def batches(self, stream: str = "train") -> Sequence[Any]:
         if self._seeds.activity != "step" or (self._job.lanes and stream == "train"):
             raise StokerError("`run.batches` is for a job's step, and lanes read `train` with `lane.take`")
+        self._parallelism.wait_for_job_code()
         with self._timer.during("data"):
             batches = self._inputs.reader(stream).take()
         if self._padding:
             self._padding.note(batches, self.step)
-        return batches
+        return self._hidden.hide(batches, self.step) if self._hidden else batches
 
     def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
         padding = self._padding.positions_in(batches, self.step) if self._padding else ()
-        self._updaters.of(optimizer).update(loss, batches, self._seeds.draw(), padding)
+        if self._hidden:
+            batches, padding = self._hidden.restore(batches)
+        with self._parallelism.trainer_code(optimizer):
+            self._updaters.of(optimizer).update(loss, batches, self._seeds.draw(), padding)
         if self._job.step:
             self._timer.enter("forward")
             self._seeds.reseed()  # each rank's micro-batches had seeds of their own
@@ -107,7 +115,8 @@ class JobRun:
         if loss is None:
             raise StokerError("`run.evaluate` needs a loss, since the job has none")
         self._require_hook()
-        means = self._evaluator.means(stream, loss, self._job.derived)
+        with self._parallelism.trainer_code():
+            means = self._evaluator.means(stream, loss, self._job.derived)
         self._seeds.reseed()
         return means
 
@@ -115,17 +124,18 @@ class JobRun:
         self, stream: str, function: Callable[[Any, Any], Any], limit: int | None = None
     ) -> list[Any]:
         self._require_hook()
-        results = self._evaluator.collect(stream, function, limit)
+        with self._parallelism.trainer_code():
+            results = self._evaluator.collect(stream, function, limit)
         self._seeds.reseed()
         return results
 
     def publish(self, **values: Tensor | float) -> None:
         if not self._job.publish_delay:
             raise StokerError("`run.publish` needs the job to set `publish_delay`")
-        self._inputs.published.pending |= {name: to_number(value) for name, value in values.items()}
+        self._inputs.published.pending |= {name: to_number(_whole(name, one)) for name, one in values.items()}
 
     def log(self, **values: Tensor | float) -> None:
-        self._job_log.add_values(values)
+        self._job_log.add_values({name: _whole(name, one) for name, one in values.items()})
 
     def picture(self, name: str, image: Tensor) -> None:
         self._job_log.add_picture(name, image)
@@ -136,3 +146,13 @@ class JobRun:
     def _require_hook(self) -> None:
         if not self._seeds.activity.startswith("hook"):
             raise StokerError("`run.evaluate` and `run.collect` are for a job's validate and hooks")
+
+
+def _whole(name: str, value: Any) -> Any:
+    """Outside a loss function, cloning a sharded parameter gathers it."""
+    if is_sharded(value) and is_sharded(value := value.clone()):
+        raise StokerError(
+            f"{name} comes from a block's sharded parameters, which a loss function can use only in that "
+            "block's forward; compute it there, or in the job's step or a hook"
+        )
+    return value

@@ -76,6 +76,24 @@ class OptimOptions:
 
 
 @dataclass(frozen=True)
+class FsdpOptions:
+    """Sharding, under `--parallel fsdp`.
+
+    Args:
+        shard_over: The ranks that share one copy of the model: all, host, or a number. With fewer than all,
+            the groups are replicas (HSDP). Default: all.
+        mixed_precision: Under `--precision bf16`, all-gather linear and convolution layers in bf16, and
+            reduce gradients in fp32. Default: true.
+        gather_for_hooks: Every rank holds the whole model while a job's own validate or hook runs. With
+            false it stays sharded, as in a job's own step. Default: true.
+    """
+
+    shard_over: int | Literal["all", "host"] | None = None
+    mixed_precision: bool | None = None
+    gather_for_hooks: bool | None = None
+
+
+@dataclass(frozen=True)
 class AverageOptions:
     """Weight averaging.
 
@@ -190,6 +208,7 @@ class Options:
     queue: QueueOptions = field(default_factory=QueueOptions)
     loaders: LoaderOptions = field(default_factory=LoaderOptions)
     optim: OptimOptions = field(default_factory=OptimOptions)
+    fsdp: FsdpOptions = field(default_factory=FsdpOptions)
     average: AverageOptions = field(default_factory=AverageOptions)
     valid: ValidOptions = field(default_factory=ValidOptions)
     checkpoint: CheckpointOptions = field(default_factory=CheckpointOptions)

@@ -1,6 +1,7 @@
 """Finds lockstep's padding in whatever list a job's own step makes of its batches."""
 
 import logging
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -45,6 +46,27 @@ class Padding:
                 "given it in this form; give it one item for each of a stream's batches"
             )
         return [position for position, kinds in enumerate(found) if True in kinds]
+
+
+class HiddenPadding:
+    """For a job that has not asked for lockstep, and so must see only its real batches."""
+
+    def __init__(self) -> None:
+        self._step = -1
+        self._lists: list[tuple[Sequence[Any], Batches]] = []  # this step's, as given and with the padding
+
+    def hide(self, batches: Batches, step: int) -> Sequence[Any]:
+        if step != self._step:
+            self._step, self._lists = step, []
+        self._lists.append((real := batches[: batches.real], batches))
+        return real
+
+    def restore(self, batches: Sequence[Any]) -> tuple[Sequence[Any], Collection[int]]:
+        """With the padding, and its positions. A list of the job's own may hold anything, and gets none."""
+        for real, padded in self._lists:
+            if batches is real and len(real) == padded.real and all(map(operator.is_, real, padded)):
+                return padded, range(padded.real, len(padded))
+        return batches, ()
 
 
 def _tensors_in(batch: Any) -> list[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.ranks.group import Group
-from trainer.ranks.shards import copy_shard, local
+from trainer.ranks.shards import copy_shard, is_sharded, local
 from trainer.stateful import SavedTensor, Stateful
 
 
@@ -15,6 +15,7 @@ class WeightAverage(Stateful):
     """It averages the parameters that an optimizer updates. Any other stands for itself.
 
     Means are in fp32 at least. In 16 bits, a thousandth of a small change rounds to nothing.
+    They are sharded as their parameters are, and each rank averages its own shards.
     """
 
     large = True
@@ -37,6 +38,8 @@ class WeightAverage(Stateful):
         if not parameters:
             return
         means = [self._means[one] for one in parameters]
+        if is_sharded(parameters[0]):
+            parameters, means = [local(one) for one in parameters], [local(one) for one in means]
         # The decay warms up, or the initial weights would linger in the average.
         weight = 1 - min(self._decay, (1 + updates) / (10 + updates))
         if isinstance(skip, Tensor):  # `lerp` cannot take one weight on the device for a list of tensors
@@ -50,9 +53,8 @@ class WeightAverage(Stateful):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the averages into the model for a while."""
-        rounded = {
-            one: mean.to(one.dtype) for one, mean in self._means.items()
-        }  # mostly the means themselves
+        # Mostly the means themselves.
+        rounded = {one: local(mean).to(one.dtype) for one, mean in self._means.items()}
         _swap(rounded)
         try:
             yield
@@ -79,6 +81,6 @@ def _wide_like(parameter: Tensor) -> Tensor:
 @torch.no_grad()
 def _swap(values: Mapping[Tensor, Tensor]) -> None:
     for parameter, value in values.items():
-        raw = parameter.clone()
-        parameter.copy_(value)
+        raw = local(parameter).clone()
+        local(parameter).copy_(value)
         value.copy_(raw)

@@ -1,6 +1,7 @@
 """`Parallelism`: all that differs between the `--parallel` modes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.config.options import Options
-from trainer.job import Job
+from trainer.job import Job, Run
 from trainer.parallel.reducer import Reducer
 from trainer.ranks.group import Group
 from trainer.ranks.shards import allocate, copy_shard
 from trainer.stateful import SavedTensor
+
+_NOTHING = nullcontext()
 
 
 class Parallelism:
@@ -30,6 +33,11 @@ class Parallelism:
     """torch's fused SGD kernel accepts this mode's parameters."""
     compiles_loss: ClassVar[bool] = True
     """`--compile` may trace the loss function, with the model inside it. Otherwise it compiles the model."""
+    shards: ClassVar[bool] = False
+    """It takes the `--fsdp.*` options."""
+
+    def configure(self, options: Options) -> None:
+        """Take the run's options, before any other call."""
 
     def check(self, job: Job, options: Options) -> None:
         """Raise `StokerError` for a job or an option that this mode cannot serve."""
@@ -45,8 +53,23 @@ class Parallelism:
         allocate(model, device)
         model.to(device)
 
+    def forward(self, function: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+        """`function(model, batch)`, for a micro-batch of an update or of an evaluation."""
+        return function(model, batch)
+
     def end_evaluation_batch(self) -> None:
-        """After a forward pass that no backward pass follows."""
+        """After a forward pass that no backward pass follows, once its result has been used."""
+
+    def job_code(self, run: Run, hook: bool = False) -> AbstractContextManager[None]:
+        """Around a job's own `setup`, step or hook, which may use the model in any way."""
+        return _NOTHING
+
+    def trainer_code(self, optimizer: Optimizer | None = None) -> AbstractContextManager[None]:
+        """Within `job_code`, around an update with `optimizer`, or an evaluation."""
+        return _NOTHING
+
+    def wait_for_job_code(self) -> None:
+        """Within `job_code`, before any other collective of the trainer's."""
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
         """For one optimizer's trainable parameters. With `subset`, the model has others too."""

@@ -1,8 +1,9 @@
 """`--parallel fsdp`: parameters, gradients and optimizer state sharded over the ranks with FSDP2."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,19 @@ from torch.optim import Optimizer
 from loader_workers import StokerError
 from loader_workers.protocol.nest import map_tensors
 from trainer.config.options import Options
-from trainer.job import Job
+from trainer.job import Loss, Run
 from trainer.parallel.base import Parallelism
-from trainer.parallel.fsdp_routes import Routes
-from trainer.parallel.reducer import ReducedTotals, Reducer, norm_of, totals_dtype
+from trainer.parallel.fsdp_blocks import check_parameters, find_blocks
+from trainer.parallel.fsdp_precision import exempt_parameters, policy_for, update_gradient_types
+from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
+from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
 from trainer.ranks.group import Group, catch_lost_rank
-from trainer.ranks.shards import allocate
+from trainer.ranks.shards import allocate, is_sharded
+
+_OUTSIDE_ITS_BLOCK = (
+    "a loss that reads sharded parameters outside their block's forward is not supported under --parallel "
+    "fsdp; call the block itself and compute that term in its forward, or use the optimizer's weight decay"
+)
 
 
 class FullySharded(Parallelism):
@@ -26,16 +34,13 @@ class FullySharded(Parallelism):
     lockstep = True
     fuses_sgd = False
     compiles_loss = False
+    shards = True
 
-    def check(self, job: Job, options: Options) -> None:
-        for what, used in {
-            "a job's own step": job.step,
-            "a job's own validate": job.validate,
-            "hooks": job.hooks,
-            "--average.decay": options.average.decay,
-        }.items():
-            if used:
-                raise StokerError(f"--parallel fsdp does not support {what}")
+    def configure(self, options: Options) -> None:
+        self._options = options.fsdp
+        self._mixed = options.precision == "bf16" and options.fsdp.mixed_precision is not False
+        self._run: Run | None = None  # while a job's own code runs
+        self._whole_model = False
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         from torch.distributed.tensor import DTensor
@@ -59,31 +64,93 @@ class FullySharded(Parallelism):
         map_tensors(check, state)
 
     def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
-        """Each block of an `nn.ModuleList` is all-gathered on its own, and all the rest together."""
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import FSDPModule, fully_shard
+        """Each block is all-gathered on its own, and all the rest together, for the whole loss function."""
+        from torch.distributed.fsdp import fully_shard
 
-        owners = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
-        # A block with a tied parameter stays with the rest.
-        blocks = [block for block in _blocks(model) if {owners[id(one)] for one in block.parameters()} == {1}]
-        _check_parameters(model, blocks)
+        from trainer.parallel.fsdp_job_code import WholeTensors
+
+        self._model, self._blocks = model, find_blocks(model)
+        check_parameters(model, self._blocks)
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False  # the same gradient, in a form that can be reduce-scattered
-        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-        for module in (*blocks, model):
-            allocate(module, device)
-            fully_shard(module, mesh=mesh, reshard_after_forward=module is not model)
-            assert isinstance(module, FSDPModule)
-            module.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
-            module.set_force_sum_reduction_for_comms(True)
-        self._routes = Routes(model, blocks, group)
+        self._mesh, root = _mesh(self._options.shard_over, device, group), Root(model)
+        self._units: list[Any] = [*self._blocks, root]
+        models_hooks = forward_hook_ids(self._blocks)
+        for unit in self._units:
+            allocate(unit, device)
+            policy = policy_for(unit, self._mixed)
+            fully_shard(unit, mesh=self._mesh, reshard_after_forward=unit is not root, mp_policy=policy)
+            unit.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
+            unit.set_force_sum_reduction_for_comms(True)
+        for module in model.modules():
+            if hasattr(type(module), "generate"):
+                # Or transformers would all-reduce for each token, and hang unless all ranks generate.
+                vars(module).pop("_is_fsdp_managed_module", None)
+        in_fp32 = exempt_parameters(model, self._units) if self._mixed else []
+        self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks)
+        self._tensors = WholeTensors(model, group)
+
+    def forward(self, function: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
+        if self._run:  # a hook that has the whole model
+            return function(model, batch)
+        try:
+            with _no_numbers_from_shards():
+                return self._routes.forward(lambda: _own_copy(function(model, batch)))
+        except RuntimeError as error:
+            if "DTensor" in str(error):
+                raise StokerError(f"{_OUTSIDE_ITS_BLOCK}. torch says: {error}") from None
+            if self._mixed and "bfloat16" in str(error).lower():
+                error.add_note("If a layer needs its weights in fp32, use --fsdp.mixed_precision false.")
+            raise
 
     def end_evaluation_batch(self) -> None:
-        self._routes.end_without_backward()
+        if not self._run:
+            self._routes.end_without_backward()
+
+    @contextmanager
+    def job_code(self, run: Run, hook: bool = False) -> Iterator[None]:
+        self._whole_model = hook and self._options.gather_for_hooks is not False
+        self._enter_job_code(run)
+        try:
+            yield
+            self._tensors.keep_changes()
+        finally:
+            self._leave_job_code()
+        map_tensors(_refuse_in_state, [run.state, *(lane.state for lane in run.lanes)])
+
+    @contextmanager
+    def trainer_code(self, optimizer: Optimizer | None = None) -> Iterator[None]:
+        if (run := self._run) is None or (self._whole_model and not optimizer):
+            self.wait_for_job_code()
+            yield
+            return
+        self._tensors.keep_changes()
+        self._leave_job_code()
+        groups = optimizer.param_groups if optimizer else []
+        self._tensors.updating = {one for group in groups for one in group["params"]}
+        yield
+        self._tensors.updating = set()
+        self._enter_job_code(run)
+
+    def wait_for_job_code(self) -> None:
+        if self._run:
+            self._tensors.answer()
+
+    def _enter_job_code(self, run: Run) -> None:
+        self._run, self._routes.paused = run, True
+        self._tensors.begin(run.optimizers.values(), self._whole_model)
+
+    def _leave_job_code(self) -> None:
+        self._tensors.release()
+        self._run, self._routes.paused = None, False
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
-        return ShardReducer(parameters, self._routes)
+        check_parameters(self._model, self._blocks)  # the job may have unfrozen some
+        update_gradient_types(self._units)
+        others = list(set(self._model.parameters()).difference(parameters))
+        first_replica = self._mesh.ndim == 1 or self._mesh.get_coordinate()[0] == 0
+        return ShardReducer(parameters, others, self._routes, group, first_replica)
 
     def to_stored(self, state: Any, keep: bool) -> Any:
         from torch.distributed.tensor import DTensor
@@ -97,31 +164,63 @@ class FullySharded(Parallelism):
         return map_tensors(unshard, state)
 
 
-def _check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-    block_of = {one: block for block in blocks for one in block.parameters()}
-    first: dict[nn.Module | None, tuple[str, torch.dtype]] = {}
-    for name, parameter in model.named_parameters():
-        if not parameter.ndim:
-            raise StokerError(
-                f"--parallel fsdp cannot shard {name}, which has no dimension; give it the shape (1,)"
-            )
-        if not parameter.is_contiguous():
-            raise StokerError(f"--parallel fsdp cannot shard {name}, which is not contiguous")
-        if parameter.requires_grad:
-            other, dtype = first.setdefault(block_of.get(parameter), (name, parameter.dtype))
-            if dtype != parameter.dtype:
-                raise StokerError(
-                    f"--parallel fsdp cannot shard {other} and {name} together, since they are {dtype} and "
-                    f"{parameter.dtype}; give them one type, or put each in a block of an nn.ModuleList"
-                )
+def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> Any:
+    """Its last dimension shards, over consecutive ranks. A first one, if there is any, replicates."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    size = shard_over if isinstance(shard_over, int) else group.size
+    if shard_over == "host":
+        sizes = set(group.all_gather(group.info.local_size))
+        if len(sizes) > 1:
+            raise StokerError(f"--fsdp.shard_over host needs equally many ranks on each, not {sorted(sizes)}")
+        size = sizes.pop()
+    if size < 1 or group.size % size:
+        raise StokerError(f"--fsdp.shard_over must divide the number of ranks, {group.size}, but is {size}")
+    with catch_lost_rank():
+        if size == group.size:
+            return init_device_mesh(device.type, (size,))
+        return init_device_mesh(device.type, (group.size // size, size), mesh_dim_names=("replica", "shard"))
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield child
-        else:
-            yield from _blocks(child)
+@contextmanager
+def _no_numbers_from_shards() -> Iterator[None]:
+    """`weight.sum().item()` on a DTensor would give the sum of this rank's shard, with no error."""
+    from torch.distributed.tensor import DTensor
+
+    def refuse(_: Tensor) -> NoReturn:
+        raise StokerError(_OUTSIDE_ITS_BLOCK)
+
+    inherited = [name for name in ("item", "__float__", "__int__", "__bool__") if name not in vars(DTensor)]
+    for name in inherited:
+        setattr(DTensor, name, refuse)
+    try:
+        yield
+    finally:
+        for name in inherited:
+            delattr(DTensor, name)
+
+
+def _own_copy(result: Any) -> Any:
+    """A `Loss`'s numbers are read later, when the memory of any that is a parameter has been freed."""
+
+    def checked(tensor: Tensor) -> Tensor:
+        if is_sharded(tensor):
+            raise StokerError(_OUTSIDE_ITS_BLOCK)
+        return tensor
+
+    if not isinstance(result, Loss):
+        map_tensors(checked, result)
+        return result
+    return replace(result, **map_tensors(lambda tensor: checked(tensor).clone(), vars(result)))
+
+
+def _refuse_in_state(tensor: Tensor) -> Tensor:
+    if is_sharded(tensor):
+        raise StokerError(
+            "`run.state` holds a sharded parameter, or its `.data` or `.detach()`, which a checkpoint would "
+            "bring back as a whole copy; under --parallel fsdp, store its `.clone()`"
+        )
+    return tensor
 
 
 class ShardReducer(Reducer):
@@ -129,17 +228,40 @@ class ShardReducer(Reducer):
 
     totals: ReducedTotals
 
-    def __init__(self, parameters: Sequence[Any], routes: Routes) -> None:
-        self._parameters, self._routes, self._norm_dtype = parameters, routes, totals_dtype(parameters)
+    def __init__(
+        self,
+        parameters: Sequence[Any],
+        others: Sequence[Tensor],
+        routes: Routes,
+        group: Group,
+        first_replica: bool,
+    ) -> None:
+        """FSDP also computes the gradients of the model's `others`, which are dropped."""
+        self._parameters, self._others, self._norm_dtype = parameters, others, totals_dtype(parameters)
+        self._routes, self._group, self._first_replica = routes, group, first_replica
+        self._has_run = False
         self.totals = ReducedTotals(
             torch.zeros(ReducedTotals.SIZE + 1, dtype=torch.float64, device=parameters[0].device)
         )
 
+    def begin(self, batches: int) -> int:
+        """Ranks may have fewer lanes than others, or shorter lists from a job's own step."""
+        return self._group.max_async(super().begin(batches))()
+
     def backward(self, objective: Tensor, last: bool) -> None:
+        self._has_run = True
         self._routes.backward(objective)
 
+    def end_round(self) -> None:
+        if not self._has_run:
+            self._routes.backward(self._routes.forward(lambda: torch.zeros(())))
+        self._has_run = False
+
     def finish(self) -> Tensor:
-        squares = self.totals.extra[0].add_(norm_of(self._local(), self._norm_dtype) ** 2)
+        clear_gradients(self._others)
+        squares = self.totals.extra[0]
+        if self._first_replica:  # the others have the same gradients
+            squares.add_(norm_of(self._local(), self._norm_dtype) ** 2)
         with catch_lost_rank():
             dist.all_reduce(self.totals.numbers)
         return squares.sqrt()

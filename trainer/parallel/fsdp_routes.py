@@ -6,12 +6,13 @@ before each block and before the backward pass.
 
 - If they differ only in the parameters that they used within blocks, the missing gradients become zeros.
 - If they differ in blocks, every rank gathers the whole model, finishes the micro-batch without collectives,
-  and then reduces the gradients one by one.
+  and then reduces the gradients one by one. So they do if the loss function itself takes gradients through a
+  block, as a gradient penalty does, since FSDP would free weights that the second backward pass needs.
 """
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,20 +21,49 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from loader_workers import StokerError
+from trainer.job import Loss
+from trainer.parallel.fsdp_blocks import fsdp_groups
 from trainer.ranks.group import Group, catch_lost_rank
 
 log = logging.getLogger("stoker")
 
 _END = -1  # of the forward pass
+_GATHER_ALL = -2
+
+
+class Root(nn.Module):
+    """FSDP's outermost unit. Its forward is a whole loss function, so that may use the model in any way."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+def forward_hook_ids(modules: Sequence[nn.Module]) -> set[int]:
+    return {key for one in modules for key in (*one._forward_pre_hooks, *one._forward_hooks)}
 
 
 class Routes:
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], group: Group) -> None:
-        self._model: Any = model
-        self._units: list[Any] = [*blocks, model]
-        self._group = group
-        self._names, self._shards = zip(*model.named_parameters(), strict=True)
+    def __init__(
+        self,
+        root: Root,
+        blocks: Sequence[nn.Module],
+        group: Group,
+        fp32_gradients: Collection[Tensor],
+        models_hooks: Collection[int],
+    ) -> None:
+        """`models_hooks` has the ids of the blocks' forward hooks from before they were sharded."""
+        self.paused = False
+        """Blocks run as plain modules, without FSDP's hooks or ours."""
+        self._root: Any = root
+        self._units: list[Any] = [*blocks, root]
+        self._group, self._fp32_gradients = group, set(fp32_gradients)
+        self._names, self._shards = zip(*root.model.named_parameters(), strict=True)
         self._whole: dict[int, Any] = {}  # FSDP's unsharded parameters, by their number in `_shards`
+        self._versions: dict[int, int] = {}  # of those, which FSDP's own writes leave alone
         self._calls: list[int] = []  # the units that this forward pass has called
         self._boundaries: list[set[Any]] = []  # the autograd nodes of each call's inputs, and of its outputs
         self._gathered = self._in_backward = self._has_warned = False
@@ -41,11 +71,24 @@ class Routes:
         members: list[list[int]] = [[] for _ in self._units]
         for number, shard in enumerate(self._shards):
             members[unit_of.get(shard, len(blocks))].append(number)
-        eager = torch.compiler.disable
         for number, unit in enumerate(self._units):  # around FSDP's own hooks
-            unit.register_forward_pre_hook(eager(partial(self._before, number)), prepend=True)
-            unit.register_forward_pre_hook(eager(partial(self._entered, members[number])), with_kwargs=True)
-            unit.register_forward_hook(eager(lambda _, __, output: self._note_boundary(output)))
+            unit.register_forward_pre_hook(partial(self._before, number), prepend=True)
+            unit.register_forward_pre_hook(partial(self._entered, members[number]), with_kwargs=True)
+            unit.register_forward_hook(self._watch_for_backward, prepend=True)
+            unit.register_forward_hook(lambda _, __, output: self._note_boundary(output))
+            for hooks in unit._forward_pre_hooks, unit._forward_hooks:
+                hooks.update({key: self._pausable(hooks[key]) for key in hooks if key not in models_hooks})
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """Run a micro-batch. Either `backward` or `end_without_backward` must follow."""
+        results = []
+
+        def objective() -> Any:  # for FSDP to put its backward hook on
+            results.append(result := work())
+            return result.total if isinstance(result, Loss) else None
+
+        self._root(objective)
+        return results.pop()
 
     def backward(self, objective: Tensor) -> None:
         self._agree(_END)
@@ -63,6 +106,14 @@ class Routes:
         self._agree(_END)
         self._reset()
 
+    def _pausable(self, hook: Callable[..., Any]) -> Any:
+        return torch.compiler.disable(lambda *arguments: None if self.paused else hook(*arguments))
+
+    def _watch_for_backward(self, _: nn.Module, __: Any, output: Any) -> None:
+        for one in () if self._in_backward else tree_leaves(output):
+            if getattr(one, "grad_fn", None):
+                one.register_hook(lambda _: None if self._in_backward else self._agree(_GATHER_ALL))
+
     def _before(self, unit: int, *_: Any) -> None:
         if not self._in_backward:  # where activation checkpointing calls blocks again
             self._calls.append(unit)
@@ -76,14 +127,19 @@ class Routes:
         """FSDP keeps these objects for good, and frees only their storage."""
         for number in members:
             if number not in self._whole:
-                self._whole[number] = self._model.get_parameter(self._names[number])
+                whole = self._whole[number] = self._root.model.get_parameter(self._names[number])
+                if self._shards[number] in self._fp32_gradients:
+                    whole.grad_dtype = torch.float32
+                owner = self._root.model.get_submodule(self._names[number].rpartition(".")[0])
+                if not isinstance(owner, nn.RNNBase):  # for cuDNN it moves its weights, in place
+                    self._versions[number] = whole._version
 
     def _note_boundary(self, values: Any) -> None:
         if not self._in_backward:
             self._boundaries.append({getattr(one, "grad_fn", None) for one in tree_leaves(values)})
 
     def _agree(self, unit: int) -> None:
-        if not self._gathered and (self._of_all_ranks([unit]) != unit).any():
+        if not self._gathered and ((self._of_all_ranks([unit]) != unit).any() or unit == _GATHER_ALL):
             self._gather_all()
 
     def _of_all_ranks(self, numbers: Sequence[int]) -> Tensor:
@@ -106,7 +162,7 @@ class Routes:
             return False
         for number, parameter in self._whole.items():
             if differs[number] and not used[number]:
-                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
         return reentrant
 
     def _backward_and_compare(self, objective: Tensor) -> None:
@@ -130,8 +186,9 @@ class Routes:
     def _gather_all(self) -> None:
         if not self._has_warned and self._group.rank == 0:
             log.warning(
-                "warning: ranks run different blocks of an nn.ModuleList, so for such micro-batches each "
-                "holds the whole model; keep heads and experts in an nn.ModuleDict, or inside a block"
+                "warning: ranks run different blocks, or the loss takes gradients through one, so for such "
+                "micro-batches each holds the whole model; keep heads and experts in an nn.ModuleDict, or "
+                "inside a block, and give all ranks equally many micro-batches"
             )
         self._gathered = self._has_warned = True
         self._set_sharding(False)
@@ -148,24 +205,34 @@ class Routes:
         whole = [self._whole[number] for number in range(len(self._shards))]
         used = self._of_all_ranks([one.grad is not None for one in whole]).any(0).tolist()
         for shard, parameter in itertools.compress(zip(self._shards, whole, strict=True), used):
-            mine = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = None
+            # They already have the type that they are reduced in, so FSDP has left them in `.grad`.
+            mine, parameter.grad = parameter.grad, None
+            if mine is None:
+                mine = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            terms = DTensor.from_local(mine, shard.device_mesh, [Partial()] * shard.device_mesh.ndim)
             with catch_lost_rank():
-                summed = DTensor.from_local(mine, shard.device_mesh, [Partial()]).redistribute(
-                    placements=shard.placements
-                )
+                summed = terms.redistribute(placements=shard.placements).to(shard.dtype)
             shard.grad = summed.clone() if shard.grad is None else shard.grad.add_(summed)
 
     def _set_sharding(self, on: bool) -> None:
-        for block in self._units[:-1]:
-            block.set_reshard_after_forward(on, recurse=False)
-        self._model.set_reshard_after_backward(on)
-        self._model.set_requires_gradient_sync(on)
+        # FSDP's own switches would not do: after a backward pass within a forward, it reshards regardless.
+        for group in fsdp_groups(self._units):
+            if on:
+                del group.reshard
+            else:
+                group.reshard = lambda: None
+        self._root.set_requires_gradient_sync(on)
 
     def _reset(self) -> None:
+        for number, version in self._versions.items():
+            if self._whole[number]._version != version:
+                raise StokerError(
+                    f"the forward pass changed {self._names[number]} in place, which --parallel fsdp would "
+                    "lose, since that is a temporary copy; change it in the job's step, after `run.update`"
+                )
         if self._gathered:
             self._set_sharding(True)
-        for unit in self._units if self._gathered else [self._model]:
+        for unit in self._units if self._gathered else [self._root]:
             unit.reshard()
         self._calls, self._boundaries, self._gathered, self._in_backward = [], [], False, False
 

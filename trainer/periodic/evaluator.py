@@ -95,10 +95,10 @@ class Evaluator:
                     if batch is not None:
                         self._device.seed(derive(seed, "model"))
                         with torch.no_grad(), self._device.autocast():
-                            result = function(self._model, batch)
-                        self._parallelism.end_evaluation_batch()
+                            result = self._parallelism.forward(function, self._model, batch)
                         if real:
                             use(number, result)
+                        self._parallelism.end_evaluation_batch()
 
         buffers = BufferSnapshot(self._model) if self.restores_buffers and not self._model.training else None
         self._stopper.wait_together(work)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from enum import Enum, auto
 
 import torch
@@ -12,6 +13,7 @@ from trainer.job import Job, Run, hook_cadences, validates
 from trainer.model.average import WeightAverage
 from trainer.model.buffer_copy import BufferSnapshot, named_buffers, restore_buffers
 from trainer.model.flags import evaluating
+from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopped
@@ -49,12 +51,15 @@ class HookRunner:
         *,
         evaluator: Evaluator,
         average: WeightAverage,
+        parallelism: Parallelism,
         published: PublishedValues,
         seeds: StepSeeds,
         group: Group,
         timer: PhaseTimer,
     ) -> None:
         self.functions = hook_functions(job)
+        self._parallelism = parallelism
+        self._written_by_job = {*job.hooks, *(["valid"] if job.validate else [])}
         self._run, self._average, self._published = run, average, published
         self._evaluator, self._seeds, self._group, self._timer = evaluator, seeds, group, timer
 
@@ -67,9 +72,13 @@ class HookRunner:
         # Some modules change their buffers even in `eval()`. Only a hook on its cadence may mean them to.
         only_measures = occasion is not Occasion.ON_CADENCE or name in ("valid", "test")
         self._evaluator.restores_buffers = only_measures
+        job_code = (
+            self._parallelism.job_code(run, hook=True) if name in self._written_by_job else nullcontext()
+        )
         try:
-            with torch.no_grad(), evaluating(run.model), self._average.applied():
-                results = self.functions[name](run) or {}
+            with torch.no_grad(), evaluating(run.model), self._average.applied(), job_code:
+                returned = self.functions[name](run) or {}
+                results = {key: float(to_number(value)) for key, value in returned.items()}
         except Stopped:  # the hook runs again after resuming, so undo what it changed
             run.state, self._published.pending = nest.loads(before)
             buffers.restore()
@@ -84,4 +93,4 @@ class HookRunner:
                     f"{name} has changed {changed[0]} off its cadence, so if this run is continued, "
                     "it will differ from one that never stopped"
                 )
-        return self._group.broadcast({key: float(to_number(value)) for key, value in results.items()})
+        return self._group.broadcast(results)

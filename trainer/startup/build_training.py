@@ -82,7 +82,8 @@ def set_up_job(
     run = built.make_run(updaters)
     built.seeds.begin("setup")
     if job.setup:
-        job.setup(run)
+        with config.parallelism.job_code(run):
+            job.setup(run)
     built.device.set_tf32()
     inputs.published.commit()
 
@@ -141,6 +142,7 @@ def make_step_runner(config: RunConfig, built: Components, updaters: Updaters, r
         job,
         run,
         updaters=updaters,
+        parallelism=config.parallelism,
         inputs=built.inputs,
         progress=built.progress,
         seeds=built.seeds,

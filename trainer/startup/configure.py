@@ -131,7 +131,8 @@ def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks:
         values["batch.size"] = 32
     if values["batch.per_step"] is None:
         values["batch.per_step"] = ranks
-    if parallelism_named(values["parallel"]).single_threaded:
+    parallelism = parallelism_named(values["parallel"])
+    if parallelism.single_threaded:
         if "threads" in chosen and values["threads"] != 1:
             log.warning(f"warning: --threads has no effect, since --parallel {values['parallel']} uses one")
         values["threads"] = 1
@@ -147,6 +148,12 @@ def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks:
         values |= {key: value for key, value in _ADAMW.items() if values[key] is None}
     if job.scheduler and (callable(job.scheduler) or not job.optimizer):
         unused |= dict.fromkeys(["optim.schedule", "optim.warmup", *_SCHEDULES_OF], "the job's own scheduler")
+    if values["precision"] != "bf16":
+        unused["fsdp.mixed_precision"] = f"--precision {values['precision']}"
+    if not (job.validate or job.hooks):
+        unused["fsdp.gather_for_hooks"] = "a job without a validate or hooks of its own"
+    if not parallelism.shards:
+        unused |= {key: f"--parallel {values['parallel']}" for key in values if key.startswith("fsdp.")}
     for key, reason in unused.items():
         if key in chosen:
             raise StokerError(f"--{key} would have no effect: {reason} does not use it")

@@ -32,6 +32,8 @@ _OF_ONE_START = (
 )
 """Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
 _LENGTH = ("steps", "epochs")
+_IN_EARLIER_RELEASES = {"fsdp.mixed_precision": False}
+"""What a checkpoint that lacks an option was trained with, so that its run goes on with the same bits."""
 
 
 def inherited(
@@ -43,7 +45,7 @@ def inherited(
     change it.
     """
     values = {}
-    for key, value in saved.items():
+    for key, value in {**_IN_EARLIER_RELEASES, **saved}.items():
         together = _LENGTH if key in _LENGTH else (key,)
         from_job = defaults.keys() & together and not set(given).intersection(together)
         if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):

@@ -38,7 +38,9 @@ class RunConfig(Stateful):
 
     @cached_property
     def parallelism(self) -> Parallelism:
-        return parallelism_named(self.options.parallel)
+        parallelism = parallelism_named(self.options.parallel)
+        parallelism.configure(self.options)
+        return parallelism
 
     @property
     def lockstep(self) -> bool:

@@ -23,11 +23,6 @@ def checked(loss: Any) -> Loss:
         )
     if not isinstance(loss.total, torch.Tensor) or loss.total.numel() != 1:
         raise StokerError("a Loss's total must be a tensor of one number: the sum of the losses")
-    if type(loss.total).__name__ == "DTensor":
-        raise StokerError(
-            "a loss that reads sharded parameters outside the model's forward is not supported; "
-            "compute that term in forward, or use the optimizer's weight decay"
-        )
     return loss
 
 

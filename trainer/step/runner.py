@@ -11,6 +11,7 @@ from trainer.data.inputs import Inputs
 from trainer.data.reader import LazyBatches, Reader
 from trainer.data.shares import Share
 from trainer.job import Job, Run
+from trainer.parallel.base import Parallelism
 from trainer.progress import Progress
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopped, Stopper
@@ -29,6 +30,7 @@ class StepRunner:
         run: Run,
         *,
         updaters: Updaters,
+        parallelism: Parallelism,
         inputs: Inputs,
         progress: Progress,
         seeds: StepSeeds,
@@ -38,7 +40,7 @@ class StepRunner:
         queue_size: int | None,
     ) -> None:
         self._job, self._run, self._updaters, self._inputs = job, run, updaters, inputs
-        self._progress, self._seeds = progress, seeds
+        self._parallelism, self._progress, self._seeds = parallelism, progress, seeds
         self._stopper, self._group, self._timer = stopper, group, timer
         self._queue_size = queue_size or MAX_PERMITS
         self._quick = False
@@ -64,7 +66,8 @@ class StepRunner:
         self._seeds.begin("step", reseed=bool(self._job.step))
         if self._job.step:
             self._timer.enter("forward")
-            self._job.step(self._run)
+            with self._parallelism.job_code(self._run):
+                self._job.step(self._run)
             self._timed_as_data(self._prepare_next_step)
         else:
             self._default_step()

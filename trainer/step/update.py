@@ -160,7 +160,7 @@ class Updater(Stateful):
                 self._timer.enter("forward")
                 self._device.seed(derive(seed, self._group.rank + round_ * self._group.size))
                 with self._device.autocast():
-                    loss = checked(function(self._model, batch))
+                    loss = checked(self._parallelism.forward(function, self._model, batch))
                 self._timer.enter("backward")
                 if real := round_ not in padding:
                     self._reducer.totals.add(*self.sums.add(loss))

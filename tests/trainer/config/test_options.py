@@ -136,8 +136,6 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
         ("--job.kind lockstep --batch.per_step 3", "a multiple of its 2 ranks"),
         ("--job.kind lockstep --parallel exact", "does not support a lockstep job"),
         ("--job.kind lanes --epochs 1", "counts in steps"),
-        ("--job.kind lanes --parallel fsdp", "--parallel fsdp does not support a job's own step"),
-        ("--average.decay 0.9 --parallel fsdp", "--parallel fsdp does not support --average.decay"),
         ("--config nowhere.yaml", "nowhere.yaml: No such file"),
     ],
 )

@@ -47,8 +47,8 @@ class Case:
         first, other = ((draw.randint(1, 3), draw.choice(["ddp", "exact", "fsdp", "fsdp"])) for _ in range(2))
         self.legs = first, draw.choice([first, other])
         """The ranks and `--parallel` before the stop, and after it."""
-        self.sharded = "fsdp" in (self.legs[0][1], self.legs[1][1])
-        self.traits -= {"average"} if self.sharded else set()
+        self.shard_over = draw.choice(["all", 1])
+        self.traits |= {"own step"} if draw.random() < 0.3 else set()
         self.traits -= {"cosine"} if "scheduler" in self.traits else set()
         # The schedule hears of a skipped update a step late, which has tests of its own.
         self.traits -= {"poison"} if self.traits & {"cosine", "scheduler", "average"} else set()
@@ -89,6 +89,13 @@ def scheduler(optimizer):
     return optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
 
+def shrink(model):
+    """What a job's own step does after the update."""
+    with torch.no_grad():
+        model.embedding.weight[0] /= 1 + model.embedding.weight.norm() / 10
+        model.heads[0].weight.mul_(0.9)
+
+
 def job(seed: int = 0):
     case = Case(seed)
     defaults = {"steps": STEPS, "batch.size": BATCH, "batch.per_step": case.per_step, "loaders.local": 0}
@@ -97,7 +104,13 @@ def job(seed: int = 0):
         "cosine": ("optim.schedule", "cosine"),
         "average": ("average.decay", 0.5),
     }
+
+    def step(run):
+        run.update(run.optimizer, case.loss, run.batches())
+        shrink(run.model)
+
     return Job(
+        step=step if "own step" in case.traits else None,
         model=lambda: models.Net(case),
         train=partial(rows, TRAIN),
         valid=partial(rows, VALID),
@@ -130,6 +143,8 @@ def plain_loop(case):
             schedule.step()
         for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
             mean.detach().lerp_(parameter.detach().double(), 1 - min(0.5, (1 + step) / (10 + step)))
+        if "own step" in case.traits:
+            shrink(model)
     state, examples = copy.deepcopy(model.state_dict()), rows(VALID)
     with torch.no_grad():
         for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):

@@ -21,6 +21,7 @@ def test_a_generated_job_gives_plain_pytorchs_result_or_is_refused(tmp_path, see
     def run(out, steps, leg):
         ranks, parallel = case.legs[leg]
         words = [f"{cases.__name__}:job", "--job.seed", seed, "--steps", steps, "--parallel", parallel]
+        words += ["--fsdp.shard_over", case.shard_over] if parallel == "fsdp" else []
         result = train(*words, "--out", tmp_path / out, "--device", "cpu", ranks=ranks, check=False)
         assert "Traceback" not in result.output, result.output
         return result

@@ -81,10 +81,10 @@ def two_types(lr):
 
 def penalised(lr):
     def loss(model, batch):
-        penalty = model.bias.square().sum()
+        penalty = model.heads[0].bias.square().sum()
         return Loss(squares(model, batch).total + penalty, 8)
 
-    return {"loss": loss}
+    return {"model": Routed, "loss": loss}
 
 
 def channels_last(lr):

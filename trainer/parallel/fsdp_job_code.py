@@ -1,0 +1,193 @@
+"""Lets a job's `setup`, step and hooks use a sharded model as if it were whole.
+
+DTensor's own operators would not do: `weight[0].zero_()` changes a copy, `randn_like` repeats itself in each
+shard, and an operator that only rank 0 runs may hang. So a torch function mode puts a whole copy in the place
+of each sharded tensor that the job uses. A rank that needs one asks the others on the host. They answer when
+they need one too, or else when they next call the trainer.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from loader_workers import StokerError
+from trainer.ranks.group import Group, catch_lost_rank
+from trainer.ranks.shards import copy_shard, local
+
+_NOTHING = -1  # what a rank asks for when it only answers
+_SOURCE = "_sharded_source"  # of `.data` and `.detach()`: the parameter that they share memory with
+_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+_NEED_NO_VALUES = {
+    *("size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "get_device"),
+    *("__len__", "__hash__", "requires_grad_"),
+}
+_ELEMENTWISE = {"add_", "sub_", "mul_", "div_", "lerp_", "copy_", "clamp_", "clip_", "fill_", "zero_"}
+
+
+class WholeTensors(TorchFunctionMode):
+    """All ranks hold the same whole copies. Until `release`, those are the tensors' only valid values."""
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        super().__init__()
+        self.updating: set[Tensor] = set()
+        """The parameters of an update that is under way."""
+        self._model, self._group = model, group
+        self._names: dict[Tensor, str] = {}
+        self._shards: list[Tensor] = []  # in the same order on all ranks
+        self._numbers: dict[int, int] = {}  # by id
+        self._whole: dict[int, Tensor] = {}  # by number
+        self._shard_of: dict[int, Tensor] = {}  # by a whole copy's id
+        self._local_changes = 0
+        self._active = ExitStack()
+
+    def begin(self, optimizers: Iterable[Optimizer], whole_model: bool) -> None:
+        self._names = {one: name for name, one in self._model.named_parameters()}
+        states = (state for optimizer in optimizers for state in optimizer.state.values())
+        held = (one for state in states if isinstance(state, Mapping) for one in state.values())
+        self._shards = [*self._names, *(one for one in held if isinstance(one, DTensor))]
+        self._numbers = {id(one): number for number, one in enumerate(self._shards)}
+        self._local_changes = 0
+        for number in range(len(self._names)) if whole_model else ():
+            self._gather(number)
+        self._activate()
+
+    def answer(self) -> None:
+        """Until all ranks have come here. Call it before any other collective."""
+        with self._inactive():
+            while self._exchange(_NOTHING):
+                pass
+
+    def keep_changes(self) -> None:
+        """Fill the shards from rank 0's copies, so that a change which only it made is kept too."""
+        self.answer()
+        self._active.close()
+        if changed := self._names.keys() ^ dict.fromkeys(self._model.parameters()).keys():
+            names = {one: name for name, one in self._model.named_parameters()} | self._names
+            raise StokerError(
+                f"--parallel fsdp cannot add, remove or replace {min(names[one] for one in changed)} once "
+                "the model is sharded; change its values in place, or do it in the job's model function"
+            )
+        for number, whole in self._whole.items():
+            shard = self._shards[number]
+            if (whole.shape, whole.dtype) != (shard.shape, shard.dtype):
+                name = self._names.get(shard, "an optimizer's state")
+                raise StokerError(f"--parallel fsdp cannot change the shape or the type of {name}")
+            values = whole.detach().to(shard.device).contiguous()
+            if values.numel():
+                with catch_lost_rank():
+                    dist.broadcast(values.view(-1).view(torch.uint8), 0)
+            copy_shard(shard, values)
+            shard.requires_grad_(whole.requires_grad)
+
+    def release(self) -> None:
+        self._active.close()
+        self._whole, self._shard_of = {}, {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        values = (*args, *kwargs.values())
+        if not any(isinstance(one, DTensor) for value in values for one in _items(value)):
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
+        if args and self._is_only_sharded(args[0]):
+            if name == "detach" or (name, attribute) == ("__get__", "data"):
+                setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
+                return alias
+            reads_metadata = name == "__get__" and attribute not in _VIEWS
+            sets_metadata = attribute == "requires_grad" or (attribute == "grad" and args[-1] is None)
+            if name in _NEED_NO_VALUES or reads_metadata or sets_metadata:
+                return func(*args, **kwargs)
+        if name.removeprefix("_foreach_") in _ELEMENTWISE and args and self._shards_line_up(values):
+            self._local_changes += 1
+            _call_with(local, func, args, kwargs)
+            return args[0]
+        if name in ("__deepcopy__", "__reduce_ex__"):  # which `Parameter` overrides
+            return getattr(self._whole_of(args[0]), name)(*args[1:])
+        result = _call_with(self._whole_of, func, args, kwargs)
+        return self._shard_of.get(id(result), result)  # `module.weight += 1` assigns the result
+
+    def _number_of(self, tensor: Any) -> int | None:
+        return self._numbers.get(id(getattr(tensor, _SOURCE, tensor)))
+
+    def _is_only_sharded(self, value: Any) -> bool:
+        number = self._number_of(value) if isinstance(value, DTensor) else None
+        return number is not None and number not in self._whole
+
+    def _shards_line_up(self, values: tuple[Any, ...]) -> bool:
+        """Whether each rank can change its own shard, as for an EMA teacher or for weight clipping."""
+        shapes = set()
+        for items in map(_items, values):
+            if all(map(self._is_only_sharded, items)):
+                shapes.add(tuple(one.shape for one in items))
+            elif any(isinstance(one, Tensor) and one.ndim for one in items):
+                return False
+        return len(shapes) == 1 and all(map(self._is_only_sharded, _items(values[0])))
+
+    def _whole_of(self, tensor: Tensor) -> Tensor:
+        if (number := self._number_of(tensor)) is None:  # the job has made this DTensor itself
+            return tensor
+        if number not in self._whole:
+            self._exchange(number)
+        return self._whole[number] if tensor is self._shards[number] else self._whole[number].data
+
+    def _exchange(self, number: int) -> bool:
+        """Gather what any rank asks for. Returns whether one did."""
+        mine = torch.tensor([number, self._local_changes], device="cpu")
+        asked, changes = torch.stack(self._group.all_gather_tensor(mine)).T.tolist()
+        if len(set(changes)) > 1:
+            raise StokerError(
+                "under --parallel fsdp every rank must change the weights in the same way, and no rank may "
+                "use them alone just before that; remove the test of the rank, or move the code to a hook"
+            )
+        for one in (wanted := sorted(set(asked) - {_NOTHING})):
+            self._gather(one)
+        return bool(wanted)
+
+    def _gather(self, number: int) -> None:
+        shard: Any = self._shards[number]
+        with torch.inference_mode(False), torch.no_grad(), catch_lost_rank():
+            whole = shard.full_tensor().detach()
+            if isinstance(shard, nn.Parameter):
+                whole = nn.Parameter(whole, shard.requires_grad)
+        if whole.requires_grad:
+            whole.register_hook(partial(self._refuse_lost_gradient, shard))
+        self._whole[number], self._shard_of[id(whole)] = whole, shard
+
+    def _refuse_lost_gradient(self, shard: Tensor, _: Tensor) -> None:
+        if shard in self.updating:
+            raise StokerError(
+                f"the loss depends on {self._names[shard]} through a tensor that was computed outside "
+                "`run.update`, where --parallel fsdp uses a copy; compute it in the loss function, or detach it"
+            )
+
+    def _activate(self) -> None:
+        self._active.enter_context(torch.compiler.set_stance("force_eager"))  # this mode cannot be traced
+        self._active.enter_context(self)
+
+    @contextmanager
+    def _inactive(self) -> Iterator[None]:
+        self._active.close()
+        yield
+        self._activate()
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def _call_with(change: Callable[[Tensor], Tensor], func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def changed(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(changed, value))
+        return change(value) if isinstance(value, DTensor) else value
+
+    return func(*changed(args), **{key: changed(value) for key, value in kwargs.items()})
