@@ -31,6 +31,7 @@ CHECKS: dict[str, Callable[[Path, str], str]] = {
     **{name: partial(recipes.resumes_exactly, name) for name in recipes.OPTIONS},
     "ddp": partial(ranks.matches_plain_pytorch, "ddp", 3),
     "fsdp": partial(ranks.matches_plain_pytorch, "fsdp", 2),
+    "sharded": ranks.resumes_from_shards,
     "exact": partial(ranks.exact_ignores_the_ranks, ranks.WITH_LENGTH),
     "stream": partial(ranks.exact_ignores_the_ranks, ranks.STREAM),
     "kill": ranks.recovers_from_a_kill,

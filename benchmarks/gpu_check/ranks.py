@@ -5,16 +5,19 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+from safetensors.torch import load_file
 
 from benchmarks.gpu_check import shared_gpu
 from tests.faults import injector
-from tests.harness import Started, same_weights, wait_until, weights
+from tests.harness import Started, same_weights, stoker, wait_until, weights
 from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
 
 PEERS_GONE_SECONDS = 5.0
 WITH_LENGTH: list[object] = [injector.JOB]
 STREAM: list[object] = ["tests.jobs.streamed:job"]
 _PER_STEP = 5
+_LAYERED = ["tests.jobs.layered:job", "--average.decay", 0.5]
+_LAYERED += ["--checkpoint.sharded", True, "--checkpoint.frozen_once", True]
 _REGRESSION = [JOB, "--steps", STEPS, "--batch.per_step", _PER_STEP, "--job.sgd", True]
 
 
@@ -30,6 +33,19 @@ def matches_plain_pytorch(parallel: str, ranks: int, folder: Path, device: str) 
     assert_matches(folder, reference)
     error = max((tensor - reference[0][name]).abs().max() for name, tensor in weights(folder).items())
     return f"{ranks} ranks; within {error:.1e} of a plain loop on the CPU"
+
+
+def resumes_from_shards(folder: Path, device: str) -> str:
+    """A model from the meta device, gathered in bf16, with replicas, an average and frozen weights."""
+    words = [*_LAYERED, "--parallel", "fsdp", "--fsdp.shard_over", 2, "--precision", "bf16", "--steps", 6]
+    _train(words, folder / "whole", device, ranks=4)
+    halfway = folder / "whole/checkpoints/step-00000004"
+    _train([*words, "--resume", halfway], folder / "resumed", device, ranks=4)
+    for name in "whole", "resumed":
+        stoker("export", folder / name / "checkpoints/latest", folder / f"{name}.safetensors")
+    whole, resumed = (load_file(folder / f"{name}.safetensors") for name in ("whole", "resumed"))
+    assert same_weights(whole, resumed), "the resumed run ended with other weights"
+    return "4 ranks in two replicas; the same bits"
 
 
 def exact_ignores_the_ranks(job: list[object], folder: Path, device: str) -> str:
