@@ -17,6 +17,10 @@ _SWITCHES = (
     "report.tensorboard",
     "valid.at_start",
     "loaders.check_batches",
+    "checkpoint.frozen_once",
+    "checkpoint.sharded",
+    "fsdp.mixed_precision",
+    "fsdp.gather_for_hooks",
     "help",
     "h",
 )

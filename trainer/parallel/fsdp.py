@@ -1,5 +1,6 @@
 """`--parallel fsdp`: parameters, gradients and optimizer state sharded over the ranks with FSDP2."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, no
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import allocate, is_sharded
 
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 _OUTSIDE_ITS_BLOCK = (
     "a loss that reads sharded parameters outside their block's forward is not supported under --parallel "
     "fsdp; call the block itself and compute that term in its forward, or use the optimizer's weight decay"
@@ -71,6 +73,8 @@ class FullySharded(Parallelism):
 
         self._model, self._blocks = model, find_blocks(model)
         check_parameters(model, self._blocks)
+        if device.type == "cpu":
+            _avoid_heap_fragmentation()
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False  # the same gradient, in a form that can be reduce-scattered
@@ -162,6 +166,16 @@ class FullySharded(Parallelism):
             return whole.cpu() if keep else None
 
         return map_tensors(unshard, state)
+
+
+def _avoid_heap_fragmentation() -> None:
+    """Have glibc map each large tensor on its own, so that freeing it returns the memory.
+
+    On its heap, gradient shards are left between the holes of each block's gathered parameters and
+    gradients. Those holes came to a quarter of a rank's memory.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> Any:

@@ -166,7 +166,7 @@ class WholeTensors(TorchFunctionMode):
         if shard in self.updating:
             raise StokerError(
                 f"the loss depends on {self._names[shard]} through a tensor that was computed outside "
-                "`run.update`, where --parallel fsdp uses a copy; compute it in the loss function, or detach it"
+                "`run.update`, where --parallel fsdp uses a copy; compute it in the loss, or detach it"
             )
 
     def _activate(self) -> None:

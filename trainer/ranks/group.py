@@ -93,6 +93,8 @@ class Group:
 
     def all_gather_tensor(self, mine: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, which must all have one shape."""
+        if self.size == 1:
+            return [mine]
         blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
         if self.sends_directly:
             others = [rank for rank in range(self.size) if rank != self.rank]

@@ -174,7 +174,7 @@ def test_without_a_shared_folder_it_is_refused_at_the_start(tmp_path):
 
 @pytest.mark.parametrize("name", ["sharded", "frozen"])
 def test_format_2_opens_and_goes_on_as_it_did(tmp_path, name):
-    """`format-2` must never be regenerated. `sharded` is from 3 ranks under fsdp; both have frozen files."""
+    """`format-2` must never be regenerated. `sharded` is from 4 ranks under fsdp; both have frozen files."""
     run = shutil.copytree(FIXTURE / name, tmp_path / "run")
     stoker("export", run, tmp_path / "before", "--raw")
     assert same_weights(load_file(tmp_path / "before"), load_file(FIXTURE / f"{name}-at-step-2.safetensors"))

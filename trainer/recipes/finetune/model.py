@@ -50,7 +50,7 @@ def _with_lora(model: Any, lora: Lora) -> PeftModel:
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=lora.alpha,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]  # peft only divides it by the rank
         lora_dropout=lora.dropout,
         target_modules=lora.targets or "all-linear",
     )

@@ -47,7 +47,7 @@ def export(model: Any, learned: Mapping[str, Any], folder: Path, merge: bool) ->
     if merge:
         model = model.float().merge_and_unload()  # bf16 would round away much of a small update
     if isinstance(model, PeftModel):
-        model.save_pretrained(folder, save_embedding_layers=False)  # "auto" would ask the hub
+        model.save_pretrained(str(folder), save_embedding_layers=False)  # "auto" would ask the hub
     else:
         generation, model.generation_config = model.generation_config, type(model.generation_config)()
         model.save_pretrained(folder)

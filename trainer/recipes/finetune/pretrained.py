@@ -84,13 +84,14 @@ def read_weights(source: str) -> dict[str, Tensor]:
     """`from_pretrained` renames old keys and ties weights. In the files' own type, it only maps them."""
     disable_progress_bar()
     with _loading(source):
-        stored, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source,
             dtype=_stored_dtype(source),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
+    stored, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers has given them random values
         raise StokerError(f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     return stored.state_dict()
