@@ -93,7 +93,7 @@ class FullySharded(Parallelism):
                 vars(module).pop("_is_fsdp_managed_module", None)
         in_fp32 = exempt_parameters(model, self._units) if self._mixed else []
         self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks)
-        self._tensors = WholeTensors(model, group)
+        self._tensors = WholeTensors(model, self._blocks, group)
 
     def forward(self, function: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:
         if self._run:  # a hook that has the whole model

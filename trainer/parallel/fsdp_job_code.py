@@ -3,10 +3,11 @@
 DTensor's own operators would not do: `weight[0].zero_()` changes a copy, `randn_like` repeats itself in each
 shard, and an operator that only rank 0 runs may hang. So a torch function mode puts a whole copy in the place
 of each sharded tensor that the job uses. A rank that needs one asks the others on the host. They answer when
-they need one too, or else when they next call the trainer.
+they need one too, or else when they next call the trainer. If all ranks call a block without gradients, they
+free it afterwards, so that running the model does not make it whole.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
 
 _NOTHING = -1  # what a rank asks for when it only answers
+_FREE_FROM = -2  # less a count: it asks to free all copies but the first so many
 _SOURCE = "_sharded_source"  # of `.data` and `.detach()`: the parameter that they share memory with
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 _NEED_NO_VALUES = {
@@ -35,7 +37,7 @@ _ELEMENTWISE = {"add_", "sub_", "mul_", "div_", "lerp_", "copy_", "clamp_", "cli
 class WholeTensors(TorchFunctionMode):
     """All ranks hold the same whole copies. Until `release`, those are the tensors' only valid values."""
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], group: Group) -> None:
         super().__init__()
         self.updating: set[Tensor] = set()
         """The parameters of an update that is under way."""
@@ -47,6 +49,10 @@ class WholeTensors(TorchFunctionMode):
         self._shard_of: dict[int, Tensor] = {}  # by a whole copy's id
         self._local_changes = 0
         self._active = ExitStack()
+        self._copies_before: dict[nn.Module, int] = {}  # how many there were when a block was called
+        for block in blocks:
+            block.register_forward_pre_hook(torch.compiler.disable(self._before_block), prepend=True)
+            block.register_forward_hook(torch.compiler.disable(self._after_block))
 
     def begin(self, optimizers: Iterable[Optimizer], whole_model: bool) -> None:
         self._names = {one: name for name, one in self._model.named_parameters()}
@@ -75,17 +81,7 @@ class WholeTensors(TorchFunctionMode):
                 f"--parallel fsdp cannot add, remove or replace {min(names[one] for one in changed)} once "
                 "the model is sharded; change its values in place, or do it in the job's model function"
             )
-        for number, whole in self._whole.items():
-            shard = self._shards[number]
-            if (whole.shape, whole.dtype) != (shard.shape, shard.dtype):
-                name = self._names.get(shard, "an optimizer's state")
-                raise StokerError(f"--parallel fsdp cannot change the shape or the type of {name}")
-            values = whole.detach().to(shard.device).contiguous()
-            if values.numel():
-                with catch_lost_rank():
-                    dist.broadcast(values.view(-1).view(torch.uint8), 0)
-            copy_shard(shard, values)
-            shard.requires_grad_(whole.requires_grad)
+        self._write_back(self._whole)
 
     def release(self) -> None:
         self._active.close()
@@ -115,6 +111,14 @@ class WholeTensors(TorchFunctionMode):
         result = _call_with(self._whole_of, func, args, kwargs)
         return self._shard_of.get(id(result), result)  # `module.weight += 1` assigns the result
 
+    def _before_block(self, block: nn.Module, _: Any) -> None:
+        self._copies_before[block] = len(self._whole)
+
+    def _after_block(self, block: nn.Module, *_: Any) -> None:
+        if len(self._whole) > self._copies_before[block] and not torch.is_grad_enabled():
+            with torch._C.DisableTorchFunction():
+                self._exchange(_FREE_FROM - self._copies_before[block])
+
     def _number_of(self, tensor: Any) -> int | None:
         return self._numbers.get(id(getattr(tensor, _SOURCE, tensor)))
 
@@ -140,7 +144,7 @@ class WholeTensors(TorchFunctionMode):
         return self._whole[number] if tensor is self._shards[number] else self._whole[number].data
 
     def _exchange(self, number: int) -> bool:
-        """Gather what any rank asks for. Returns whether one did."""
+        """Gather what any rank asks for, or free what all do. Returns whether one asked for anything."""
         mine = torch.tensor([number, self._local_changes], device="cpu")
         asked, changes = torch.stack(self._group.all_gather_tensor(mine)).T.tolist()
         if len(set(changes)) > 1:
@@ -148,9 +152,29 @@ class WholeTensors(TorchFunctionMode):
                 "under --parallel fsdp every rank must change the weights in the same way, and no rank may "
                 "use them alone just before that; remove the test of the rank, or move the code to a hook"
             )
-        for one in (wanted := sorted(set(asked) - {_NOTHING})):
+        if set(asked) == {number} and number <= _FREE_FROM:
+            self._free(list(self._whole)[_FREE_FROM - number :])
+        for one in sorted({one for one in asked if one >= 0}):
             self._gather(one)
-        return bool(wanted)
+        return set(asked) != {_NOTHING}
+
+    def _free(self, numbers: Sequence[int]) -> None:
+        self._write_back(numbers)
+        for number in numbers:
+            del self._shard_of[id(self._whole.pop(number))]
+
+    def _write_back(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            shard, whole = self._shards[number], self._whole[number]
+            if (whole.shape, whole.dtype) != (shard.shape, shard.dtype):
+                name = self._names.get(shard, "an optimizer's state")
+                raise StokerError(f"--parallel fsdp cannot change the shape or the type of {name}")
+            values = whole.detach().to(shard.device).contiguous()
+            if values.numel():
+                with catch_lost_rank():
+                    dist.broadcast(values.view(-1).view(torch.uint8), 0)
+            copy_shard(shard, values)
+            shard.requires_grad_(whole.requires_grad)
 
     def _gather(self, number: int) -> None:
         shard: Any = self._shards[number]

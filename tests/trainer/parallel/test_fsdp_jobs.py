@@ -1,6 +1,7 @@
 """A job's own setup, step, validate and hooks under fsdp, against the same code on plain PyTorch."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -154,6 +155,44 @@ def test_a_hook_has_the_whole_model_and_its_changes_are_kept(tmp_path, monkeypat
     sizes = [plain.train(2).call(prune_and_unfreeze)["size"] for _ in range(2)]
     assert curve(tmp_path / "run", "prune/size") == pytest.approx(sizes, abs=1e-6)
     torch.testing.assert_close(weights(tmp_path / "run"), dict(plain.model.state_dict()), rtol=0, atol=1e-6)
+
+
+class ActNorm(nn.Linear):
+    """In `eval()` it sets its bias from the data, and counts the whole copies that are alive."""
+
+    def forward(self, x):
+        if not self.training:
+            self.bias.data.copy_(-(x @ self.weight.T).mean(0))
+            COPIES.append(weakref.ref(self.weight.view(-1)._base))
+            self.alive = sum(one() is not None for one in COPIES)
+        return super().forward(x)
+
+
+COPIES = []
+
+
+def initialised_from_data(lr):
+    def model():
+        tower = Tower()
+        tower.blocks = nn.ModuleList([ActNorm(5, 5), ActNorm(5, 4)])
+        return tower
+
+    def setup(run):
+        with torch.no_grad():
+            run.model.eval()(torch.arange(12.0).view(3, 4) / 12)
+        run.model.train()
+
+    def loss(model, batch):
+        return Loss(squares(model, batch).total, 8, {"alive": (model.blocks[1].alive, 1)})
+
+    return {"model": model, "train": pairs, "loss": loss, "optimizer": sgd, "setup": setup}
+
+
+def test_a_forward_pass_without_gradients_frees_each_block_and_keeps_its_changes(tmp_path):
+    train(initialised_from_data, tmp_path, *FSDP, "--steps", 2, ranks=2)
+    assert curve(tmp_path, "train/alive") == [1]
+    plain = PlainRun(initialised_from_data(0), 2).train(2)
+    torch.testing.assert_close(weights(tmp_path), dict(plain.model.state_dict()), rtol=0, atol=1e-6)
 
 
 def in_lanes(lr):

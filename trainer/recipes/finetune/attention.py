@@ -31,8 +31,6 @@ def check_attention(model: Any, device: torch.device, packed: bool) -> None:
     joined = halves(None)
     apart = halves(torch.arange(_LENGTH, device=device).repeat(len(ids), 2)) if packed else None
     model.train()
-    if hasattr(model, "reshard"):  # FSDP keeps the outermost parameters whole until a backward pass
-        model.reshard()
 
     context, kind = torch.dist(joined[0, 1], joined[1, 1]), model.config.model_type
     if torch.dist(joined[0, 0], joined[3, 0]) > _MOST_LEAK * context:
