@@ -1,5 +1,6 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
+from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,12 +37,21 @@ class TrainState:
     """
 
     def __init__(
-        self, group: Group, purpose: Purpose | None, path: str, checkpoint: Checkpoint | None
+        self,
+        group: Group,
+        purpose: Purpose | None,
+        path: str,
+        checkpoint: Checkpoint | None,
+        raw: bool = False,
     ) -> None:
-        """A new run has no `purpose`. Only rank 0 has the `checkpoint` at `path`."""
+        """A new run has no `purpose`. Only rank 0 has the `checkpoint` at `path`.
+
+        With `raw`, the model never gets the averaged weights.
+        """
         self.purpose = purpose
-        self._group, self._path = group, path
-        self._stored: Any = StoredParts(checkpoint, purpose is not Purpose.RESUME) if checkpoint else {}
+        self._group, self._path, self._checkpoint = group, path, checkpoint
+        averaged = purpose is not Purpose.RESUME and not raw
+        self._stored: Any = StoredParts(checkpoint, averaged) if checkpoint else {}
         self._reads_own_shards = group.size == 1
         self._parts: dict[str, Stateful] = {}
         self._closed = False
@@ -69,10 +79,11 @@ class TrainState:
             return part
         if not self._group.broadcast(name in self._stored):
             return part
-        saved = self._saved_large(name) if part.large else self.saved(name)
         try:
-            part.check(saved)
-            part.load_state_dict(saved)
+            with self._checkpoint.reading() if self._checkpoint else nullcontext():
+                saved = self._saved_large(name) if part.large else self.saved(name)
+                part.check(saved)
+                part.load_state_dict(saved)
         except Mismatch as error:
             raise StokerError(f"cannot {self.purpose.value} {self._path}: {error}") from None
         return part

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.model.keys import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import copy_shard, is_sharded, local
 from trainer.stateful import SavedTensor, Stateful
@@ -62,16 +63,23 @@ class WeightAverage(Stateful):
             _swap(rounded)
 
     def state_dict(self) -> dict[str, Tensor]:
-        named = self._model.named_parameters(remove_duplicate=False) if self.enabled else ()
-        return {name: self._means.get(one, one) for name, one in named}
+        if not self.enabled:
+            return {}
+        by_key = parameters_by_key(self._model)
+        unsaved = self._means.keys() - set(by_key.values())
+        by_key |= {name: one for name, one in self._model.named_parameters() if one in unsaved}
+        return {key: self._means.get(one, one) for key, one in by_key.items()}
 
     def load_state_dict(self, saved: Mapping[str, SavedTensor]) -> None:
-        for name, parameter in self._model.named_parameters() if self.enabled else ():
-            if name in saved:
-                copy_shard(mean := _wide_like(parameter), saved[name])
-                differs = not torch.equal(local(mean), local(parameter).to(mean.dtype))
-                if self._group.max_async(int(differs))():
-                    self._means[parameter] = mean
+        if not self.enabled:
+            return
+        # Release 080d4e2 stored them by name.
+        named = dict(self._model.named_parameters()) | parameters_by_key(self._model)
+        for parameter, key in {one: key for key, one in named.items() if key in saved}.items():
+            copy_shard(mean := _wide_like(parameter), saved[key])
+            differs = not torch.equal(local(mean), local(parameter).to(mean.dtype))
+            if self._group.max_async(int(differs))():
+                self._means[parameter] = mean
 
 
 def _wide_like(parameter: Tensor) -> Tensor:

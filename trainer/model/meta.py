@@ -10,7 +10,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loader_workers import StokerError
 from trainer.job import Data, needs_arguments
+from trainer.model.keys import parameters_by_key
 from trainer.ranks.shards import allocate, copy_shard, is_sharded, local, replace_data
+
+_NOT_SAVED = "but no checkpoint holds it; give it its value in the constructor, or make it persistent"
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,23 @@ class MetaModel:
 
     def make_empty(self, data: Data | None) -> nn.Module:
         with register_module_parameter_registration_hook(_to_meta):
-            return self.make(data) if needs_arguments(self.make, 1) else self.make()
+            model = self.make(data) if needs_arguments(self.make, 1) else self.make()
+        for name, buffer in _unsaved_buffers(model).items() if isinstance(model, nn.Module) else ():
+            if buffer.is_meta:
+                raise StokerError(f"the buffer {name} is on the meta device, {_NOT_SAVED}")
+        return model
 
     def fill(self, model: nn.Module, data: Data | None, empty: Iterable[str]) -> None:
         """`empty` names the tensors that have no value yet."""
         targets: dict[str, Any] = {
             **dict(model.named_parameters(remove_duplicate=False)),
             **dict(model.named_buffers(remove_duplicate=False)),
+            **parameters_by_key(model),
         }
-        missing = {targets[name]: name for name in empty}
+        missing, unsaved = {targets[name]: name for name in empty}, _unsaved_buffers(model)
+        for tensor in missing:
+            if tensor.is_floating_point():
+                local(tensor).fill_(torch.nan)  # so that a value which is computed from it shows
         own = {_memory(one) for one in missing} - {0}
         values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
         if not isinstance(values, Iterable):
@@ -56,11 +67,13 @@ class MetaModel:
                 raise StokerError(
                     f"the job's value for {name} {what}; the model needs one of {tuple(targets[name].shape)}"
                 )
-            if is_sharded(value) or _memory(value) in own:
+            if is_sharded(value) or _memory(value) in own or value.isnan().any():
                 raise StokerError(
-                    f"the job's value for {name} comes from one of the model's own tensors, which may be "
-                    "sharded and empty; make a new one from its shape, as with torch.randn(parameter.shape)"
+                    f"the job's value for {name} has NaN, or comes from one of the model's own tensors, "
+                    "which may be sharded and empty; make a new one, as with torch.randn(parameter.shape)"
                 )
+            if name in unsaved and not torch.equal(unsaved[name], value.to(unsaved[name])):
+                raise StokerError(f"the job gave a new value for the buffer {name}, {_NOT_SAVED}")
             copy_shard(targets[name], value.detach())
             missing.pop(targets[name], None)
         if names := list(missing.values()):
@@ -70,6 +83,15 @@ class MetaModel:
 
 def empty_tensors(model: nn.Module) -> list[str]:
     return [name for name, one in (*model.named_parameters(), *model.named_buffers()) if one.is_meta]
+
+
+def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if name in module._non_persistent_buffers_set
+    }
 
 
 def _memory(tensor: Tensor) -> int:

@@ -42,8 +42,8 @@ class Parallelism:
     def check(self, job: Job, options: Options) -> None:
         """Raise `StokerError` for a job or an option that this mode cannot serve."""
 
-    def check_optimizer(self, optimizer: Optimizer) -> None:
-        """Likewise, for an optimizer that the job has made."""
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
+        """For each optimizer that the job has made. It raises as `check` does."""
 
     def check_optimizer_state(self, name: str, parameter: Tensor, state: Any) -> None:
         """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""

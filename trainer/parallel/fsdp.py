@@ -44,19 +44,21 @@ class FullySharded(Parallelism):
         self._run: Run | None = None  # while a job's own code runs
         self._whole_model = False
 
-    def check_optimizer(self, optimizer: Optimizer) -> None:
+    def prepare_optimizer(self, optimizer: Optimizer) -> None:
         from torch.distributed.tensor import DTensor
 
         if isinstance(optimizer, torch.optim.Adafactor):
             raise StokerError("--parallel fsdp does not support Adafactor, whose statistics span the shards")
         if not all(isinstance(one, DTensor) for group in optimizer.param_groups for one in group["params"]):
             raise StokerError("--parallel fsdp does not support optimizing a tensor that is not in the model")
+        optimizer.register_step_post_hook(_shard_state_as_parameters)
 
     def check_optimizer_state(self, name: str, parameter: Any, state: Any) -> None:
         from torch.distributed.tensor import DTensor
 
         def check(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, DTensor) != (tensor.shape == parameter.shape):
+            sharded = isinstance(tensor, DTensor)
+            if sharded != (tensor.shape == parameter.shape) or _is_misplaced(tensor, parameter):
                 raise StokerError(
                     f"--parallel fsdp does not support this optimizer: its state for {name} is not sharded "
                     "as that parameter is"
@@ -166,6 +168,20 @@ class FullySharded(Parallelism):
             return whole.cpu() if keep else None
 
         return map_tensors(unshard, state)
+
+
+def _is_misplaced(tensor: Any, parameter: Any) -> bool:
+    return (
+        is_sharded(tensor) and tensor.shape == parameter.shape and tensor.placements != parameter.placements
+    )
+
+
+def _shard_state_as_parameters(optimizer: Optimizer, *_: Any) -> None:
+    """A product of matrices, as in Muon, may leave partial sums. A checkpoint holds and restores rows."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if _is_misplaced(value, parameter):
+                state[key] = value.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
 
 
 def _avoid_heap_fragmentation() -> None:

@@ -41,6 +41,13 @@ def fsdp_groups(units: Sequence[Any]) -> list[Any]:
     return [group for unit in units if (group := unit._get_fsdp_state()._fsdp_param_group)]
 
 
+def gradient_hook_refusal(name: str) -> str:
+    return (
+        f"--parallel fsdp would not call the gradient hook on {name}, since it computes with a gathered "
+        "copy; register the hook on a tensor in `forward`, or on the optimizer"
+    )
+
+
 def check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     block_of = {one: block for block in blocks for one in block.parameters()}
     first: dict[nn.Module | None, tuple[str, torch.dtype]] = {}
@@ -51,6 +58,8 @@ def check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
             )
         if not parameter.is_contiguous():
             raise StokerError(f"--parallel fsdp cannot shard {name}, which is not contiguous")
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise StokerError(gradient_hook_refusal(name))
         if parameter.requires_grad:
             other, dtype = first.setdefault(block_of.get(parameter), (name, parameter.dtype))
             if dtype != parameter.dtype:

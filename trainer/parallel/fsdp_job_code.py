@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from loader_workers import StokerError
+from trainer.parallel.fsdp_blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
 
@@ -94,6 +95,8 @@ class WholeTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
+        if name in ("register_hook", "register_post_accumulate_grad_hook") and args[0] in self._names:
+            raise StokerError(gradient_hook_refusal(self._names[args[0]]))
         if args and self._is_only_sharded(args[0]):
             if name == "detach" or (name, attribute) == ("__get__", "data"):
                 setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))

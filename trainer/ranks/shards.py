@@ -36,9 +36,14 @@ def copy_shard(target: Tensor, whole: Any) -> None:
 
 def allocate(module: nn.Module, device: torch.device) -> None:
     """Give memory, but no values, to the tensors that are on the meta device."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if tensor.is_meta:
-            replace_data(tensor, torch.empty_like(tensor, device=device))
+    empty = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_meta]
+    recurrent = [one for one in module.modules() if isinstance(one, nn.RNNBase)] if empty else []
+    for layer in recurrent:
+        layer._flat_weight_refs = []  # torch swaps no tensor that has a weak reference
+    for tensor in empty:
+        replace_data(tensor, torch.empty_like(tensor, device=device))
+    for layer in recurrent:
+        layer._init_flat_weights()
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
@@ -47,3 +52,6 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))
     torch.utils.swap_tensors(tensor, data)
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # which registers them with the new data

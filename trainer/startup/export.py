@@ -14,6 +14,8 @@ from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import local, writing
 from trainer.storage.tensor_file import TensorFile
 
+_PARTIAL = ".partial-export-"
+
 
 def export_weights(path: Path, to: Path, raw: bool) -> str:
     """Write a safetensors file with the plain model's keys. It needs none of the job's code."""
@@ -31,14 +33,19 @@ def export_weights(path: Path, to: Path, raw: bool) -> str:
 
 def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str | None) -> str:
     """Write what `Job.export` writes, or else the weights. Nothing appears in `to` before all is written."""
-    if local(to).exists() and (not to.is_dir() or any(to.iterdir())):
+    for left in local(to).glob(f"{_PARTIAL}*"):  # by an export that was killed
+        shutil.rmtree(left)
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
         # Files of an earlier export could be loaded in place of the new ones.
         raise StokerError(f"{to} is not an empty folder; delete it, or give another --to")
     checkpoint = find_checkpoint(path, best=True)
     config = configure_alone(checkpoint, given, job)
+    for key in given.flags:
+        if not (config.job.export and key.startswith("job.")):
+            raise StokerError(f"--{key} would have no effect on the export")
     with writing(to):
         to.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=to))
+        partial = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=to))
     try:
         if config.job.export:
             model, data = load_model(checkpoint, config, averaged=not raw)
@@ -56,8 +63,11 @@ def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str 
 
 def _write_weights(checkpoint: Checkpoint, path: Path, raw: bool) -> None:
     """One tensor at a time. An average gets the type of the weight that it stands for."""
-    values = checkpoint.stored_weights(averaged=not raw)
-    TensorFile(checkpoint.stored_weights()).save(path, lambda name: values[name][...])
+    with checkpoint.reading():
+        weights, values = checkpoint.stored_weights(), checkpoint.stored_weights(averaged=not raw)
+        if unknown := sorted(values.keys() - weights.keys()):
+            raise StokerError(f"the average has {unknown[0]}, which the weights lack; export with --raw")
+        TensorFile(weights).save(path, lambda name: values[name][...])
 
 
 def _describe(checkpoint: Checkpoint, raw: bool) -> str:

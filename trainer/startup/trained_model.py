@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from loader_workers.config.user_options import UserOptions
+from loader_workers.plan.global_rng import seed_everything
+from loader_workers.plan.seeds import derive
 from trainer.job import Data
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
@@ -26,10 +28,9 @@ def configure_alone(checkpoint: Checkpoint, given: UserOptions, job: str | None)
 def load_model(checkpoint: Checkpoint, config: RunConfig, averaged: bool = True) -> tuple[nn.Module, Data]:
     """On the CPU, and in `eval()`."""
     group = Group(RankInfo(), dist.HashStore())
-    state = TrainState(
-        group, Purpose.EVALUATE if averaged else Purpose.RESUME, str(checkpoint.path), checkpoint
-    )
+    state = TrainState(group, Purpose.EVALUATE, str(checkpoint.path), checkpoint, raw=not averaged)
     data = saved_data(state)
+    seed_everything(derive(config.options.seed, "model"))  # for random buffers that no checkpoint holds
     return make_model(
         config.job, data, state, group, partial(allocate, device=torch.device("cpu"))
     ).eval(), data

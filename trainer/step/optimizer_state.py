@@ -49,8 +49,6 @@ class OptimizerState(Stateful):
     may have changed. One that it makes differently now, as from a new `--job.lr`, gets the new value.
     """
 
-    large = True
-
     def __init__(self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism) -> None:
         self._optimizer, self._model, self._parallelism = optimizer, model, parallelism
         self._initial = settings_of(optimizer)

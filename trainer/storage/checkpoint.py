@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,6 +59,22 @@ class Checkpoint:
             if checksum != wanted[file]:
                 raise Damaged(f"the checkpoint {path} is damaged: {names[file]} does not match its checksum")
         return checkpoint
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Tensors are read one by one, and meanwhile its run may prune it, or go back and save it again."""
+        try:
+            yield
+        except FileNotFoundError:
+            self._check_unchanged()
+            raise
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        with suppress(Damaged):
+            if read_manifest(self.path) == self.manifest:
+                return
+        raise StokerError(f"the checkpoint {self.path} was deleted or replaced while it was read; try again")
 
     @property
     def step(self) -> int:

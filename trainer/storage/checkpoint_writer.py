@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from time import monotonic
 from typing import Any
 
 from trainer.storage.checkpoint import write_manifest
@@ -14,6 +13,8 @@ from trainer.storage.shared_folder import SharedFolder
 from trainer.storage.snapshot import Files, Snapshot
 
 log = logging.getLogger("stoker")
+
+_HEARTBEAT_SECONDS = 0.5
 
 
 class CheckpointWriter:
@@ -37,6 +38,8 @@ class CheckpointWriter:
         self.wait()
         if self._held:
             Snapshot.sizes(files)  # if they cannot be saved, keep the copy that can
+            if self._shared:
+                self._shared.barrier()  # on every rank
         with self._failing:
             self._held = None
         self._snapshot.take(files)
@@ -54,11 +57,17 @@ class CheckpointWriter:
         self._failing.acquire()  # never released: the process ends after this
         if self._shared:
             self._shared.failing = True
-        self.wait()
+        self._wait_after_failure()
         if held := self._held:
-            self._write(held)
+            self._start(self._write_and_prune, held, None, ())
+            self._wait_after_failure()
             if self._commits:
                 log.info(f"saved step {held['step']} in {self.folder.path}")
+
+    def _wait_after_failure(self) -> None:
+        while not self.wait(_HEARTBEAT_SECONDS):
+            if self._shared and not self._commits:
+                self._shared.heartbeat()
 
     @property
     def busy(self) -> bool:
@@ -89,13 +98,15 @@ class CheckpointWriter:
                 self.folder.prune(keep, spared)
         except Exception as error:
             self._error = error
-            if self._commits:
+            if self._shared and self._shared.failing and self._commits:
+                log.warning(f"warning: step {metadata['step']} was not saved: {error}")
+            if not self._shared:  # other ranks may still be writing; the next start cleans up
                 with suppress(OSError):
                     self.folder.recover()
 
     def _write(self, metadata: Mapping[str, Any]) -> None:
         """The checkpoint appears under its name only when it is whole."""
-        final, shared, start = self.folder.path_of(metadata["step"]), self._shared, monotonic()
+        final, shared = self.folder.path_of(metadata["step"]), self._shared
         partial = final.with_name(
             f".partial-{final.name}" + (f"-{shared.label}-{self._copies}" if shared else "")
         )
@@ -104,6 +115,6 @@ class CheckpointWriter:
             if shared and not self._commits:
                 return shared.report(partial, checksums)
             if shared:
-                checksums |= shared.collect(partial, monotonic() - start)
+                checksums |= shared.collect(partial)
             write_manifest(partial, metadata, checksums)
             self.folder.add(partial, metadata["step"], metadata["best_step"])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.model.keys import parameters_by_key
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.shards import local
@@ -48,10 +49,8 @@ class FrozenWeights:
         """A `TrainState`'s parts without the weights that `files` has. The first call writes those."""
         weights = parts["model"]
         if self._fingerprints is None:
-            parameters = self._model.named_parameters(remove_duplicate=False)
-            frozen = {
-                name: weights[name] for name, one in parameters if name in weights and not one.requires_grad
-            }
+            parameters = parameters_by_key(self._model).items()
+            frozen = {name: weights[name] for name, one in parameters if not one.requires_grad}
             self.files = self._write(frozen) if frozen else []
             self._fingerprints = {name: fingerprint(one) for name, one in frozen.items()}
         else:

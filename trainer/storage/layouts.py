@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainer.model.keys import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import chunk, is_sharded, local, local_rows
 from trainer.stateful import split_leaves
@@ -26,7 +27,7 @@ class Layout:
 
     def weights_file(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         """This rank's shard file for some of the model's weights. Tied ones are in it once."""
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        parameters = parameters_by_key(self._model)
         # A buffer is rank 0's to write, since a job's own step may have left others on other ranks.
         shards = {name: self._shard(one, only_rank_0=name not in parameters) for name, one in weights.items()}
         tied: dict[Any, Shard] = {}

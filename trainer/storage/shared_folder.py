@@ -14,8 +14,9 @@ from trainer.ranks.group import Group
 from trainer.storage.run_folder import writing
 
 _POLL_SECONDS = 0.02
-_GRACE_SECONDS = 5.0
-"""After a failure, how much longer than rank 0 the other ranks may take to write."""
+_GRACE_SECONDS = 3.0
+"""After a failure, how long rank 0 goes on waiting once no other rank is writing."""
+_HEARTBEATS = "heartbeats"
 
 
 class SharedFolder:
@@ -23,7 +24,7 @@ class SharedFolder:
 
     def __init__(self, path: Path, group: Group) -> None:
         """Raises unless what each rank writes to `path`, rank 0 can read."""
-        self.rank, self._size = group.rank, group.size
+        self.rank, self._size, self._group = group.rank, group.size, group
         self.label = group.broadcast(secrets.token_hex(4))
         """Of this start of the run, so that a rank that is left from another cannot write into its files."""
         self.failing = False
@@ -35,17 +36,24 @@ class SharedFolder:
         files = {name: [checksum, (folder / name).stat().st_size] for name, checksum in checksums.items()}
         self._store.set(f"{folder.name}/{self.rank}", json.dumps(files))
 
-    def collect(self, folder: Path, own_seconds: float) -> dict[str, str]:
+    def barrier(self) -> None:
+        """Only for the training thread."""
+        self._group.barrier()
+
+    def heartbeat(self) -> None:
+        """After a failure: this rank is still writing."""
+        self._store.add(_HEARTBEATS, 1)
+
+    def collect(self, folder: Path) -> dict[str, str]:
         """On rank 0: wait for the other ranks' files, and return their checksums."""
-        keys, patience = (
-            [f"{folder.name}/{rank}" for rank in range(1, self._size)],
-            own_seconds + _GRACE_SECONDS,
-        )
+        keys, heartbeats, silence = [f"{folder.name}/{rank}" for rank in range(1, self._size)], 0, 0.0
         while keys and not self._store.check(keys):
-            if patience < 0:
-                raise StokerError(f"cannot complete {folder}, since some ranks have not written their shards")
+            if silence > _GRACE_SECONDS:
+                raise StokerError("some ranks have not written their shards")
             time.sleep(_POLL_SECONDS)
-            patience -= _POLL_SECONDS * self.failing
+            if self.failing:
+                before, heartbeats = heartbeats, self._store.add(_HEARTBEATS, 0)
+                silence = silence + _POLL_SECONDS if heartbeats == before else 0.0
         checksums = {}
         for key in keys:
             for name, (checksum, size) in json.loads(self._store.get(key)).items():

@@ -1,5 +1,7 @@
 """`MetaModel`: a model that is made without memory, and filled shard by shard."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -76,8 +78,37 @@ def test_making_it_takes_no_memory_for_parameters_and_keeps_ties_flags_and_buffe
         (lambda model: [("bias", torch.ones(2, device="meta"))], "bias is on the meta device"),
         (lambda model: model.named_parameters(), "the model's own"),
         (lambda model: model.state_dict().items(), "the model's own"),
+        (lambda model: [("bias", 0.5 * model.bias)], "the model's own"),
     ],
 )
 def test_weights_that_would_leave_memory_as_it_was_are_refused(given, error):
     with pytest.raises(StokerError, match=error):
         MetaModel(lambda: nn.Linear(3, 2), given)()
+
+
+def test_a_buffer_that_no_checkpoint_holds_must_come_from_the_constructor():
+    def scaled(device):
+        model = nn.Module()
+        model.register_buffer("scale", torch.ones(2, device=device), persistent=False)
+        return model
+
+    assert MetaModel(lambda: scaled("cpu"), lambda _: [("scale", torch.ones(2))])().scale.tolist() == [1, 1]
+    for device in "cpu", "meta":
+        with pytest.raises(StokerError, match=r"buffer scale.*no checkpoint holds it"):
+            MetaModel(partial(scaled, device), lambda _: [("scale", torch.zeros(2))])()
+
+
+def test_a_recurrent_layer_works_and_keeps_its_gradient_hooks():
+    seen = []
+
+    def make():
+        model = nn.LSTM(3, 2)
+        model.weight_ih_l0.register_hook(lambda gradient: 2 * gradient)
+        model.bias_ih_l0.register_post_accumulate_grad_hook(seen.append)
+        return model
+
+    plain = make()
+    model = MetaModel(make, lambda _: plain.state_dict().items())()
+    for one in plain, model:
+        one(torch.ones(4, 3))[0].sum().backward()
+    assert torch.equal(model.weight_ih_l0.grad, plain.weight_ih_l0.grad) and len(seen) == 2

@@ -240,6 +240,7 @@ MISTAKES = {
     "outside their block's forward": reads_a_block_in_the_loss,
     "store its `.clone()`": lambda run: run.state.update(best=run.model.state_dict()),
     "remove or replace first.bias": lambda run: setattr(run.model, "first", nn.Linear(4, 5)),
+    "gradient hook on first.bias": lambda run: run.model.first.bias.register_hook(print),
     "change the weights in the same way": lambda run: is_rank_0() and run.model.first.bias.data.zero_(),
 }
 

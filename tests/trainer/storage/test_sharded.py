@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tests.jobs import editable
 from tests.jobs.layered import Net, loss
 from trainer import Hook
 from trainer.main import main
+from trainer.storage import snapshot
 
 JOB = "tests.jobs.layered:job"
 FIXTURE = Path(__file__).parent / "format-2"
@@ -129,6 +131,9 @@ def test_a_kill_while_a_rank_saves_keeps_the_previous_checkpoint(tmp_path, rank)
 
 def hook_that_fails_on_one_rank(lr):
     def hook(run):
+        if torch.distributed.get_rank():  # whose disk is slower than rank 0 would wait for a dead rank
+            write = snapshot.write_files
+            snapshot.write_files = lambda *given: time.sleep(4) or write(*given)
         assert not torch.distributed.get_rank(), "a torn page"
 
     return {"hooks": {"sample": Hook(hook, every=3)}}
@@ -140,6 +145,46 @@ def test_an_error_in_a_hook_loses_no_step(tmp_path):
     )
     assert "a torn page" in result.output and editable.saved_steps(tmp_path) == [3]
     assert assembled(tmp_path)["weight"].shape == (4, 4)
+
+
+def state_that_cannot_be_saved(lr):
+    def step(run):
+        run.state["late"] = object() if run.step > 3 else None
+        run.update(run.optimizer, editable.squares, run.batches())
+
+    return {"step": step, "hooks": {"nothing": Hook(lambda run: None, every=3)}}
+
+
+def test_state_that_cannot_be_saved_spares_the_copy_that_is_held(tmp_path):
+    editable.refusal(state_that_cannot_be_saved, tmp_path, *SHARDED, "--steps", 8, ranks=2)
+    assert editable.saved_steps(tmp_path) == [3]
+
+
+class Whitening(torch.optim.Optimizer):
+    """Under fsdp, its product of matrices is a partial sum on each rank."""
+
+    @torch.no_grad()
+    def step(self):
+        for one in self.param_groups[0]["params"]:
+            change = one.grad @ (one.grad.T @ one.grad) if one.ndim == 2 else one.grad
+            state = self.state[one]
+            state["momentum"] = change + 0.9 * state["momentum"] if state else change
+            one.sub_(state["momentum"], alpha=0.001)
+
+
+def whitened(lr):
+    return {
+        "model": lambda: nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 4)),
+        "optimizer": lambda model: Whitening(model.parameters(), {"lr": lr}),
+    }
+
+
+def test_optimizer_state_that_is_not_sharded_by_rows_resumes_exactly(tmp_path):
+    for name, steps in ("whole", 8), ("parts", 4), ("parts", 8):
+        editable.train(whitened, tmp_path / name, *SHARDED, *FSDP, "--steps", steps, ranks=2)
+    assert same_weights(assembled(tmp_path / "parts"), assembled(tmp_path / "whole"))
+    editable.train(whitened, tmp_path / "one", "--steps", 8, "--batch.per_step", 2)
+    torch.testing.assert_close(assembled(tmp_path / "parts"), weights(tmp_path / "one"))
 
 
 def one_rank_runs_out_of_space(lr):
