@@ -62,7 +62,8 @@ def section(options: object, prefix: str = "", note: str = "") -> str:
         shown = "" if default is None else f"`{str(default).lower()}`"
         hint = str(type(options).__annotations__[parameter.arg_name])
         choices = hint.partition("Literal[")[2].partition("]")[0].replace("'", "`")
-        meaning = " ".join((parameter.description or "").split()) + (f" One of {choices}." if choices else "")
+        listed = f" One of {choices}." if choices and "int" not in hint.partition("Literal")[0] else ""
+        meaning = " ".join((parameter.description or "").split()) + listed
         rows.append(f"| `--{prefix}{parameter.arg_name}` | {shown} | {meaning} |")
     return "\n\n".join(filter(None, [f"## {title.rstrip('.')}", rest, note.strip(), "\n".join(rows)])) + "\n"
 

@@ -37,7 +37,8 @@ class MetaModel:
         return model
 
     def make_empty(self, data: Data | None) -> nn.Module:
-        with register_module_parameter_registration_hook(_to_meta):
+        # Without gradients, since a graph, as from `weight_norm`, would keep a parameter from being filled.
+        with register_module_parameter_registration_hook(_to_meta), torch.no_grad():
             model = self.make(data) if needs_arguments(self.make, 1) else self.make()
         for name, buffer in _unsaved_buffers(model).items() if isinstance(model, nn.Module) else ():
             if buffer.is_meta:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.config.options import Options
 from trainer.job import Job, Run
@@ -16,6 +17,14 @@ from trainer.ranks.shards import allocate, copy_shard
 from trainer.stateful import SavedTensor
 
 _NOTHING = nullcontext()
+
+
+def is_custom(optimizer: Optimizer) -> bool:
+    """Whether its step runs any code but torch's."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return True
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
 class Parallelism:
@@ -42,8 +51,8 @@ class Parallelism:
     def check(self, job: Job, options: Options) -> None:
         """Raise `StokerError` for a job or an option that this mode cannot serve."""
 
-    def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        """For each optimizer that the job has made. It raises as `check` does."""
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Likewise, for an optimizer that the job has made."""
 
     def check_optimizer_state(self, name: str, parameter: Tensor, state: Any) -> None:
         """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""
@@ -59,6 +68,10 @@ class Parallelism:
 
     def end_evaluation_batch(self) -> None:
         """After a forward pass that no backward pass follows, once its result has been used."""
+
+    def optimizer_step(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Around `optimizer.step()`."""
+        return _NOTHING
 
     def job_code(self, run: Run, hook: bool = False) -> AbstractContextManager[None]:
         """Around a job's own `setup`, step or hook, which may use the model in any way."""

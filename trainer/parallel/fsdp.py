@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -16,7 +16,8 @@ from loader_workers.protocol.nest import map_tensors
 from trainer.config.options import Options
 from trainer.job import Loss, Run
 from trainer.parallel.base import Parallelism
-from trainer.parallel.fsdp_blocks import check_parameters, find_blocks
+from trainer.parallel.fsdp_blocks import check_parameters, find_blocks, replacing_parameters
+from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
 from trainer.parallel.fsdp_precision import exempt_parameters, policy_for, update_gradient_types
 from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
 from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
@@ -44,21 +45,19 @@ class FullySharded(Parallelism):
         self._run: Run | None = None  # while a job's own code runs
         self._whole_model = False
 
-    def prepare_optimizer(self, optimizer: Optimizer) -> None:
-        from torch.distributed.tensor import DTensor
-
+    def check_optimizer(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, torch.optim.Adafactor):
             raise StokerError("--parallel fsdp does not support Adafactor, whose statistics span the shards")
-        if not all(isinstance(one, DTensor) for group in optimizer.param_groups for one in group["params"]):
-            raise StokerError("--parallel fsdp does not support optimizing a tensor that is not in the model")
-        optimizer.register_step_post_hook(_shard_state_as_parameters)
+        if not all(is_sharded(one) for group in optimizer.param_groups for one in group["params"]):
+            raise StokerError(
+                "--parallel fsdp does not support optimizing a tensor that is not in the model, or one that "
+                "was taken from it before it was sharded"
+            )
 
     def check_optimizer_state(self, name: str, parameter: Any, state: Any) -> None:
-        from torch.distributed.tensor import DTensor
-
-        def check(tensor: Tensor) -> Tensor:
-            sharded = isinstance(tensor, DTensor)
-            if sharded != (tensor.shape == parameter.shape) or _is_misplaced(tensor, parameter):
+        def check(tensor: Any) -> Tensor:
+            placements = parameter.placements if tensor.shape == parameter.shape else None
+            if getattr(tensor, "placements", None) != placements:
                 raise StokerError(
                     f"--parallel fsdp does not support this optimizer: its state for {name} is not sharded "
                     "as that parameter is"
@@ -66,6 +65,9 @@ class FullySharded(Parallelism):
             return tensor
 
         map_tensors(check, state)
+
+    def optimizer_step(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        return step_on_shards(optimizer)
 
     def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
         """Each block is all-gathered on its own, and all the rest together, for the whole loss function."""
@@ -86,7 +88,8 @@ class FullySharded(Parallelism):
         for unit in self._units:
             allocate(unit, device)
             policy = policy_for(unit, self._mixed)
-            fully_shard(unit, mesh=self._mesh, reshard_after_forward=unit is not root, mp_policy=policy)
+            with replacing_parameters(unit, model):
+                fully_shard(unit, mesh=self._mesh, reshard_after_forward=unit is not root, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
             unit.set_force_sum_reduction_for_comms(True)
         for module in model.modules():
@@ -149,6 +152,8 @@ class FullySharded(Parallelism):
 
     def _leave_job_code(self) -> None:
         self._tensors.release()
+        for optimizer in self._run.optimizers.values() if self._run else ():
+            shard_state(optimizer)
         self._run, self._routes.paused = None, False
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
@@ -168,20 +173,6 @@ class FullySharded(Parallelism):
             return whole.cpu() if keep else None
 
         return map_tensors(unshard, state)
-
-
-def _is_misplaced(tensor: Any, parameter: Any) -> bool:
-    return (
-        is_sharded(tensor) and tensor.shape == parameter.shape and tensor.placements != parameter.placements
-    )
-
-
-def _shard_state_as_parameters(optimizer: Optimizer, *_: Any) -> None:
-    """A product of matrices, as in Muon, may leave partial sums. A checkpoint holds and restores rows."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(state, dict) else ():
-            if _is_misplaced(value, parameter):
-                state[key] = value.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
 
 
 def _avoid_heap_fragmentation() -> None:
@@ -205,7 +196,10 @@ def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> A
             raise StokerError(f"--fsdp.shard_over host needs equally many ranks on each, not {sorted(sizes)}")
         size = sizes.pop()
     if size < 1 or group.size % size:
-        raise StokerError(f"--fsdp.shard_over must divide the number of ranks, {group.size}, but is {size}")
+        raise StokerError(
+            f"--fsdp.shard_over must divide the number of ranks, {group.size}, but is {size}; a run "
+            "remembers it, so give another, or `all`"
+        )
     with catch_lost_rank():
         if size == group.size:
             return init_device_mesh(device.type, (size,))

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from loader_workers import StokerError
+from trainer.ranks.shards import is_sharded
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -34,6 +37,37 @@ def _is_container(module: nn.Module) -> bool:
     """It is not called, so FSDP would never gather it."""
     containers = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
     return isinstance(module, containers) or type(module).forward is nn.Module.forward
+
+
+@contextmanager
+def replacing_parameters(unit: nn.Module, model: nn.Module) -> Iterator[None]:
+    """Around `fully_shard`. The new parameters get the old ones' attributes, and the old ones refuse use."""
+    own = {one for one in unit.parameters() if not is_sharded(one)}
+    originals = {name: one for name, one in model.named_parameters() if one in own}
+    yield
+    for name, original in originals.items():
+        copy_attributes(original, model.get_parameter(name))
+        if type(original) is nn.Parameter:
+            vars(original)["_replaced_name"], original.__class__ = name, _Replaced
+
+
+def copy_attributes(source: Tensor, target: Tensor) -> None:
+    """Such as `_no_weight_decay`. Those that FSDP and `Parameter` set are left out."""
+    vars(target).update(
+        {key: one for key, one in vars(source).items() if not key.startswith(("_fsdp", "_is_param"))}
+    )
+
+
+class _Replaced(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__" and func.__self__.__name__ not in ("data", "grad", "T", "mT"):
+            return super().__torch_function__(func, types, args, kwargs or {})
+        name = next(vars(one)["_replaced_name"] for one in tree_leaves([args, kwargs]) if type(one) is cls)
+        raise StokerError(
+            f"the job has kept {name} from before it was sharded, as in a list or a closure, and under "
+            "--parallel fsdp that tensor is no longer the model's; take it from its module at each use"
+        )
 
 
 def fsdp_groups(units: Sequence[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ they need one too, or else when they next call the trainer. If all ranks call a 
 free it afterwards, so that running the model does not make it whole.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
@@ -48,7 +50,8 @@ class WholeTensors(TorchFunctionMode):
         self._numbers: dict[int, int] = {}  # by id
         self._whole: dict[int, Tensor] = {}  # by number
         self._shard_of: dict[int, Tensor] = {}  # by a whole copy's id
-        self._local_changes = 0
+        self._local_changes, self._whole_model = 0, False
+        self._released: dict[StorageWeakRef, str] = {}  # whole copies of which the job still has a view
         self._active = ExitStack()
         self._copies_before: dict[nn.Module, int] = {}  # how many there were when a block was called
         for block in blocks:
@@ -61,7 +64,7 @@ class WholeTensors(TorchFunctionMode):
         held = (one for state in states if isinstance(state, Mapping) for one in state.values())
         self._shards = [*self._names, *(one for one in held if isinstance(one, DTensor))]
         self._numbers = {id(one): number for number, one in enumerate(self._shards)}
-        self._local_changes = 0
+        self._local_changes, self._whole_model = 0, whole_model
         for number in range(len(self._names)) if whole_model else ():
             self._gather(number)
         self._activate()
@@ -86,21 +89,30 @@ class WholeTensors(TorchFunctionMode):
 
     def release(self) -> None:
         self._active.close()
+        self._released |= {
+            StorageWeakRef(one.untyped_storage()): self._name_of(self._shards[number])
+            for number, one in self._whole.items()
+        }
         self._whole, self._shard_of = {}, {}
+        self._released = {storage: name for storage, name in self._released.items() if not storage.expired()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         values = (*args, *kwargs.values())
+        if self._released and getattr(func, "__name__", "") != "__get__":
+            self._refuse_stale_views(values)
         if not any(isinstance(one, DTensor) for value in values for one in _items(value)):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
         if name in ("register_hook", "register_post_accumulate_grad_hook") and args[0] in self._names:
             raise StokerError(gradient_hook_refusal(self._names[args[0]]))
+        aliases = name == "detach" or (name, attribute) == ("__get__", "data")
+        if aliases and not self._whole_model and self._number_of(args[0]) is not None:
+            # Unlike one of a whole copy, this stays valid, as a job that keeps a `state_dict` expects.
+            setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
+            return alias
         if args and self._is_only_sharded(args[0]):
-            if name == "detach" or (name, attribute) == ("__get__", "data"):
-                setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
-                return alias
             reads_metadata = name == "__get__" and attribute not in _VIEWS
             sets_metadata = attribute == "requires_grad" or (attribute == "grad" and args[-1] is None)
             if name in _NEED_NO_VALUES or reads_metadata or sets_metadata:
@@ -109,8 +121,10 @@ class WholeTensors(TorchFunctionMode):
             self._local_changes += 1
             _call_with(local, func, args, kwargs)
             return args[0]
-        if name in ("__deepcopy__", "__reduce_ex__"):  # which `Parameter` overrides
-            return getattr(self._whole_of(args[0]), name)(*args[1:])
+        if name == "__deepcopy__":  # `copy` keeps the temporary alive, whose id is now in the memo
+            return copy.deepcopy(self._whole_of(args[0]), args[1])
+        if name == "__reduce_ex__":  # which `Parameter` overrides
+            return self._whole_of(args[0]).__reduce_ex__(*args[1:])
         result = _call_with(self._whole_of, func, args, kwargs)
         return self._shard_of.get(id(result), result)  # `module.weight += 1` assigns the result
 
@@ -121,6 +135,18 @@ class WholeTensors(TorchFunctionMode):
         if len(self._whole) > self._copies_before[block] and not torch.is_grad_enabled():
             with torch._C.DisableTorchFunction():
                 self._exchange(_FREE_FROM - self._copies_before[block])
+
+    def _refuse_stale_views(self, values: tuple[Any, ...]) -> None:
+        for one in (one for value in values for one in _items(value)):
+            is_plain = type(one) in (Tensor, nn.Parameter) and torch._C._has_storage(one)
+            if is_plain and (name := self._released.get(StorageWeakRef(one.untyped_storage()))):
+                raise StokerError(
+                    f"the job has kept a view of {name} across a call of the trainer, and under --parallel "
+                    "fsdp it no longer follows the model; take it again, or keep its `.clone()`"
+                )
+
+    def _name_of(self, shard: Tensor) -> str:
+        return self._names.get(shard, "an optimizer's state")
 
     def _number_of(self, tensor: Any) -> int | None:
         return self._numbers.get(id(getattr(tensor, _SOURCE, tensor)))
@@ -170,8 +196,9 @@ class WholeTensors(TorchFunctionMode):
         for number in numbers:
             shard, whole = self._shards[number], self._whole[number]
             if (whole.shape, whole.dtype) != (shard.shape, shard.dtype):
-                name = self._names.get(shard, "an optimizer's state")
-                raise StokerError(f"--parallel fsdp cannot change the shape or the type of {name}")
+                raise StokerError(
+                    f"--parallel fsdp cannot change the shape or type of {self._name_of(shard)}"
+                )
             values = whole.detach().to(shard.device).contiguous()
             if values.numel():
                 with catch_lost_rank():
@@ -183,6 +210,8 @@ class WholeTensors(TorchFunctionMode):
         shard: Any = self._shards[number]
         with torch.inference_mode(False), torch.no_grad(), catch_lost_rank():
             whole = shard.full_tensor().detach()
+            if whole.untyped_storage().data_ptr() == local(shard).untyped_storage().data_ptr():
+                whole = whole.clone()  # with one shard, nothing was gathered
             if isinstance(shard, nn.Parameter):
                 whole = nn.Parameter(whole, shard.requires_grad)
         if whole.requires_grad:

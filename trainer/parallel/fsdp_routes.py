@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from loader_workers import StokerError
 from trainer.job import Loss
-from trainer.parallel.fsdp_blocks import fsdp_groups
+from trainer.parallel.fsdp_blocks import copy_attributes, fsdp_groups
 from trainer.ranks.group import Group, catch_lost_rank
 
 log = logging.getLogger("stoker")
@@ -128,6 +128,7 @@ class Routes:
         for number in members:
             if number not in self._whole:
                 whole = self._whole[number] = self._root.model.get_parameter(self._names[number])
+                copy_attributes(self._shards[number], whole)
                 if self._shards[number] in self._fp32_gradients:
                     whole.grad_dtype = torch.float32
                 owner = self._root.model.get_submodule(self._names[number].rpartition(".")[0])

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -54,6 +55,9 @@ def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str 
         else:
             with writing(to):
                 _write_weights(checkpoint, partial / WEIGHTS, raw)
+        for file in partial.rglob("*.safetensors"):  # which that library lets only their owner read
+            with suppress(OSError):
+                file.chmod(to.stat().st_mode & 0o666)
         for file in list(partial.iterdir()):
             file.rename(to / file.name)
     finally:

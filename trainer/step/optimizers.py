@@ -33,7 +33,7 @@ def make_optimizers(
         raise StokerError(f"a job with {len(optimizers)} optimizers needs a step of its own")
     for optimizer in optimizers.values():
         _check(optimizer)
-        parallelism.prepare_optimizer(optimizer)
+        parallelism.check_optimizer(optimizer)
         if parallelism.fuses_sgd or not isinstance(optimizer, SGD):
             _fuse_on_gpu(optimizer)
     return optimizers

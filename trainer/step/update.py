@@ -14,7 +14,7 @@ from loader_workers.plan.seeds import derive
 from trainer.job import Loss
 from trainer.model.average import WeightAverage
 from trainer.model.buffers import Buffers
-from trainer.parallel.base import Parallelism
+from trainer.parallel.base import Parallelism, is_custom
 from trainer.parallel.reducer import Reducer, clear_gradients
 from trainer.progress import Progress
 from trainer.ranks.device import Device
@@ -100,6 +100,8 @@ class Updater(Stateful):
         self._timer.enter("update")
         divisor = self._loss_scale.apply(count)
         factor, skip = self._scaling.factor_and_skip(norm, divisor)
+        if is_custom(self.optimizer):  # it may add noise, which must be the same on every rank
+            self._device.seed(derive(seed, "optimizer"))
         self.stepping = True
         self._step(factor, skip)
         if self._loss_scale.enabled:
@@ -177,7 +179,8 @@ class Updater(Stateful):
         self._reducer.scale(factor)
         self.schedule.apply()
         self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
-        step_unless(self.optimizer, skip)
+        with self._parallelism.optimizer_step(self.optimizer):
+            step_unless(self.optimizer, skip)
         clear_gradients(self._parameters)
         if self._buffers:
             self._buffers.commit(skip)

@@ -98,6 +98,15 @@ def test_a_buffer_that_no_checkpoint_holds_must_come_from_the_constructor():
             MetaModel(partial(scaled, device), lambda _: [("scale", torch.zeros(2))])()
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
+def test_a_constructor_may_compute_with_its_parameters():
+    def make():
+        return nn.utils.weight_norm(nn.Linear(3, 2))
+
+    plain, x = make(), torch.ones(3)
+    assert torch.equal(MetaModel(make, lambda _: plain.state_dict().items())()(x), plain(x))
+
+
 def test_a_recurrent_layer_works_and_keeps_its_gradient_hooks():
     seen = []
 

@@ -1,5 +1,6 @@
 """A job's own setup, step, validate and hooks under fsdp, against the same code on plain PyTorch."""
 
+import copy
 import os
 import weakref
 
@@ -195,6 +196,51 @@ def test_a_forward_pass_without_gradients_frees_each_block_and_keeps_its_changes
     torch.testing.assert_close(weights(tmp_path), dict(plain.model.state_dict()), rtol=0, atol=1e-6)
 
 
+class Naive(torch.optim.Optimizer):
+    """It is written as if no tensor were sharded."""
+
+    def step(self):
+        for one in self.param_groups[0]["params"]:
+            rate = (0.01 if getattr(one, "slow", False) else 0.1) / one.grad.norm().item()
+            noise = torch.randn_like(one) + torch.empty_like(one).uniform_()
+            self.state[one]["sum"] = self.state[one].get("sum", 0) + one.grad
+            change = noise / 100 - rate * self.state[one]["sum"]
+            if one.ndim > 1:
+                one.data.add_(change)
+            else:
+                one.data = one.data + change
+
+
+def naive(lr):
+    kept = {}
+
+    def model():
+        tower = Tower()
+        tower.blocks[0].weight.slow = True
+        return tower
+
+    def step(run):
+        run.update(run.optimizer, squares, run.batches())
+        best = copy.deepcopy(run.model.state_dict())
+        run.model.load_state_dict({name: one / 2 for name, one in best.items()})
+        kept["live"]["first.weight"].mul_(1.5)
+        state = run.optimizer.state[run.model.first.bias]
+        state["sum"] = torch.zeros_like(state["sum"])
+
+    def setup(run):
+        run.model.first.weight.norm()  # which gathers it
+        kept["live"] = run.model.state_dict()
+
+    optimizer = lambda model: Naive(model.parameters(), {})  # noqa: E731
+    return {"model": model, "optimizer": optimizer, "setup": setup, "step": step}
+
+
+def test_code_that_knows_nothing_of_ranks_gives_the_weights_of_one(tmp_path):
+    for name, words, ranks in ("one", [], 1), ("ddp", [], 2), ("fsdp", FSDP, 2):
+        train(naive, tmp_path / name, *words, "--steps", 3, "--batch.per_step", 2, ranks=ranks)
+        torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "one"), rtol=0, atol=1e-6)
+
+
 def in_lanes(lr):
     def loss(model, lane):
         x, y = lane.take()
@@ -234,7 +280,21 @@ def reads_a_block_in_the_loss(run):
     run.update(run.optimizer, loss, run.batches())
 
 
+def keeps_a_row(run):
+    row = run.model.first.weight.detach()[0]
+    run.update(run.optimizer, squares, run.batches())
+    row.zero_()
+
+
+def masks_a_row(run):
+    run.optimizer.register_step_pre_hook(lambda *_: run.model.first.weight.grad[0].zero_())
+    run.update(run.optimizer, squares, run.batches())
+
+
 MISTAKES = {
+    "kept a view of first.weight": keeps_a_row,
+    "indexes a sharded tensor": masks_a_row,
+    "kept first.bias from before it was sharded": lambda run: run.model.biases[0].sum(),
     "computed outside `run.update`": computes_early,
     "changed first.weight in place": clamps_in_the_loss,
     "outside their block's forward": reads_a_block_in_the_loss,
@@ -246,7 +306,12 @@ MISTAKES = {
 
 
 def mistaken(lr):
-    return {"model": Tower, "step": MISTAKES[os.environ["MISTAKE"]]}
+    def model():
+        tower = Tower()
+        tower.biases = [tower.first.bias]
+        return tower
+
+    return {"model": model, "step": MISTAKES[os.environ["MISTAKE"]]}
 
 
 @pytest.mark.parametrize("message", MISTAKES)

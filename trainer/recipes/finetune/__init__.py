@@ -51,7 +51,7 @@ def job(
         lora_rank: Train LoRA adapters of this rank. Default: train every weight.
         lora_alpha: LoRA's update is scaled by alpha / rank. Default: twice the rank.
         lora_dropout: The dropout probability on the adapters' inputs.
-        lora_targets: The modules to adapt, such as [q_proj, v_proj]. Default: all linear layers but the last.
+        lora_targets: The modules to adapt, such as [q_proj, v_proj]. Default: the decoder's linear layers.
         base_dtype: With LoRA, the type that the frozen weights are kept in. bf16 halves their memory.
         chat_template: A Jinja file in place of the model's template, or none to join prompt and completion.
         max_length: Longer examples are cut short. Default: 1024 tokens, or the model's positions if fewer.
@@ -89,8 +89,11 @@ def job(
     lora = Lora(lora_rank, lora_alpha or 2 * lora_rank, lora_dropout, lora_targets) if lora_rank else None
     dtype = torch.bfloat16 if base_dtype == "bf16" else torch.float32
 
+    fixed: dict[str, Any] = {"model": model, "chat_template": chat_template, "lora_rank": lora_rank}
+    fixed["lora_alpha"] = lora and lora.alpha
+
     def make(known: Data) -> Any:
-        for name, value in {"model": model, "chat_template": chat_template}.items():
+        for name, value in fixed.items():
             if (saved := known.learned["options"][name]) != value:
                 raise StokerError(
                     f"--job.{name} is {value}, but the checkpoint was made with {saved}; leave it out, or "
@@ -112,13 +115,13 @@ def job(
         train=stream(data, pack),
         # Never packed, since `stoker evaluate` does not run the check in `setup`.
         valid=stream(valid, False) if valid else None,
-        learn=partial(examples.learn, model=model, chat_template=chat_template),
+        learn=partial(examples.learn, options=fixed),
         loss=loss.loss,
         setup=setup,
         derived={"perplexity": lambda means: math.exp(min(means["loss"], 100))},
         predict=lambda made, known, lines: outputs.answer(made, known.learned, lines, new_tokens),
         export=lambda made, known, folder: outputs.export(made, known.learned, folder, merge),
         defaults=DEFAULTS | {"optim.lr": _LORA_RATE if lora else _FULL_RATE},
-        data_options=("model", "chat_template", "max_length", "pack"),
+        data_options=(*fixed, "max_length", "pack"),
         free_options=("data", "valid", "activation_checkpointing", "new_tokens", "merge"),
     )

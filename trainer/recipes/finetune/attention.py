@@ -16,9 +16,11 @@ _MOST_LEAK, _MOST_SHIFT = 0.05, 0.25
 @torch.no_grad()
 def check_attention(model: Any, device: torch.device, packed: bool) -> None:
     """Every rank must call it, since the model may be sharded."""
-    vocabulary = model.config.get_text_config().vocab_size
+    config = model.config.get_text_config()
+    if packed and getattr(config, "attention_chunk_size", None):  # too far apart for the check below
+        raise StokerError("this model's attention depends on the place in a row; leave out --job.pack")
     draw = torch.Generator().manual_seed(0)
-    first, other, second = torch.randint(vocabulary, (3, _LENGTH), generator=draw)
+    first, other, second = torch.randint(config.vocab_size, (3, _LENGTH), generator=draw)
     rows = (first, second), (other, second), (second, first), (first, other)
     ids = torch.stack([torch.cat(row) for row in rows]).to(device)
 

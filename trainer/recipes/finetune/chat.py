@@ -18,6 +18,7 @@ Messages = list[dict[str, Any]]
 
 _MARK = "Q7mark7Q"  # letters and digits, which trimming and JSON escaping leave alone
 _QUESTION = {"role": "user", "content": "Hello"}
+_REASONING = "reasoning_content", "reasoning", "thinking"
 _OTHER_TEMPLATE = "give another with --job.chat_template FILE"
 
 
@@ -31,15 +32,14 @@ class ChatTemplate:
         self._tokenizer, self._today = tokenizer, today
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         closing = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
-        if not closing:
+        if not (token := re.search("|".join(map(re.escape, added)) or "(?!)", closing)):
             raise StokerError(
-                f"the chat template puts nothing after an answer, so the model could not learn to stop; "
-                f"{_OTHER_TEMPLATE}"
+                "the chat template puts no special token after an answer, such as {{ eos_token }}, so the "
+                f"model could not learn to stop; {_OTHER_TEMPLATE}"
             )
-        token = re.search("|".join(map(re.escape, added)) or "(?!)", closing)
-        self.end_of_turn = token[0] if token else closing
-        """The token that closes an answer, or the text that does if the template has no such token."""
-        self._closing = closing[: token.end()] if token else closing
+        self.end_of_turn = token[0]
+        """The token that closes an answer."""
+        self._closing = closing[: token.end()]
         self._after_closing = closing.removeprefix(self._closing)
         self._has_prompt = self.render([_QUESTION], prompt=True) != self.render([_QUESTION])
 
@@ -98,8 +98,10 @@ class ChatTemplate:
             changes: dict[str, Any] = {}
             if message["content"].strip() not in whole:
                 changes["content"] = message | {"content": _MARK}
-            if "tool_calls" in message:
-                changes["tool_calls"] = {key: one for key, one in message.items() if key != "tool_calls"}
+            is_last = turn == len(messages) - 1  # templates drop the reasoning of earlier turns by design
+            for field in ("tool_calls", *(_REASONING if is_last else ())):
+                if message.get(field):
+                    changes[field] = {key: one for key, one in message.items() if key != field}
             for field, changed in changes.items():
                 with suppress(_Failed):  # a template that fails without the field does read it
                     if self.render(_with(messages, turn, changed), tools) == whole:
@@ -107,6 +109,14 @@ class ChatTemplate:
                             f"the chat template leaves out the `{field}` of message {turn + 1}; "
                             f"{_OTHER_TEMPLATE}"
                         )
+        words = re.findall(
+            r"\w+", re.sub(r"<[^<>\s]*>", " ", messages[-1]["content"])
+        )  # tags may be respelled
+        if lost := next((word for word in dict.fromkeys(words) if word not in whole), None):
+            raise StokerError(
+                f"the chat template leaves out a part of the last message, such as its reasoning, with the "
+                f"word {lost!r:.40}; {_OTHER_TEMPLATE}"
+            )
 
 
 def _with(messages: Messages, turn: int, message: dict[str, Any]) -> Messages:

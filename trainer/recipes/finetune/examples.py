@@ -38,11 +38,11 @@ def lengths(examples: Examples) -> np.ndarray:
     return np.fromiter((len(examples[index].ids) for index in range(len(examples))), np.int32, len(examples))
 
 
-def learn(examples: Examples, model: str, chat_template: str | None) -> dict[str, Any]:
-    """The model's small files, and what encoding every row showed."""
-    source = locate(model)
+def learn(examples: Examples, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the weights depend on, the model's small files, and what encoding every row showed."""
+    source, chat_template = locate(options["model"]), options["chat_template"]
     learned: dict[str, Any] = {
-        "options": {"model": model, "chat_template": chat_template},
+        "options": options,
         "source": source,
         "files": fetch_files(source, chat_template),
         "today": date.today().isoformat(),

@@ -1,6 +1,7 @@
 """Makes the transformers model, with LoRA if asked, and gives its parameters their first values."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from trainer import StokerError
 from trainer.recipes.finetune.loss import HeadInputs
@@ -28,9 +30,9 @@ def make_model(
     learned: Mapping[str, Any], lora: Lora | None, dtype: torch.dtype, activation_checkpointing: bool
 ) -> nn.Module:
     config, generation = open_configs(learned["files"])
-    config.name_or_path = learned["source"]  # where peft will look for an adapter's base
     model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     model.generation_config = generation
+    model.name_or_path = model.config.name_or_path = learned["source"]  # where peft finds an adapter's base
     HeadInputs.install(model)
     if activation_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -46,13 +48,16 @@ def _with_lora(model: Any, lora: Lora) -> PeftModel:
     names = [name for name, _ in model.named_modules()]
     for target in lora.targets or ():  # peft is content if any one of them matches
         if not any(f".{name}".endswith(f".{target}") for name in names):
-            raise StokerError(f"--job.lora_targets names {target}, but the model has no such module")
+            raise StokerError(
+                f"--job.lora_targets names {target}, but the model has no such module; give a list such as "
+                "'[q_proj, v_proj]', or leave it out for all linear layers"
+            )
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]  # peft only divides it by the rank
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
+        target_modules=lora.targets or _linear_layers(model),
     )
     try:
         adapted = get_peft_model(model, config)
@@ -63,6 +68,23 @@ def _with_lora(model: Any, lora: Lora) -> PeftModel:
     ):
         raise StokerError("--job.lora_targets may not name the embedding or the output layer")
     return adapted
+
+
+def _linear_layers(model: Any) -> list[str] | str:
+    """Those of the text decoder. peft's `all-linear` also takes routers and vision towers."""
+    layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    last_parts = {name: name.rpartition(".")[2] for name, _ in model.named_modules()}
+    names = [
+        name
+        for name, one in model.named_modules()
+        if one in layers and isinstance(one, nn.Linear | Conv1D) and "Router" not in type(one).__name__
+    ]
+    short = {last_parts[name] for name in names}
+    # Servers expect short names. In a mixture of experts, peft would take them to mean the fused experts.
+    is_dense = not any("experts" in name for name in last_parts)
+    if is_dense and names == [name for name, part in last_parts.items() if part in short]:
+        return sorted(short)
+    return "|".join(dict.fromkeys(re.sub(r"\.\d+(?=\.)", r".\\d+", name) for name in names))
 
 
 def initial_weights(model: nn.Module, learned: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

@@ -39,23 +39,22 @@ def answer(model: Any, learned: Mapping[str, Any], prompts: Iterator[str], new_t
         # Decoded together, since whether a token starts with a space can depend on what is before it.
         start, whole = tokenizer.decode(ids), tokenizer.decode(output)
         text = whole[len(start) :] if whole.startswith(start) else tokenizer.decode(output[len(ids) :])
-        yield text.partition(encoder.template.end_of_turn)[0].strip() if as_chat else text
+        yield text.strip() if as_chat else text
 
 
 def export(model: Any, learned: Mapping[str, Any], folder: Path, merge: bool) -> None:
     disable_progress_bar()
     if merge:
         model = model.float().merge_and_unload()  # bf16 would round away much of a small update
+    generation, stops = model.generation_config, _stop_tokens(model, learned)
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), save_embedding_layers=False)  # "auto" would ask the hub
     else:
-        generation, model.generation_config = model.generation_config, type(model.generation_config)()
+        model.generation_config = type(generation)()  # `save_pretrained` refuses some that load well
         model.save_pretrained(folder)
-        model.generation_config = generation
-        if stops := _stop_tokens(model, learned):
-            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-        # Written apart, since `save_pretrained` refuses some generation configs that load well.
-        generation.to_json_file(folder / "generation_config.json")
+    if stops:
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    generation.to_json_file(folder / "generation_config.json")
     Encoder.of(learned).tokenizer.save_pretrained(folder)
 
 
@@ -64,5 +63,5 @@ def _stop_tokens(model: Any, learned: Mapping[str, Any]) -> list[int]:
     encoder, own = Encoder.of(learned), model.generation_config.eos_token_id
     stops = [*(own if isinstance(own, list) else [own]), encoder.tokenizer.eos_token_id]
     if learned["counts"]["chats"]:
-        stops.append(encoder.tokenizer.get_added_vocab().get(encoder.template.end_of_turn))
+        stops.append(encoder.tokenizer.get_added_vocab()[encoder.template.end_of_turn])
     return [token for token in dict.fromkeys(stops) if token is not None]

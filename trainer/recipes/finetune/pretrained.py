@@ -133,7 +133,8 @@ def _loading(source: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        raise StokerError(f"cannot load --job.model {source}: {error}") from None
+        where = "" if Path(source).is_dir() else ", which is not a folder here, from the hub"
+        raise StokerError(f"cannot load --job.model {source}{where}: {error}") from None
 
 
 @contextmanager

@@ -48,7 +48,8 @@ def test_loss_and_gradients_are_those_of_plain_transformers(tmp_path, data, kind
     ours, plain = recipe.model(known), AutoModelForCausalLM.from_pretrained(folder)
     assert (len(batch.ids) < len(ROWS)) == ("pack" in options)
     if "lora_rank" in options:
-        plain = get_peft_model(plain, LoraConfig(r=2, lora_alpha=4, target_modules="all-linear"))
+        targets = [f"{part}_proj" for part in "qkvo"] if kind == "mixtral" else "all-linear"
+        plain = get_peft_model(plain, LoraConfig(r=2, lora_alpha=4, target_modules=targets))
         for name, parameter in ours.named_parameters():
             if ".lora_" in name:
                 assert parameter.any() == (".lora_A." in name)
@@ -151,3 +152,11 @@ def test_a_model_that_would_not_be_the_one_asked_for_is_refused(tmp_path, data, 
 def test_an_option_of_lora_is_refused_without_it(data, option):
     with pytest.raises(StokerError, match=rf"--job\.{next(iter(option))} needs --job\.lora_rank"):
         job("unread", data, **option)
+
+
+def test_a_checkpoint_keeps_what_its_adapters_depend_on(tmp_path, data):
+    with opened(folder := save_model(tmp_path / "model"), data, lora_rank=2) as (recipe, _, known):
+        config = recipe.model(known).peft_config["default"]
+    assert config.base_model_name_or_path == str(folder) and "q_proj" in set(config.target_modules)
+    with pytest.raises(StokerError, match=r"lora_alpha is 9, but the checkpoint was made with 4"):
+        job(str(folder), data, lora_rank=2, lora_alpha=9).model(known)

@@ -63,7 +63,6 @@ def trained_text(model, folder, row, template=CHATML, **options):
         (DROPS_OLD_THOUGHTS, chat("one", "six|one", "two", "six|two"), ["one<end>", "six|two<end>"]),
         (ENDS_THE_CHAT, TWO_TURNS, ["one<end>", "two<end>"]),
         (MOVES_THE_SYSTEM_PROMPT, [SYSTEM, *TWO_TURNS], [" one<eos>", " two<eos>"]),
-        (NO_TOKENS, TWO_TURNS, [" one;", " two;"]),
     ],
     ids=lambda value: "",
 )
@@ -90,14 +89,26 @@ def test_the_other_forms_of_a_row(model, tmp_path, row, template, expected):
     ("template", "row", "cause"),
     [
         (None, {}, "the model has none; give --job.chat_template"),
-        ("{% for m in messages %}{{ m.content }}{% endfor %}", {}, "could not learn to stop"),
+        (NO_TOKENS, {}, "could not learn to stop"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), {}, "`content` of message 1"),
         (CHATML, {"tools": [{"name": "add"}]}, "leaves out `tools`"),
         (CHATML, {"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{}]}]}, "`tool_calls` of"),
         ("{{ messages | string | length }}" + CHATML, {}, "message 3 cannot be found"),
         ("{{ raise_exception('too long') if messages[2:] }}" + CHATML, {}, "template failed: too long"),
+        (CHATML.replace("m.content", "m.content.split('|')[-1]"), {"messages": chat("a", "six|b")}, "'six'"),
+        (CHATML, {"messages": [*chat("a"), {**chat("a", "b")[1], "thinking": "c"}]}, "`thinking` of"),
     ],
-    ids=["none", "no end", "no system", "no tools", "no calls", "unstable", "raises"],
+    ids=[
+        "none",
+        "no end",
+        "no system",
+        "no tools",
+        "no calls",
+        "unstable",
+        "raises",
+        "no thoughts",
+        "no field",
+    ],
 )
 def test_a_chat_that_the_template_cannot_show_is_refused(model, tmp_path, template, row, cause):
     with pytest.raises(StokerError, match=rf"a\.jsonl, line 1: .*{cause}"):
