@@ -110,7 +110,8 @@ class WholeTensors(TorchFunctionMode):
         aliases = name == "detach" or (name, attribute) == ("__get__", "data")
         if aliases and not self._whole_model and self._number_of(args[0]) is not None:
             # Unlike one of a whole copy, this stays valid, as a job that keeps a `state_dict` expects.
-            setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
+            with torch.inference_mode(False):
+                setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
             return alias
         if args and self._is_only_sharded(args[0]):
             reads_metadata = name == "__get__" and attribute not in _VIEWS

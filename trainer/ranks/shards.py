@@ -12,7 +12,10 @@ def is_sharded(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """The shard's memory, without autograd."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    if not is_sharded(tensor):
+        return tensor.detach()
+    with torch.inference_mode(False):  # in which a DTensor cannot be detached
+        return tensor.detach().to_local()
 
 
 def local_rows(tensor: Any) -> slice:

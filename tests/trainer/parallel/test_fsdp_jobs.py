@@ -179,7 +179,8 @@ def initialised_from_data(lr):
         return tower
 
     def setup(run):
-        with torch.no_grad():
+        with torch.inference_mode():
+            run.model.state_dict()["first.bias"].mul_(2)
             run.model.eval()(torch.arange(12.0).view(3, 4) / 12)
         run.model.train()
 
