@@ -109,14 +109,19 @@ class ChatTemplate:
                             f"the chat template leaves out the `{field}` of message {turn + 1}; "
                             f"{_OTHER_TEMPLATE}"
                         )
-        words = re.findall(
-            r"\w+", re.sub(r"<[^<>\s]*>", " ", messages[-1]["content"])
-        )  # tags may be respelled
-        if lost := next((word for word in dict.fromkeys(words) if word not in whole), None):
+        if lost := _lost_word(messages[-1]["content"], whole):
             raise StokerError(
                 f"the chat template leaves out a part of the last message, such as its reasoning, with the "
                 f"word {lost!r:.40}; {_OTHER_TEMPLATE}"
             )
+
+
+def _lost_word(content: str, whole: str) -> str | None:
+    """The first that the rendered chat lacks. Tags do not count, since a template may respell them."""
+    if content.strip() in whole:
+        return None
+    words = re.findall(r"\w+", re.sub(r"<[^<>\s]*>", " ", content))
+    return next((word for word in dict.fromkeys(words) if word not in whole), None)
 
 
 def _with(messages: Messages, turn: int, message: dict[str, Any]) -> Messages:
