@@ -164,10 +164,8 @@ class FullySharded(Parallelism):
         return ShardReducer(parameters, others, self._routes, group, first_replica)
 
     def to_stored(self, state: Any, keep: bool) -> Any:
-        from torch.distributed.tensor import DTensor
-
-        def unshard(tensor: Tensor) -> Tensor | None:
-            if not isinstance(tensor, DTensor):
+        def unshard(tensor: Any) -> Tensor | None:
+            if not is_sharded(tensor):
                 return tensor
             whole = tensor.full_tensor()
             return whole.cpu() if keep else None

@@ -49,7 +49,7 @@ def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str 
         partial = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=to))
     try:
         if config.job.export:
-            model, data = load_model(checkpoint, config, averaged=not raw)
+            model, data = load_model(checkpoint, config, raw)
             with torch.no_grad():
                 config.job.export(model, data, partial)
         else:

@@ -25,10 +25,10 @@ def configure_alone(checkpoint: Checkpoint, given: UserOptions, job: str | None)
     return configure(given, job_of(saved, job), saved, ranks=1)
 
 
-def load_model(checkpoint: Checkpoint, config: RunConfig, averaged: bool = True) -> tuple[nn.Module, Data]:
+def load_model(checkpoint: Checkpoint, config: RunConfig, raw: bool = False) -> tuple[nn.Module, Data]:
     """On the CPU, and in `eval()`."""
     group = Group(RankInfo(), dist.HashStore())
-    state = TrainState(group, Purpose.EVALUATE, str(checkpoint.path), checkpoint, raw=not averaged)
+    state = TrainState(group, Purpose.EVALUATE, str(checkpoint.path), checkpoint, raw=raw)
     data = saved_data(state)
     seed_everything(derive(config.options.seed, "model"))  # for random buffers that no checkpoint holds
     return make_model(

@@ -89,8 +89,12 @@ def job(
     lora = Lora(lora_rank, lora_alpha or 2 * lora_rank, lora_dropout, lora_targets) if lora_rank else None
     dtype = torch.bfloat16 if base_dtype == "bf16" else torch.float32
 
-    fixed: dict[str, Any] = {"model": model, "chat_template": chat_template, "lora_rank": lora_rank}
-    fixed["lora_alpha"] = lora and lora.alpha
+    fixed = {
+        "model": model,
+        "chat_template": chat_template,
+        "lora_rank": lora_rank,
+        "lora_alpha": lora and lora.alpha,
+    }
 
     def make(known: Data) -> Any:
         for name, value in fixed.items():
