@@ -59,7 +59,7 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
 def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
     from loader_workers.config.user_options import UserOptions
     from loader_workers.data.text import decode_lines
-    from trainer.startup.predict import predict
+    from trainer.commands.predict import predict
 
     lines = decode_lines(sys.stdin.buffer, "standard input")
     for answer in predict(arguments.run, UserOptions(options), arguments.job, lines):
@@ -71,7 +71,7 @@ def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
 
 def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
     from loader_workers.config.user_options import UserOptions
-    from trainer.startup.evaluate import evaluate
+    from trainer.commands.evaluate import evaluate
     from trainer.startup.process import run_as_rank
 
     return run_as_rank(lambda process: evaluate(process, arguments.run, UserOptions(options), arguments.job))
@@ -79,7 +79,7 @@ def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
 
 def _export(arguments: argparse.Namespace, options: list[str]) -> int:
     from loader_workers.config.user_options import UserOptions
-    from trainer.startup.export import export_folder, export_weights
+    from trainer.commands.export import export_folder, export_weights
 
     if to := arguments.to:
         written = export_folder(arguments.run, to, arguments.raw, UserOptions(options), arguments.job)

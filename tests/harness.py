@@ -34,7 +34,7 @@ _forks.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor",
         "trainer.startup.train",
-        "trainer.startup.evaluate",
+        "trainer.commands.evaluate",
         "loader_workers.__main__",
     ]
 )

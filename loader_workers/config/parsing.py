@@ -115,6 +115,8 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     kinds = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
     if value is NO_VALUE and bool not in kinds:
         raise StokerError(f"--{key} needs a value")
+    if isinstance(value, Path) and str in kinds:  # an option that takes a path or a URL
+        return str(value)
     if not isinstance(value, str) or (value == "null" and type(None) in kinds):
         return value
     required = {typing.get_origin(one) or one for one in kinds} - {type(None)}

@@ -171,6 +171,9 @@ class Options:
         branch: Any label. With a new one, --resume goes back to its checkpoint again.
         init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer. A run that began
             from these weights resumes, and any other in the folder is refused.
+        mirror: Copy each checkpoint to this fsspec URL, such as s3://bucket/runs/a, in the background. A run
+            whose folder is gone resumes from there.
+        mirror_wait_seconds: How long the end of a run waits for its last checkpoint to reach the mirror.
         steps: Total steps to train for. Raise it to continue a finished run.
         epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
         seed: Seeds the model, the order of the data, augmentation and dropout.
@@ -190,9 +193,11 @@ class Options:
     """
 
     out: Path | None = None
-    resume: Path | None = None
+    resume: str | None = None
     branch: str | None = None
-    init: Path | None = None
+    init: str | None = None
+    mirror: str | None = None
+    mirror_wait_seconds: float = 600.0
     steps: int | None = None
     epochs: int | None = None
     seed: int = 0

@@ -22,7 +22,7 @@ _RANGES = {
     (1, math.inf, "at least 1"): "batch.size batch.tokens batch.pool threads checkpoint.keep valid.patience "
     "optim.plateau_patience",
     (0, math.inf, "at least 0"): "steps epochs loaders.local loaders.skip_examples optim.lr optim.eps "
-    "optim.weight_decay optim.warmup optim.clip stall_timeout_seconds",
+    "optim.weight_decay optim.warmup optim.clip stall_timeout_seconds mirror_wait_seconds",
     (_TINY, math.inf, "above 0"): "loaders.wait_seconds loaders.reissue_seconds loaders.hang_seconds",
     (0, 1, "from 0 to 1"): "average.decay optim.floor optim.decay",
     (1, MAX_PERMITS, f"from 1 to {MAX_PERMITS}"): "queue.size",

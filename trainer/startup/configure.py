@@ -8,7 +8,7 @@ import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -55,16 +55,25 @@ def help_text(function: JobFunction) -> str:
     return parser.format_help()
 
 
-def locations(given: UserOptions, function: JobFunction) -> tuple[Path, Path | None, str | None, Path | None]:
-    """`--out`, `--resume`, `--branch` and `--init`. They come first, since a checkpoint holds options."""
-    keys = ("out", "resume", "branch", "init")
+class Locations(NamedTuple):
+    """The options that come first, since they lead to a checkpoint, which holds others."""
+
+    out: Path
+    resume: str | None
+    branch: str | None
+    init: str | None
+    mirror: str | None
+
+
+def locations(given: UserOptions, function: JobFunction) -> Locations:
+    keys = Locations._fields
     values = given.values(keys)
     with suppress(Exception):  # the checkpoint may hold what the job needs; if not, `configure` will say so
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
     parsed = _parser({}).parse(values)
-    out, resume, init = (parsed[key] and parsed[key].expanduser() for key in ("out", "resume", "init"))
-    return out or Path("runs", function.name.replace(":", "-")), resume, parsed["branch"], init
+    out = parsed["out"].expanduser() if parsed["out"] else Path("runs", function.name.replace(":", "-"))
+    return Locations(out, *(parsed[key] for key in keys[1:]))
 
 
 def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:

@@ -21,14 +21,8 @@ SHAPE_THE_MODEL = (
 """Prefixes of the options that `predict` and `evaluate` take from a checkpoint."""
 _OF_ONE_START = (
     *("name", "job.", "out", "resume", "branch", "init", "device", "backend", "keys", "insecure", "queue."),
-    *(
-        "loaders.local",
-        "loaders.connect",
-        "loaders.check_batches",
-        "metrics.",
-        "report.tensorboard",
-        "report.wandb",
-    ),
+    *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror"),
+    *("metrics.", "report.tensorboard", "report.wandb"),
 )
 """Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
 _LENGTH = ("steps", "epochs")

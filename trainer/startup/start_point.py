@@ -10,6 +10,7 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.protocol import messages
 from trainer.ranks.group import Group
+from trainer.startup.configure import Locations
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.lineage import Lineage, Source
@@ -57,20 +58,15 @@ class StartPoint:
         return TrainState(group, self.purpose, self.path, self.checkpoint)
 
 
-def find_start_point(
-    folder: RunFolder,
-    checkpoints: CheckpointFolder,
-    resume: Path | None,
-    branch: str | None,
-    init: Path | None,
-) -> StartPoint:
+def find_start_point(folder: RunFolder, checkpoints: CheckpointFolder, locations: Locations) -> StartPoint:
+    resume, init = (Path(one).expanduser() if one else None for one in (locations.resume, locations.init))
     if resume and init:
         raise StokerError("give --resume or --init, not both")
     if folder.path.exists():  # a new folder is made only once the options have been checked
         folder.lock()
         checkpoints.recover()
     if resume:
-        return _for_resume(checkpoints, resume, branch)
+        return _for_resume(checkpoints, resume, locations.branch)
     if newest := checkpoints.newest():
         if init and not _began_from(newest, init):
             raise StokerError(

@@ -34,13 +34,11 @@ from trainer.startup.inherit import log_changes
 from trainer.startup.old_checkpoints import guess_given, guess_initial_settings
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
-from trainer.startup.start_point import StartPoint, find_start_point
+from trainer.startup.run_storage import RunStorage
+from trainer.startup.start_point import StartPoint
 from trainer.step.runner import StepRunner
 from trainer.step.schedule import refuse_horizon
-from trainer.storage.checkpoint_folder import CheckpointFolder
-from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.shared_folder import SharedFolder
 
 log = logging.getLogger("stoker")
 
@@ -52,21 +50,18 @@ def train(process: RankProcess, given: UserOptions) -> int:
         return 0
 
     # The checkpoint comes first, since it holds some of the options.
-    out, resume, branch, init = locations(given, function)
-    folder, checkpoints = _open_folder(process, out), CheckpointFolder(out / "checkpoints")
-    start = find_start_point(folder, checkpoints, resume, branch, init) if folder else StartPoint()
-    start = start.broadcast(group)
+    places = locations(given, function)
+    storage = RunStorage(process, places)
+    start, folder = storage.find_start(), storage.folder
     state = start.open_state(group)
-    config = state.add("options", _configure(given, function, start, out, group.size))
+    config = state.add("options", _configure(given, function, start, places.out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
     if folder:
         require_sinks(options.report.tensorboard, options.report.wandb)
-        folder.lock()
-        checkpoints.check_writable()
-    writer = _open_writer(process, checkpoints, options.checkpoint.sharded)
+    storage.open(options.checkpoint.sharded)
     if options.checkpoint.sharded and start.in_place:
-        state.read_own_shards(checkpoints.path)
+        state.read_own_shards(storage.checkpoints.path)
 
     # The data, the model, and the step.
     loaders, streams, learned = open_streams(process, config, state)
@@ -74,7 +69,7 @@ def train(process: RankProcess, given: UserOptions) -> int:
     built = Components(
         process, config, state, loaders, streams, Data(sizes_of(streams.descriptions), learned.value)
     )
-    checkpointer = make_checkpointer(config, built, state, start, writer)
+    checkpointer = make_checkpointer(config, built, state, start, storage.writer)
     progress, target = built.progress, target_steps(config, streams)
     progress.horizon = progress.horizon or target or 0
     if target is None and not progress.horizon:
@@ -89,14 +84,11 @@ def train(process: RankProcess, given: UserOptions) -> int:
     state.close_checkpoint()
 
     # The run is accepted. Only now are its checkpoints and records changed.
-    status = Status(progress, target, lambda: early_stopping.best, folder, writer if folder else None)
+    status = storage.make_status(progress, target, lambda: early_stopping.best)
     start_metrics_server(config, built, updaters, status)
+    storage.accept(start, progress.step, early_stopping.best_step)
     records = None
     if folder:
-        aside = checkpoints.continue_from(
-            start.checkpoint if start.resumes else None, early_stopping.best_step
-        )
-        folder.rewind(progress.step if start.in_place else None, aside)
         records = _open_records(process, config, folder, progress.step)
         process.watchdog.on_failure.append(lambda _: status.write("failed"))
     tasks = PeriodicTasks(
@@ -113,22 +105,7 @@ def train(process: RankProcess, given: UserOptions) -> int:
     )
     built.stopper.listen(process.watchdog)
     _announce(config, built, start, status)
-    return _run_to_end(process, config, steps, tasks, status, progress)
-
-
-def _open_folder(process: RankProcess, out: Path) -> RunFolder | None:
-    """Only rank 0 has it."""
-    if process.group.rank == 0:
-        process.console.folder = process.cleanup.enter_context(closing(RunFolder(out)))
-    return process.console.folder
-
-
-def _open_writer(process: RankProcess, folder: CheckpointFolder, sharded: bool) -> CheckpointWriter | None:
-    if process.group.rank and not sharded:
-        return None
-    writer = CheckpointWriter(folder, SharedFolder(folder.path, process.group) if sharded else None)
-    process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
-    return writer
+    return _run_to_end(process, config, steps, tasks, status, progress, storage)
 
 
 def _configure(
@@ -177,6 +154,7 @@ def _run_to_end(
     tasks: PeriodicTasks,
     status: Status,
     progress: Progress,
+    storage: RunStorage,
 ) -> int:
     tasks.start()
     process.watchdog.limit_seconds = config.options.stall_seconds
@@ -193,6 +171,7 @@ def _run_to_end(
         if failed:  # the first error is the one to see
             raise StokerError(f"{stopped}\nSaving then failed too: {explain(error)}") from None
         raise
+    storage.finish(config.options.mirror_wait_seconds)
     status.write("stopped" if stopped else "finished")
     where = f"at step {progress.step}; the checkpoint is in {config.options.out}"
     if failed:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from trainer.storage.checkpoint import write_manifest
@@ -15,6 +16,8 @@ from trainer.storage.snapshot import Files, Snapshot
 log = logging.getLogger("stoker")
 
 _HEARTBEAT_SECONDS = 0.5
+_SLOW_DISK = 50e6
+"""Bytes a second that are assumed until a write has been timed."""
 
 
 class CheckpointWriter:
@@ -28,10 +31,17 @@ class CheckpointWriter:
         self._error: Exception | None = None
         self._held: Mapping[str, Any] | None = None  # the metadata of a snapshot that has not been written
         self._failing = threading.Lock()
+        self._assumed_seconds = self._longest_seconds = 0.0
 
     def reserve(self, files: Files) -> None:
         """Before the first copy, allocate the memory for such files in the background."""
-        self._start(self._snapshot.reserve, Snapshot.sizes(files))
+        sizes = Snapshot.sizes(files)
+        self._assumed_seconds = sum(sizes.values()) / _SLOW_DISK
+        self._start(self._snapshot.reserve, sizes)
+
+    def seconds_to_write(self) -> float:
+        """An estimate for another checkpoint, which must wait for the one under way."""
+        return (self._longest_seconds or self._assumed_seconds) * (1 + self.busy)
 
     def hold(self, files: Files, metadata: Mapping[str, Any]) -> None:
         """Copy a checkpoint's files, for `write_held` or `write_after_failure`."""
@@ -92,10 +102,12 @@ class CheckpointWriter:
     def _write_and_prune(
         self, metadata: Mapping[str, Any], keep: int | None, spared: Collection[int | None]
     ) -> None:
+        start = monotonic()
         try:
             self._write(metadata)
             if keep and self._commits:
                 self.folder.prune(keep, spared)
+            self._longest_seconds = max(self._longest_seconds, monotonic() - start)
         except Exception as error:
             self._error = error
             if self._shared and self._shared.failing and self._commits:

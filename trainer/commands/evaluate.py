@@ -27,7 +27,8 @@ def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | No
     if not names:
         raise StokerError(f"the job {config.named.name} has no validation or test data to evaluate on")
     # The model is given the averaged weights, so it needs no average beside them.
-    config = replace(config, options=replace(config.options, average=AverageOptions()))
+    out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else path
+    config = replace(config, options=replace(config.options, average=AverageOptions(), out=out))
 
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     state = start.open_state(group)

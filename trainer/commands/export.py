@@ -9,7 +9,7 @@ import torch
 
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
-from trainer.startup.trained_model import configure_alone, load_model
+from trainer.commands.trained_model import configure_alone, load_model
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
 from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import local, writing

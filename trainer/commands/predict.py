@@ -8,9 +8,9 @@ import torch
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from loader_workers.plan.seeds import derive
+from trainer.commands.trained_model import configure_alone, load_model
 from trainer.ranks.device import Device
 from trainer.ranks.rendezvous import RankInfo
-from trainer.startup.trained_model import configure_alone, load_model
 from trainer.storage.checkpoint_folder import find_checkpoint
 
 
