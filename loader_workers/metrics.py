@@ -3,6 +3,7 @@
 import errno
 import socket
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
@@ -18,8 +19,9 @@ def serve_metrics(
     default_port: int,
     offset: int = 0,
     status: Callable[[], bytes] | None = None,
+    until: ExitStack | None = None,
 ) -> str:
-    """Serve from a background thread for as long as the process lives. Returns the URL.
+    """Serve from a background thread, `until` a stack closes or else the process ends. Returns the URL.
 
     `status` gives JSON for `/status`: text and lists, which do not fit Prometheus labels.
     """
@@ -34,6 +36,9 @@ def serve_metrics(
         except (OSError, OverflowError) as error:
             if port == ports[-1] or getattr(error, "errno", None) != errno.EADDRINUSE:
                 raise StokerError(f"cannot serve metrics on {options.host}:{port}: {error}") from None
+    if until:
+        until.callback(server.server_close)
+        until.callback(server.shutdown)
     metrics = server.get_app()
 
     def route(request: Any, respond: Any) -> Iterable[bytes]:

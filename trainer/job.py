@@ -186,6 +186,11 @@ class Run(Protocol):
     Every rank must make the same calls to `batches`, `update`, `evaluate`, `collect` and `publish`.
     """
 
+    rank: int
+    ranks: int
+    """How many there are at this start."""
+    out: Path
+    """The run's folder. Unless the hosts share a file system, only rank 0 can count on it."""
     model: Any
     data: Data
     device: torch.device
@@ -236,3 +241,9 @@ class Run(Protocol):
 
     def say(self, text: str) -> None:
         """Print a line, once, and keep it in `train.log`."""
+
+    def save(self) -> None:
+        """Have all ranks write a checkpoint, after this step and its hooks. Any one rank may ask."""
+
+    def stop(self) -> None:
+        """Have all ranks end the run after this step, as at its last. Any one rank may ask."""

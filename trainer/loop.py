@@ -6,10 +6,11 @@ from trainer.step.runner import StepRunner
 
 
 def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
-    """Train to the end; or, on a signal or an error that leaves the state whole, return why not."""
+    """Train to the end; or, if the run must stop where its state is whole, return why."""
     try:
         tasks.validate_at_start()
         while True:
+            was_finished = tasks.finished
             if tasks.due("report"):
                 tasks.report()
             if tasks.due("valid"):
@@ -17,8 +18,8 @@ def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
             for name in tasks.hook_names:
                 if tasks.due(f"hooks.{name}"):
                     tasks.run_hook(name)
-            if tasks.finished and tasks.due("report"):  # validation has just ended the run
-                tasks.report()
+            if tasks.finished and not was_finished:  # one of those has ended the run, so all are due
+                continue
             if tasks.due("save"):
                 tasks.save()
             if tasks.finished:

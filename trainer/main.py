@@ -19,10 +19,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Only now, since importing torch takes seconds.
     from loader_workers.config.user_options import UserOptions
     from trainer.startup.process import run_as_rank
-    from trainer.startup.train import train
+    from trainer.startup.train import train_command
 
     words = sys.argv[1:] if arguments is None else arguments
-    return run_as_rank(lambda process: train(process, UserOptions(words)))
+    return run_as_rank(lambda process: train_command(process, UserOptions(words)))
 
 
 def _adopted_by(parent: int) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.progress import Progress
 from trainer.ranks.device import Device
+from trainer.ranks.rendezvous import RankInfo
+from trainer.ranks.requests import Request, Requests
 from trainer.ranks.shards import is_sharded
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -60,7 +63,11 @@ class JobRun:
         seeds: StepSeeds,
         device: Device,
         timer: PhaseTimer,
+        requests: Requests,
+        place: RankInfo,
+        out: Path,
     ) -> None:
+        self.rank, self.ranks, self.out = place.rank, place.size, out
         self.model: Any = model
         self.data, self.device = data, device.torch
         self.optimizers: Mapping[str, Optimizer] = {name: one.optimizer for name, one in updaters.items()}
@@ -68,6 +75,7 @@ class JobRun:
         self._job, self._job_state, self._job_log, self._progress = job, job_state, job_log, progress
         self._inputs, self._updaters, self._evaluator = inputs, updaters, evaluator
         self._parallelism, self._seeds, self._timer = parallelism, seeds, timer
+        self._requests = requests
         self._padding = Padding() if job.lockstep else None
         self._hidden = HiddenPadding() if inputs.lockstep and not job.lockstep else None
 
@@ -148,6 +156,14 @@ class JobRun:
 
     def say(self, text: str) -> None:
         log.info(text)
+
+    def save(self) -> None:
+        refuse_in_capture("save")
+        self._requests.ask(Request.SAVE)
+
+    def stop(self) -> None:
+        refuse_in_capture("stop")
+        self._requests.ask(Request.STOP)
 
     def _require_hook(self) -> None:
         if not self._seeds.activity.startswith("hook"):

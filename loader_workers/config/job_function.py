@@ -55,9 +55,9 @@ class NamedJob:
 
 
 class JobFunction:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
         self.name = name
-        self.function = _find(name)
+        self.function = function or _find(name)
         self._parser = OptionParser()
         self.keys = self.add_to(self._parser)
 

@@ -1,7 +1,7 @@
 """Collects what the user gave a command: flags, `STOKER_*` variables and the `--config` file."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class UserOptions:
     """Unparsed values by dotted key. Flags beat the environment, which beats the file."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        self.flags: dict[str, str] = {}
+        self.flags: dict[str, Any] = {}
         self.words: list[str] = []
         rest = list(arguments)
         while rest:
@@ -52,6 +52,13 @@ class UserOptions:
         self.wants_help = bool(self.flags.pop("help", None) or self.flags.pop("h", None))
         self.config = self.flags.pop("config", None)
         self.file = read_config(Path(self.config).expanduser()) if self.config else {}
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "UserOptions":
+        """Python values, nested or by dotted key, in the place of flags."""
+        given = cls([f"--config={values['config']}"] if values.get("config") else [])
+        given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
+        return given
 
     def job_name(self, default: str | None) -> str:
         if len(self.words) > 1:
@@ -78,3 +85,14 @@ class UserOptions:
         for key in flatten(self.file, allowed):
             if key not in allowed:
                 raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")
+
+
+def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections are one level deep, so a mapping within one is an option's value."""
+    flags: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping) and not prefix and "." not in name:
+            flags |= _as_flags(value, f"{name}.")
+        else:
+            flags[prefix + name] = value
+    return flags

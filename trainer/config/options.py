@@ -176,6 +176,10 @@ class Options:
         mirror_wait_seconds: How long the end of a run waits for its last checkpoint to reach the mirror.
         steps: Total steps to train for. Raise it to continue a finished run.
         epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
+        time_limit: Save and exit within this time of the command's start, such as 3h50m, 90m or 20s.
+        skip_steps: Steps that use up their batches and change no weight, such as 5:8,20. A range has both
+            its ends.
+        profile: Write a torch.profiler trace of these steps, such as 3:4, to the run's `profiles` folder.
         seed: Seeds the model, the order of the data, augmentation and dropout.
         parallel: How gradients are combined: ddp, fsdp (which shards the model) or exact (whose
             weights are bit-identical for any number of ranks).
@@ -200,6 +204,9 @@ class Options:
     mirror_wait_seconds: float = 600.0
     steps: int | None = None
     epochs: int | None = None
+    time_limit: str | None = None
+    skip_steps: int | str | None = None
+    profile: int | str | None = None
     seed: int = 0
     parallel: str = "ddp"
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = "fp32"

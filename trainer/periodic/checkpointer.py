@@ -36,14 +36,14 @@ class Checkpointer:
         self._state, self._writer, self._parallelism = state, writer, parallelism
         self._group, self._timer, self._layout, self._frozen = group, timer, layout, frozen
         self._keep, self._kept_step, self._metadata = keep, kept_step, metadata
-        self._has_memory = False
+        self._has_memory, self._named = False, list[int]()
         self._started, self._hold_seconds = monotonic(), 0.0
 
     def save(self, step: int, milestone: bool, best_step: int | None, prune: bool) -> None:
         """Returns once the state is copied. It is written in the background."""
         self._copy(step, milestone, best_step)
         if self._writer:
-            self._writer.write_held(self._keep if prune else None, (best_step, self._kept_step))
+            self._writer.write_held(self._keep if prune else None, (best_step, self._kept_step, *self._named))
 
     def hold(self, step: int, milestone: bool, best_step: int | None) -> None:
         """Copy the state, to be written if the run fails before the next save.
@@ -75,11 +75,16 @@ class Checkpointer:
         if self._writer:
             self._writer.wait()
 
-    def newest_before(self, step: int) -> str:
-        """The path of the newest checkpoint of an earlier step, if there is one."""
+    def keep_newest_before(self, step: int) -> str:
+        """The path of the newest checkpoint of an earlier step, if there is one.
+
+        The first and the latest that this returns are not pruned, since a warning has named them.
+        """
         self.wait()
         paths = self._writer.folder.steps() if self._writer else {}
-        return self._group.broadcast(next((str(paths[one]) for one in reversed(paths) if one < step), ""))
+        found = next((one for one in reversed(paths) if one < step), None)
+        self._named[1:] = [] if found is None else [found]
+        return self._group.broadcast("" if found is None else str(paths[found]))
 
     def _copy(self, step: int, milestone: bool, best_step: int | None) -> None:
         self._timer.enter("save")

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from loader_workers import StokerError
 from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.spikes import Advice
 from trainer.step.update import Streak, Updaters
 
 log = logging.getLogger("stoker")
@@ -15,7 +16,10 @@ MAX_STREAK = 100
 
 
 class DivergenceCheck:
-    def __init__(self, updaters: Updaters, checkpointer: Checkpointer, scales_loss: bool) -> None:
+    def __init__(
+        self, updaters: Updaters, checkpointer: Checkpointer, advice: Advice, scales_loss: bool
+    ) -> None:
+        self._advice = advice
         self._updaters, self._checkpointer, self._scales_loss = updaters, checkpointer, scales_loss
 
     @property
@@ -42,7 +46,7 @@ class DivergenceCheck:
                 log.warning(f"warning: the last {streak.length} updates were not finite, and were skipped")
 
     def _fail(self, streak: Streak) -> NoReturn:
-        good = self._checkpointer.newest_before(streak.first_step)
+        good = self._checkpointer.keep_newest_before(streak.first_step)
         advice = (
             f"the last good checkpoint is {good}; go back with --resume"
             if good
@@ -50,5 +54,6 @@ class DivergenceCheck:
         )
         raise StokerError(
             f"no gradient has been finite since step {streak.first_step}, and {streak.length} updates were "
-            f"skipped; {advice}, with a lower learning rate or a corrected loss"
+            f"skipped; {advice}, with a lower learning rate or a corrected loss. "
+            + self._advice((streak.first_step, max(one.latest_step for one in self._updaters.values())), good)
         )

@@ -10,7 +10,9 @@ from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.divergence import DivergenceCheck
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
+from trainer.periodic.spikes import Advice, SpikeWatch
 from trainer.progress import Progress
+from trainer.ranks.requests import Request, Requests
 from trainer.reporting.console import number
 from trainer.reporting.reporter import Reporter
 from trainer.stateful import Stateful
@@ -57,6 +59,8 @@ class PeriodicTasks:
         skipped: SkippedExamples,
         reporter: Reporter,
         checkpointer: Checkpointer,
+        requests: Requests,
+        advice: Advice,
     ) -> None:
         self.hook_names = [name for name in hooks.functions if name != "valid"]
         self._options, self._history, self._progress = options, history, progress
@@ -69,10 +73,12 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
-        self._divergence = DivergenceCheck(updaters, checkpointer, scales_loss=options.precision == "fp16")
+        self._requests, scales_loss = requests, options.precision == "fp16"
+        self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
+        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss)
         self._held_step = progress.step
         self.finished = self._is_finished()
-        """It changes only with a step or a validation."""
+        """It changes only with a step, a validation or a hook."""
 
     def _is_finished(self) -> bool:
         options, progress = self._options, self._progress
@@ -80,6 +86,7 @@ class PeriodicTasks:
             (options.steps is not None and progress.step >= options.steps)
             or (options.epochs is not None and progress.epoch >= options.epochs)
             or self._early_stopping.should_stop
+            or self._requests.agreed is Request.STOP
         )
 
     def due(self, task: str) -> bool:
@@ -89,10 +96,11 @@ class PeriodicTasks:
             return False
         wanted = self.finished or self._cadences[task].due(progress)
         if task == "save":
-            wanted = (
-                wanted or self._early_stopping.best_step == progress.step or self._milestone.due(progress)
-            )
-            return wanted and not self._history.is_saved(progress.step)
+            wanted = wanted or self._milestone.due(progress)
+            wanted = wanted or self._early_stopping.best_step == progress.step
+            return (
+                wanted and not self._history.is_saved(progress.step)
+            ) or self._requests.agreed is Request.SAVE
         return wanted and self._history.last_step.get(task) != progress.step
 
     def report(self) -> None:
@@ -110,7 +118,7 @@ class PeriodicTasks:
             for updater in self._updaters.values():
                 updater.schedule.validated(score, improved)
         self._history.last_step["valid"] = step
-        self.finished = self._is_finished()
+        self._hear_requests()
         self._reporter.report_hook("valid", results, best=self._early_stopping.best_step == step)
 
     def validate_at_start(self) -> None:
@@ -118,6 +126,7 @@ class PeriodicTasks:
         if not self._options.valid.at_start or "valid" not in self._hooks.functions or self.due("valid"):
             return
         step, results = self._progress.step, self._hooks.call("valid")
+        self._requests.pending = Request.NONE
         self._early_stopping.score(results)  # raises now if --valid.metric is not among them
         repeat = self._history.last_step.get("valid") == step
         self._reporter.report_hook(
@@ -128,9 +137,11 @@ class PeriodicTasks:
         self._before_job_code()
         self._reporter.report_hook(name, self._hooks.call(name, self._occasion(f"hooks.{name}")))
         self._history.last_step[f"hooks.{name}"] = self._progress.step
+        self._hear_requests()
 
     def save(self) -> None:
         step = self._progress.step
+        self._requests.saved()
         if not self._history.is_saved(step):
             self._history.mark_saved(step)
             milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
@@ -141,23 +152,32 @@ class PeriodicTasks:
         self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
+        self._spikes.after_step()
         self._divergence.after_step()
 
     def start(self) -> None:
+        self._hear_requests()  # of the job's `setup`
         self._reporter.start()
 
     def finish(self) -> None:
         """After a run that finished or stopped gracefully: wait for its checkpoint, and print a summary."""
         self._checkpointer.wait()
         self._drop_graphs()
+        self._spikes.at_end()
         self._reporter.finish()
         valid, best = self._options.valid, self._early_stopping.best
         if self._early_stopping.should_stop:
             log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
+        if self._requests.agreed is Request.STOP:
+            log.info("the job has stopped the run")
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
             self._divergence.at_end()
+
+    def _hear_requests(self) -> None:
+        self._requests.agree()
+        self.finished = self._is_finished()
 
     def _occasion(self, task: str) -> Occasion:
         """A task with no cadence is meant for the end."""

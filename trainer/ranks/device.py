@@ -50,12 +50,19 @@ class Device:
             torch.use_deterministic_algorithms(True)
         if self.cuda:
             torch.cuda.set_device(self.torch)
+        self._first_stream = None
         if self.cuda and options.cuda_graphs:
             # The default stream cannot be captured. Eager work must use the captured one too, since autograd
             # remembers each parameter's stream, and cuBLAS allocates a workspace for each.
             torch.cuda.synchronize()
+            self._first_stream = torch.cuda.current_stream()
             torch.cuda.set_stream(torch.cuda.Stream())
         self.copier = copier_for(self.torch)
+
+    def close(self) -> None:
+        if self._first_stream:
+            self._first_stream.wait_stream(torch.cuda.current_stream())
+            torch.cuda.set_stream(self._first_stream)
 
     @property
     def name(self) -> str:

@@ -40,6 +40,13 @@ def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator
         raise RankLost(f"{trouble}: {text.strip()}") from None
 
 
+def disconnect(gloo: Any) -> None:
+    """gloo has no call for this, but it closes all its connections when a wait times out."""
+    with suppress(RuntimeError):
+        other = (gloo.rank() - 1) % gloo.size()
+        gloo.recv([torch.zeros(1)], other, _NEVER_SENT + 1).wait(timedelta(milliseconds=1))
+
+
 class Group:
     def __init__(self, info: RankInfo, store: dist.Store) -> None:
         self.rank, self.size = info.rank, info.size
@@ -63,10 +70,8 @@ class Group:
             self._gloo.recv([torch.zeros(1)], rank, _NEVER_SENT).wait(_FOR_EVER)
 
     def disconnect(self) -> None:
-        """gloo has no call for this, but it closes all its connections when a wait times out."""
-        with suppress(RuntimeError):
-            other = (self.rank - 1) % self.size
-            self._gloo.recv([torch.zeros(1)], other, _NEVER_SENT + 1).wait(timedelta(milliseconds=1))
+        if self.size > 1:
+            disconnect(self._gloo)
 
     def broadcast(self, data: Any) -> Any:
         """Rank 0's data, on every rank."""

@@ -1,5 +1,7 @@
 """torch's global choices of CUDA kernels, for TensorFloat-32 and attention. A job's own settings win."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,3 +38,25 @@ def set_tf32(precision: str) -> None:
     job_wants_it = "tf32" in (matmul.fp32_precision, cudnn.fp32_precision)
     if not job_wants_it and cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32":
         cudnn.allow_tf32 = False
+
+
+@contextmanager
+def kernel_settings_restored() -> Iterator[None]:
+    """Undo what this module and `Device` set, so that one run in a process does not shape the next."""
+    cudnn: Any = torch.backends.cudnn
+    threads, attention = torch.get_num_threads(), torch.backends.cuda.cudnn_sdp_enabled()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    precisions = {one: one.fp32_precision for one in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)}
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cuda.enable_cudnn_sdp(attention)
+        if torch.are_deterministic_algorithms_enabled() != deterministic or warn_only:
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+        for holder, precision in precisions.items():
+            if holder.fp32_precision != precision:
+                # Both ways of setting it, or reading `allow_tf32` would raise.
+                (holder if holder is torch.backends.cuda.matmul else cudnn).allow_tf32 = precision == "tf32"
+                holder.fp32_precision = precision

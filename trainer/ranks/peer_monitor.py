@@ -15,19 +15,20 @@ class PeerMonitor:
 
     def __init__(self, group: Group) -> None:
         self.lost_rank: int | None = None
-        self._group, self._expecting_exit = group, False
+        self.expecting_exit = False
+        self._group = group
         self._thread = threading.Thread(target=self._watch, name="stoker-peer-monitor", daemon=True)
         if group.size > 1:
             self._thread.start()
 
     def finish_together(self) -> None:
         """Wait until every rank has finished. From then on, any of them may exit."""
-        self._expecting_exit = True
+        self.expecting_exit = True
         self._group.barrier()
 
     def close(self) -> None:
         """Also closes the group. A thread that woke during Python's shutdown would abort the process."""
-        self._expecting_exit = True
+        self.expecting_exit = True
         if self._thread.is_alive():
             self._group.disconnect()
             self._thread.join(_CLOSE_SECONDS)
@@ -35,5 +36,5 @@ class PeerMonitor:
     def _watch(self) -> None:
         rank = (self._group.rank - 1) % self._group.size
         self._group.wait_for_disconnect(rank)
-        if not self._expecting_exit:
+        if not self.expecting_exit:
             self.lost_rank = rank

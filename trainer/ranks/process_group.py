@@ -4,8 +4,10 @@ import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _abort_process_group, _world
 
-from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
+from loader_workers import StokerError
+from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank, disconnect
 
 NCCL_DEFAULTS = {
     # After an error, ProcessGroupNCCL sleeps for four times this long before it ends the process, so that
@@ -31,3 +33,25 @@ def init_process_group(backend: str, device: torch.device, group: Group) -> None
             timeout=NO_TIMEOUT,
             device_id=device if backend == "nccl" else None,
         )
+
+
+def check_process_group(backend: str, group: Group) -> None:
+    """For one that the caller has made."""
+    if (dist.get_rank(), dist.get_world_size()) != (group.rank, group.size):
+        raise StokerError(
+            f"this is rank {dist.get_rank()} of {dist.get_world_size()} in torch's process group, but "
+            f"{group.rank} of {group.size} by RANK and WORLD_SIZE; start the script with torchrun"
+        )
+    if backend not in dist.get_backend_config():
+        raise StokerError(
+            f"torch's process group has {dist.get_backend_config()}, but the run needs {backend}"
+        )
+
+
+def abort_process_groups() -> None:
+    """Make every collective fail, here and on the ranks that wait for this one. Any thread may call it."""
+    for group in list(_world.pg_map):
+        if group.size() > 1 and "gloo" in dist.get_backend_config(group):
+            disconnect(group._get_backend(torch.device("cpu")))
+    if dist.is_initialized() and "nccl" in dist.get_backend_config():
+        _abort_process_group()

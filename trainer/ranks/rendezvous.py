@@ -5,6 +5,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import torch.distributed as dist
 
@@ -32,6 +33,12 @@ class RankInfo:
         )
 
 
+@cache
+def _torchruns_store(timeout_seconds: float) -> dist.Store:
+    """Rank 0 may be its host. Were it closed after one `fit`, a quicker rank's next could join it in vain."""
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))[0]
+
+
 class Rendezvous:
     """Gives `store`, which holds nothing from an earlier attempt.
 
@@ -47,7 +54,7 @@ class Rendezvous:
         self.watchdog_store: dist.Store = self.store
         if info.size == 1:
             return
-        shared, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
+        shared = _torchruns_store(timeout_seconds)
         self._names = dist.PrefixStore("stoker", shared)
         name = secrets.token_hex(8)
         self._names.set(f"name/{info.rank}", name)

@@ -1,66 +1,93 @@
-"""Graceful stops, on a signal or with no batch to be had. The ranks vote, and all stop at one step."""
+"""Graceful stops: on a signal, near the time limit, or with no batch to be had. All ranks stop together."""
 
 import os
 import signal
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
 from loader_workers.errors import Starved
 from trainer.ranks.group import Group
+from trainer.ranks.time_limit import TimeLimit
 from trainer.ranks.watchdog import Watchdog
 
-_READY, _WAITING, _STARVED, _SIGNALLED = range(4)
-_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+_READY, _WAITING, _STARVED, _OUT_OF_TIME, _SIGNALLED = range(5)
+"""Votes, of which the largest counts. A signal's number is added to the last."""
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
 class Stopped(Exception):
     """Raised on every rank at the same point, where the run's state is consistent and can be saved."""
 
-    def __init__(self, reason: str, signal_number: int = 0) -> None:
+    def __init__(self, reason: str, signal_number: int = 0, failed: bool = True) -> None:
         super().__init__(reason)
-        self.signal_number = signal_number
+        self.signal_number, self.failed = signal_number, failed
 
 
 class Stopper:
     def __init__(self, group: Group) -> None:
-        self.signal_number = 0
+        self.time_limit: TimeLimit | None = None
         self._group = group
+        self._vote = _READY  # unless this rank has been signalled or is out of time
         self._early_vote: Callable[[], int] | None = None
+        self._early_result = _WAITING
         self._interruptible = False
 
-    def listen(self, watchdog: Watchdog) -> None:
-        for number in _SIGNALS:
+    def listen(self, watchdog: Watchdog, cleanup: ExitStack, on_second_interrupt: Any) -> None:
+        """`on_second_interrupt` is the handler for another Ctrl-C, which does not wait for a save."""
+        if self._group.size > 1:
+            watchdog.on_tick.append(self._relay)
+        if threading.current_thread() is not threading.main_thread():  # which alone may set handlers
+            return
+        for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) == signal.SIG_DFL:  # and not under nohup
-                signal.signal(number, self._signalled)
+                signal.signal(number, partial(self._signalled, on_second_interrupt))
         if self._group.size > 1:
             # Python's handler cannot run while this thread is in a collective, but the wakeup pipe is
             # written at once, and the watchdog's thread reads it.
-            pipe = os.pipe()
+            pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             for end in pipe:
-                os.set_blocking(end, False)
-            signal.set_wakeup_fd(pipe[1], warn_on_full_buffer=False)
-            watchdog.on_tick.append(partial(self._relay, pipe[0]))
+                cleanup.callback(os.close, end)
+            cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1], warn_on_full_buffer=False))
+            watchdog.on_tick.insert(0, partial(self._read_signals, pipe[0]))
+
+    def wants_to_stop(self) -> bool:
+        """This rank's wish. Call it only where `wait_together` follows, or is under way."""
+        if self.time_limit and not self._vote:
+            self.time_limit.note_chance_to_stop()
+            if self.time_limit.is_near():
+                self._vote = max(self._vote, _OUT_OF_TIME)  # a signal may have just come
+        return bool(self._vote)
 
     def check(self) -> None:
         """End a wait or a pass over the data, if asked to stop. A step that has begun must finish."""
-        if self.signal_number and self._interruptible:
+        if self._interruptible and self.wants_to_stop():
             raise Starved("asked to stop")
 
     def vote_early(self, ready: bool, send: Callable[[int], Callable[[], int]]) -> None:
         """Vote during this step on whether the next may begin. `send` reduces the votes, by sum or by max."""
-        self._early_vote = send(_READY if ready and not self.signal_number else _WAITING)
+        ready = ready and not self._vote and not (self.time_limit and self.time_limit.is_near(chances=2))
+        self._early_vote = send(_READY if ready else _WAITING)
 
     def all_ready(self) -> bool:
         """Whether there was an early vote, and every rank was ready."""
-        early, self._early_vote = self._early_vote, None
-        return early is not None and early() == _READY
+        if early := self._early_vote:
+            self._early_vote, self._early_result = None, early()
+        return self._early_result == _READY
+
+    def begin_step(self) -> None:
+        self._early_vote, self._early_result = None, _WAITING
+        if self.time_limit:
+            self.time_limit.note_chance_to_stop()
+            self.time_limit.begin_step()
 
     def wait_together(self, work: Callable[[], object]) -> None:
-        """Do work that waits for loaders. Raises `Stopped` if any rank is starved or signalled."""
+        """Do work that waits for loaders. Raises `Stopped` if any rank is starved or wants to stop."""
         reason, outer, self._interruptible = "", self._interruptible, True
         try:
             work()
@@ -68,22 +95,29 @@ class Stopper:
             reason = str(error)
         finally:
             self._interruptible = outer
-        vote = _SIGNALLED + self.signal_number if self.signal_number else _STARVED if reason else _READY
-        result = self._group.max_async(vote)()
+        result = self._group.max_async(
+            self._vote if self.wants_to_stop() else _STARVED if reason else _READY
+        )()
         if result >= _SIGNALLED:
-            raise Stopped(signal.Signals(result - _SIGNALLED).name, result - _SIGNALLED)
+            raise Stopped(signal.Signals(result - _SIGNALLED).name, result - _SIGNALLED, failed=False)
+        if result == _OUT_OF_TIME:
+            raise Stopped("--time_limit", failed=False)
         if result == _STARVED:
             raise Stopped(next(filter(None, self._group.all_gather(reason))))
 
-    def _relay(self, pipe: int, store: dist.Store) -> None:
-        """Pass a signal on to ranks that did not get it, and may be waiting for batches that never come."""
-        with suppress(BlockingIOError):
-            for number in set(os.read(pipe, 4096)).intersection(_SIGNALS):
-                store.set("signal", str(number))
-        if not self.signal_number and store.check(["signal"]):
-            self.signal_number = int(store.get("signal"))
+    def _read_signals(self, pipe: int, _: dist.Store) -> None:
+        with suppress(OSError):
+            for number in set(os.read(pipe, 4096)).intersection(STOP_SIGNALS):
+                self._vote = _SIGNALLED + number
 
-    def _signalled(self, number: int, frame: FrameType | None) -> None:
+    def _relay(self, store: dist.Store) -> None:
+        """Tell the ranks that have no reason to stop, and may be waiting for batches that never come."""
+        if self._vote:
+            store.set("stop", str(self._vote))
+        elif store.check(["stop"]):
+            self._vote = max(int(store.get("stop")), self._vote)
+
+    def _signalled(self, on_second_interrupt: Any, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C does not wait
-        self.signal_number = number
+            signal.signal(number, on_second_interrupt)
+        self._vote = _SIGNALLED + number

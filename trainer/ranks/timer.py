@@ -1,6 +1,6 @@
 """Measures the time that a rank spends in each phase of training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -26,6 +26,7 @@ class PhaseTimer:
     def __init__(self, watchdog: Watchdog) -> None:
         self.host_bound = 0.0
         """On a GPU, the share of recent backward passes that were done as soon as they were queued."""
+        self.on_enter: Callable[[str], None] | None = None
         self._watchdog = watchdog
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._phase, self._since = "", 0.0
@@ -35,6 +36,8 @@ class PhaseTimer:
 
     def enter(self, phase: str) -> None:
         self._watchdog.heartbeat(PHASES[phase])
+        if self.on_enter:
+            self.on_enter(phase)
         if phase != self._phase:
             self._change(phase)
 

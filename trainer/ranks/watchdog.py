@@ -25,14 +25,19 @@ _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS 
 class Watchdog:
     """A thread that ends this rank when another has failed, or when the run has stalled."""
 
-    def __init__(self, info: RankInfo, rendezvous: Rendezvous) -> None:
+    def __init__(
+        self, info: RankInfo, rendezvous: Rendezvous, interrupt: Callable[[], object] | None = None
+    ) -> None:
+        """With `interrupt`, it calls that in place of exiting, and leaves it to others to show `messages`."""
         self.limit_seconds = STARTUP_SECONDS
+        self.messages: list[str] | None = None
+        """Why the run has failed, if it has."""
         self.on_failure: list[Callable[[list[str]], None]] = []
         """Called with every rank's messages before this rank ends."""
         self.on_tick: list[Callable[[dist.Store], None]] = []
         """Called from the watchdog's thread, with its connection to the store."""
         self.peers: PeerMonitor | None = None
-        self._info, self._rendezvous = info, rendezvous
+        self._info, self._rendezvous, self._interrupt = info, rendezvous, interrupt
         self._store: Any = rendezvous.watchdog_store
         self._activity, self._heartbeats, self._waiting_for_data = "starting", 0, False
         self._ending = threading.Lock()
@@ -49,22 +54,29 @@ class Watchdog:
         """This rank waits for loaders. That wait has its own deadline, so no rank counts it as a stall."""
         self._waiting_for_data = True
 
-    def fail(self, message: str | None, secondary: bool = False) -> None:
-        """The first rank to fail prints its message. Later ones log theirs, unless `secondary`."""
-        self._ending.acquire()  # never released: the process ends after this
-        self._closed.set()
-        first, messages = True, [message] if message else []
-        with suppress(RuntimeError):  # the store may have died with its host
-            first = self._store.add("failures", 1) == 1
-            if message and (first or not secondary):
-                self._store.append("messages", message.encode(errors="replace") + b"\0")
-            if self._info.rank == 0:
-                messages = self._store.get("messages").decode().split("\0")[:-1]
-        if first and message:
-            print(f"error: {message}", file=sys.stderr, flush=True)
-        for callback in self.on_failure:
-            with suppress(Exception):  # on a full disk, for one; the message is out already
-                callback(list(dict.fromkeys(messages)))
+    def fail(self, message: str | None, secondary: bool = False) -> bool:
+        """The first rank to fail prints its message. Later ones log theirs, unless `secondary`.
+
+        Only a rank's first call counts, and returns True.
+        """
+        with self._ending:
+            if self.messages is not None:
+                return False
+            self._closed.set()
+            first, messages = True, [message] if message else []
+            with suppress(RuntimeError):  # the store may have died with its host
+                first = self._store.add("failures", 1) == 1
+                if message and (first or not secondary):
+                    self._store.append("messages", message.encode(errors="replace") + b"\0")
+                if self._info.rank == 0 or self._interrupt:
+                    messages = self._store.get("messages").decode().split("\0")[:-1]
+            self.messages = list(dict.fromkeys(messages))
+            if first and message and not self._interrupt:
+                print(f"error: {message}", file=sys.stderr, flush=True)
+            for callback in self.on_failure:
+                with suppress(Exception):  # on a full disk, for one; the message is out already
+                    callback(self.messages)
+            return True
 
     def close(self) -> None:
         self._closed.set()
@@ -85,12 +97,15 @@ class Watchdog:
                 # Read first, since a rank that fails posts its message before it exits.
                 lost_rank = self.peers.lost_rank if self.peers else None
                 if self._store.check(["messages"]):
-                    self._end(None)
+                    return self._end(None)
                 if lost_rank is not None:
-                    self._end(f"lost contact with rank {lost_rank}")
+                    return self._end(f"lost contact with rank {lost_rank}")
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
-                    self._end(self._stall())
-                if (rank := self._rendezvous.restarted_neighbour()) is not None:
+                    return self._end(self._stall())
+                rank = self._rendezvous.restarted_neighbour()
+                if rank is not None and not (
+                    self.peers and self.peers.expecting_exit
+                ):  # as for another `fit`
                     self._end(f"rank {rank} was started again, so its old peers end too")
             except RuntimeError as error:
                 if not self._closed.wait(2 * _TICK_SECONDS):
@@ -114,7 +129,11 @@ class Watchdog:
         )
 
     def _end(self, message: str | None) -> None:
-        self.fail(message, secondary=True)
+        if not self.fail(message, secondary=True):
+            return  # the training thread is already ending the run
+        if self._interrupt:
+            self._interrupt()
+            return
         sys.stdout.flush()
         os._exit(1)
 

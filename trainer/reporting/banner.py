@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from trainer.config.step_ranges import StepRanges, describe
 from trainer.data.streams import Streams
 from trainer.reporting.console import count
 
@@ -46,3 +47,12 @@ def _extent(name: str, streams: Streams) -> str:
 
 def _parameter_count(module: nn.Module) -> int:
     return sum(one.numel() for one in module.parameters())
+
+
+def log_step_ranges(skipped: StepRanges, profiled: StepRanges, step: int, last_step: int | None) -> None:
+    """A range that has passed is no error, since the same command must work after a crash."""
+    if skipped:
+        log.info(f"leaving out {', '.join(map(describe, skipped))}")
+    for steps in profiled:
+        if steps[1] <= step or (last_step is not None and steps[0] > last_step):
+            log.warning(f"warning: --profile has {describe(steps)}, which this start will not take")

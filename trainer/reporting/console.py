@@ -20,8 +20,16 @@ class Console(logging.Handler):
         self._prefix = f"rank {rank}: " if rank else ""
         self._bar: tqdm | None = None
         log = logging.getLogger("stoker")
-        log.handlers, log.propagate = [self], False
+        self._replaced = log.handlers, log.propagate, log.disabled, log.level
+        log.handlers, log.propagate, log.disabled = [self], False, False
         log.setLevel(logging.INFO)
+
+    def uninstall(self) -> None:
+        """Leave the logger as it was found."""
+        self.close_bar()
+        log = logging.getLogger("stoker")
+        log.handlers, log.propagate, log.disabled, level = self._replaced
+        log.setLevel(level)
 
     def emit(self, record: logging.LogRecord) -> None:
         line = self._prefix + record.getMessage()
@@ -36,6 +44,9 @@ class Console(logging.Handler):
     def write_to_log(self, line: str) -> None:
         if self.folder and self.folder.locked:
             self.folder.append("train.log", line)
+
+    def write_errors_to_log(self, messages: list[str]) -> None:
+        self.write_to_log("\n".join(f"error: {one}" for one in messages))
 
     def start_bar(self, step: int, target: int | None) -> None:
         if not self._prefix and sys.stdout.isatty():

@@ -28,7 +28,8 @@ from trainer.progress import Progress
 from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
-from trainer.ranks.process_group import init_process_group
+from trainer.ranks.process_group import check_process_group, init_process_group
+from trainer.ranks.requests import Requests
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -111,7 +112,7 @@ class Components:
             if self.device.cuda
             else PhaseTimer(process.watchdog)
         )
-        self.stopper = Stopper(group)
+        self.stopper, self.requests, self._out = Stopper(group), Requests(group), config.out
         loaders.feed.on_wait.append(self.stopper.check)
 
         def prepare(model: nn.Module) -> None:
@@ -168,6 +169,9 @@ class Components:
             seeds=self.seeds,
             device=self.device,
             timer=self.timer,
+            requests=self.requests,
+            place=self.group.info,
+            out=self._out,
         )
 
     def make_hooks(self, run: JobRun) -> HookRunner:
@@ -186,12 +190,16 @@ class Components:
 
 def _open_device(process: RankProcess, config: RunConfig) -> Device:
     device = Device(config.options, process.group.info)
+    if process.embedded:
+        process.cleanup.callback(device.close)
     names = process.group.all_gather(device.name)
     if "CPU" in names and len(set(names)) > 1:  # they would wait for each other on different backends
         raise StokerError(
             f"rank {names.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
         )
-    if "WORLD_SIZE" in os.environ or config.lockstep:
+    if dist.is_initialized():  # by the script that calls `fit`
+        check_process_group(device.backend, process.group)
+    elif "WORLD_SIZE" in os.environ or config.lockstep:
         init_process_group(device.backend, device.torch, process.group)
         # After a failure, other ranks may be gone, and closing the group would wait for them.
         process.cleanup.push(lambda failed, *_: None if failed else dist.destroy_process_group())

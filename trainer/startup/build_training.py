@@ -1,4 +1,4 @@
-"""Builds what only training needs: optimizers, the step runner, the checkpointer and the reporting."""
+"""Builds what only training needs: optimizers, the step runner, the checkpointer and the periodic tasks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,18 +6,24 @@ from functools import partial
 
 import torch
 
-from loader_workers.metrics import serve_metrics
-from trainer.data.streams import Streams
+from trainer.config.step_ranges import StepRanges
+from trainer.data.streams import ArrayCache, Streams, sizes_of
+from trainer.job import Data
 from trainer.model.flags import ModelFlags
 from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.early_stopping import EarlyStopping
+from trainer.periodic.spikes import Advice
+from trainer.periodic.tasks import PeriodicTasks, TaskHistory
+from trainer.ranks.profiler import StepProfiler
 from trainer.reporting.console import Console
-from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.status import Status
 from trainer.reporting.usage import UsageMeter
 from trainer.run import JobRun
-from trainer.startup.build import Components
+from trainer.startup.build import Components, open_streams
+from trainer.startup.old_checkpoints import guess_initial_settings
+from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
@@ -25,7 +31,7 @@ from trainer.step.loss_scale import LossScale
 from trainer.step.optimizer_state import OptimizerStates
 from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
-from trainer.step.schedule import JobSchedule, make_schedules
+from trainer.step.schedule import JobSchedule, make_schedules, refuse_horizon
 from trainer.step.update import Updater, Updaters
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
@@ -33,7 +39,63 @@ from trainer.storage.layouts import Layout, ShardedLayout
 from trainer.train_state import TrainState
 
 
-def target_steps(config: RunConfig, streams: Streams) -> int | None:
+class Training:
+    """A run that is restored and ready for its next step. Nothing in its folder has been changed."""
+
+    def __init__(
+        self,
+        process: RankProcess,
+        config: RunConfig,
+        state: TrainState,
+        start: StartPoint,
+        *,
+        writer: CheckpointWriter | None = None,
+        cache: ArrayCache | None = None,
+        make_updater: Callable[..., Updater] = Updater,
+        horizon: int = 0,
+    ) -> None:
+        """`horizon` is for a start from nothing that repeats a run whose length was changed since."""
+        self.config, options = config, config.options
+        loaders, streams, learned = open_streams(process, config, state)
+        state.add("streams", streams).open(cache)
+        data = Data(sizes_of(streams.descriptions), learned.value)
+        built = self.built = Components(process, config, state, loaders, streams, data)
+        self.checkpointer = _make_checkpointer(config, built, state, start, writer)
+        progress = self.progress = built.progress
+        self.target_steps = _target_steps(config, streams)
+        progress.horizon = progress.horizon or horizon or self.target_steps or 0
+        if self.target_steps is None and not progress.horizon:
+            refuse_horizon(config.job, options.optim)
+        self.updaters, optimizers = _make_updaters(config, built, make_updater)
+        if start.resumes and start.given is None:
+            guess_initial_settings(optimizers, start.options, config, built.model)
+        self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)
+        self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
+        self.early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in format 1
+        self._history = state.add("done", TaskHistory(start.in_place))  # likewise
+        state.close_checkpoint()
+
+    def make_tasks(
+        self, console: Console, records: Records | None, status: Status, advice: Advice
+    ) -> PeriodicTasks:
+        built = self.built
+        return PeriodicTasks(
+            self.config.options,
+            self.config.hooks,
+            history=self._history,
+            progress=self.progress,
+            hooks=built.make_hooks(self.run),
+            early_stopping=self.early_stopping,
+            updaters=self.updaters,
+            skipped=built.skipped,
+            reporter=_make_reporter(self.config, built, self.updaters, console, records, status),
+            checkpointer=self.checkpointer,
+            requests=built.requests,
+            advice=advice,
+        )
+
+
+def _target_steps(config: RunConfig, streams: Streams) -> int | None:
     """The step at which the run should end. For epochs of token batches it is an estimate."""
     if "train" in streams.layouts:  # its epochs have no known length
         return config.options.steps
@@ -44,14 +106,15 @@ def target_steps(config: RunConfig, streams: Streams) -> int | None:
     return min(limit for limit in limits if limit is not None)
 
 
-def make_updaters(config: RunConfig, built: Components) -> tuple[Updaters, OptimizerStates]:
+def _make_updaters(
+    config: RunConfig, built: Components, make: Callable[..., Updater]
+) -> tuple[Updaters, OptimizerStates]:
     job, options = config.job, config.options
     optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
     states = OptimizerStates(optimizers, built.model, config.parallelism)
     schedules = make_schedules(job, options.optim, optimizers, built.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
     updaters = Updaters()
-    make: Callable[..., Updater] = Updater
     if options.cuda_graphs:
         make = partial(GraphedUpdater, tolerance=tolerance_for(options), job_state=built.job_state.state_dict)
     for name, optimizer in optimizers.items():
@@ -71,7 +134,7 @@ def make_updaters(config: RunConfig, built: Components) -> tuple[Updaters, Optim
     return updaters, states
 
 
-def set_up_job(
+def _set_up_job(
     config: RunConfig,
     built: Components,
     updaters: Updaters,
@@ -109,7 +172,7 @@ def set_up_job(
     return run
 
 
-def make_checkpointer(
+def _make_checkpointer(
     config: RunConfig,
     built: Components,
     state: TrainState,
@@ -134,16 +197,27 @@ def make_checkpointer(
         frozen=frozen,
         keep=options.keep,
         kept_step=start.lineage.gone_back_to,
-        metadata={"origin": start.origin, "lineage": start.lineage.state_dict(), "given": config.given},
+        metadata={
+            "origin": start.origin,
+            "lineage": start.lineage.state_dict(),
+            "given": config.given,
+            "ranks": group.size,
+        },
     )
 
 
-def make_step_runner(config: RunConfig, built: Components, updaters: Updaters, run: JobRun) -> StepRunner:
+def _make_step_runner(
+    process: RankProcess, config: RunConfig, built: Components, updaters: Updaters, run: JobRun
+) -> StepRunner:
     job = config.job
     if config.options.compile and job.loss and not job.step and config.parallelism.compiles_loss:
         job = replace(job, loss=torch.compile(job.loss))  # so that the loss fuses with the last layer
     elif config.options.compile:
         built.model.compile()
+    profiler = None
+    if profiled := StepRanges.of(config.options.profile):
+        profiler = StepProfiler(profiled, config.out / "profiles", built.group.rank, built.timer)
+        process.outputs.callback(profiler.close)
     return StepRunner(
         job,
         run,
@@ -155,30 +229,15 @@ def make_step_runner(config: RunConfig, built: Components, updaters: Updaters, r
         stopper=built.stopper,
         group=built.group,
         timer=built.timer,
+        device=built.device,
+        requests=built.requests,
+        profiler=profiler,
+        skipped_steps=StepRanges.of(config.options.skip_steps),
         queue_size=config.options.queue.size,
     )
 
 
-def start_metrics_server(config: RunConfig, built: Components, updaters: Updaters, status: Status) -> None:
-    group = built.group
-    collector = RankCollector(
-        group.rank,
-        progress=built.progress,
-        updaters=updaters,
-        status=status,
-        inputs=built.inputs,
-        feed=built.loaders.feed,
-        skipped=built.skipped,
-        device=built.device,
-        timer=built.timer,
-    )
-    url = serve_metrics(
-        collector, config.options.metrics, DEFAULT_PORT, group.info.local_rank, status.to_json
-    )
-    status.metrics_urls = group.all_gather(url)
-
-
-def make_reporter(
+def _make_reporter(
     config: RunConfig,
     built: Components,
     updaters: Updaters,

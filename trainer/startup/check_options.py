@@ -6,7 +6,9 @@ from loader_workers import StokerError
 from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
 from trainer.config.cadence import Cadence, PerStep
+from trainer.config.duration import seconds_in
 from trainer.config.options import flat
+from trainer.config.step_ranges import StepRanges
 from trainer.job import validates
 from trainer.startup.run_config import RunConfig
 
@@ -47,6 +49,10 @@ def _check_values(config: RunConfig) -> None:
     for key, value in {**cadences, **config.hooks}.items():
         Cadence.of(value, key)
     PerStep(values["batch.per_step"])
+    for key in "skip_steps", "profile":
+        StepRanges.of(values[key], key)
+    if values["time_limit"] is not None:
+        seconds_in(values["time_limit"], "time_limit")
 
 
 def _check_combinations(config: RunConfig, ranks: int) -> None:

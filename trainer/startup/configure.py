@@ -5,7 +5,7 @@ environment, the flags.
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,9 +35,9 @@ _SCHEDULES_OF = {
 }
 
 
-def load_job(name: str) -> JobFunction:
+def load_job(name: str, function: Callable[..., Any] | None = None) -> JobFunction:
     disable_cudnn_attention()
-    return JobFunction(name)
+    return JobFunction(name, function)
 
 
 def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
@@ -98,7 +98,7 @@ def configure(
         if key not in known:
             raise StokerError(f"the job {named.name} has a default for no option: {key}{suggest(key, known)}")
     from_user = given.values(known)
-    chosen = {key for key, value in from_user.items() if value != "null"}
+    chosen = {key for key, value in from_user.items() if value is not None and str(value) != "null"}
     saved = {key: value for key, value in saved.items() if key in known}
     if given_before is None:
         values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(SHAPE_THE_MODEL)}
@@ -116,7 +116,7 @@ def configure(
     }
     _fill_in_defaults(values, job, chosen, ranks)
     hooks = {key: values.pop(key) for key in hook_cadences(job)}
-    config = RunConfig(named, nested(values), hooks, sorted({*from_user, *(given_before or ())}))
+    config = RunConfig(function, named, nested(values), hooks, sorted({*from_user, *(given_before or ())}))
     check_options(config, ranks)
     return config
 

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from loader_workers import StokerError
 from loader_workers.config.parsing import plain
+from trainer.config.step_ranges import StepRanges
 from trainer.startup.run_config import FIXED_ON_RESUME
 
 log = logging.getLogger("stoker")
@@ -21,7 +23,7 @@ SHAPE_THE_MODEL = (
 """Prefixes of the options that `predict` and `evaluate` take from a checkpoint."""
 _OF_ONE_START = (
     *("name", "job.", "out", "resume", "branch", "init", "device", "backend", "keys", "insecure", "queue."),
-    *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror"),
+    *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror", "time_limit", "profile"),
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
 """Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
@@ -45,6 +47,17 @@ def inherited(
         if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
             values[key] = value
     return values
+
+
+def skipped_steps(saved: Mapping[str, Any], step: int, wanted: int | str | None) -> str | None:
+    """`--skip_steps` for a run that is at `step`. It keeps those that were skipped, whatever is `wanted`."""
+    past, ranges = StepRanges.of(saved.get("skip_steps")).up_to(step), StepRanges.of(wanted)
+    if trained := ranges.up_to(step).first_outside(past):
+        raise StokerError(
+            f"--skip_steps has step {trained}, but the run has trained on it and is at step {step}; "
+            "go back to an earlier checkpoint with --resume, with a new --branch if it has gone back before"
+        )
+    return str(StepRanges([*past, *ranges])) or None
 
 
 def log_changes(

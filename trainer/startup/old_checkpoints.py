@@ -28,7 +28,6 @@ def guess_given(saved: Mapping[str, Any], function: JobFunction) -> tuple[dict[s
 def guess_initial_settings(
     states: OptimizerStates,
     saved: Mapping[str, Any],
-    function: JobFunction,
     config: RunConfig,
     model: nn.Module,
 ) -> None:
@@ -36,7 +35,7 @@ def guess_initial_settings(
     if all(now.get(key) == value for key, value in saved.items() if key.startswith(("job.", "optim."))):
         return
     optim = {key[6:]: value for key, value in saved.items() if key.startswith("optim.")}
-    if not (job := function.call(saved).job).optimizer and optim["betas"] is None:
+    if not (job := config.function.call(saved).job).optimizer and optim["betas"] is None:
         return  # the job had an optimizer of its own, and its code has changed since
     optim["betas"] = optim["betas"] and tuple(optim["betas"])
     for name, optimizer in make_optimizers(job, OptimOptions(**optim), model, config.parallelism).items():

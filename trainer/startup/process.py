@@ -13,6 +13,7 @@ from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
 from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
+from trainer.ranks.time_limit import command_start
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
 from trainer.reporting.console import Console
 from trainer.reporting.output import discard_output_once_closed
@@ -34,6 +35,10 @@ class RankProcess:
     """Closed first when the command ends, for as long as that takes."""
     cleanup: ExitStack
     """Closed last, with a deadline. Nothing is lost if that is cut short."""
+    started: Callable[[], float] = command_start
+    """Gives the time from which `--time_limit` counts."""
+    embedded: bool = False
+    """The process is the user's own, and goes on after the command."""
 
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:
@@ -43,9 +48,7 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
     try:
         rendezvous = Rendezvous(info, STARTUP_SECONDS)
         watchdog = Watchdog(info, rendezvous)
-        watchdog.on_failure.append(
-            lambda messages: console.write_to_log("\n".join(f"error: {one}" for one in messages))
-        )
+        watchdog.on_failure.append(console.write_errors_to_log)
         with ExitStack() as cleanup, ExitStack() as outputs:
             try:
                 group = Group(info, rendezvous.store)
@@ -54,7 +57,7 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
                 peers.finish_together()  # torchrun ends the others as soon as one exits with an error status
             except Exception as error:
                 console.close_bar()
-                _report_failure(error, info, watchdog)
+                report_failure(error, info, watchdog)
                 if info.size > 1:
                     _exit_soon(cleanup)
                 raise
@@ -70,10 +73,11 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
         return 1
 
 
-def _report_failure(error: Exception, info: RankInfo, watchdog: Watchdog) -> None:
+def report_failure(error: BaseException, info: RankInfo, watchdog: Watchdog) -> bool:
+    """False if the watchdog has already ended the run."""
     is_bug = not isinstance(error, StokerError | OSError)
     prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
-    watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
+    return watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
 
 
 def _exit_soon(cleanup: ExitStack) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from loader_workers.config.job_function import NamedJob
+from loader_workers.config.job_function import JobFunction, NamedJob
 from loader_workers.config.parsing import plain
 from loader_workers.errors import differences
 from trainer.config.cadence import PerStep
@@ -21,6 +22,7 @@ FIXED_ON_RESUME = ("seed", "batch.")
 
 @dataclass(frozen=True)
 class RunConfig(Stateful):
+    function: JobFunction
     named: NamedJob
     options: Options
     hooks: Mapping[str, int | str]
@@ -31,6 +33,11 @@ class RunConfig(Stateful):
     @property
     def job(self) -> Job:
         return self.named.job
+
+    @property
+    def out(self) -> Path:
+        assert self.options.out is not None  # training, `evaluate` and `replay` set it
+        return self.options.out
 
     @property
     def per_step(self) -> PerStep:

@@ -1,6 +1,9 @@
-"""The training command, from the options to the exit status."""
+"""Training, from the options to the last checkpoint."""
 
 import logging
+import math
+import signal
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -9,52 +12,54 @@ from loader_workers import StokerError
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import explain
+from loader_workers.metrics import serve_metrics
 from trainer import loop
-from trainer.data.streams import sizes_of
-from trainer.job import Data
-from trainer.periodic.early_stopping import EarlyStopping
-from trainer.periodic.tasks import PeriodicTasks, TaskHistory
-from trainer.progress import Progress
+from trainer.config.duration import seconds_in
+from trainer.config.step_ranges import StepRanges
+from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.requests import Request
+from trainer.ranks.stop import Stopped
+from trainer.ranks.time_limit import TimeLimit
 from trainer.reporting import banner
+from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
 from trainer.reporting.sinks import Sinks, require_sinks
 from trainer.reporting.status import Status
-from trainer.startup.build import Components, open_streams
-from trainer.startup.build_training import (
-    make_checkpointer,
-    make_reporter,
-    make_step_runner,
-    make_updaters,
-    set_up_job,
-    start_metrics_server,
-    target_steps,
-)
+from trainer.startup.advice import CommandAdvice
+from trainer.startup.build_training import Training
 from trainer.startup.configure import configure, help_text, load_job, locations
-from trainer.startup.inherit import log_changes
-from trainer.startup.old_checkpoints import guess_given, guess_initial_settings
+from trainer.startup.inherit import log_changes, skipped_steps
+from trainer.startup.old_checkpoints import guess_given
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.run_storage import RunStorage
 from trainer.startup.start_point import StartPoint
-from trainer.step.runner import StepRunner
-from trainer.step.schedule import refuse_horizon
 from trainer.storage.run_folder import RunFolder
+from trainer.train_state import TrainState
 
 log = logging.getLogger("stoker")
 
+_STOP_FILE = ".stopping-at-step"
 
-def train(process: RankProcess, given: UserOptions) -> int:
-    function, group = load_job(given.job_name("lm")), process.group
+
+def train_command(process: RankProcess, given: UserOptions) -> int:
+    """Returns the exit status."""
+    function = load_job(given.job_name("lm"))
     if given.wants_help:
         log.info(help_text(function))
         return 0
+    _, stopped = train(process, function, given)
+    return 128 + stopped.signal_number if stopped and stopped.signal_number else 0
 
+
+def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tuple[Training, Stopped | None]:
+    """Returns the run, and what stopped it before its end, if anything did."""
     # The checkpoint comes first, since it holds some of the options.
-    places = locations(given, function)
+    group, places = process.group, locations(given, function)
     storage = RunStorage(process, places)
     start, folder = storage.find_start(), storage.folder
     state = start.open_state(group)
-    config = state.add("options", _configure(given, function, start, places.out, group.size))
+    config = state.add("options", _configure(given, function, start, state, places.out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
     if folder:
@@ -62,54 +67,29 @@ def train(process: RankProcess, given: UserOptions) -> int:
     storage.open(options.checkpoint.sharded)
     if options.checkpoint.sharded and start.in_place:
         state.read_own_shards(storage.checkpoints.path)
-
-    # The data, the model, and the step.
-    loaders, streams, learned = open_streams(process, config, state)
-    state.add("streams", streams).open(folder.cached if folder else None)
-    built = Components(
-        process, config, state, loaders, streams, Data(sizes_of(streams.descriptions), learned.value)
-    )
-    checkpointer = make_checkpointer(config, built, state, start, storage.writer)
-    progress, target = built.progress, target_steps(config, streams)
-    progress.horizon = progress.horizon or target or 0
-    if target is None and not progress.horizon:
-        refuse_horizon(config.job, options.optim)
-    updaters, optimizers = make_updaters(config, built)
-    if start.resumes and start.given is None:
-        guess_initial_settings(optimizers, start.options, function, config, built.model)
-    run = set_up_job(config, built, updaters, optimizers, state, start)
-    steps = make_step_runner(config, built, updaters, run)
-    early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in checkpoint format 1
-    history = state.add("done", TaskHistory(start.in_place))  # likewise
-    state.close_checkpoint()
+    cache = folder.cached if folder else None
+    training = Training(process, config, state, start, writer=storage.writer, cache=cache)
+    progress, early_stopping = training.progress, training.early_stopping
+    status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
+    _start_metrics_server(process, training, status)
 
     # The run is accepted. Only now are its checkpoints and records changed.
-    status = storage.make_status(progress, target, lambda: early_stopping.best)
-    start_metrics_server(config, built, updaters, status)
     storage.accept(start, progress.step, early_stopping.best_step)
-    records = None
-    if folder:
-        records = _open_records(process, config, folder, progress.step)
-        process.watchdog.on_failure.append(lambda _: status.write("failed"))
-    tasks = PeriodicTasks(
-        options,
-        config.hooks,
-        history=history,
-        progress=progress,
-        hooks=built.make_hooks(run),
-        early_stopping=early_stopping,
-        updaters=updaters,
-        skipped=built.skipped,
-        reporter=make_reporter(config, built, updaters, process.console, records, status),
-        checkpointer=checkpointer,
-    )
-    built.stopper.listen(process.watchdog)
-    _announce(config, built, start, status)
-    return _run_to_end(process, config, steps, tasks, status, progress, storage)
+    records = _open_records(process, config, folder, progress.step) if folder else None
+    process.watchdog.on_failure.append(lambda _: status.write("failed"))
+    forget_stop = _remember_stop(training, folder, start)
+    advice = CommandAdvice(config, given, group.info, process.embedded)
+    tasks = training.make_tasks(process.console, records, status, advice)
+    _listen_for_stops(process, training, storage)
+    _announce(training, start, status)
+    stopped = _run_to_end(process, training, tasks, status, storage)
+    if not stopped:
+        forget_stop()
+    return training, stopped
 
 
 def _configure(
-    given: UserOptions, function: JobFunction, start: StartPoint, out: Path, ranks: int
+    given: UserOptions, function: JobFunction, start: StartPoint, state: TrainState, out: Path, ranks: int
 ) -> RunConfig:
     saved = dict(start.options) if start.options.get("name") == function.name else {}
     if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
@@ -118,7 +98,28 @@ def _configure(
     if start.resumes and saved and start.given is None:
         saved, given_before = guess_given(saved, function)
     config = configure(given, function, saved, ranks, given_before if start.resumes else None)
-    return replace(config, options=replace(config.options, out=out))
+    step = state.saved("progress")["step"] if start.resumes and saved else 0
+    skipped = skipped_steps(saved, step, config.options.skip_steps)
+    return replace(config, options=replace(config.options, out=out, skip_steps=skipped))
+
+
+def _start_metrics_server(process: RankProcess, training: Training, status: Status) -> None:
+    group, built = process.group, training.built
+    collector = RankCollector(
+        group.rank,
+        progress=built.progress,
+        updaters=training.updaters,
+        status=status,
+        inputs=built.inputs,
+        feed=built.loaders.feed,
+        skipped=built.skipped,
+        device=built.device,
+        timer=built.timer,
+    )
+    options, offset = training.config.options.metrics, group.info.local_rank
+    until = process.cleanup if process.embedded else None  # closing takes half a second
+    url = serve_metrics(collector, options, DEFAULT_PORT, offset, status.to_json, until)
+    status.metrics_urls = group.all_gather(url)
 
 
 def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, step: int) -> Records:
@@ -130,7 +131,30 @@ def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, st
     return Records(folder, process.outputs.enter_context(closing(sinks)))
 
 
-def _announce(config: RunConfig, built: Components, start: StartPoint, status: Status) -> None:
+def _remember_stop(training: Training, folder: RunFolder | None, start: StartPoint) -> Callable[[], None]:
+    """Keep a `Run.stop` in a file until the result is called, since a restart after a kill must obey it."""
+    if not folder:
+        return lambda: None
+    path, requests, progress = folder.path / _STOP_FILE, training.built.requests, training.progress
+    if start.in_place and path.exists() and path.read_text() == str(progress.step):
+        requests.ask(Request.STOP)
+    else:
+        path.unlink(missing_ok=True)
+    requests.on_stop = lambda: folder.replace(_STOP_FILE, str(progress.step).encode())
+    return lambda: path.unlink(missing_ok=True)
+
+
+def _listen_for_stops(process: RankProcess, training: Training, storage: RunStorage) -> None:
+    stopper = training.built.stopper
+    if limit := training.config.options.time_limit:
+        seconds = seconds_in(limit, "time_limit")
+        stopper.time_limit = TimeLimit(seconds, process.started(), storage.seconds_to_finish)
+    on_second_interrupt = signal.default_int_handler if process.embedded else signal.SIG_DFL
+    stopper.listen(process.watchdog, process.cleanup, on_second_interrupt)
+
+
+def _announce(training: Training, start: StartPoint, status: Status) -> None:
+    config, built, options = training.config, training.built, training.config.options
     devices = built.group.all_gather(built.device.name)
     if built.group.rank:
         return
@@ -139,42 +163,41 @@ def _announce(config: RunConfig, built: Components, start: StartPoint, status: S
         log_changes(start.options, config.state_dict(), config.job.defaults, config.given)
     elif start.path:
         log.info(f"starting from {start.path}")
-    options = config.options
     banner.log_devices(
         config.named.name, devices, [built.device.backend, options.parallel, options.precision]
     )
     banner.log_model(built.model)
     banner.log_data(built.streams, built.loaders.feed.loaders, status.metrics_urls)
+    skipped, profiled = StepRanges.of(options.skip_steps), StepRanges.of(options.profile)
+    banner.log_step_ranges(skipped, profiled, built.progress.step, options.steps)
 
 
 def _run_to_end(
-    process: RankProcess,
-    config: RunConfig,
-    steps: StepRunner,
-    tasks: PeriodicTasks,
-    status: Status,
-    progress: Progress,
-    storage: RunStorage,
-) -> int:
+    process: RankProcess, training: Training, tasks: PeriodicTasks, status: Status, storage: RunStorage
+) -> Stopped | None:
+    options, progress, first_step = training.config.options, training.progress, training.progress.step
     tasks.start()
-    process.watchdog.limit_seconds = config.options.stall_seconds
-    stopped = loop.train(steps, tasks)
-    failed = stopped and not stopped.signal_number
-    if failed and not progress.step:  # a checkpoint would only keep the job from being corrected
-        raise StokerError(str(stopped))
+    process.watchdog.limit_seconds = options.stall_seconds
+    stopped = loop.train(training.steps, tasks)
+    failure = stopped if stopped and stopped.failed else None
+    if failure and not progress.step:  # a checkpoint would only keep the job from being corrected
+        raise StokerError(str(failure)) from failure.__cause__
     try:
         if stopped:
             tasks.report()
             tasks.save()
         tasks.finish()
     except Exception as error:
-        if failed:  # the first error is the one to see
-            raise StokerError(f"{stopped}\nSaving then failed too: {explain(error)}") from None
+        if failure:  # the first error is the one to see
+            raise StokerError(f"{failure}\nSaving then failed too: {explain(error)}") from None
         raise
-    storage.finish(config.options.mirror_wait_seconds)
+    limit = training.built.stopper.time_limit
+    storage.finish(min(options.mirror_wait_seconds, limit.seconds_left if limit else math.inf))
     status.write("stopped" if stopped else "finished")
-    where = f"at step {progress.step}; the checkpoint is in {config.options.out}"
-    if failed:
-        raise StokerError(f"{stopped}\nStopped {where}")
+    where = f"at step {progress.step}; the checkpoint is in {options.out}"
+    if failure:
+        raise StokerError(f"{failure}\nStopped {where}") from failure.__cause__
+    if stopped and not stopped.signal_number and progress.step == first_step:
+        log.info(f"warning: --time_limit {options.time_limit} has left no time for a step")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
-    return 128 + stopped.signal_number if stopped else 0
+    return stopped

@@ -1,26 +1,33 @@
 """Runs one step, the job's own or the default one, and agrees with the other ranks on starting the next."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from loader_workers.errors import explain
 from loader_workers.protocol.messages import MAX_PERMITS
+from trainer.config.step_ranges import StepRanges
 from trainer.data.inputs import Inputs
 from trainer.data.reader import LazyBatches, Reader
 from trainer.data.shares import Share
 from trainer.job import Job, Run
 from trainer.parallel.base import Parallelism
 from trainer.progress import Progress
+from trainer.ranks.device import Device
 from trainer.ranks.group import Group
+from trainer.ranks.profiler import StepProfiler
+from trainer.ranks.requests import Requests
 from trainer.ranks.stop import Stopped, Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
+from trainer.step.skipping import undone
 from trainer.step.update import Updaters
 
 _QUICK_STEP_SECONDS = 0.5
 """After a shorter step, ranks vote one step early. Slower steps gain nothing, and a signal would wait."""
+_NOTHING = nullcontext()
 
 
 class StepRunner:
@@ -37,23 +44,31 @@ class StepRunner:
         stopper: Stopper,
         group: Group,
         timer: PhaseTimer,
+        device: Device,
+        requests: Requests,
+        profiler: StepProfiler | None,
+        skipped_steps: StepRanges,
         queue_size: int | None,
     ) -> None:
         self._job, self._run, self._updaters, self._inputs = job, run, updaters, inputs
         self._parallelism, self._progress, self._seeds = parallelism, progress, seeds
         self._stopper, self._group, self._timer = stopper, group, timer
+        self._device, self._requests = device, requests
+        self._profiler, self._skipped_steps = profiler, skipped_steps
         self._queue_size = queue_size or MAX_PERMITS
         self._quick = False
         # The vote can be all-reduced with the gradients, unless reading it from there would wait for a GPU.
-        with_gradients = not job.step and run.device.type == "cpu"
-        self._send_vote = updaters.first.add_vote if with_gradients else group.max_async
+        send = group.max_async if device.cuda else updaters.first.add_vote
+        self._vote_in_update = partial(self._vote_early, send) if group.size > 1 else None
 
     def wait_until_ready(self) -> None:
         """Return once every rank has the next step's batches. Raises `Stopped` on all ranks, or on none."""
+        if self._profiler:
+            self._profiler.before_step(self._progress.step + 1)
         if self._group.size == 1:
             self._timer.enter("data")
             self._timer.start_step()
-            ready = not self._stopper.signal_number and self._inputs.are_ready()
+            ready = not self._stopper.wants_to_stop() and self._inputs.are_ready()
         else:
             self._timer.enter("reduce")
             self._timer.start_step()
@@ -63,20 +78,28 @@ class StepRunner:
 
     def step(self) -> None:
         start = perf_counter()
+        self._stopper.begin_step()
         self._seeds.begin("step", reseed=bool(self._job.step))
+        skip = bool(self._skipped_steps and self._skipped_steps.around(self._progress.step + 1))
         if self._job.step:
-            self._timer.enter("forward")
-            with self._parallelism.job_code(self._run):
-                self._job.step(self._run)
-            self._timed_as_data(self._prepare_next_step)
+            self._own_step(self._job.step, skip)
         else:
-            self._default_step()
+            self._default_step(skip)
         for updater in self._updaters.values():
             updater.schedule.end_step()
         self._progress.advance(self._inputs.epoch)
+        self._hear_requests()
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
 
-    def _default_step(self) -> None:
+    def _own_step(self, step: Callable[[Run], None], skip: bool) -> None:
+        self._timer.enter("forward")
+        undo = undone(self._run, self._updaters, self._inputs.published, self._device) if skip else _NOTHING
+        with undo, self._parallelism.job_code(self._run):
+            step(self._run)
+        self._timed_as_data(self._prepare_next_step)
+        self._vote_early(self._group.max_async)
+
+    def _default_step(self, skip: bool) -> None:
         assert self._job.loss is not None
         reader, updater = self._inputs.reader("train"), self._updaters.first
         share = reader.next_share()
@@ -85,14 +108,19 @@ class StepRunner:
         voting = share.rounds > self._queue_size
         rounds = share.rounds if voting else len(share.batches) or 1
         batches: Any = LazyBatches(self._batches(reader, share, rounds, voting), rounds)
+        if skip:
+            for _ in batches:
+                pass
+            return
+        padding = range(share.real, rounds)
         try:
-            updater.update(self._job.loss, batches, self._seeds.draw(), range(share.real, rounds))
+            updater.update(self._job.loss, batches, self._seeds.draw(), padding, self._vote_in_update)
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
             if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:
                 raise
             reader.retreat(share)
-            raise Stopped(explain(error)) from None
+            raise Stopped(explain(error)) from error
 
     def _batches(self, reader: Reader, share: Share, rounds: int, voting: bool) -> Iterator[Any]:
         """A batch for each round, or None where this rank has none."""
@@ -116,5 +144,17 @@ class StepRunner:
     def _prepare_next_step(self) -> None:
         self._inputs.published.commit()
         self._inputs.refill()
+
+    def _vote_early(self, send: Callable[[int], Callable[[], int]]) -> None:
         if self._group.size > 1:
-            self._stopper.vote_early(self._quick and self._inputs.are_ready(), self._send_vote)
+            ready = self._quick and not self._requests.pending and self._inputs.are_ready()
+            self._stopper.vote_early(ready, send)
+
+    def _hear_requests(self) -> None:
+        """A rank with a request has voted that it is not ready, so most steps need no further collective."""
+        if self._group.size > 1:
+            self._timer.enter("reduce")
+            if not self._stopper.all_ready():
+                self._requests.agree()
+        elif self._requests.pending:
+            self._requests.agree()

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -76,12 +76,15 @@ class Updater(Stateful):
         """The weights are being changed, so that an error would leave a part of an update behind."""
         self.known_outcome = Outcome()
         """The newest that can be had without a device sync: that of the update before the latest."""
+        self.known_step = 0
+        """The step of `known_outcome`."""
+        self.latest_step = 0
         self.learning_rate = math.nan
         self._loss_scale, self._scaling = loss_scale, scaling_for(device, clip)
         self._model, self._buffers, self._average = model, Buffers(model, group), average
         self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
         self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
-        self._progress, self._latest_step = progress, 0
+        self._progress, self._discarding = progress, False
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
 
@@ -91,14 +94,18 @@ class Updater(Stateful):
         batches: Sequence[Any],
         seed: int,
         padding: Collection[int] = (),
+        before_reducing: Callable[[], object] | None = None,
     ) -> None:
-        """Batches at the positions in `padding` are run, to keep the ranks in lockstep, but do not count."""
+        """Batches at the positions in `padding` are run, to keep the ranks in lockstep, but do not count.
+
+        `before_reducing` is called after the last backward pass, while `add_vote` can still be.
+        """
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
             self._buffers.begin()
         try:
-            self._accumulate(loss, batches, seed, padding)
+            self._accumulate(loss, batches, seed, padding, before_reducing)
         except Exception:
             if self._buffers:
                 with suppress(RuntimeError):  # after some errors CUDA refuses all work
@@ -107,6 +114,8 @@ class Updater(Stateful):
         self._timer.enter("reduce" if self._group.size > 1 else "update")
         self._reducer.finish()
         self._timer.enter("update")
+        if self._discarding:
+            return clear_gradients(self._parameters)
         if is_custom(self.optimizer):  # it may add noise, which must be the same on every rank
             self._device.seed(derive(seed, "optimizer"))
         self.stepping = True
@@ -118,15 +127,26 @@ class Updater(Stateful):
             self._buffers.commit(numbers.skip)
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
         # If the flag turns out to be set, the next update does not advance it.
-        self.known_outcome = self.outcome()
+        self.known_outcome, self.known_step = self.outcome(), self.latest_step
         self._read_outcome = self._scaling.outcome(*numbers)
-        self.streak = self.streak.after(self.known_outcome, self._latest_step)
+        self.streak = self.streak.after(self.known_outcome, self.latest_step)
         if self.known_outcome.skipped:
             self.skips += 1
             self.schedule.hold()
         else:
             self.schedule.advance()
-        self._latest_step, self.stepping = self._progress.step + 1, False
+        self.latest_step, self.stepping = self._progress.step + 1, False
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Updates run their forward and backward passes, but step nothing and are not reported."""
+        sums, self.sums, self._discarding = self.sums, Sums(), True
+        yield
+        self.sums, self._discarding = sums, False
+
+    def close(self) -> None:
+        """Take the reducer's hooks off the parameters."""
+        self._reducer.close()
 
     def drop_graphs(self) -> None:
         """Before job code that may change what the loss does, and at the end. Raises if a graph was wrong."""
@@ -141,11 +161,11 @@ class Updater(Stateful):
 
     def latest_streak(self) -> "Streak":
         """With the latest update. Waits for the device."""
-        return self.streak.after(self.outcome(), self._latest_step)
+        return self.streak.after(self.outcome(), self.latest_step)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "streak": [*self.streak, self._latest_step],
+            "streak": [*self.streak, self.latest_step],
             "schedule": self.schedule.state_dict(),
             "pending": list(self.outcome()),
             "skips": self.skips,
@@ -156,7 +176,7 @@ class Updater(Stateful):
         self.schedule.load_state_dict(saved["schedule"])
         self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
         self._loss_scale.load_state_dict(saved["scale"])
-        length, first_step, self._latest_step = saved.get("streak", (0, 0, self._progress.step))
+        length, first_step, self.latest_step = saved.get("streak", (0, 0, self._progress.step))
         self.streak = Streak(length, first_step)
 
     def _accumulate(
@@ -165,6 +185,7 @@ class Updater(Stateful):
         batches: Sequence[Any],
         seed: int,
         padding: Collection[int],
+        before_reducing: Callable[[], object] | None,
     ) -> None:
         """Run forward and backward on this rank's micro-batches."""
         independent = self._parallelism.independent_micro_batches
@@ -178,6 +199,8 @@ class Updater(Stateful):
                 if independent and self._buffers:
                     self._buffers.keep()
                     self._buffers.undo()
+            if before_reducing and round_ == rounds - 1:
+                before_reducing()
             if independent:
                 self._timer.enter("reduce")
             self._reducer.end_round()

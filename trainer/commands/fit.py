@@ -1,0 +1,118 @@
+"""`trainer.fit`: training from a script or a notebook."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from loader_workers import StokerError
+from loader_workers.config.job_function import JobFunction
+from loader_workers.config.user_options import UserOptions
+from trainer.commands.trained_model import load_model
+from trainer.job import Job
+from trainer.startup.configure import load_job
+from trainer.startup.embedded import global_settings_restored, run_embedded
+from trainer.startup.process import RankProcess
+from trainer.startup.run_config import RunConfig
+from trainer.startup.train import train
+from trainer.storage.checkpoint_folder import find_checkpoint
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """It unpacks as `model, metrics, out`."""
+
+    metrics: dict[str, float]
+    """The latest value of each entry in `metrics.jsonl`."""
+    out: Path
+    step: int
+    finished: bool
+    """False if `time_limit` stopped the run before its end."""
+    _get_model: Callable[[], nn.Module] = field(repr=False)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """In `eval()`, with the last step's own weights: neither the best ones, nor their average.
+
+        A model that was sharded is read from the last checkpoint at its first use, whole and onto the CPU.
+        """
+        return self._get_model()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.metrics, self.out))
+
+
+def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None = None) -> FitResult:
+    """Train as `python -m trainer.main` would, alone or as one of torchrun's ranks.
+
+    Args:
+        job: A `Job`, a function that returns one, or the name of either kind that the command takes.
+        options: The command's, by their names without dashes: `{"steps": 100, "batch.size": 4}`.
+    """
+    result, signal_number = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
+    if signal_number == signal.SIGINT:
+        raise KeyboardInterrupt
+    if signal_number:
+        raise StokerError(
+            f"stopped by {signal.Signals(signal_number).name} at step {result.step}; "
+            f"the checkpoint is in {result.out}"
+        )
+    return result
+
+
+def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult, int]:
+    training, stopped = train(process, _job_function(job), given)
+    config, model = training.config, training.built.model
+    for updater in training.updaters.values():
+        updater.close()
+    metrics = process.group.broadcast(process.group.rank == 0 and _latest_metrics(config.out))
+    get_model = (
+        partial(_read_model, config, config.out.absolute()) if config.parallelism.shards else model.eval
+    )
+    result = FitResult(metrics, config.out, training.progress.step, not stopped, get_model)
+    return result, stopped.signal_number if stopped else 0
+
+
+def _job_function(job: Any) -> JobFunction:
+    if isinstance(job, str):
+        return load_job(job)
+    if isinstance(job, Job):
+        return load_job("job", lambda: job)
+    if not callable(job) or isinstance(job, nn.Module):
+        raise StokerError(
+            f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"
+        )
+    if isinstance(job, partial):
+        raise StokerError('give `fit` the function itself, and its arguments as options such as "job.width"')
+    return load_job(_name_of(job), job)
+
+
+def _name_of(function: Any) -> str:
+    """That which the command would be given, so that either can resume the other's run."""
+    module, main = function.__module__, sys.modules["__main__"]
+    if module == "__main__" and hasattr(main, "__file__"):
+        module = main.__spec__.name if main.__spec__ else Path(str(main.__file__)).stem
+    name = f"{module}:{getattr(function, '__name__', type(function).__name__)}"
+    return next((entry.name for entry in entry_points(group="stoker.jobs", value=name)), name)
+
+
+def _latest_metrics(out: Path) -> dict[str, float]:
+    """From the file, since a run that had already finished has reported nothing."""
+    latest: dict[str, Any] = {}
+    with suppress(FileNotFoundError), (out / "metrics.jsonl").open(encoding="utf-8") as lines:
+        for line in lines:
+            latest |= json.loads(line)
+    return {key: float("nan") if value is None else value for key, value in latest.items()}
+
+
+def _read_model(config: RunConfig, out: Path) -> nn.Module:
+    with global_settings_restored():
+        return load_model(find_checkpoint(out), config, raw=True)[0]

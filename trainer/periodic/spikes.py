@@ -1,0 +1,109 @@
+"""Notices a loss spike or a run of updates that are not finite, and says how to replay and skip it."""
+
+import logging
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from trainer.config.step_ranges import Range, describe
+from trainer.periodic.checkpointer import Checkpointer
+from trainer.progress import Progress
+from trainer.reporting.console import number
+from trainer.step.scaling import Outcome
+from trainer.step.update import Updater, Updaters
+
+log = logging.getLogger("stoker")
+
+WINDOW = 50
+"""Updates with which a loss is compared, and steps after a warning in which there is no other."""
+_FEWEST, _MANY = 3, 20
+_LONG_STREAK = 10
+"""A streak is reported when it ends, or once it is this long."""
+
+Advice = Callable[[Range, str], str]
+"""The commands to run, given the steps to skip and the path of the checkpoint before them, if any."""
+
+
+def is_spike(loss: float, recent: deque[float]) -> bool:
+    """Whether it is far above the highest of the recent ones, by their own spread and by their size."""
+    if len(recent) < _FEWEST or loss <= (highest := max(recent)):
+        return False
+    median = statistics.median(recent)
+    spreads, share = (3, 0.25) if len(recent) >= _MANY else (10, 2.0)
+    return loss - highest > max(spreads * (highest - median), share * abs(median))
+
+
+class SpikeWatch:
+    """Every rank sees the same outcomes. It reads each one update late, so that no GPU waits."""
+
+    def __init__(
+        self,
+        updaters: Updaters,
+        checkpointer: Checkpointer,
+        progress: Progress,
+        advice: Advice,
+        scales_loss: bool,
+    ) -> None:
+        self._watches = [
+            _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), progress.step, scales_loss)
+            for name, updater in updaters.items()
+        ]
+        self._checkpointer, self._advice = checkpointer, advice
+        self._quiet_until = 0
+
+    def after_step(self) -> None:
+        for watch in self._watches:
+            if found := watch.see(watch.updater.known_outcome, watch.updater.known_step):
+                self._warn(*found)
+
+    def at_end(self) -> None:
+        for watch in self._watches:
+            if found := watch.see(watch.updater.outcome(), watch.updater.latest_step) or watch.end_streak():
+                self._warn(*found)
+
+    def _warn(self, what: str, steps: Range) -> None:
+        if steps[0] <= self._quiet_until:
+            return
+        self._quiet_until = steps[1] + WINDOW
+        advice = self._advice(steps, self._checkpointer.keep_newest_before(steps[0]))
+        log.info(f"warning: {what}. {advice}")  # at this level, only rank 0 prints it
+
+
+class _UpdaterWatch:
+    def __init__(self, updater: Updater, label: str, step: int, scales_loss: bool) -> None:
+        self.updater = updater
+        self._label, self._scales_loss = label, scales_loss
+        self._recent: deque[float] = deque(maxlen=WINDOW)
+        self._seen = step
+        self._streak: list[int] = []  # its steps
+
+    def see(self, outcome: Outcome, step: int) -> tuple[str, Range] | None:
+        """Of a step with several updates, it may be shown only one."""
+        if step <= self._seen or outcome.empty:
+            return None
+        self._seen = step
+        if outcome.skipped:
+            if self._scales_loss and math.isfinite(outcome.loss):  # fp16 is only finding its scale
+                return None
+            self._streak.append(step)
+            return self._describe_streak() if len(self._streak) == _LONG_STREAK else None
+        found = self.end_streak()
+        if not found and is_spike(outcome.loss, self._recent):
+            usual = number(statistics.median(self._recent))
+            what = (
+                f"the loss{self._label} spiked to {number(outcome.loss)} at step {step}, from about {usual}"
+            )
+            found = what, (step, step)
+        if math.isfinite(outcome.loss):
+            self._recent.append(outcome.loss)
+        return found
+
+    def end_streak(self) -> tuple[str, Range] | None:
+        found = self._describe_streak() if 0 < len(self._streak) < _LONG_STREAK else None
+        self._streak.clear()
+        return found
+
+    def _describe_streak(self) -> tuple[str, Range]:
+        steps = self._streak[0], self._streak[-1]
+        return f"the gradients{self._label} were not finite at {describe(steps)}, and were left out", steps

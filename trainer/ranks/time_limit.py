@@ -1,0 +1,67 @@
+"""`--time_limit`: when to stop, so that the run has saved and exited in time."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from time import CLOCK_BOOTTIME, clock_gettime, monotonic
+
+_SLACK = 1.5
+"""A step or a save may take this many times as long as the longest so far."""
+_EXIT_SECONDS, _EXIT_SHARE, _MAX_EXIT_SECONDS = 3.0, 0.01, 60.0
+"""For closing the loaders, the sinks and the process group, and for Python and torchrun to exit."""
+
+
+class TimeLimit:
+    def __init__(
+        self,
+        seconds: float,
+        started: float,
+        seconds_to_save: Callable[[], float],
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self._seconds, self._seconds_to_save, self._clock = seconds, seconds_to_save, clock
+        self._deadline = started + seconds - min(max(_EXIT_SECONDS, _EXIT_SHARE * seconds), _MAX_EXIT_SECONDS)
+        self._last_chance: float | None = None
+        self._longest = 0.0  # between two chances to stop: a step, with any save or hook after it
+        self._steps = 0
+
+    @property
+    def seconds_left(self) -> float:
+        """Until the process must begin to exit."""
+        return max(0.0, self._deadline - self._clock())
+
+    def note_chance_to_stop(self) -> None:
+        now = self._clock()
+        if self._last_chance is not None:
+            self._longest = max(self._longest, now - self._last_chance)
+        self._last_chance = now
+
+    def begin_step(self) -> None:
+        """The first step may have compiled the model, so it counts only until the second begins."""
+        self._steps += 1
+        if self._steps == 2:
+            self._longest = 0.0
+
+    def is_near(self, chances: int = 1) -> bool:
+        """Whether it would be too late to stop after this many more chances."""
+        # A guess at a slow disk must not leave a large model no time to train.
+        save = min(_SLACK * self._seconds_to_save(), self._seconds / 2)
+        return self.seconds_left <= _SLACK * chances * self._longest + save
+
+
+def command_start() -> float:
+    """When this process began, on the clock of `monotonic`.
+
+    Under torchrun it is when torchrun began, so that restarting the ranks does not start the time again.
+    torchrun gives each rank a session, whose leader may be a wrapper.
+    """
+    process = os.getpid()
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0):
+        process = int(_status_of(os.getsid(0))[1]) or process
+    age = clock_gettime(CLOCK_BOOTTIME) - int(_status_of(process)[19]) / os.sysconf("SC_CLK_TCK")
+    return monotonic() - age
+
+
+def _status_of(process: int) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name, which may hold spaces."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()

@@ -1,0 +1,45 @@
+"""Skips a job's own step. It has to run, since only it knows which batches it takes, and is then undone."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from loader_workers.protocol import nest
+from trainer.data.published import PublishedValues
+from trainer.job import Run
+from trainer.model.buffer_copy import BufferSnapshot
+from trainer.ranks.device import Device
+from trainer.ranks.shards import local
+from trainer.step.update import Updaters
+
+
+@contextmanager
+def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Device) -> Iterator[None]:
+    """`run.update` changes nothing meanwhile. The copies are for what the job changes by itself."""
+    states = {one: _same_tensors(one.state) for one in run.optimizers.values()}
+    leaves = [*run.model.parameters(), *tree_leaves([list(state.values()) for state in states.values()])]
+    copies = [(one, local(one).to("cpu", copy=True)) for one in leaves if isinstance(one, Tensor)]
+    buffers, pending = BufferSnapshot(run.model), dict(published.pending)
+    holders: list[Any] = [run, *run.lanes]
+    values = [nest.dumps(holder.state) for holder in holders]
+    with ExitStack() as stack:
+        for updater in updaters.values():
+            stack.enter_context(updater.discarding())
+        yield
+    for tensor, copy in copies:
+        local(tensor).copy_(copy)
+    for optimizer, state in states.items():
+        optimizer.state.clear()
+        optimizer.state.update(state)
+    buffers.restore()
+    published.pending = pending
+    for holder, saved in zip(holders, values, strict=True):
+        holder.state = device.move(nest.map_tensors(Tensor.clone, nest.loads(saved)))
+
+
+def _same_tensors(state: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy of the containers only."""
+    return {parameter: tree_map(lambda leaf: leaf, entry) for parameter, entry in state.items()}
