@@ -98,6 +98,7 @@ class Permit(NamedTuple):
     """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts.
 
     `repeatable` builds a batch twice, and gives False if the two differ, or else their `batch_digests`.
+    `examples` gives a dict for each row of a partition's batch, which says where the row is from.
     """
     stream: str
     number: int = 0

@@ -4,7 +4,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from loader_workers.server.collate import (
 from loader_workers.server.fetcher import read_examples
 from loader_workers.server.retries import Retries, is_transient
 from loader_workers.sources.batches import PartitionBatches
+from loader_workers.sources.examples import PartitionExamples
 from loader_workers.sources.source import has_other_ranks, is_iterable, own_copy, seen_as, shards_of
 from loader_workers.stream import DataSpec, Stream
 
@@ -109,14 +110,8 @@ class Builder:
             if has_torchs_rules() and is_plain_tensor_dataset(data)
         }
         self._partitions = {
-            name: PartitionBatches(
-                partial(self._copy_of, name),
-                stream.collate,
-                self._default_collate,
-                lambda: self.on_progress(),
-                is_transient,
-            )
-            for name, stream in spec.streams.items()
+            name: self._new_partitions(PartitionBatches, name)
+            for name in spec.streams
             if is_iterable(self._datasets[name])
         }
         self.hello = messages.Hello(messages.PROTOCOL, "", 1, spec.job, dict(spec.options), streams)
@@ -141,6 +136,10 @@ class Builder:
         try:
             if permit.task == "batch":
                 packed, fields = self._batch(permit)
+            elif permit.task == "examples" and by_partition:
+                # It opens a partition of its own, so those that are being read stay where they are.
+                with closing(self._new_partitions(PartitionExamples, permit.stream)) as examples:
+                    packed, fields = self._read(examples, permit)[0], {}
             else:
                 packed, fields = Packed(self._task(permit), strict=True), {}
         finally:
@@ -152,6 +151,20 @@ class Builder:
                 "Use smaller batches"
             )
         return packed, fields
+
+    def _new_partitions(self, kind: type[PartitionBatches], name: str) -> PartitionBatches:
+        return kind(
+            partial(self._copy_of, name),
+            self._spec.streams[name].collate,
+            self._default_collate,
+            lambda: self.on_progress(),
+            is_transient,
+        )
+
+    def _read(self, partitions: PartitionBatches, permit: Permit) -> tuple[Packed, messages.Report]:
+        return partitions.build(
+            permit, context.current().learned, lambda error: self._retrying().allow(error, str(permit))
+        )
 
     def _copy_of(self, name: str) -> Any:
         return own_copy(name, self._datasets[name], partial(_open, self._spec.streams[name]))
@@ -201,9 +214,7 @@ class Builder:
         if permit.plan == messages.KEYS:
             return self._batch_of_keys(permit), {}
         if permit.plan == partitioned.KIND:
-            packed, report = self._partitions[permit.stream].build(
-                permit, context.current().learned, lambda error: self._retrying().allow(error, str(permit))
-            )
+            packed, report = self._read(self._partitions[permit.stream], permit)
             return packed, {"worker_state": messages.encode_record(report)}
         ids = permit.examples
         skipped: list[int] = []

@@ -25,7 +25,7 @@ _IDLE_SECONDS = {True: 300.0, False: 3600.0}
 _MAX_BAD_ROWS = 10_000
 """In one batch. Reading a source that has only bad rows must end."""
 
-_Key = tuple[int, int, int]
+Key = tuple[int, int, int]
 """A reader, a partition, and whether the epoch is odd: a rank reads at most one epoch ahead."""
 
 
@@ -43,6 +43,8 @@ class _Entry:
 
 
 class PartitionBatches:
+    _open_partition = OpenPartition
+
     def __init__(
         self,
         copy_source: Callable[[], Any],
@@ -53,8 +55,8 @@ class PartitionBatches:
     ) -> None:
         self._copy_source, self._on_progress, self._is_transient = copy_source, on_progress, is_transient
         self._collate, self._is_default = collate or default_collate, not collate
-        self._open: dict[_Key, _Entry] = {}
-        self._failed: dict[_Key, tuple[int, int, str]] = {}  # the epoch, the batch, and why
+        self._open: dict[Key, _Entry] = {}
+        self._failed: dict[Key, tuple[int, int, str]] = {}  # the epoch, the batch, and why
 
     def build(
         self, permit: Permit, learned: Any, may_retry: Callable[[Exception], bool]
@@ -84,7 +86,7 @@ class PartitionBatches:
         for key in list(self._open):
             self._close(key)
 
-    def _build(self, key: _Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
+    def _build(self, key: Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
         reading, entry = permit.reading, self._open.get(key)
         wanted = slice(*reading.rows or [None])
         if reading.rows and entry and entry.partition.epoch == permit.epoch and permit.number in entry.kept:
@@ -92,9 +94,7 @@ class PartitionBatches:
             return self._collated(permit, rows, learned)[0], Report(len(rows), False)
         entry = self._seek(key, permit, learned)
         partition, worker = entry.partition, entry.partition.worker
-        batch, rows_after = partition.take(reading.kept_rows or 1, _MAX_BAD_ROWS if permit.may_skip else 0)
-        if batch.bad_rows and not permit.may_skip:  # they were read ahead on the way here
-            raise batch.bad_rows[0]
+        batch, rows_after = self._take(partition, permit)
         if rows_after < reading.kept_rows and batch.rows:
             entry.kept[permit.number] = copy.deepcopy(batch.rows)  # the collate function may change them
         if not rows_after:
@@ -105,11 +105,18 @@ class PartitionBatches:
         return packed, Report(
             len(rows),
             not rows_after,
-            [*(error.where for error in batch.bad_rows), *failing],
+            [*(error.where for error in batch.bad_rows), *(_name(permit, at, rows[at]) for at in failing)],
             self._bookmark(partition, permit, packed, batch) if has_bookmark else b"",
             partition.jumped,
             bool(reading.probes and worker and worker.id_was_read),
         )
+
+    def _take(self, partition: OpenPartition, permit: Permit) -> tuple[RawBatch, int]:
+        rows_ahead = permit.reading.kept_rows or 1
+        batch, rows_after = partition.take(rows_ahead, _MAX_BAD_ROWS if permit.may_skip else 0)
+        if batch.bad_rows and not permit.may_skip:  # they were read ahead on the way here
+            raise batch.bad_rows[0]
+        return batch, rows_after
 
     def _bookmark(self, partition: OpenPartition, permit: Permit, packed: Packed, batch: RawBatch) -> bytes:
         start = thread_time()  # by the clock, a wait for the source's threads would count too
@@ -118,7 +125,7 @@ class PartitionBatches:
         partition.bookmark_at = monotonic() + seconds * len(self._open) / _BOOKMARK_SHARE
         return messages.encode_record(bookmark)
 
-    def _seek(self, key: _Key, permit: Permit, learned: Any) -> _Entry:
+    def _seek(self, key: Key, permit: Permit, learned: Any) -> _Entry:
         """The partition, open before the permit's batch, or at its end if that comes first."""
         entry = self._open.get(key)
         if entry and (entry.partition.epoch != permit.epoch or entry.partition.number > permit.number):
@@ -137,7 +144,7 @@ class PartitionBatches:
         self._read_up_to(permit.number, entry, permit, learned, bookmark if permit.reading.strict else None)
         return entry
 
-    def _jump(self, key: _Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
+    def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
         """To just after the bookmark's batch. None if its state does not lead there."""
         try:
             entry = self._reopen(key, permit, learned, bookmark)
@@ -168,21 +175,21 @@ class PartitionBatches:
             raise Changed(f"it now ends before its batch {bookmark.number}")
         partition.bookmark_at, entry.used = 0.0, monotonic()
 
-    def _reopen(self, key: _Key, permit: Permit, learned: Any, start: Bookmark | None) -> _Entry:
+    def _reopen(self, key: Key, permit: Permit, learned: Any, start: Bookmark | None) -> _Entry:
         now = monotonic()
         idle = [other for other, entry in self._open.items() if now - entry.used > entry.idle_seconds]
         for unwanted in key, *idle:
             self._close(unwanted)
-        partition = OpenPartition(self._copy_source(), permit.reading, permit.epoch, learned, start)
+        partition = self._open_partition(self._copy_source(), permit.reading, permit.epoch, learned, start)
         self._open[key] = _Entry(partition, now, _IDLE_SECONDS[permit.reading.jumps])
         return self._open[key]
 
-    def _close(self, key: _Key) -> None:
+    def _close(self, key: Key) -> None:
         if entry := self._open.pop(key, None):
             entry.partition.close()
 
-    def _collated(self, permit: Permit, rows: list[Any], learned: Any) -> tuple[Packed, list[str]]:
-        """The batch, and the names of the rows that had to be left out of it."""
+    def _collated(self, permit: Permit, rows: list[Any], learned: Any) -> tuple[Packed, list[int]]:
+        """The batch, and the indices of the rows that had to be left out of it."""
 
         def collate(some: list[Any]) -> Packed:
             if not self._is_default:
@@ -205,7 +212,7 @@ class PartitionBatches:
             if not permit.may_skip or not (bad := [at for at, row in enumerate(rows) if fails_alone(row)]):
                 raise
             good = [row for at, row in enumerate(rows) if at not in bad]
-            return collate(good) if good else Packed(None), [_name(permit, at, rows[at]) for at in bad]
+            return collate(good) if good else Packed(None), bad
         finally:
             context.active.reset(token)
 

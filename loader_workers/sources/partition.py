@@ -7,7 +7,7 @@ them itself. Their states are put aside while other partitions and the collate f
 import copy
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, thread_time
@@ -20,7 +20,7 @@ from loader_workers.plan.global_rng import States, restore_states, save_states, 
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Reading
-from loader_workers.sources.source import WatchedWorker, own_states, seen_as, set_epoch, worker_info
+from loader_workers.sources.source import Origin, WatchedWorker, own_states, seen_as, set_epoch, worker_info
 
 MAX_STATE_BYTES = 16 << 10
 """A larger `state_dict` is not used, since every permit would carry it."""
@@ -36,6 +36,8 @@ class RawBatch:
     state: bytes = b""
     """For its bookmark: how to open the source before it. Empty if the source cannot jump."""
     state_seconds: float = 0.0
+    origins: Sequence[Origin] = ()
+    """Of the rows, if they were asked for and the source tells them."""
 
 
 class _NoValues(Mapping):
@@ -174,6 +176,28 @@ class OpenPartition:
             if states and len(nest.dumps(states)) <= MAX_STATE_BYTES:
                 return nest.dumps([*states, dict(_generator_states().items() - self._seeded_states.items())])
         return b""
+
+
+class PartitionWithOrigins(OpenPartition):
+    """Also fills `RawBatch.origins`, if the iterator is that of `Shards` or of a stage."""
+
+    _last_origin: Callable[[], Origin] | None = None
+
+    def _open(self) -> None:
+        super()._open()
+        if keep_origins := getattr(self._iterator, "keep_origins", None):
+            self._last_origin = keep_origins()
+
+    def _read_rows(self, batch: RawBatch, count: int, max_bad: int) -> None:
+        if not self._last_origin:
+            super()._read_rows(batch, count, max_bad)
+            return
+        batch.origins = origins = list(batch.origins)
+        for _ in range(count):
+            super()._read_rows(batch, 1, max_bad)
+            if self._ended:
+                break
+            origins.append(self._last_origin())
 
 
 def _generator_states() -> dict[str, bytes]:

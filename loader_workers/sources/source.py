@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from loader_workers.errors import StokerError
 
 if has_distributed():
     from torch.distributed.distributed_c10d import _world
+
+Origin = Callable[[], dict[str, Any]] | list["Origin"]
+"""A function that finds a row's file and its place there, which may be slow. A packed row has a list."""
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # `deepcopy` would read a whole memory-mapped file into memory, and refuses the others.
@@ -37,6 +41,13 @@ def shards_of(source: Any) -> int:
         return len(stages[0].urls) if type(stages[0]).__name__ == "SimpleShardList" else 0
     shards = getattr(source, "num_shards", None)  # Hugging Face's name
     return shards if type(shards) is int and shards > 0 else 0
+
+
+def without_credentials(url: str) -> str:
+    if "://" not in url:
+        return url
+    url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
+    return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
 
 
 def own_states(source: Any, iterator: Any) -> tuple[Any, Any] | None:

@@ -287,7 +287,7 @@ class StreamQueue(DeviceQueue):
                     batch._replace(partition=self._partitions[batch.partition]),
                 )
                 permit, tree = (
-                    self._partition_permits.permit(in_source, self._published() or {}),
+                    self._partition_permits.permit(in_source, self._published() or {}, rows=list(batch.rows)),
                     bytearray(arrived.tree_size),
                 )
                 mine.append(Request(permit, open=False, memory=self.feed.memory_for(permit, arrived.size)))

@@ -1,13 +1,14 @@
 """What `Shards` and its stages share: a sequence of rows for each partition, and a small cursor in it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
+from loader_workers.sources.source import Origin
 
 
 class Partition(NamedTuple):
@@ -30,6 +31,12 @@ class Rows(Protocol):
 
     def where(self) -> str:
         """Names the last row given, for a `BadRow`. It may be slow."""
+
+    def keep_origins(self) -> None:
+        """Keep what `origin` needs, which ordinary reading does not. Call it before the first row."""
+
+    def origin(self) -> Origin:
+        """Of the last row given. It is quick, and the result holds after later rows and after `close`."""
 
     def close(self) -> None: ...
 
@@ -102,12 +109,18 @@ class _Iterator:
 
     def __init__(self, rows: Rows) -> None:
         self._next, self.close = rows.__next__, rows.close
+        self._rows = rows
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         return self._next()
+
+    def keep_origins(self) -> Callable[[], Origin]:
+        """Returns the function that gives the last row's."""
+        self._rows.keep_origins()
+        return self._rows.origin
 
     def __del__(self) -> None:
         self.close()

@@ -1,11 +1,13 @@
 """JSON Lines. A piece has the lines that begin in it. A line is parsed only when its turn comes."""
 
+import bisect
 import codecs
 import json
 import re
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from loader_workers.data.shards._listing import File
@@ -13,10 +15,12 @@ from loader_workers.data.shards._reader import (
     Damaged,
     Grain,
     Piece,
+    Place,
     Reader,
     Row,
     check_format,
     missing_column,
+    row_name,
 )
 from loader_workers.errors import BadRow, StokerError
 
@@ -38,10 +42,10 @@ class JsonlReader(Reader):
         for place, line in islice(self._lines(piece), skip, None):
             yield len(line) or self.max_row_bytes, partial(self._parse, piece.file, place, line)
 
-    def name(self, piece: Piece, index: int, row: Row) -> str:
+    def place(self, piece: Piece, index: int, row: Row) -> Place:
         assert isinstance(row, partial)
         file, place, _ = row.args
-        return f"{file.name}, {self._name_line(file, place)}"
+        return self._line_at(file, place)
 
     def _lines(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
         """Each line, or nothing of one that is too long, after its offset, or its number if compressed."""
@@ -91,25 +95,27 @@ class JsonlReader(Reader):
             problem = f"not JSON: {error.msg} (character {error.pos + 1})" if line else self.too_large()
         except (ValueError, RecursionError):
             problem = "the JSON has a number that is too long, or is nested too deeply"
-        raise BadRow(f"{file.name}, {self._name_line(file, place)}", problem)
+        raise BadRow(row_name(file, self._line_at(file, place)), problem)
 
-    def _name_line(self, file: File, place: int) -> str:
+    def _line_at(self, file: File, place: int) -> Place:
         if file.compression:
-            return f"line {place}"
+            return "line", place
         if place > MAX_COUNTED_BYTES:
-            return f"the line at byte {place}"
-        counts = self._newlines.setdefault(file, [0])
-        block = place // _COUNT_BYTES
-        for start in range((len(counts) - 1) * _COUNT_BYTES, block * _COUNT_BYTES, _COUNT_BYTES):
-            counts.append(counts[-1] + self._count(file, start, start + _COUNT_BYTES))
-        return f"line {1 + counts[block] + self._count(file, block * _COUNT_BYTES, place)}"
+            return "byte", place
+        known = self._newlines.setdefault(file, [(0, 0)])
+        at, count = known[bisect.bisect(known, place, key=itemgetter(0)) - 1]
+        while at < place:
+            stop = min(at + _COUNT_BYTES, place)
+            at, count = stop, count + self._count(file, at, stop)
+            bisect.insort(known, (at, count))
+        return "line", 1 + count
 
     def _count(self, file: File, start: int, stop: int) -> int:
         return file.store.fetch(file.path, file.stat, start, stop, self.closed).count(b"\n")
 
     @cached_property
-    def _newlines(self) -> dict[File, list[int]]:
-        """For each file with a bad line, the newlines before each block."""
+    def _newlines(self) -> dict[File, list[tuple[int, int]]]:
+        """By file, sorted offsets with the newlines before each. A batch's lines lie close to each other."""
         return {}
 
 

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-from loader_workers.data.shards._stores import Stat, Store, origin_of, store_at, without_credentials
+from loader_workers.data.shards._stores import Stat, Store, origin_of, store_at
 from loader_workers.errors import StokerError, require
+from loader_workers.sources.source import without_credentials
 
 _SUFFIX = re.compile(r"\.(?:(tar|jsonl|ndjson|json)(?:\.(gz|zst)(?:ip|d)?)?|(parquet|parq|pq|tgz))$", re.I)
 _FORMATS = {"tar": "tar", "tgz": "tar", "parquet": "Parquet", "parq": "Parquet", "pq": "Parquet"}

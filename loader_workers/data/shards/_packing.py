@@ -11,6 +11,7 @@ from loader_workers.data.shards._tokenizer import field_of, token_ids
 from loader_workers.errors import BadRow
 from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.plan.seeds import derive
+from loader_workers.sources.source import Origin
 
 _NO_TOKEN = -1
 _EMPTY = np.empty(0, np.int64)
@@ -36,6 +37,8 @@ class PackedRows(StageRows):
         self._pieces: list[np.ndarray] = []
         self._room = length - self._overlap
         self._ended = False
+        self._origins: list[Origin] | None = None
+        """If they are kept: of the documents in `_pieces`, or of the last row's while that is empty."""
 
     def __next__(self) -> dict[str, np.ndarray]:
         if self._document is not None:
@@ -78,6 +81,8 @@ class PackedRows(StageRows):
         if len(piece):
             if self._overlap and self._last_token == _NO_TOKEN:
                 self._last_token = int(document[-1])  # the first row's padding
+            if self._origins is not None:  # upstream stays at a document until all of it has been taken
+                self._origins = [*self._origins[: len(self._pieces)], self._upstream.origin()]
             self._pieces.append(piece)
         self._room -= len(piece)
         self._offset += len(piece)
@@ -106,6 +111,15 @@ class PackedRows(StageRows):
     def where(self) -> str:
         inside = f"token {self._offset} of " if self._offset else ""
         return f"the packed row that ends with {inside}{self._upstream.where()}"
+
+    def keep_origins(self) -> None:
+        super().keep_origins()
+        self._origins = []
+
+    def origin(self) -> Origin:
+        """The token that `overlap` repeats does not count, since a cursor does not tell its document."""
+        assert self._origins is not None
+        return self._origins
 
 
 def _tokens_of(row: Any) -> np.ndarray:

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import Grain, Piece, Reader, Row, check_format, missing_column, refuse
+from loader_workers.data.shards._reader import (
+    Grain,
+    Piece,
+    Place,
+    Reader,
+    Row,
+    check_format,
+    missing_column,
+    refuse,
+)
 from loader_workers.errors import StokerError, require
 
 _TAIL_BYTES = 1 << 16  # what pyarrow reads first, to find the footer
@@ -72,9 +81,9 @@ class ParquetReader(Reader):
                     yield from self._read(file, footer, source, group, skip)
             skip = 0
 
-    def name(self, piece: Piece, index: int, row: Row) -> str:
+    def place(self, piece: Piece, index: int, row: Row) -> Place:
         first_rows = self._footer(piece.file).first_rows
-        return f"{piece.file.name}, row {first_rows[_groups_in(piece, first_rows).start] + index + 1}"
+        return "row", first_rows[_groups_in(piece, first_rows).start] + index + 1
 
     def _read(
         self, file: File, footer: _Footer, source: "_Source", group: _Group, skip: int

@@ -5,7 +5,7 @@ import io
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from loader_workers.data._signatures import refuse_other_formats
 from loader_workers.data.shards._cache import Cache
@@ -15,6 +15,8 @@ from loader_workers.errors import BadRow, StokerError, require
 
 Row = dict[str, Any] | Callable[[], dict[str, Any]]
 """A row, or a function that makes it or raises `BadRow` when its turn comes."""
+Place = tuple[Literal["line", "byte", "row", "key"], int | str]
+"""Where a row lies in its file. Lines and rows count from 1, and bytes from 0."""
 
 _BUFFER_BYTES = 1 << 16
 _MAGIC = {
@@ -78,9 +80,18 @@ class Reader:
         """The piece's rows after the first `skip`, each with its size, which only the file may settle."""
         raise NotImplementedError
 
-    def name(self, piece: Piece, index: int, row: Row) -> str:
-        """The file and the place of a row that `rows` gave, which has `index` rows before it in the piece."""
+    def place(self, piece: Piece, index: int, row: Row) -> Place:
+        """Of a row that `rows` gave, which has `index` rows before it in the piece. It may be slow."""
         raise NotImplementedError
+
+    def name(self, piece: Piece, index: int, row: Row) -> str:
+        """The row's file and place, for a `BadRow`."""
+        return row_name(piece.file, self.place(piece, index, row))
+
+    def origin(self, piece: Piece, index: int, row: Row) -> dict[str, Any]:
+        """The same as fields, and with the file in full."""
+        unit, value = self.place(piece, index, row)
+        return {"file": piece.file.url, unit: value}
 
     def fetch(self, file: File, start: int, stop: int) -> bytes:
         if self.closed.is_set():
@@ -103,6 +114,11 @@ class Reader:
 
     def too_large(self) -> str:
         return f"the row is larger than max_row_bytes, which is {self.max_row_bytes:,}"
+
+
+def row_name(file: File, place: Place) -> str:
+    unit, value = place
+    return f"{file.name}, {'the line at byte' if unit == 'byte' else unit} {value}"
 
 
 def refuse(where: str, problem: str) -> NoReturn:

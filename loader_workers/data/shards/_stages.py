@@ -9,6 +9,7 @@ from loader_workers.data.shards._base import Partition, Resumable, Rows
 from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.plan.seeds import derive
 from loader_workers.server.retries import is_transient
+from loader_workers.sources.source import Origin
 
 Epoch = Literal["at_least_once", "exactly_once", "endless"]
 
@@ -40,6 +41,12 @@ class StageRows:
 
     def where(self) -> str:
         return self._upstream.where()
+
+    def keep_origins(self) -> None:
+        self._upstream.keep_origins()
+
+    def origin(self) -> Origin:
+        return self._upstream.origin()
 
     def close(self) -> None:
         self._upstream.close()
@@ -111,6 +118,7 @@ class _Passes:
         start: Any = cursor or (0, 0, False, None)
         self.finished, self._empty_shares, self._has_given, self._cursor = start
         self.rows: Rows | None = None
+        self.keeps_origins = False
 
     def __next__(self) -> Any:
         """Raises `StopIteration` at the end of each pass."""
@@ -139,7 +147,10 @@ class _Passes:
         # Shares differ in size. If a partition kept its own, the rows of a small one would come more often.
         share = (number + self.finished + self._empty_shares) % count
         partition = Partition(share, count, derive(seed, "mix", self._index, self.finished))
-        return self._source.open(partition, self._cursor)
+        rows = self._source.open(partition, self._cursor)
+        if self.keeps_origins:
+            rows.keep_origins()
+        return rows
 
     def cursor(self) -> Any:
         inner = self.rows.cursor() if self.rows else self._cursor
@@ -195,6 +206,14 @@ class MixedRows:
 
     def where(self) -> str:
         return self._last.rows.where() if self._last.rows else "the end of a source of the mix"
+
+    def keep_origins(self) -> None:
+        for source in self._sources:
+            source.keeps_origins = True
+
+    def origin(self) -> Origin:
+        assert self._last.rows is not None
+        return self._last.rows.origin()
 
     def close(self) -> None:
         for source in self._sources:

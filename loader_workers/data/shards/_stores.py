@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from loader_workers.errors import StokerError, require
 from loader_workers.server.retries import is_transient
+from loader_workers.sources.source import without_credentials
 
 PAUSES_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 """Before each further try of a request that has made no progress."""
@@ -48,13 +49,6 @@ class Stat(NamedTuple):
     size: int
     version: str
     """An ETag or a time of change. Empty where the store tells neither."""
-
-
-def without_credentials(url: str) -> str:
-    if "://" not in url:
-        return url
-    url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
-    return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
 
 
 class Store:

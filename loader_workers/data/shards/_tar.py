@@ -16,7 +16,7 @@ from itertools import groupby, islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import Damaged, Grain, Piece, Reader, Row, check_format, refuse
+from loader_workers.data.shards._reader import Damaged, Grain, Piece, Place, Reader, Row, check_format, refuse
 from loader_workers.errors import StokerError
 
 _BLOCK = 512
@@ -50,11 +50,14 @@ class TarReader(Reader):
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
         return islice(self._rows(piece), skip, None)
 
+    def place(self, piece: Piece, index: int, row: Row) -> Place:
+        assert isinstance(row, dict)
+        return "key", row["__key__"]
+
     def name(self, piece: Piece, index: int, row: Row) -> str:
-        key = row.get("__key__") if isinstance(row, dict) else None
-        if key is None:  # a stage has taken it out of the row
+        if not isinstance(row, dict) or row.get("__key__") is None:  # a stage has taken it out of the row
             return f"{piece.file.name}, row {index + 1} after byte {piece.start}"
-        return f"{piece.file.name}, key {key}"
+        return super().name(piece, index, row)
 
     def _rows(self, piece: Piece) -> Iterator[tuple[int, Row]]:
         file, columns, limit = piece.file, self.columns, self.max_row_bytes

@@ -6,6 +6,7 @@ next rows of every strand, shuffled. So each window draws from all over the data
 """
 
 import _thread
+import copy
 import heapq
 import os
 import sys
@@ -13,6 +14,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from loader_workers.data.shards._reader import Grain, Piece, Reader, Row
 from loader_workers.data.shards._stores import Closed
 from loader_workers.errors import BadRow, StokerError
 from loader_workers.plan.seeds import derive, scramble
+from loader_workers.sources.source import Origin
 
 ORDER_VERSION = 1
 _MIN_STRANDS, _MAX_STRANDS = 4, 16
@@ -181,8 +184,9 @@ class Windows:
         self._closed, self._threads, self._pid = reader.closed, layout.files[0].store.threads, os.getpid()
         self._rows: list[Row] = []  # the rest of the window, last first
         # To name the last row. Keeping the window's rows would also keep all that a stage adds to them.
-        self._name, self._order, self._origins = reader.name, list[int](), list[tuple[Piece, int, int]]()
+        self._reader, self._order, self._runs = reader, list[int](), list[tuple[Piece, int, int]]()
         self._last: Row = {}
+        self._origins: list[Origin] | None = None  # of the window's rows in file order, if they are kept
         self._ahead: list[Future[list[_Run]]] = []
         self._ahead_places = self._places
         self._started = self._ended = self._is_closed = False
@@ -210,12 +214,20 @@ class Windows:
         return [self._number, self._given, *self._places]
 
     def where(self) -> str:
-        index = self._order[self._given - 1] if self._order else self._given - 1
-        for piece, first, count in self._origins:
+        index = self._last_index()
+        for piece, first, count in self._runs:
             if 0 <= index < count:
-                return self._name(piece, first + index, self._last)
+                return self._reader.name(piece, first + index, self._last)
             index -= count
         return "the end of the shards"
+
+    def keep_origins(self) -> None:
+        self._origins, self._reader = [], copy.copy(self._reader)
+        self._reader.closed = threading.Event()  # an origin may have to read its file after the last row
+
+    def origin(self) -> Origin:
+        assert self._origins is not None
+        return self._origins[self._last_index()]
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
@@ -226,11 +238,15 @@ class Windows:
             # The garbage collector may call this in any thread, whatever locks that holds. So it takes none.
             with suppress(RuntimeError):  # the interpreter is exiting
                 _thread.start_new_thread(_end_threads, (pool, self._closed))
-        self._rows, self._origins, self._order, self._ahead, self._strands = [], [], [], [], []
+        self._rows, self._runs, self._order, self._ahead, self._strands = [], [], [], [], []
 
     def __del__(self) -> None:
         if self._pool:
             self.close()
+
+    def _last_index(self) -> int:
+        """Of the last row given, in the window before it was shuffled."""
+        return self._order[self._given - 1] if self._order else self._given - 1
 
     def _next_window(self) -> None:
         if self._ended:
@@ -243,7 +259,13 @@ class Windows:
         # A future that failed stays in the list, so its error comes again at each call.
         runs = [run for future in self._ahead for run in future.result()]
         rows = [row for run in runs for row in run.rows]
-        self._origins = [(piece, first, len(taken)) for piece, first, taken in runs]
+        self._runs = [(piece, first, len(taken)) for piece, first, taken in runs]
+        if self._origins is not None:
+            self._origins = [  # with copies, since a stage may change a row's `__key__`
+                partial(self._reader.origin, piece, index, row.copy() if isinstance(row, dict) else row)
+                for piece, first, taken in runs
+                for index, row in enumerate(taken, first)
+            ]
         if self._started:
             self._number, self._given, self._places = self._number + 1, 0, self._ahead_places
         self._started = True

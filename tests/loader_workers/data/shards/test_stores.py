@@ -241,3 +241,12 @@ def test_a_killed_writer_or_a_full_disk_does_no_harm(tmp_path, monkeypatch):
         assert len(epoch(shards)) == 5 and not cached_bytes(tmp_path / "cache")
     assert len(epoch(shards)) == 5 and cached_bytes(tmp_path / "cache")
     assert len(list((tmp_path / "cache").iterdir())) == 2  # the entry and the count of bytes
+
+
+def test_a_rows_origin_can_be_found_after_the_last_row(remote, tmp_path):
+    rows = iter(remote(write_shards(tmp_path, "jsonl", [20]), "000.jsonl"))
+    origin = rows.keep_origins()
+    for number, locate in [(row["id"], origin()) for row in rows]:
+        found = locate()
+        assert found["line"] == number + 1
+        assert found["file"].startswith(("s3://", "http://")) and found["file"].endswith("/again/000.jsonl")

@@ -1,0 +1,46 @@
+"""Says which rows a batch of a stream has, for the task `examples`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loader_workers.protocol.messages import Permit, Report
+from loader_workers.protocol.nest import Packed
+from loader_workers.sources.batches import Key, PartitionBatches
+from loader_workers.sources.partition import PartitionWithOrigins
+from loader_workers.sources.source import Origin, without_credentials
+
+
+class PartitionExamples(PartitionBatches):
+    """Gets to a batch as its base does, but builds a list with a dict for each row in its place."""
+
+    _open_partition = PartitionWithOrigins
+
+    def _build(self, key: Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
+        batch, rows_after = self._take(self._seek(key, permit, learned).partition, permit)
+        wanted = range(len(batch.rows))[slice(*permit.reading.rows or [None])]
+        examples = [
+            self._located(batch.origins[at]) if batch.origins else _numbered(permit, at, batch.rows[at])
+            for at in wanted
+        ]
+        if permit.may_skip and wanted:  # only collating shows which rows it leaves out
+            _, failing = self._collated(permit, [batch.rows[at] for at in wanted], learned)
+            examples = [example for at, example in enumerate(examples) if at not in failing]
+        return Packed(examples, strict=True), Report(len(wanted), not rows_after)
+
+    def _located(self, origin: Origin) -> dict[str, Any]:
+        if isinstance(origin, list):
+            return {"documents": [self._located(document) for document in origin]}
+        self._on_progress()  # each may have to count the lines of a remote file
+        return origin()
+
+
+def _numbered(permit: Permit, at: int, row: Any) -> dict[str, Any]:
+    reading = permit.reading
+    number = permit.number * reading.partitions + reading.partition if reading.stride else permit.number
+    example = {"partition": reading.partition, "epoch": permit.epoch, "row": number * reading.size + at}
+    # A source that does not repeat itself has now given other rows than the batch had.
+    if reading.repeats and isinstance(row, Mapping):
+        url, key = row.get("__url__"), row.get("__key__")
+        if isinstance(url, str) and isinstance(key, str):
+            return example | {"file": without_credentials(url), "key": key}
+    return example
