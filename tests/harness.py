@@ -35,6 +35,8 @@ _forks.set_forkserver_preload(
         "torch.distributed.tensor",
         "trainer.startup.train",
         "trainer.commands.evaluate",
+        "trainer.commands.fit",
+        "trainer.replay.command",
         "loader_workers.__main__",
     ]
 )

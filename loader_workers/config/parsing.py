@@ -68,13 +68,18 @@ class OptionParser:
         for key, value in values.items():
             prepared[key] = _prepare(key, value, kinds[key])
         try:
-            return self._parser.parse_object(prepared)
+            parsed = self._parser.parse_object(prepared)
         except argparse.ArgumentError as error:
             for key, value in values.items():
                 if f'"{key}"' in str(error):
-                    expected = inspect.formatannotation(kinds[key]).replace("typing.", "")
-                    raise StokerError(f"--{key} cannot be {value!r}; it takes {expected}") from None
+                    raise _wrong_type(key, value, kinds[key]) from None
             raise StokerError(str(error)) from None
+        for key, value in values.items():
+            if isinstance(value, str) and ":" in value and isinstance(parsed[key], int | float):
+                if kinds[key] is not Any and str not in _members(kinds[key]):  # YAML reads 5:8 in base 60
+                    raise _wrong_type(key, value, kinds[key])
+                parsed[key] = value
+        return parsed
 
     def _infer_type(self, key: str) -> Any:
         """For a parameter with no usable annotation, or one that jsonargparse found behind `**kwargs`."""
@@ -110,9 +115,18 @@ def _field_types(options: type, prefix: str = "") -> dict[str, Any]:
     return found
 
 
+def _members(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _wrong_type(key: str, value: Any, kind: Any) -> StokerError:
+    expected = inspect.formatannotation(kind).replace("typing.", "")
+    return StokerError(f"--{key} cannot be {value!r}; it takes {expected}")
+
+
 def _prepare(key: str, value: Any, kind: Any) -> Any:
     """jsonargparse reads text as YAML, which suits neither paths nor numbers with leading zeros."""
-    kinds = typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+    kinds = _members(kind)
     if value is NO_VALUE and bool not in kinds:
         raise StokerError(f"--{key} needs a value")
     if isinstance(value, Path) and str in kinds:  # an option that takes a path or a URL

@@ -1,11 +1,12 @@
 """`trainer.fit`: training from a script or a notebook."""
 
+import gc
 import json
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -58,6 +59,7 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
         options: The command's, by their names without dashes: `{"steps": 100, "batch.size": 4}`.
     """
     result, signal_number = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
+    gc.collect()  # the optimizers' state is in reference cycles, and the caller may need the GPU's memory
     if signal_number == signal.SIGINT:
         raise KeyboardInterrupt
     if signal_number:
@@ -74,9 +76,9 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
     for updater in training.updaters.values():
         updater.close()
     metrics = process.group.broadcast(process.group.rank == 0 and _latest_metrics(config.out))
-    get_model = (
-        partial(_read_model, config, config.out.absolute()) if config.parallelism.shards else model.eval
-    )
+    get_model: Callable[[], nn.Module] = model.eval
+    if config.parallelism.shards:  # a copy of the config, since this one holds the sharded model
+        get_model = partial(_read_model, replace(config), config.out.absolute())
     result = FitResult(metrics, config.out, training.progress.step, not stopped, get_model)
     return result, stopped.signal_number if stopped else 0
 
@@ -85,7 +87,7 @@ def _job_function(job: Any) -> JobFunction:
     if isinstance(job, str):
         return load_job(job)
     if isinstance(job, Job):
-        return load_job("job", lambda: job)
+        return load_job("job", lambda: replace(job, data_options=None, free_options=()))  # it has no options
     if not callable(job) or isinstance(job, nn.Module):
         raise StokerError(
             f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"

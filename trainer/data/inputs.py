@@ -64,7 +64,9 @@ class Inputs(Stateful):
         self._loaders, self._streams, self._skipped = loaders, streams, skipped
         self._device, self._group, self._stopper = device, group, stopper
         self._per_step, self._publish_delay = per_step, publish_delay
-        self._transform = partial(_seeded, on_device, device) if on_device else None
+        self._on_device = on_device
+        self.on_batch: Callable[[Any, Permit], None] | None = None
+        """Is shown each batch that is taken, if it is set before any reader is opened."""
         self.readers: list[Reader] = []
         """Replaced and never changed, since the metrics server's thread reads it."""
         self._stream_readers: dict[str, Reader] = {}
@@ -121,7 +123,7 @@ class Inputs(Stateful):
 
     def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> RankQueue:
         queue = RankQueue(self._loaders.feed, permits, size, self._device, self._skipped)
-        queue.transform = self._transform
+        queue.transform = self._transform if self._on_device or self.on_batch else None
         return queue
 
     def stream_queue(
@@ -136,7 +138,7 @@ class Inputs(Stateful):
         permits = self._streams.partition_permits(stream, self.published.current, training)
         dealing = replace(dealing, interrupt=self._stopper.check)
         queue = StreamQueue(self._loaders.feed, permits, size, self._device.copier, peers, dealing, cursor)
-        queue.transform = self._transform
+        queue.transform = self._transform if self._on_device or self.on_batch else None
         return queue
 
     def refill(self) -> None:
@@ -203,10 +205,12 @@ class Inputs(Stateful):
         self.readers = [*self.readers, reader]
         return reader
 
-
-def _seeded(function: Callable[[Any], Any], device: Device, batch: Any, permit: Permit) -> Any:
-    with device.seeded(derive(permit.seed, "on_device")):
-        result = function(batch)
-    if result is None:
-        raise StokerError("the job's `on_device` must return the batch, but returned None")
-    return result
+    def _transform(self, batch: Any, permit: Permit) -> Any:
+        if self._on_device:
+            with self._device.seeded(derive(permit.seed, "on_device")):
+                batch = self._on_device(batch)
+            if batch is None:
+                raise StokerError("the job's `on_device` must return the batch, but returned None")
+        if self.on_batch:
+            self.on_batch(batch, permit)
+        return batch

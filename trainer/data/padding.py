@@ -26,13 +26,13 @@ class Padding:
             self._step, self._lists, self._is_padding, self._tensors = step, [], {}, []
         self._lists.append((len(batches), batches.real))
         for position, batch in enumerate(batches):
-            self._tensors += (tensors := _tensors_in(batch))
+            self._tensors += (tensors := tensors_in(batch))
             self._is_padding |= dict.fromkeys(map(id, tensors), position >= batches.real)
 
     def positions_in(self, batches: Sequence[Any], step: int) -> Collection[int]:
         """A batch is known by its tensors. If the job has made new ones, it is known by its position."""
         known = self._is_padding if step == self._step else {}
-        found = [{known[id(one)] for one in _tensors_in(batch) if id(one) in known} for batch in batches]
+        found = [{known[id(one)] for one in tensors_in(batch) if id(one) in known} for batch in batches]
         if all(found):
             return [position for position, kinds in enumerate(found) if True in kinds]
         if isinstance(batches, Batches):
@@ -69,11 +69,11 @@ class HiddenPadding:
         return batches, ()
 
 
-def _tensors_in(batch: Any) -> list[Tensor]:
+def tensors_in(batch: Any) -> list[Tensor]:
     tensors = []
     for leaf in tree_leaves(batch):
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
         elif data_classes.is_instance(leaf):
-            tensors += _tensors_in(data_classes.attributes_of(leaf))
+            tensors += tensors_in(data_classes.attributes_of(leaf))
     return tensors

@@ -1,7 +1,7 @@
 """The tasks between steps (report, validate, each hook, save), and when each one is due."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from trainer.config.cadence import Cadence
 from trainer.config.options import Options
@@ -73,6 +73,7 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
+        self.advice = advice
         self._requests, scales_loss = requests, options.precision == "fp16"
         self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
         self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss)
@@ -138,6 +139,16 @@ class PeriodicTasks:
         self._reporter.report_hook(name, self._hooks.call(name, self._occasion(f"hooks.{name}")))
         self._history.last_step[f"hooks.{name}"] = self._progress.step
         self._hear_requests()
+
+    def repeat(self, names: Collection[str]) -> None:
+        """For a replay: `valid` and hooks of these names, where their cadences had them run at this step."""
+        for name in filter(names.__contains__, self._hooks.functions):
+            task = name if name == "valid" else f"hooks.{name}"
+            if (
+                self._cadences[task].due(self._progress)
+                and self._history.last_step.get(task) != self._progress.step
+            ):
+                self.validate() if name == "valid" else self.run_hook(name)
 
     def save(self) -> None:
         step = self._progress.step

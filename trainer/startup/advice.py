@@ -17,32 +17,39 @@ class CommandAdvice:
     def __init__(self, config: RunConfig, given: UserOptions, place: RankInfo, embedded: bool) -> None:
         self._config, self._given, self._place, self._embedded = config, given, place, embedded
 
-    def __call__(self, steps: Range, checkpoint: str) -> str:
-        name, out = self._config.named.name, str(self._config.out)
-        job = (
-            []
-            if name in installed_jobs()
-            else ["--job", name if self._is_importable() else "MODULE:FUNCTION"]
-        )
-        replay = shlex.join(["stoker", "replay", out, "--step", str(steps[0]), *job])
-        skipped = str(StepRanges([*StepRanges.of(self._config.options.skip_steps), steps]))
-        if checkpoint:
-            # The same --resume would not go back a second time.
-            branch = {"branch": f"skip-{skipped}"} if self._config.options.resume else {}
+    def __call__(self, steps: Range, checkpoint: str | None) -> str:
+        options, out = self._config.options, str(self._config.out)
+        skipped = str(StepRanges([*StepRanges.of(options.skip_steps), steps]))
+        if checkpoint is None:
+            how, start = "go on", {"out": out}
+        elif checkpoint:
+            branch = (
+                {"branch": f"skip-{skipped}"} if options.resume else {}
+            )  # the same one goes back only once
             how, start = "go back", {"out": out, "resume": checkpoint, **branch}
         else:
-            source = {
-                key: value for key in ("resume", "init") if (value := getattr(self._config.options, key))
-            }
-            how, start = "start again", {"out": f"{self._config.out.absolute()}-2", **source}
-        return (
-            f"To see why, and to {how} without {describe(steps)}:\n"
-            f"  {replay}\n  {self._training_command(start | {'skip_steps': skipped}, bool(checkpoint))}"
+            source = {key: value for key in ("resume", "init") if (value := getattr(options, key))}
+            how, start = "start again", {"out": f"{self._config.out.resolve()}-2", **source}
+        training = self._training_command(start | {"skip_steps": skipped}, same_run=start["out"] == out)
+        lines = (
+            f"To see why, and to {how} without {describe(steps)}:",
+            self._replay_command(steps[0]),
+            training,
         )
+        return "\n  ".join(lines)
 
-    def _is_importable(self) -> bool:
-        module, _, function = self._config.named.name.partition(":")
-        return function.isidentifier() and module != "__main__"
+    def _replay_command(self, step: int) -> str:
+        name, words = (
+            self._config.named.name,
+            ["stoker", "replay", str(self._config.out), "--step", str(step)],
+        )
+        if name not in installed_jobs():
+            module, _, function = name.partition(":")
+            words += [
+                "--job",
+                name if function.isidentifier() and module != "__main__" else "MODULE:FUNCTION",
+            ]
+        return shlex.join(words)
 
     def _training_command(self, changes: dict[str, str], same_run: bool) -> str:
         left_out = _WHERE_TO_START if same_run else (*_WHERE_TO_START, "mirror")

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
+from loader_workers.protocol.messages import Permit
 from trainer.config.step_ranges import StepRanges
 from trainer.data.streams import ArrayCache, Streams, sizes_of
 from trainer.job import Data
@@ -52,14 +54,16 @@ class Training:
         writer: CheckpointWriter | None = None,
         cache: ArrayCache | None = None,
         make_updater: Callable[..., Updater] = Updater,
+        on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
     ) -> None:
-        """`horizon` is for a start from nothing that repeats a run whose length was changed since."""
+        """The last three are for a replay. `horizon` counts only where no checkpoint has one."""
         self.config, options = config, config.options
         loaders, streams, learned = open_streams(process, config, state)
         state.add("streams", streams).open(cache)
         data = Data(sizes_of(streams.descriptions), learned.value)
         built = self.built = Components(process, config, state, loaders, streams, data)
+        built.inputs.on_batch = on_batch
         self.checkpointer = _make_checkpointer(config, built, state, start, writer)
         progress = self.progress = built.progress
         self.target_steps = _target_steps(config, streams)

@@ -196,7 +196,9 @@ def _run_to_end(
     status.write("stopped" if stopped else "finished")
     where = f"at step {progress.step}; the checkpoint is in {options.out}"
     if failure:
-        raise StokerError(f"{failure}\nStopped {where}") from failure.__cause__
+        step = progress.step + 1  # only an error of the loss has a cause
+        advice = f". {tasks.advice((step, step), None)}" if failure.__cause__ else ""
+        raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
     if stopped and not stopped.signal_number and progress.step == first_step:
         log.info(f"warning: --time_limit {options.time_limit} has left no time for a step")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")

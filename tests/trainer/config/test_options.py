@@ -61,6 +61,13 @@ def test_numbers_are_read_as_people_write_them(tmp_path):
         assert [values[key] for key in keys] == [10_000, 0.001, 0.0003, [0.9, 0.95], 1000]
 
 
+def test_a_colon_does_not_make_a_number_of_base_60():
+    assert resolve("--skip_steps", "5:8", "--job.label", "1:30")["skip_steps"] == "5:8"
+    for key in "--steps", "--valid.every", "--job.rate":
+        with pytest.raises(StokerError, match=f"{key} cannot be '1:30'"):
+            resolve(key, "1:30")
+
+
 def test_a_leading_zero_does_not_make_a_number_octal(tmp_path):
     assert from_file(tmp_path, "seed: 010")["seed"] == resolve("--seed", "010")["seed"] == 10
 

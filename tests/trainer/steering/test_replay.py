@@ -1,0 +1,187 @@
+"""`stoker replay`, against what the run itself logged."""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+
+from tests.harness import Started, reports, stoker, train, weights
+from tests.jobs.poisoned import write_shards
+from tests.jobs.regression import Net, loss
+
+JOB = "tests.jobs.poisoned:job"
+BAD = 100
+
+
+def replay(out, step, *words, job=JOB, check=True, **how):
+    result = stoker("replay", out, "--step", step, "--job", job, *words, check=check, **how)
+    return json.loads(result.stdout) if check else result
+
+
+def losses(out):
+    return {line["step"]: line["train/loss"] for line in reports(out) if "train/loss" in line}
+
+
+def contents(folder):
+    files = sorted(folder.rglob("*"))
+    return {path: (path.lstat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in files}
+
+
+def advised(output):
+    """The arguments of the two commands in the first warning."""
+    first, second = re.search(r"\n  stoker (.*)\n  .* -m trainer.main (.*)\n", output).groups()
+    return shlex.split(first), shlex.split(second)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parallel", "stream"),
+    [(1, "ddp", False), (3, "ddp", False), (3, "exact", False), (1, "ddp", True), (3, "ddp", True)],
+)
+def test_the_advised_commands_find_a_poisoned_example_and_go_on_without_it(tmp_path, ranks, parallel, stream):
+    out, words = tmp_path / "run", ["--job.bad", BAD, "--parallel", parallel, "--checkpoint.every", 2]
+    if stream:
+        write_shards(tmp_path, BAD)
+        words += ["--job.shards", tmp_path / "*.jsonl"]
+    output = train(JOB, "--out", out, *words, "--checkpoint.keep", 2, ranks=ranks).output
+    assert output.count("warning: the loss spiked") == 1
+    to_replay, to_skip = advised(output)
+    logged, before = losses(out), contents(out)
+
+    found = json.loads(stoker(*to_replay).stdout)
+
+    step = min(step for step, loss in logged.items() if loss > 1e5)
+    assert (found["step"], found["from_step"]) == (step, (step - 1) // 2 * 2)
+    assert found["loss"] == pytest.approx(logged[step], rel=1e-6) and found["logged"]["agrees"]
+    poisoned = {"file": str(tmp_path / "part-0.jsonl"), "line": BAD // 4 + 1} if stream else BAD
+    has_it = [poisoned in batch["examples"] for batch in found["batches"]]
+    assert has_it == [batch["loss"] > 1e5 for batch in found["batches"]] and sum(has_it) == 1
+    assert has_it[found["worst_batch"]] and found["non_finite_module"] is None
+    (line,) = (line for line in reports(out) if line["step"] == step)
+    assert found["gradient_norm"] == pytest.approx(line["train/gradient_norm"], rel=1e-4)
+    assert list(found["gradient_norms"].values()) == sorted(found["gradient_norms"].values(), reverse=True)
+    assert contents(out) == before
+
+    assert "spiked" not in train(*to_skip, ranks=ranks).output
+    assert step not in losses(out) and max(losses(out).values()) < 20 < logged[max(logged)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"),
+    [
+        (1, ["--job.decays", "true", "--optim.schedule", "cosine", "--skip_steps", "2:3"]),
+        (1, ["--precision", "fp16", "--optim.clip", 0.1, "--job.sgd", "false", "--average.decay", 0.9]),
+        (2, ["--batch.per_step", "3,4:5"]),
+        (2, ["--parallel", "fsdp", "--checkpoint.sharded", "true", "--batch.per_step", 2]),
+    ],
+)
+def test_a_replay_from_the_initial_weights_of_a_run_that_was_made_longer(tmp_path, ranks, words):
+    train(JOB, "--out", tmp_path, "--steps", 9, *words, ranks=ranks)
+    train(JOB, "--out", tmp_path, "--steps", 12, ranks=ranks)
+    (tmp_path / "halved").unlink(missing_ok=True)
+    before = contents(tmp_path)
+    for step in 8, 12:
+        assert replay(tmp_path, step)["loss"] == pytest.approx(losses(tmp_path)[step], rel=1e-5)
+    assert contents(tmp_path) == before
+
+
+def test_a_batchs_loss_and_gradient_are_those_of_plain_pytorch(tmp_path):
+    job = "tests.jobs.regression:job"
+    train(job, "--out", tmp_path, "--steps", 3, "--batch.per_step", 2, "--checkpoint.every", 2)
+    found = replay(tmp_path, 3, "--save_batches", tmp_path / "batches", job=job)
+
+    model, totals = Net(8), []
+    model.load_state_dict(weights(tmp_path, "step-00000002"))
+    for described in found["batches"]:
+        batch = torch.load(described["saved_as"])
+        result = loss(model, batch)
+        gradients = torch.autograd.grad(
+            result.total / result.count, [*model.blocks.parameters(), *model.head.parameters()]
+        )
+        assert described["examples"] == batch["id"].tolist()
+        assert described["loss"] == pytest.approx((result.total / result.count).item())
+        assert described["gradient_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients).item())
+        totals.append(loss(model, batch))
+    (sum(one.total for one in totals) / sum(one.count for one in totals)).backward()
+    norms = {name: one.grad.norm().item() for name, one in model.named_parameters() if one.grad is not None}
+    assert found["gradient_norms"] == pytest.approx(norms, rel=1e-5)
+
+
+def test_the_first_module_that_is_not_finite_is_named(tmp_path):
+    output = train(JOB, "--out", tmp_path, "--job.bad", BAD, "--job.kind", "inf").output
+    found = json.loads(stoker(*advised(output)[0]).stdout)
+    assert f"the gradients were not finite at step {found['step']}" in output
+    assert (found["loss"], found["non_finite_module"], found["logged"]["agrees"]) == (None, "0", True)
+    for batch in found["batches"]:
+        is_bad = BAD in batch["examples"]
+        assert (batch["is_finite"], batch["non_finite_module"]) == ((False, "0") if is_bad else (True, None))
+    train(*advised(output)[1])
+    assert None not in losses(tmp_path.with_name(tmp_path.name + "-2")).values()
+
+
+def test_a_step_that_raised_shows_its_batch_and_can_be_skipped(tmp_path):
+    words = [JOB, "--out", tmp_path, "--job.bad", BAD, "--job.kind", "raises"]
+    to_replay, to_skip = advised(train(*words, check=False).output)
+    result = stoker(*to_replay, check=False)
+    found = json.loads(result.stdout)
+    assert result.code == 1 and "IndexError: no such class" in found["error"]
+    assert BAD in found["batches"][found["worst_batch"]]["examples"]
+    assert "finished at step 20" in train(*to_skip).output
+
+
+@pytest.mark.parametrize("lanes", ["false", "true"])
+def test_a_jobs_own_step_is_replayed(tmp_path, lanes):
+    job = "tests.jobs.poisoned:with_teacher"
+    train(job, "--out", tmp_path, "--job.bad", BAD, "--job.lanes", lanes, "--steps", 20, ranks=2)
+    step = max(losses(tmp_path), key=losses(tmp_path).get)
+    found = replay(tmp_path, step, job=job)
+    assert found["loss"] == pytest.approx(losses(tmp_path)[step], rel=1e-5)
+    assert len(found["batches"]) == 3 and BAD in found["batches"][found["worst_batch"]]["examples"]
+
+
+def test_the_debugger_stops_before_the_named_micro_batch(tmp_path):
+    train(JOB, "--out", tmp_path, "--steps", 2)
+    examples = replay(tmp_path, 2)["batches"][1]["examples"]
+    words = ["replay", tmp_path, "--step", 2, "--job", JOB, "--debug", 1]
+    output = Started("launch.cli:main", words, stdin="p 'ids', batch['id'].tolist()\nc\n").finish(True).output
+    assert output.count("'ids'") == 1 and f"('ids', {examples})" in output
+
+
+def test_options_that_changed_at_a_restart_count_and_a_replay_that_strays_says_so(tmp_path):
+    words = [JOB, "--out", tmp_path, "--job.sgd", "false", "--report.every", 2]
+    train(*words, "--steps", 4)
+    train(*words, "--steps", 10, "--optim.lr", 0.1)
+    logged = replay(tmp_path, 9)["logged"]
+    assert (logged["steps"], logged["replayed"]) == ([7, 8], losses(tmp_path)[8])
+    strayed = stoker("replay", tmp_path, "--step", 9, "--job", JOB, "--optim.lr", 1e-5)
+    assert "warning: the run logged a loss of" in strayed.output
+    assert not json.loads(strayed.stdout)["logged"]["agrees"]
+
+
+@pytest.mark.parametrize("option", ["--init", "--resume"])
+def test_a_step_before_the_first_checkpoint_starts_from_the_runs_source(tmp_path, option):
+    train(JOB, "--out", tmp_path / "a", "--steps", 2)
+    train(JOB, "--out", tmp_path / "b", option, tmp_path / "a", "--steps", 5)
+    assert replay(tmp_path / "b", 4)["loss"] == losses(tmp_path / "b")[4]
+    shutil.copytree(tmp_path / "a", tmp_path / "moved")
+    train(JOB, "--out", tmp_path / "a", "--steps", 3)
+    assert f"name that checkpoint with {option}" in replay(tmp_path / "b", 4, check=False).output
+    assert replay(tmp_path / "b", 4, option, tmp_path / "moved")["loss"] == losses(tmp_path / "b")[4]
+
+
+def test_bad_requests_are_refused(tmp_path):
+    train(JOB, "--out", tmp_path / "a", "--steps", 2)
+    train(JOB, "--out", tmp_path / "b")
+    for out, step, words, message in [
+        ("a", 3, [], "the run has no step 3: it ends at step 2"),
+        ("b", 22, [], "its last epoch ends at step 20"),
+        ("a", 0, [], "--step must be at least 1"),
+        ("a", 1, ["--steps", 5], "--steps would have no effect on a replay"),
+        ("a", 1, ["--debug", 3], "step 1 has no such"),
+        ("a/checkpoints/latest", 2, [], "has already taken step 2"),
+        (".", 1, [], "holds no run"),
+    ]:
+        result = replay(tmp_path / out, step, *words, check=False)
+        assert result.code == 1 and message in result.output and "Traceback" not in result.output

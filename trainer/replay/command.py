@@ -1,0 +1,197 @@
+"""Goes from the nearest earlier checkpoint to a step, and prints that step as JSON."""
+
+import logging
+import math
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from loader_workers import StokerError
+from loader_workers.config.user_options import UserOptions
+from loader_workers.errors import explain
+from trainer.config.step_ranges import StepRanges, describe
+from trainer.parallel.modes import parallelism_named
+from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.stop import Stopped
+from trainer.replay.inspection import Inspection
+from trainer.replay.past_run import PastRun
+from trainer.replay.summary import summarize
+from trainer.replay.updater import ReplayUpdater
+from trainer.reporting.console import number
+from trainer.reporting.status import Status
+from trainer.startup.build_training import Training
+from trainer.startup.configure import configure, job_of
+from trainer.startup.process import RankProcess
+from trainer.startup.run_config import RunConfig
+from trainer.storage.run_folder import to_json
+
+log = logging.getLogger("stoker")
+
+_NO_EFFECT = (
+    *("out", "branch", "mirror", "time_limit", "profile", "steps", "epochs", "cuda_graphs", "parallel"),
+    *("fsdp.", "checkpoint.", "report.", "metrics."),
+)
+_TOLERANCE = 0.01
+"""Of a logged loss. Other devices and ranks round differently, and each step adds to that."""
+
+
+def replay(
+    process: RankProcess,
+    path: Path,
+    step: int,
+    given: UserOptions,
+    job: str | None,
+    *,
+    save_to: Path | None = None,
+    debug: Collection[int] | None = None,
+) -> int:
+    """`debug` holds the micro-batches before which to stop, or is empty for all."""
+    process.console.reserve_stdout = True
+    if process.group.size > 1:
+        raise StokerError("`stoker replay` runs on one process, whatever the run used; leave out torchrun")
+    if step < 1:
+        raise StokerError(f"--step must be at least 1, not {step}")
+    for key in given.flags:
+        if key.startswith(_NO_EFFECT):
+            raise StokerError(f"--{key} would have no effect on a replay")
+    inspection = Inspection(save_to, lambda at: debug is not None and (at in debug or not debug))
+    with redirect_stdout(sys.stderr) if debug is None else nullcontext():  # a job may print
+        result = _replay(process, PastRun(path, step), step, given, job, inspection)
+    print(_format(result), flush=True)
+    if "error" in result:
+        raise StokerError(f"step {step} failed: {result['error']}")
+    if missed := [at for at in debug or () if at >= len(inspection.micro_batches)]:
+        raise StokerError(
+            f"--debug has micro-batch {missed[0]}, but step {step} has no such; they count from 0"
+        )
+    return 0
+
+
+def _replay(
+    process: RankProcess,
+    past: PastRun,
+    step: int,
+    given: UserOptions,
+    job: str | None,
+    inspection: Inspection,
+) -> dict[str, Any]:
+    start = past.start(given.flags.pop("resume", None), given.flags.pop("init", None))
+    saved, ranks = past.options(start.checkpoint), past.ranks(start.checkpoint)
+    scratch = Path(process.cleanup.enter_context(TemporaryDirectory()))  # for a job that writes to `run.out`
+    state = start.open_state(process.group)
+    config = state.add("options", _configure(given, job, saved, step, scratch))
+    process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
+    if config.job.lockstep and ranks > 1:
+        log.warning(
+            f"warning: the job's loss involves its other ranks, and one process lacks those {ranks - 1}"
+        )
+    make = partial(ReplayUpdater, inspection=inspection, ranks=ranks, compiled=config.options.compile)
+    training = Training(
+        process, config, state, start, make_updater=make, on_batch=inspection.on_batch, horizon=past.horizon()
+    )
+    for name, updater in training.updaters.items():
+        assert isinstance(updater, ReplayUpdater)
+        updater.name = name
+    progress, first = training.progress, training.progress.step
+    log.info(f"replaying {describe((first + 1, step))} from {start.path or 'the initial weights'}")
+    status = Status(progress, step, lambda: None, None, None)
+    tasks = training.make_tasks(process.console, None, status, lambda *_: "")
+    check = _LossCheck(past.logged_losses(), first, tasks, status)
+    while progress.step + 1 < step:
+        _take_step(training, tasks)
+        check.after_step(progress.step)
+
+    result: dict[str, Any] = {"step": step, "from_step": first}
+    if was_skipped := StepRanges.of(saved.get("skip_steps")).around(step):
+        log.info(f"the run skipped step {step}; this is what it would have done")
+        result["skipped"] = True
+    try:
+        _take_step(training, tasks, inspection)
+    except Exception as error:
+        if not inspection.active:
+            raise
+        result["error"] = explain(error)
+    else:
+        if not was_skipped:
+            check.after_step(step)
+    inspection.active = False
+    return result | {"logged": check.latest} | summarize(inspection, training.built, list(training.updaters))
+
+
+def _configure(
+    given: UserOptions, job: str | None, saved: Mapping[str, Any], step: int, out: Path
+) -> RunConfig:
+    if saved["steps"] is not None and step > saved["steps"]:
+        raise StokerError(f"the run has no step {step}: it ends at step {saved['steps']}")
+    whole = {"parallel": "ddp"} if parallelism_named(saved["parallel"]).shards else {}
+    # Every option counts as given, so that none follows a job whose defaults have changed since.
+    saved = {**saved, **whole, "cuda_graphs": False, "checkpoint.frozen_once": False}
+    config = configure(given, job_of(saved, job), saved, ranks=1, given_before=saved)
+    skipped = str(StepRanges.of(config.options.skip_steps).up_to(step - 1)) or None
+    options = replace(config.options, out=out, profile=None, skip_steps=skipped)
+    return replace(config, named=replace(config.named, name=saved["name"]), options=options)
+
+
+def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection | None = None) -> None:
+    """After the validation and the hooks that may shape it."""
+    job, options, progress = training.config.job, training.config.options, training.progress
+    if options.epochs is not None and progress.epoch >= options.epochs:
+        raise StokerError(
+            f"the run has no step {progress.step + 1}: its last epoch ends at step {progress.step}"
+        )
+    validation_matters = job.validate or job.scheduler or options.optim.schedule == "plateau"
+    try:
+        tasks.repeat([*(["valid"] if validation_matters else []), *job.hooks])
+        training.built.job_log.pictures.clear()
+        training.steps.wait_until_ready()
+        if inspection:
+            inspection.active = True
+        training.steps.step()
+    except Stopped as stopped:
+        raise StokerError(str(stopped)) from None
+
+
+class _LossCheck:
+    """Reports where the run did, and compares the losses. So a replay that strays from the run says so."""
+
+    def __init__(
+        self, logged: Mapping[int, float | None], start: int, tasks: PeriodicTasks, status: Status
+    ) -> None:
+        self.latest: dict[str, Any] | None = None
+        self._logged, self._tasks, self._status = logged, tasks, status
+        # The first report's mean may have steps from before the checkpoint.
+        self._last_report = start if start in logged or not start else None
+        self._has_warned = False
+
+    def after_step(self, step: int) -> None:
+        if step not in self._logged:
+            return
+        self._tasks.report()
+        since, self._last_report = self._last_report, step
+        if since is None:
+            return
+        logged, replayed = self._logged[step], self._status.reported.get("train/loss", math.nan)
+        if logged is None:
+            agrees = not math.isfinite(replayed)
+        else:
+            agrees = math.isclose(logged, replayed, rel_tol=_TOLERANCE, abs_tol=1e-6)
+        self.latest = {"steps": [since + 1, step], "loss": logged, "replayed": replayed, "agrees": agrees}
+        if not agrees and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"warning: the run logged a loss of {number(math.nan if logged is None else logged)} at step "
+                f"{step}, and the replay has {number(replayed)}. The code, the data or an option differs, or "
+                "rounding has added up since the checkpoint"
+            )
+
+
+def _format(result: Mapping[str, Any]) -> str:
+    """JSON with a line for each key and each micro-batch, since a batch may list thousands of examples."""
+    values = {key: to_json(value) for key, value in result.items()}
+    values["batches"] = "[" + ",".join(f"\n    {to_json(one)}" for one in result["batches"]) + "\n  ]"
+    return "{" + ",".join(f'\n  "{key}": {text}' for key, text in values.items()) + "\n}"

@@ -1,0 +1,124 @@
+"""Records one step's batches, and each micro-batch's loss and gradients."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from loader_workers.protocol.messages import Permit
+from loader_workers.protocol.nest import map_tensors
+from trainer.data.padding import tensors_in
+from trainer.step.metric_sums import Totals
+from trainer.storage.run_folder import writing
+
+
+@dataclass(eq=False)
+class TakenBatch:
+    permit: Permit
+    batch: Any
+    is_finite: bool
+    file: Path | None
+
+
+@dataclass
+class MicroBatch:
+    """One call of a loss function."""
+
+    optimizer: str
+    position: int
+    sources: list[TakenBatch]
+    """What it was computed from, as far as that is known."""
+    totals: Totals = field(default_factory=dict)
+    """Empty if the loss function raised."""
+    count: float = math.nan
+    gradient_norm: float = math.nan
+    """Of its own mean loss."""
+    non_finite_module: str | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.totals["sum", "loss"][0]) and (
+            not self.count or math.isfinite(self.gradient_norm)
+        )
+
+
+@dataclass
+class Inspection:
+    save_to: Path | None
+    stops_at: Callable[[int], bool]
+    """Whether to enter the debugger, by a micro-batch's number."""
+    active: bool = False
+    """The step to inspect is under way."""
+    taken: list[TakenBatch] = field(default_factory=list)
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+    """By parameter, before clipping."""
+
+    def on_batch(self, batch: Any, permit: Permit) -> None:
+        """Before the job's code can change it."""
+        if not self.active:
+            return
+        file = self.save_to and self.save_to / f"batch-{len(self.taken)}.pt"
+        if file:
+            with writing(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                torch.save(map_tensors(lambda tensor: tensor.to("cpu", copy=True), batch), file)
+        self.taken.append(TakenBatch(permit, batch, is_finite(batch), file))
+
+    def sources_of(self, batch: Any, position: int, count: int) -> list[TakenBatch]:
+        """A job's own step may pass on its batches, parts of them, or a list that it has made from them."""
+        if same := [one for one in self.taken if one.batch is batch]:
+            return same
+        tensors = set(tensors_in(batch))
+        if sharing := [one for one in self.taken if tensors.intersection(tensors_in(one.batch))]:
+            return sharing
+        return [self.taken[position]] if len(self.taken) == count else []
+
+
+def is_finite(values: Any) -> bool:
+    dense = (one.coalesce().values() if one.is_sparse else one for one in tensors_in(values))
+    return all(
+        bool(one.isfinite().all()) for one in dense if one.layout == torch.strided and not one.is_nested
+    )
+
+
+def squared_norm(gradient: Tensor) -> float:
+    """In 64 bits, so that a large gradient is not taken for an infinite one."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64).square())
+
+
+@contextmanager
+def watching_modules(model: nn.Module, record: MicroBatch) -> Iterator[None]:
+    """Note the first module to return a value that is not finite. An inner one returns before its parent."""
+    names = {module: name for name, module in model.named_modules()}
+
+    def check(module: nn.Module, inputs: Any, output: Any) -> None:
+        if record.non_finite_module is None and not is_finite(output):
+            record.non_finite_module = names.get(module) or type(module).__name__
+
+    with register_module_forward_hook(check):  # for all modules, since a loss may use some of its own
+        yield
+
+
+@contextmanager
+def watching_gradients(parameters: list[Tensor]) -> Iterator[list[float]]:
+    """The squared norms of the gradients that arrive, before they are added to earlier ones."""
+    squares: list[float] = []
+
+    def note(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            squares.append(squared_norm(gradient))
+
+    hooks = [one.register_hook(note) for one in parameters]
+    try:
+        yield squares
+    finally:
+        for hook in hooks:
+            hook.remove()

@@ -1,0 +1,129 @@
+"""What a run's folder says of one step: where to start from, with which options, and what was logged."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loader_workers import StokerError
+from trainer.startup.start_point import StartPoint
+from trainer.storage.checkpoint import MANIFEST, Checkpoint, Damaged, StoredParts, read_manifest
+from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
+from trainer.storage.lineage import Lineage, Source
+from trainer.storage.run_folder import local
+from trainer.train_state import Purpose
+
+log = logging.getLogger("stoker")
+
+
+class PastRun:
+    """It only reads, and takes no lock, so the run may still be training."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        """`path` is a run's folder, or the checkpoint to start from."""
+        self._step, self._named = step, None
+        if (local(path) / MANIFEST).exists():
+            self._named = Checkpoint.open(path.resolve())
+            in_run = self._named.path.parent.name == "checkpoints"
+            path = self._named.path.parent.parent if in_run else self._named.path
+        self._folder = path.parent if path.name == "checkpoints" else path
+        self._paths = CheckpointFolder(self._folder / "checkpoints").steps()
+        self._next = self._first_from(step)
+        if not (self._named or self._paths or (self._folder / "config.yaml").exists()):
+            raise StokerError(
+                f"{path} holds no run" if path.exists() else f"{path}: No such file or directory"
+            )
+
+    def start(self, resume: str | None, init: str | None) -> StartPoint:
+        """`resume` and `init` say where the run's own are now, if they have moved."""
+        checkpoint = self._named or self._newest_before()
+        if checkpoint and (resume or init):
+            raise StokerError(
+                f"--resume and --init would have no effect, since {checkpoint.path} comes later"
+            )
+        if checkpoint:
+            return self._resuming(checkpoint)
+        lineage, options = Lineage.of(self._next) if self._next else Lineage(), self.options(None)
+        if lineage.resume.run != lineage.run if lineage.resume else options["resume"]:
+            return self._resuming(self._source("resume", resume or options["resume"], lineage.resume))
+        if lineage.init or options["init"]:
+            return StartPoint.at(self._source("init", init or options["init"], lineage.init), Purpose.INIT)
+        if resume or init:
+            raise StokerError("--resume and --init would have no effect, since the run began with neither")
+        return StartPoint()
+
+    def options(self, start: Checkpoint | None) -> dict[str, Any]:
+        """Those of the start that took the step, which may have changed some of its checkpoint's."""
+        if self._next:
+            return self._next.options
+        if start and not (self._folder / "config.yaml").exists():
+            return start.options
+        values: dict[str, Any] = {}
+        for name, value in yaml.safe_load((self._folder / "config.yaml").read_bytes()).items():
+            is_section = isinstance(value, dict)
+            values |= {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
+        return values
+
+    def ranks(self, start: Checkpoint | None) -> int:
+        """Of that start. Release 080d4e2 did not record it in its checkpoints."""
+        if self._next and "ranks" in self._next.manifest:
+            return self._next.manifest["ranks"]
+        with suppress(FileNotFoundError):
+            return len(json.loads((self._folder / "status.json").read_bytes())["metrics"])  # a URL for each
+        return start.manifest.get("ranks", 1) if start else 1
+
+    def horizon(self) -> int:
+        """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
+        return StoredParts(self._next, averaged=False)["progress"]["horizon"] if self._next else 0
+
+    def logged_losses(self) -> dict[int, float | None]:
+        """By the step of each report. Each is the mean since the report before, or None if not finite."""
+        losses = {}
+        with suppress(FileNotFoundError), (self._folder / "metrics.jsonl").open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, KeyError):  # a line that a kill cut short, or a validation's
+                    record = json.loads(line)
+                    losses[record["step"]] = record["train/loss"]
+        return losses
+
+    def _first_from(self, step: int) -> Checkpoint | None:
+        """Only its manifest is checked."""
+        for path in (path for saved, path in self._paths.items() if saved >= step):
+            with suppress(Damaged):
+                return Checkpoint(path, read_manifest(path))
+        return None
+
+    def _newest_before(self) -> Checkpoint | None:
+        for path in (path for saved, path in reversed(self._paths.items()) if saved < self._step):
+            try:
+                return Checkpoint.open(path)
+            except Damaged as error:
+                log.warning(f"warning: {error}; starting further back")
+        return None
+
+    def _resuming(self, checkpoint: Checkpoint) -> StartPoint:
+        if checkpoint.step >= self._step:
+            raise StokerError(
+                f"{checkpoint.path} has already taken step {self._step}; name the run that wrote it, "
+                "or an earlier checkpoint"
+            )
+        return StartPoint.at(checkpoint, Purpose.RESUME)
+
+    def _source(self, option: str, path: str | None, recorded: Source | None) -> Checkpoint:
+        """The other run's checkpoint that this one began from."""
+        problem = f"the run has no checkpoint before step {self._step}, and began with --{option}"
+        cure = f"name that checkpoint with --{option}"
+        if not path:
+            raise StokerError(f"{problem}; {cure}")
+        try:
+            checkpoint = find_checkpoint(Path(path).expanduser(), best=option == "init")
+        except StokerError as error:
+            raise StokerError(f"{problem}, but {error}; {cure}") from None
+        if recorded and recorded.weights not in ("", checkpoint.weights_checksum):
+            raise StokerError(
+                f"{problem} from other weights than {path} has (of step {recorded.step}); {cure}"
+            )
+        return checkpoint
