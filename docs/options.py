@@ -36,8 +36,8 @@ It can read the ranks' `--config` file, and then leaves that file's `metrics.por
 TAIL = """\
 ## The `stoker` command
 
-`RUN` is a run's folder (meaning its best checkpoint, else its newest) or one checkpoint. For a job that is not
-installed, `predict`, `evaluate` and `export --to` need `--job module:function`. They take `--job.*` options, and the first two `--device`.
+`RUN` is a run's folder (meaning its best checkpoint, else its newest) or one checkpoint. `predict`, `evaluate` and `export` also take
+a [mirror's](mirror.md) URL. For a job that is not installed, `replay`, `predict`, `evaluate` and `export --to` need `--job module:function`. They take `--job.*` options, and the first three `--device`.
 
 | command | what it does |
 | --- | --- |
@@ -45,10 +45,11 @@ installed, `predict`, `evaluate` and `export --to` need `--job module:function`.
 | `stoker evaluate RUN` | Prints validation and test results as JSON. On several ranks: `torchrun -m launch evaluate RUN`. |
 | `stoker export RUN [FILE] [--raw]` | Writes the weights, averaged if the run kept an average, as safetensors. |
 | `stoker export RUN --to DIR [--raw]` | Fills a new or empty folder through [the job's `export`](jobs.md#exporting), or else with `model.safetensors`. |
+| `stoker replay RUN --step N` | [Takes that step again](debugging.md#stoker-replay), and prints what happened in it. |
 | `stoker status [RUN or URL]` | Says how a run is doing and what holds it back. |
 | `stoker keygen [DIR]` | Makes the keys for loader hosts beyond loopback. Keys that exist are kept. |
 
-The exit status is 0 for a finished run, 1 after an error, and 128 plus the signal's number for a run that saved
+The exit status is 0 for a run that finished or met its `--time_limit`, 1 after an error, and 128 plus the signal's number for a run that saved
 and stopped on SIGINT, SIGTERM or SIGHUP.
 """
 

@@ -4,7 +4,7 @@
 # Ranks on GPU nodes and loaders on CPU nodes, as one heterogeneous job. Both get the same arguments,
 # so the trainer's options go in FILE. Edit the two lines of resources to suit your cluster.
 #
-#SBATCH --job-name=stoker --time=24:00:00 --requeue --signal=B:USR1@180 --open-mode=append
+#SBATCH --job-name=stoker --time=24:00:00 --requeue --signal=B:USR1@30 --open-mode=append
 #SBATCH --partition=gpu --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
 #SBATCH hetjob
 #SBATCH --partition=cpu --nodes=2 --ntasks-per-node=1 --cpus-per-task=32
@@ -27,7 +27,7 @@ stop_ranks() {
         xargs --no-run-if-empty scancel --signal=TERM
 }
 requeue=false
-trap 'requeue=true; stop_ranks' USR1 # the time limit is near
+trap 'requeue=true; stop_ranks' USR1 # a step or a save has taken longer than --time_limit allowed for
 trap : TERM # pre-empted or cancelled: Slurm signals the ranks itself, and this script must outlive their save
 
 # Whatever the cluster's KillOnBadExit and WaitTime, a task that exits must not end the others:
@@ -38,6 +38,13 @@ srun --het-group=1 --job-name=loaders --cpus-per-task="$SLURM_CPUS_PER_TASK_HET_
     python -m loader_workers "$@" --bind "tcp://0.0.0.0:$loader_port" --keys "$keys" \
     --workers "$SLURM_CPUS_PER_TASK_HET_GROUP_1" --metrics.host 0.0.0.0 &
 
+# The ranks exit 90 s before the job's end, since Slurm may send its signal up to 60 s early.
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e | sort -n | sed -n 1p)
+limit=()
+if [[ $end =~ ^[0-9]+$ ]] && ((seconds = end - EPOCHSECONDS - 90, seconds > 0)); then
+    limit=(--time_limit "${seconds}s")
+fi
+
 # With the store that torchrun shares by default, a restarted node cannot rejoin the rendezvous.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 # How long torchrun lets the ranks save after SIGTERM. torch 2.11 ignores this and allows 30 s.
@@ -45,7 +52,8 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-110}
 srun --het-group=0 --job-name=ranks --cpus-per-task="$SLURM_CPUS_PER_TASK_HET_GROUP_0" "${independent[@]}" \
     torchrun --nnodes="$SLURM_JOB_NUM_NODES_HET_GROUP_0" --nproc-per-node="${STOKER_RANKS:-gpu}" --max-restarts=3 \
     --rdzv-backend=c10d --rdzv-endpoint="$SLURMD_NODENAME:$rendezvous_port" --rdzv-id="$SLURM_JOB_ID" \
-    -m trainer.main "$@" --out "$run" --loaders.connect "$loaders" --keys "$keys" --metrics.host 0.0.0.0 &
+    -m trainer.main "$@" --out "$run" --loaders.connect "$loaders" --keys "$keys" --metrics.host 0.0.0.0 \
+    "${limit[@]}" &
 ranks=$!
 
 # A trapped signal ends a wait early, while the ranks are still saving.
@@ -55,7 +63,11 @@ while
     kill -0 "$ranks" 2>/dev/null
 do :; done
 
-if $requeue && ((status != 0)); then
+# After --time_limit the status is 0, or torchrun would restart the ranks.
+if ((status == 0)); then
+    grep --quiet '"state": "stopped"' "$run/status.json" && requeue=true || requeue=false
+fi
+if $requeue; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -44,7 +44,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise StokerError(
             f"this needs the module {error.name}, from Stoker's '{extra}' extra; "
-            f"in Stoker's checkout, run: pip install '.[{extra}]'"
+            f"install Stoker again with it, as in a clone: pip install '.[{extra}]'"
         ) from None
 
 

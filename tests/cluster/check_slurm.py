@@ -68,9 +68,9 @@ def slurm(tmp_path):
         yield run
 
 
-def submit(slurm, folder, steps, checkpoint_every):
+def submit(slurm, folder, steps, checkpoint_every, time="24:00:00"):
     """The job's id, and a function that reads the run's status."""
-    script = (ROOT / "launch/slurm.sbatch").read_text()
+    script = (ROOT / "launch/slurm.sbatch").read_text().replace("24:00:00", time)
     (folder / "job.sbatch").write_text(script.replace(" --gpus-per-node=8", "").replace("task=32", "task=2"))
     config, path = folder / "run.yaml", folder / "run/status.json"
     config.write_text(
@@ -82,7 +82,7 @@ def submit(slurm, folder, steps, checkpoint_every):
 
 
 @pytest.mark.timeout(600)
-def test_a_job_saves_and_requeues_at_the_time_limit_on_preemption_and_when_a_node_fails(slurm, tmp_path):
+def test_a_job_saves_and_requeues_on_the_signal_on_preemption_and_when_a_node_fails(slurm, tmp_path):
     job, status = submit(slurm, tmp_path, steps=600, checkpoint_every=1000)
 
     def waiting():
@@ -105,6 +105,22 @@ def test_a_job_saves_and_requeues_at_the_time_limit_on_preemption_and_when_a_nod
 
     eventually(lambda: not slurm("squeue", "--noheader"))
     assert (status()["state"], status()["step"]) == ("finished", 600)
+    assert re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job))[1] == "COMPLETED"
+
+
+@pytest.mark.timeout(600)
+def test_a_job_stops_before_its_time_limit_and_requeues_until_it_has_finished(slurm, tmp_path):
+    job, status = submit(slurm, tmp_path, steps=700, checkpoint_every=1000, time="2:00")
+
+    def has_ended():
+        if slurm("squeue", "--noheader", "--format=%t").split() == ["PD", "PD"]:
+            for part in (0, 1):
+                slurm("scontrol", "update", f"JobId={job}+{part}", "StartTime=now")
+        return not slurm("squeue", "--noheader")
+
+    eventually(has_ended)
+    assert (status()["state"], status()["step"]) == ("finished", 700)
+    assert "stopped by --time_limit" in (tmp_path / "run/train.log").read_text()
     assert re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job))[1] == "COMPLETED"
 
 

@@ -8,7 +8,7 @@ from tests.harness import ROOT
 
 
 def test_a_missing_extra_is_named_with_the_command_that_installs_it():
-    with pytest.raises(StokerError, match=r"module no_such_module, .* run: pip install '\.\[images\]'"):
+    with pytest.raises(StokerError, match=r"module no_such_module, .*: pip install '\.\[images\]'"):
         require("no_such_module.part", "images")
 
 

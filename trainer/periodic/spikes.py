@@ -47,13 +47,14 @@ class SpikeWatch:
         progress: Progress,
         advice: Advice,
         scales_loss: bool,
+        rank: int,
     ) -> None:
         self._watches = [
             _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), progress.step, scales_loss)
             for name, updater in updaters.items()
         ]
         self._checkpointer, self._advice = checkpointer, advice
-        self._quiet_until = 0
+        self._rank, self._quiet_until = rank, 0
 
     def after_step(self) -> None:
         for watch in self._watches:
@@ -70,7 +71,8 @@ class SpikeWatch:
             return
         self._quiet_until = steps[1] + WINDOW
         advice = self._advice(steps, self._checkpointer.keep_newest_before(steps[0]))
-        log.info(f"warning: {what}. {advice}")  # at this level, only rank 0 prints it
+        if self._rank == 0:
+            log.warning(f"warning: {what}. {advice}")
 
 
 class _UpdaterWatch:

@@ -61,6 +61,7 @@ class PeriodicTasks:
         checkpointer: Checkpointer,
         requests: Requests,
         advice: Advice,
+        rank: int,
     ) -> None:
         self.hook_names = [name for name in hooks.functions if name != "valid"]
         self._options, self._history, self._progress = options, history, progress
@@ -76,7 +77,7 @@ class PeriodicTasks:
         self.advice = advice
         self._requests, scales_loss = requests, options.precision == "fp16"
         self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
-        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss)
+        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank)
         self._held_step = progress.step
         self.finished = self._is_finished()
         """It changes only with a step, a validation or a hook."""

@@ -96,6 +96,7 @@ class Training:
             checkpointer=self.checkpointer,
             requests=built.requests,
             advice=advice,
+            rank=built.group.rank,
         )
 
 

@@ -199,7 +199,7 @@ def _run_to_end(
         step = progress.step + 1  # only an error of the loss has a cause
         advice = f". {tasks.advice((step, step), None)}" if failure.__cause__ else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
-    if stopped and not stopped.signal_number and progress.step == first_step:
-        log.info(f"warning: --time_limit {options.time_limit} has left no time for a step")
+    if stopped and not stopped.signal_number and progress.step == first_step and storage.folder:
+        log.warning(f"warning: --time_limit {options.time_limit} has left no time for a step")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
     return stopped
