@@ -16,11 +16,14 @@ class TimeLimit:
         self,
         seconds: float,
         started: float,
+        imported: float,
         seconds_to_save: Callable[[], float],
         clock: Callable[[], float] = monotonic,
     ) -> None:
+        """By `imported`, torch was loaded. A machine that is slow at that is slow to exit too."""
         self._seconds, self._seconds_to_save, self._clock = seconds, seconds_to_save, clock
-        self._deadline = started + seconds - min(max(_EXIT_SECONDS, _EXIT_SHARE * seconds), _MAX_EXIT_SECONDS)
+        to_exit = max(_EXIT_SECONDS, _EXIT_SHARE * seconds, (imported - started) / 2)
+        self._deadline = started + seconds - min(to_exit, _MAX_EXIT_SECONDS)
         self._last_chance: float | None = None
         self._longest = 0.0  # between two chances to stop: a step, with any save or hook after it
         self._steps = 0

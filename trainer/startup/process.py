@@ -7,7 +7,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import monotonic
 
 from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
@@ -39,6 +40,8 @@ class RankProcess:
     """Gives the time from which `--time_limit` counts."""
     embedded: bool = False
     """The process is the user's own, and goes on after the command."""
+    joined: float = field(default_factory=monotonic)
+    """When all ranks had loaded torch and met."""
 
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:

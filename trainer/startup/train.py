@@ -148,7 +148,7 @@ def _listen_for_stops(process: RankProcess, training: Training, storage: RunStor
     stopper = training.built.stopper
     if limit := training.config.options.time_limit:
         seconds = seconds_in(limit, "time_limit")
-        stopper.time_limit = TimeLimit(seconds, process.started(), storage.seconds_to_finish)
+        stopper.time_limit = TimeLimit(seconds, process.started(), process.joined, storage.seconds_to_finish)
     on_second_interrupt = signal.default_int_handler if process.embedded else signal.SIG_DFL
     stopper.listen(process.watchdog, process.cleanup, on_second_interrupt)
 

@@ -1,12 +1,13 @@
 """The CUDA paths. One GPU is enough: one rank on NCCL, or several that share it on gloo."""
 
 import gc
+import json
 
 import pytest
 import torch
 
 from loader_workers.client.slots import Slots
-from tests.harness import reports, same_weights, torchrun, train, weights
+from tests.harness import reports, same_weights, stoker, torchrun, train, weights
 from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, plain_pytorch
 from tests.trainer.parallel.test_reducers import by_hand
 from trainer import Job, Loss
@@ -107,3 +108,17 @@ def test_batches_arrive_whole_from_pinned_slots_and_no_ordinary_step_syncs(tmp_p
     assert (
         report["train/wrong"] == 0 and report["train/pinned"] >= 1 and report["time/forward_seconds"] > 0.001
     )
+
+
+def test_a_step_is_skipped_profiled_and_replayed(tmp_path):
+    job = "tests.jobs.poisoned:job"
+    options = [job, "--device", "cuda", "--deterministic", "--job.bad", 100]
+    train(*options, "--out", tmp_path / "four", "--steps", 4)
+    train(*options, "--out", tmp_path / "eight", "--steps", 8, "--skip_steps", "5:8", "--profile", "2:3")
+    assert same_weights(tmp_path / "four", tmp_path / "eight")
+    assert '"kernel"' in next((tmp_path / "eight/profiles").iterdir()).read_text()
+
+    assert "the loss spiked" in train(*options, "--out", tmp_path / "spike").output
+    logged = max(reports(tmp_path / "spike"), key=lambda line: line["train/gradient_norm"])
+    found = json.loads(stoker("replay", tmp_path / "spike", "--step", logged["step"], "--job", job).stdout)
+    assert found["loss"] == pytest.approx(logged["train/loss"])

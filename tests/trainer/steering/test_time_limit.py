@@ -43,7 +43,7 @@ def on_the_jobs_clock(words):
     from trainer.main import main
     from trainer.startup import train
 
-    train.TimeLimit = lambda seconds, _, save: TimeLimit(seconds, 0.0, save, lambda: NOW[0])
+    train.TimeLimit = lambda seconds, _, __, save: TimeLimit(seconds, 0.0, 0.0, save, lambda: NOW[0])
     status = main(words)
     print(f"took {NOW[0]:.0f} s")
     return status
@@ -75,7 +75,7 @@ def test_a_limit_that_has_passed_says_so(tmp_path):
 @pytest.mark.parametrize(("first_step", "step", "save"), [(1, 1, 1), (600, 1, 1), (1, 300, 1), (1, 1, 500)])
 def test_it_allows_for_a_step_and_a_save_but_not_for_compiling_again(first_step, step, save):
     now = [100.0]
-    limit = TimeLimit(3600, 0.0, lambda: save, lambda: now[0])
+    limit = TimeLimit(3600, 0.0, 5.0, lambda: save, lambda: now[0])
     while limit.note_chance_to_stop() or not limit.is_near():
         limit.begin_step()
         now[0] += first_step if now[0] == 100 else step
