@@ -9,11 +9,17 @@ from pathlib import Path
 
 from loader_workers.errors import StokerError, explain
 
-_RUN = "a run's folder (its best checkpoint, else its newest), or one checkpoint"
+_RUN = (
+    "a run's folder or its mirror's URL (its best checkpoint, else its newest), or one checkpoint in either"
+)
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _path_or_url(text: str) -> Path | str:
+    return text if "://" in text else _path(text)
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
@@ -29,17 +35,20 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             command.__name__[1:], help=text, description=text, epilog=epilog, allow_abbrev=False
         )
-        sub.add_argument("run", type=_path, help=_RUN)
+        sub.add_argument("run", type=_path_or_url, help=_RUN)
         sub.add_argument("--job", help="module:function, for a job that is not installed")
         sub.set_defaults(command=command, takes_options=True)
     text = "write the weights as safetensors, or with --to the job's own format, for use without Stoker"
     sub = commands.add_parser("export", help=text, description=text)
-    sub.add_argument("run", type=_path, help=_RUN)
+    sub.add_argument("run", type=_path_or_url, help=_RUN)
     if any(word.partition("=")[0] == "--to" for word in words):
         sub.set_defaults(takes_options=True)  # whose values must not be taken for the file
     else:
         sub.add_argument(
-            "file", type=_path, nargs="?", help="the file to write (default: export.safetensors in the run)"
+            "file",
+            type=_path,
+            nargs="?",
+            help="the file to write (default: export.safetensors in the run, or for a URL in this folder)",
         )
     sub.add_argument("--to", type=_path, help="a new or empty folder; --job.* options then replace the run's")
     sub.add_argument("--job", help="with --to, module:function, for a job that is not installed")
@@ -87,7 +96,8 @@ def _export(arguments: argparse.Namespace, options: list[str]) -> int:
         raise StokerError("--job would have no effect without --to")
     else:
         # Never inside a checkpoint, which may be pruned.
-        run = next((one.parent for one in arguments.run.parents if one.name == "checkpoints"), arguments.run)
+        run = arguments.run if isinstance(arguments.run, Path) else Path()
+        run = next((one.parent for one in run.parents if one.name == "checkpoints"), run)
         to = arguments.file or run / "export.safetensors"
         written = export_weights(arguments.run, to, arguments.raw)
     print(f"wrote {written} to {to}")

@@ -91,6 +91,8 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
         yield f"  {'best':<32}{best['score']:.5g} at step {best['step']:,}"
     if status["checkpoint_step"] is not None:
         yield f"  {'checkpoint':<32}step {status['checkpoint_step']:,}"
+    if mirror := status.get("mirror"):  # an earlier release wrote none
+        yield from _describe_mirror(mirror)
 
     # Show the slowest ranks, which are those that wait least for the others.
     timed = sorted((one for one in status["usage"] if one["seconds"]), key=lambda one: one["peer_seconds"])
@@ -106,6 +108,14 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     yield "\n" + (
         status["diagnosis"]["message"] if status["diagnosis"] else "no diagnosis until the first report"
     )
+
+
+def _describe_mirror(mirror: Mapping[str, Any]) -> Iterator[str]:
+    has = "nothing copied yet to" if mirror["step"] is None else f"step {mirror['step']:,} in"
+    behind = f", BEHIND for {_duration(mirror['lag_seconds'])}" if mirror["lag_seconds"] else ""
+    yield f"  {'mirror':<32}{has} {mirror['url']}{behind}"
+    if mirror["error"]:
+        yield f"  {'mirror error':<32}{mirror['error']}"
 
 
 def _duration(seconds: float) -> timedelta:

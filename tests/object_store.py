@@ -4,6 +4,7 @@
         url = store.upload(folder)                # "s3://bucket-1"
         store.faults += [Cut(1000), 503, STALL]   # for the next three downloads
         store.cut_every = 5                       # and break each fifth download halfway
+        store.rule = lambda request: 503 if request.method == "PUT" else None   # for any request
         Shards(url, storage_options=store.options)
 
 Other processes find the store through `store.environment`. Both ways name the endpoint, so nothing asks AWS.
@@ -11,6 +12,7 @@ Other processes find the store through `store.environment`. Both ways name the e
 
 import contextlib
 import http.client
+import re
 import subprocess
 import sys
 import threading
@@ -22,6 +24,7 @@ from urllib.parse import quote
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
 STALL = "stall"
 """A fault: the request gets no answer."""
+_SIGNED = {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20260101/us-east-1/s3/aws4_request"}
 # It ends when its standard input does, so a killed test leaves no server behind.
 _SERVER = """
 import logging, sys, threading
@@ -81,6 +84,8 @@ class ObjectStore:
         self.refusing = False
         """Whether every request gets S3's answer to a wrong key."""
         self.ignoring_ranges = False
+        self.rule = None
+        """Gives any request's fault, or None. The request waits for as long as that takes."""
 
     @property
     def downloads(self):
@@ -96,12 +101,33 @@ class ObjectStore:
                 self._put(f"/{bucket}/{quote(str(path.relative_to(folder)))}", path.read_bytes())
         return f"s3://{bucket}"
 
+    def new_bucket(self):
+        self._buckets += 1
+        self._put(f"/bucket-{self._buckets}", b"")
+        return f"s3://bucket-{self._buckets}"
+
+    def names(self, url):
+        """Of the objects under a URL, from there. Like `read` and `write`, it goes round the proxy."""
+        bucket, _, prefix = f"{url}/".removeprefix("s3://").partition("/")
+        listing = self.read(f"s3://{bucket}?list-type=2&prefix={prefix}").decode()
+        return sorted(key.removeprefix(prefix) for key in re.findall("<Key>(.*?)</Key>", listing))
+
+    def read(self, url):
+        status, _, answer = self._ask_moto("GET", url.removeprefix("s3:/"), _SIGNED, b"")
+        assert status == 200, answer
+        return answer
+
+    def write(self, url, content):
+        self._put(url.removeprefix("s3:/"), content)
+
+    def download(self, url, folder):
+        for name in self.names(url):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.read(f"{url}/{name}"))
+        return folder
+
     def _put(self, path, body):
-        headers = {
-            "x-amz-acl": "public-read",
-            "Content-Type": "application/octet-stream",
-            "Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20260101/us-east-1/s3/aws4_request",
-        }
+        headers = {"x-amz-acl": "public-read", "Content-Type": "application/octet-stream", **_SIGNED}
         status, _, answer = self._ask_moto("PUT", path, headers, body)
         assert status == 200, answer
 
@@ -112,6 +138,8 @@ class ObjectStore:
             return response.status, response.getheaders(), response.read()
 
     def _fault_for(self, request):
+        if (rule := self.rule) and (fault := rule(request)):
+            return fault
         with self._lock:
             self.requests.append(request)
             if self.refusing or not request.range:

@@ -178,3 +178,27 @@ tests:
             exp_annotations:
               summary: The other ranks wait for rank 1.
               description: Check its device and its host, and that --batch.per_step is a multiple of the ranks.
+
+  - name: a mirror that stays behind or keeps failing is named, but one that catches up is not
+    interval: 1m
+    input_series:
+      - { series: 'trainer_mirror_lag_seconds{job="ill", rank="0"}', values: 0+60x40 }
+      - { series: 'trainer_mirror_lag_seconds{job="well", rank="0"}', values: 0+60x29 0+60x10 }
+      - { series: 'trainer_mirror_failing{job="ill", rank="0"}', values: 0 1+0x10 }
+      - { series: 'trainer_mirror_failing{job="well", rank="0"}', values: 0 1+0x3 0 1+0x3 }
+    alert_rule_test:
+      - { eval_time: 29m, alertname: MirrorBehind }
+      - eval_time: 35m
+        alertname: MirrorBehind
+        exp_alerts:
+          - exp_labels: { job: ill, severity: warning }
+            exp_annotations:
+              summary: The mirror has been behind the run's folder for 35m 0s.
+              description: Losing the folder would lose that much more. Look at the store and the link to it.
+      - eval_time: 8m
+        alertname: MirrorFailing
+        exp_alerts:
+          - exp_labels: { job: ill, severity: warning }
+            exp_annotations:
+              summary: Every try at the mirror has failed for five minutes.
+              description: Training goes on. `stoker status` has the error.

@@ -43,6 +43,23 @@ groups:
           summary: A crash now would lose {{ $value | humanizeDuration }} of training.
           description: Lower --checkpoint.every, or look for a slow disk.
 
+      - alert: MirrorBehind
+        expr: max by (job) (trainer_mirror_lag_seconds) > 1800
+        labels:
+          severity: warning
+        annotations:
+          summary: The mirror has been behind the run's folder for {{ $value | humanizeDuration }}.
+          description: Losing the folder would lose that much more. Look at the store and the link to it.
+
+      - alert: MirrorFailing
+        expr: max by (job) (trainer_mirror_failing) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Every try at the mirror has failed for five minutes.
+          description: Training goes on. `stoker status` has the error.
+
       # A fleet that shrinks on purpose leaves no rank waiting, and none without a loader.
       - alert: LoadersLost
         expr: >-

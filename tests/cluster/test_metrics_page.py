@@ -13,8 +13,9 @@ from tests.harness import loader_host, start
 from trainer.reporting.diagnosis import CAUSES
 
 JOB = ("tests.cluster.bottleneck_job:job", "--job.step_seconds", 0.02, "--metrics.port", 0)
-# The labels of metrics that have no series without a GPU or a slow host.
+# The labels of metrics that have no series without a GPU, a slow host or a mirror.
 EMPTY = {"trainer_device_memory_bytes": set(), "trainer_mfu_ratio": set(), "trainer_host_slowdown": {"host"}}
+EMPTY |= {f"trainer_mirror_{name}": set() for name in ("step", "lag_seconds", "failing")}
 
 
 def table(*headings):

@@ -6,6 +6,7 @@ from pathlib import Path
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from trainer.config.options import AverageOptions
+from trainer.mirror.download import open_checkpoint
 from trainer.periodic.hooks import hook_functions
 from trainer.ranks.stop import Stopped
 from trainer.startup.build import Components, open_streams, saved_data
@@ -13,21 +14,24 @@ from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
 from trainer.step.update import Updaters
-from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import to_json
 from trainer.train_state import Purpose
 
 
-def evaluate(process: RankProcess, path: Path, given: UserOptions, job: str | None) -> int:
+def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: str | None) -> int:
     group, process.console.reserve_stdout = process.group, True
-    start = StartPoint() if group.rank else StartPoint.at(find_checkpoint(path, best=True), Purpose.EVALUATE)
+    start = StartPoint()
+    if group.rank == 0:
+        # A download has its own deadline, so no rank's watchdog may count it as a stall.
+        checkpoint = process.cleanup.enter_context(open_checkpoint(path, process.watchdog.waiting_for_data))
+        start = StartPoint.at(checkpoint, Purpose.EVALUATE)
     start = start.broadcast(group)
     config = configure(given, job_of(start.options, job), start.options, group.size)
     names = [name for name in hook_functions(config.job) if name in ("valid", "test")]
     if not names:
         raise StokerError(f"the job {config.named.name} has no validation or test data to evaluate on")
     # The model is given the averaged weights, so it needs no average beside them.
-    out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else path
+    out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else Path(path)
     config = replace(config, options=replace(config.options, average=AverageOptions(), out=out))
 
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)

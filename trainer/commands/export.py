@@ -10,18 +10,18 @@ import torch
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from trainer.commands.trained_model import configure_alone, load_model
+from trainer.mirror.download import open_checkpoint
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
-from trainer.storage.checkpoint_folder import find_checkpoint
 from trainer.storage.run_folder import local, writing
 from trainer.storage.tensor_file import TensorFile
 
 _PARTIAL = ".partial-export-"
 
 
-def export_weights(path: Path, to: Path, raw: bool) -> str:
+def export_weights(path: str | Path, to: Path, raw: bool) -> str:
     """Write a safetensors file with the plain model's keys. It needs none of the job's code."""
-    checkpoint = find_checkpoint(path, best=True)
-    with writing(local(to)):
+    local(to)
+    with open_checkpoint(path) as checkpoint, writing(to):
         to.parent.mkdir(parents=True, exist_ok=True)
         partial = to.with_name(f".partial-{to.name}")
         try:
@@ -32,14 +32,19 @@ def export_weights(path: Path, to: Path, raw: bool) -> str:
     return _describe(checkpoint, raw)
 
 
-def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str | None) -> str:
+def export_folder(path: str | Path, to: Path, raw: bool, given: UserOptions, job: str | None) -> str:
     """Write what `Job.export` writes, or else the weights. Nothing appears in `to` before all is written."""
     for left in local(to).glob(f"{_PARTIAL}*"):  # by an export that was killed
         shutil.rmtree(left)
     if to.exists() and (not to.is_dir() or any(to.iterdir())):
         # Files of an earlier export could be loaded in place of the new ones.
         raise StokerError(f"{to} is not an empty folder; delete it, or give another --to")
-    checkpoint = find_checkpoint(path, best=True)
+    with open_checkpoint(path) as checkpoint:
+        _write_folder(checkpoint, to, raw, given, job)
+    return _describe(checkpoint, raw)
+
+
+def _write_folder(checkpoint: Checkpoint, to: Path, raw: bool, given: UserOptions, job: str | None) -> None:
     config = configure_alone(checkpoint, given, job)
     for key in given.flags:
         if not (config.job.export and key.startswith("job.")):
@@ -62,7 +67,6 @@ def export_folder(path: Path, to: Path, raw: bool, given: UserOptions, job: str 
             file.rename(to / file.name)
     finally:
         shutil.rmtree(partial)
-    return _describe(checkpoint, raw)
 
 
 def _write_weights(checkpoint: Checkpoint, path: Path, raw: bool) -> None:

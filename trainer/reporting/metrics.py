@@ -44,6 +44,7 @@ class RankCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._training_metrics()
+        yield from self._mirror_metrics()
         yield from self._data_metrics()
 
     def _training_metrics(self) -> Iterator[Metric]:
@@ -85,6 +86,22 @@ class RankCollector(Collector):
         yield one("mfu_ratio", "Model FLOPs over the GPUs' 16-bit peak.", status.reported.get("train/mfu"))
         memory = torch.cuda.memory_reserved(self._device.torch) if self._device.cuda else None
         yield one("device_memory_bytes", "GPU memory that torch holds.", memory)
+
+    def _mirror_metrics(self) -> Iterator[Metric]:
+        mirror, one = self._status.mirror, self._family
+        yield one(
+            "mirror_step", "The step of the mirror's newest checkpoint.", mirror.step if mirror else None
+        )
+        yield one(
+            "mirror_lag_seconds",
+            "How long the run has had a newer checkpoint than its mirror.",
+            mirror.lag_seconds if mirror else None,
+        )
+        yield one(
+            "mirror_failing",
+            "1 if the last try at the mirror failed.",
+            bool(mirror.error) if mirror else None,
+        )
 
     def _data_metrics(self) -> Iterator[Metric]:
         feed, one = self._feed, self._family

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from time import time
 
+from trainer.mirror.uploader import MirrorStatus, Uploader
 from trainer.progress import Progress
 from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
 from trainer.storage.checkpoint_writer import CheckpointWriter
@@ -20,6 +21,7 @@ class Status:
         best: Callable[[], tuple[float, int] | None],
         folder: RunFolder | None,
         checkpoints: CheckpointWriter | None,
+        uploader: Uploader | None = None,
     ) -> None:
         """`best` gives the best validation score and its step. Only rank 0 has the folders."""
         self.target_steps = target_steps
@@ -28,12 +30,17 @@ class Status:
         self.diagnosis: Diagnosis | None = None
         self.metrics_urls: list[str] = []
         self._progress, self._best, self._folder, self._checkpoints = progress, best, folder, checkpoints
+        self._uploader = uploader
         self._usages: list[Usage] = []
 
     @property
     def latest_checkpoint(self) -> tuple[int, float] | None:
         """Its step, and when it was written."""
         return self._checkpoints.folder.latest if self._checkpoints else None
+
+    @property
+    def mirror(self) -> MirrorStatus | None:
+        return self._uploader.status() if self._uploader else None
 
     def update_reported(self, values: Mapping[str, float]) -> None:
         self.reported = {**self.reported, **values}
@@ -52,7 +59,7 @@ class Status:
             self.write("running")
 
     def to_json(self, state: str = "running") -> bytes:
-        best, saved = self._best(), self.latest_checkpoint
+        best, saved, mirror = self._best(), self.latest_checkpoint, self.mirror
         status = {
             "state": state,
             "updated": time(),
@@ -63,6 +70,7 @@ class Status:
             "reported": self.reported,
             "best": best and {"score": best[0], "step": best[1]},
             "checkpoint_step": saved and saved[0],
+            "mirror": mirror and asdict(mirror),
             "diagnosis": self.diagnosis and asdict(self.diagnosis),
             "usage": [asdict(usage) for usage in self._usages],
         }

@@ -2,13 +2,16 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
 from loader_workers.protocol import messages
+from trainer.mirror.download import CheckpointUrl
+from trainer.mirror.urls import checked, is_url
 from trainer.ranks.group import Group
 from trainer.startup.configure import Locations
 from trainer.storage.checkpoint import Checkpoint
@@ -58,26 +61,72 @@ class StartPoint:
         return TrainState(group, self.purpose, self.path, self.checkpoint)
 
 
-def find_start_point(folder: RunFolder, checkpoints: CheckpointFolder, locations: Locations) -> StartPoint:
-    resume, init = (Path(one).expanduser() if one else None for one in (locations.resume, locations.init))
-    if resume and init:
-        raise StokerError("give --resume or --init, not both")
-    if folder.path.exists():  # a new folder is made only once the options have been checked
+class NamedCheckpoints:
+    """Opens what `--resume` or `--init` names, which is a path or a URL."""
+
+    def __init__(self, checkpoints: CheckpointFolder, tick: Callable[[], None]) -> None:
+        """`tick` is called while a store is waited for."""
+        self._tick, self._has_downloaded = tick, False
+        # In the run's folder, which has room for a checkpoint, and is cleared of it even after a kill.
+        self._downloads = checkpoints.path / ".partial-download"
+
+    def open(self, location: str, best: bool, folder: RunFolder) -> tuple[Checkpoint, str]:
+        """The checkpoint, and its path or URL."""
+        if not is_url(location):
+            checkpoint = find_checkpoint(_path(location), best)
+            return checkpoint, str(checkpoint.path)
+        url = CheckpointUrl(location, best, self._tick)
         folder.lock()
-        checkpoints.recover()
-    if resume:
-        return _for_resume(checkpoints, resume, locations.branch)
+        self._has_downloaded = True
+        checkpoint = url.download(self._downloads, with_best=not best)
+        return checkpoint, url.url_of(checkpoint)
+
+    def sources(self, location: str, best: bool, branch: str | None = None) -> list[Source]:
+        """What `open` may give. Of a URL only the manifests are read, so a damaged one cannot be left out."""
+        if is_url(location):
+            found = CheckpointUrl(location, best, self._tick).manifests()
+        else:
+            found = [find_checkpoint(_path(location), best)]
+        return [Source.of(one, _path(location), branch) for one in found]
+
+    def delete_download(self) -> None:
+        if self._has_downloaded:
+            shutil.rmtree(self._downloads, ignore_errors=True)
+
+
+def find_start_point(
+    folder: RunFolder,
+    checkpoints: CheckpointFolder,
+    locations: Locations,
+    named: NamedCheckpoints,
+    mirror: str | None = None,
+) -> StartPoint:
+    """`mirror` is given if all that the folder holds has just come from there."""
+    init = locations.init
+    if locations.resume:
+        return _for_resume(folder, checkpoints, named, locations.resume, locations.branch)
     if newest := checkpoints.newest():
-        if init and not _began_from(newest, init):
+        if init and not _began_from(newest, named, init):
+            holder, option = (f"the mirror {mirror}", "--mirror") if mirror else (folder.path, "--out")
             raise StokerError(
-                f"{folder.path} holds a run that did not begin from the weights in {init}; "
-                "to go on with that run leave out --init, or for a new one give another --out"
+                f"{holder} holds a run that did not begin from the weights in {init}; "
+                f"to go on with that run leave out --init, or for a new one give another {option}"
             )
         return _going_on_from(newest)
     if not init:
         return StartPoint()
-    named = find_checkpoint(init, best=True)
-    return StartPoint.at(named, Purpose.INIT, lineage=Lineage(init=Source.of(named, init)))
+    checkpoint, shown = named.open(init, True, folder)
+    start = StartPoint.at(checkpoint, Purpose.INIT, lineage=Lineage(init=_source(checkpoint, shown, init)))
+    return replace(start, path=shown)
+
+
+def _path(location: str) -> Path:
+    """A URL too is compared as a path."""
+    return Path(checked(location)) if is_url(location) else Path(location).expanduser()
+
+
+def _source(checkpoint: Checkpoint, shown: str, location: str, branch: str | None = None) -> Source:
+    return Source.of(replace(checkpoint, path=Path(shown)), _path(location), branch)
 
 
 def _going_on_from(newest: Checkpoint) -> StartPoint:
@@ -85,25 +134,28 @@ def _going_on_from(newest: Checkpoint) -> StartPoint:
     return StartPoint.at(newest, Purpose.RESUME, in_place=True, lineage=Lineage.of(newest), origin=origin)
 
 
-def _for_resume(checkpoints: CheckpointFolder, resume: Path, branch: str | None) -> StartPoint:
+def _for_resume(
+    folder: RunFolder, checkpoints: CheckpointFolder, named: NamedCheckpoints, resume: str, branch: str | None
+) -> StartPoint:
     """After a crash the same command runs again, and must not lose what it has done since."""
     try:
         newest = checkpoints.newest()
     except StokerError:
         newest = None
-    if newest and _descends_from(newest, resume, branch):
+    if newest and _descends_from(newest, named, resume, branch):
         log.info(
             f"step {newest.step} was reached by this same --resume, so the run goes on from there; "
             f"to go back to {resume} again, give a new --branch"
         )
         return _going_on_from(newest)
-    named = find_checkpoint(resume)
-    lineage, source = Lineage.of(named), Source.of(named, resume, branch)
-    if in_place := named.path.parent.resolve() == checkpoints.path.resolve():
-        lineage = replace(lineage, resume=replace(source, run=lineage.run))
+    checkpoint, shown = named.open(resume, False, folder)
+    lineage, source = Lineage.of(checkpoint), _source(checkpoint, shown, resume, branch)
+    if in_place := checkpoint.path.parent.resolve() == checkpoints.path.resolve():
+        run = Lineage.of(newest or checkpoint).run  # the one that is named may be another run's best
+        lineage = replace(lineage, run=run, resume=replace(source, run=run))
     else:
         lineage = Lineage(resume=source, init=lineage.init)
-    start = StartPoint.at(named, Purpose.RESUME, in_place=in_place, lineage=lineage)
+    start = replace(StartPoint.at(checkpoint, Purpose.RESUME, in_place=in_place, lineage=lineage), path=shown)
     return _with_later_options(start, newest) if in_place and newest else start
 
 
@@ -116,7 +168,8 @@ def _with_later_options(start: StartPoint, newest: Checkpoint) -> StartPoint:
     )
 
 
-def _descends_from(newest: Checkpoint, resume: Path, branch: str | None) -> bool:
+def _descends_from(newest: Checkpoint, named: NamedCheckpoints, location: str, branch: str | None) -> bool:
+    resume = _path(location)
     if origin := newest.manifest["origin"]:
         same = origin == messages.digest(os.fsencode(resume.absolute())) or newest.options["resume"] == str(
             resume
@@ -125,17 +178,17 @@ def _descends_from(newest: Checkpoint, resume: Path, branch: str | None) -> bool
     if not (source := Lineage.of(newest).resume):
         return False
     try:
-        return source.is_what_gave(Source.of(find_checkpoint(resume), resume, branch))
+        return source.is_what_gave(named.sources(location, False, branch)[0])
     except StokerError:  # it has been deleted since
         return source.name == resume.name and branch in (None, source.branch)
 
 
-def _began_from(newest: Checkpoint, init: Path) -> bool:
+def _began_from(newest: Checkpoint, named: NamedCheckpoints, init: str) -> bool:
     if not (source := Lineage.of(newest).init):
         return False
     if not source.weights:
-        return source.name == str(init)
+        return source.name == str(_path(init))
     try:
-        return source.weights == Source.of(find_checkpoint(init, best=True), init).weights
+        return any(source.weights == one.weights for one in named.sources(init, best=True))
     except StokerError:
-        return source.name == init.name
+        return source.name == _path(init).name

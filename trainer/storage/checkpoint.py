@@ -1,7 +1,6 @@
 """The checkpoint format: one folder of files and their checksums. docs/formats.md describes it."""
 
 import hashlib
-import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,19 +17,13 @@ from loader_workers import StokerError
 from loader_workers.protocol import nest
 from trainer.stateful import join_leaves, split_leaves
 from trainer.storage.files import checksums, sync
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest
 from trainer.storage.shard_file import missing_rows, read_shard_files
 from trainer.storage.tensor_file import StoredTensor, read_file
 
-FORMAT = 2
-MANIFEST, WEIGHTS, TREE, BLOCK = "manifest.json", "model.safetensors", "state.msgpack", "state.bin"
-FROZEN = "frozen"
-"""The folder beside a run's checkpoints that holds the weights which they share."""
+WEIGHTS, TREE, BLOCK = "model.safetensors", "state.msgpack", "state.bin"
 BY_NAME = ("model", "average")
 """The parts that are tensors by name, and have safetensors files in any layout."""
-
-
-class Damaged(StokerError):
-    """A checkpoint's files are missing, or do not match their checksums."""
 
 
 def shard_name(part: str, rank: int, ranks: int) -> str:
@@ -206,32 +199,10 @@ def is_dense(leaf: Any) -> bool:
     return type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            raise StokerError(
-                f"the checkpoint {path} has format version {manifest['format']}, and this Stoker reads up to "
-                f"version {FORMAT}; upgrade Stoker"
-            )
-        if manifest.pop("checksum") != _manifest_checksum(manifest):
-            raise ValueError("it does not match its checksum")
-    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError) as error:
-        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-        raise Damaged(f"the checkpoint {path} is damaged: cannot read {MANIFEST}: {cause}") from None
-    return manifest
-
-
 def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
     """Complete a folder whose other files are on disk. It gets the oldest format that can describe it."""
     version = 1 if WEIGHTS in sha256 and FROZEN not in metadata else 2
     manifest = {"format": version, **metadata, "sha256": dict(sorted(sha256.items()))}
-    (path / MANIFEST).write_text(
-        json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1) + "\n"
-    )
+    (path / MANIFEST).write_bytes(manifest_bytes(manifest))
     sync(path / MANIFEST)
     sync(path)
-
-
-def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -10,13 +10,16 @@ from pathlib import Path
 from time import time
 
 from loader_workers import StokerError
-from trainer.storage.checkpoint import FROZEN, MANIFEST, WEIGHTS, Checkpoint, Damaged, read_manifest
+from trainer.storage.checkpoint import WEIGHTS, Checkpoint
 from trainer.storage.files import allocate, checksums, sync, write_files
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, read_manifest, step_name
 from trainer.storage.run_folder import local, writing
 
 log = logging.getLogger("stoker")
 
 _LINKS = ("latest", "best")
+_TENTATIVE = ".restoring"
+"""While this file exists, the checkpoints came from a mirror for a run that may yet be refused."""
 _OURS = re.compile(r"[0-9a-f]{64}\.safetensors|\.partial-[0-9a-f]+")
 """The names that Stoker gives to files of frozen weights."""
 
@@ -44,19 +47,15 @@ def _best_of(checkpoint: Checkpoint, otherwise: str) -> Checkpoint | None:
     step, folder = checkpoint.best_step, checkpoint.path.parent
     if step is None or step == checkpoint.step:
         return None if step is None else checkpoint
-    if folder.name.startswith("set-aside-") and not (folder / _name(step)).exists():
+    if folder.name.startswith("set-aside-") and not (folder / step_name(step)).exists():
         folder = folder.parent
     try:
-        if not (folder / _name(step)).exists():
-            raise Damaged(f"the checkpoint with the best score, {_name(step)}, is not in {folder}")
-        return Checkpoint.open(folder / _name(step))
+        if not (folder / step_name(step)).exists():
+            raise Damaged(f"the checkpoint with the best score, {step_name(step)}, is not in {folder}")
+        return Checkpoint.open(folder / step_name(step))
     except Damaged as error:
         log.warning(f"warning: {error}; {otherwise}")
         return None
-
-
-def _name(step: int) -> str:
-    return f"step-{step:08d}"
 
 
 class CheckpointFolder:
@@ -66,40 +65,82 @@ class CheckpointFolder:
         """The step and time of the newest checkpoint that is safely on disk."""
         self.recent: list[int] = []
         """The steps of the checkpoints, in order, without the milestones that pruning has passed."""
+        self._opened: dict[Path, Checkpoint | None] = {}  # by `newest`, with None for the damaged
 
     def steps(self) -> dict[int, Path]:
         found = (path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
     def path_of(self, step: int) -> Path:
-        return self.path / _name(step)
+        return self.path / step_name(step)
 
     def newest(self) -> Checkpoint | None:
         """The newest that is not damaged. Raises if all are, since starting over would hide the loss."""
         paths = list(self.steps().values())
         while paths:
             try:
-                return Checkpoint.open(paths.pop())
+                if (path := paths.pop()) not in self._opened:
+                    self._opened[path] = Checkpoint.open(path)
+                if checkpoint := self._opened[path]:
+                    return checkpoint
             except Damaged as error:
                 if not paths:
                     raise StokerError(
                         f"{error}, and there is no earlier one; to start over, give another --out"
                     ) from None
                 log.warning(f"warning: {error}; using the one before it")
+                self._opened[path] = None
         return None
 
     def recover(self) -> None:
         """Clear away what a killed writer, or a copy, left. Only the holder of the folder's lock may."""
         for replaced in self.path.glob(".replaced-*"):
-            if not (original := self.path / replaced.name.removeprefix(".replaced-")).exists():
+            original = self.path / replaced.name.removeprefix(".replaced-")
+            if original.exists() and (replaced / MANIFEST).exists() and not (original / MANIFEST).exists():
+                shutil.rmtree(original)  # in a copy of a mirror that was writing this step again
+            if not original.exists():
                 replaced.rename(original)
         for link in self._copied_links():
             with suppress(Damaged):  # it may be the only copy of its checkpoint
-                if not (original := self.path / _name(read_manifest(link)["step"])).exists():
+                if not (original := self.path / step_name(read_manifest(link)["step"])).exists():
                     link.rename(original)
         for pattern in ".replaced-*", ".partial-*", ".pruned-*":
             for leftover in self.path.glob(pattern):
                 shutil.rmtree(leftover)
+        if (self.path / _TENTATIVE).exists():
+            for path in self.steps().values():
+                self._delete(path)
+            self._delete_unused_frozen()
+            (self.path / _TENTATIVE).unlink()
+
+    def add_restored(self, downloaded: list[Checkpoint], tentative: bool) -> None:
+        """Move checkpoints here. If `tentative`, `recover` deletes them all until `keep_restored`."""
+        if tentative:
+            (self.path / _TENTATIVE).touch()
+        for checkpoint in downloaded:
+            for file in checkpoint.frozen_files:
+                if file.exists():
+                    (self.path / FROZEN).mkdir(exist_ok=True)
+                    file.replace(self.path / FROZEN / file.name)
+                    sync(self.path / FROZEN)
+            checkpoint.path.rename(self.path_of(checkpoint.step))
+        for name in _LINKS:
+            if (self.path / name).is_symlink():
+                (self.path / name).unlink()
+        sync(self.path)
+        self._opened = {}
+
+    def keep_restored(self) -> None:
+        (self.path / _TENTATIVE).unlink()
+        sync(self.path)
+
+    def set_aside(self, paths: list[Path]) -> Path:
+        aside = next(path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists())
+        aside.mkdir()
+        for path in reversed(paths):
+            path.rename(aside / path.name)
+        log.info(f"moved {', '.join(path.name for path in paths)} to {aside}")
+        return aside
 
     def check_writable(self) -> None:
         """Do now what a save does, since some file systems lack a part of it."""
@@ -125,24 +166,25 @@ class CheckpointFolder:
             copy = None
             if checkpoint and best_step not in (None, checkpoint.step, *self.steps().keys() - others.keys()):
                 copy = self._copy_best(checkpoint, others)
-            aside = self._set_aside(list(others.values())) if others else None
+            aside = self.set_aside(list(others.values())) if others else None
             if copy:
                 copy.rename(self.path / copy.name.removeprefix(".partial-"))
             for link in self._copied_links():
                 self._delete(link)
             self._link("latest", ours)
             self._link("best", best_step)
-        self.recent = list(self.steps())
+        self.recent, self._opened = list(self.steps()), {}
         if ours in self.recent:
-            self.latest = ours, (self.path / _name(ours) / MANIFEST).stat().st_mtime
+            self.latest = ours, (self.path / step_name(ours) / MANIFEST).stat().st_mtime
         return aside
 
     def add(self, partial: Path, step: int, best_step: int | None) -> None:
         """Give a complete checkpoint its name."""
-        final, replaced = self.path / _name(step), self.path / f".replaced-{_name(step)}"
+        final, replaced = self.path / step_name(step), self.path / f".replaced-{step_name(step)}"
         if again := final.exists():
             final.rename(replaced)
         partial.rename(final)
+        self._opened = {}
         self._link("latest", step)
         self._link("best", best_step)
         sync(self.path)
@@ -156,12 +198,12 @@ class CheckpointFolder:
             if step not in spared:
                 self.recent = [other for other in self.recent if other != step]
                 try:
-                    milestone = read_manifest(self.path / _name(step))["milestone"]
+                    milestone = read_manifest(self.path / step_name(step))["milestone"]
                 except StokerError:
                     continue  # it may be a milestone, and someone may be able to repair it
                 if not milestone:
                     with writing(self.path):
-                        self._delete(self.path / _name(step))
+                        self._delete(self.path / step_name(step))
                         self._delete_unused_frozen()
 
     def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
@@ -174,7 +216,7 @@ class CheckpointFolder:
                 del others[best.step]
                 return None
         self._copy_frozen(best)
-        (copy := self.path / f".partial-{_name(best.step)}").mkdir()
+        (copy := self.path / f".partial-{step_name(best.step)}").mkdir()
         for name in *best.manifest["sha256"], MANIFEST:
             sync(shutil.copyfile(best.path / name, copy / name))
         return copy
@@ -200,14 +242,6 @@ class CheckpointFolder:
             for file in unused.values():
                 file.unlink()
 
-    def _set_aside(self, paths: list[Path]) -> Path:
-        aside = next(path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists())
-        aside.mkdir()
-        for path in reversed(paths):
-            path.rename(aside / path.name)
-        log.info(f"moved {', '.join(path.name for path in paths)} to {aside}")
-        return aside
-
     def _copied_links(self) -> list[Path]:
         """Those that a copy has followed, and so made into folders."""
         return [path for name in _LINKS if (path := self.path / name).is_dir() and not path.is_symlink()]
@@ -220,8 +254,8 @@ class CheckpointFolder:
         link, fresh = self.path / name, self.path / f".{name}"
         fresh.unlink(missing_ok=True)
         with suppress(OSError):
-            if step is not None and (self.path / _name(step)).exists():
-                fresh.symlink_to(_name(step))
+            if step is not None and (self.path / step_name(step)).exists():
+                fresh.symlink_to(step_name(step))
                 fresh.replace(link)
                 return
         link.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -25,6 +25,8 @@ class CheckpointWriter:
 
     def __init__(self, folder: CheckpointFolder, shared: SharedFolder | None = None) -> None:
         self.folder, self._shared = folder, shared
+        self.on_saved: list[Callable[[], None]] = []
+        """Called from the writing thread, when the folder has a new checkpoint."""
         self._commits = not (shared and shared.rank)
         self._snapshot, self._copies = Snapshot(), 0
         self._thread: threading.Thread | None = None
@@ -108,6 +110,8 @@ class CheckpointWriter:
             if keep and self._commits:
                 self.folder.prune(keep, spared)
             self._longest_seconds = max(self._longest_seconds, monotonic() - start)
+            for callback in self.on_saved:
+                callback()
         except Exception as error:
             self._error = error
             if self._shared and self._shared.failing and self._commits:

@@ -13,9 +13,10 @@ from trainer.model.keys import parameters_by_key
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.shards import local
-from trainer.storage.checkpoint import FROZEN, Checkpoint
+from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.files import sync
 from trainer.storage.layouts import Layout
+from trainer.storage.manifest import FROZEN
 from trainer.storage.run_folder import writing
 from trainer.storage.tensor_file import TensorFile, bytes_of
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.manifest import run_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Lineage:
         saved = checkpoint.manifest.get("lineage")
         if not saved:
             init = checkpoint.options["init"]
-            return cls(init=Source("", 0, init, "", "") if init else None)
+            return cls(run_of(checkpoint.manifest), init=Source("", 0, init, "", "") if init else None)
         return cls(saved["run"], *(saved[key] and Source(**saved[key]) for key in ("resume", "init")))
 
     @property

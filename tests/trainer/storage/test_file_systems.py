@@ -53,8 +53,8 @@ def test_a_folder_in_which_no_save_could_work_is_refused_at_the_start(tmp_path):
 
 def test_a_url_is_not_taken_for_a_folder(tmp_path):
     how = {"cwd": tmp_path, "env": {"PYTHONPATH": ROOT}}
-    for words in ["memory://bucket/run"], ["run", "--init", "memory://bucket/run"]:
-        assert "memory://bucket/run is a URL" in refusal(None, *words, **how)
+    assert "memory://bucket/run is a URL" in refusal(None, "memory://bucket/run", **how)
+    assert "a memory:// URL" in refusal(None, "run", "--init", "memory://bucket/run", **how)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,0 +1,211 @@
+"""Training goes on whatever the store does, and the mirror is usable after any request."""
+
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import threading
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests import harness
+from tests.harness import same_weights, stoker, wait_until
+from tests.jobs.editable import JOB, saved_steps
+from tests.trainer.mirror.runs import Gate, children, start, steps_in, store_process_of, stored, train
+from trainer.mirror import transfer
+from trainer.mirror.contents import Lister, local_checkpoints
+from trainer.mirror.history import History
+from trainer.mirror.store import open_store
+from trainer.mirror.update import Updater
+from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.files import checksums
+from trainer.storage.manifest import Damaged
+
+
+def test_a_dead_store_shows_in_the_metrics_and_the_mirror_catches_up_when_it_is_back(store, url, tmp_path):
+    store.rule = lambda request: 403 if request.method == "PUT" else None
+    run = start(tmp_path, "--steps", 8, "--mirror", url, env={"WAIT_AT": 8, "WAIT_FOR": tmp_path / "go"})
+    address = run.wait_for(re.compile(r"metrics at (\S+)\n"))[1]
+
+    def metric(name):
+        text = urllib.request.urlopen(address).read().decode()
+        return (
+            float(found[1])
+            if (found := re.search(rf'trainer_mirror_{name}{{rank="0"}} (\S+)', text))
+            else None
+        )
+
+    run.wait_for("step 8/")
+    wait_until(lambda: metric("failing"))
+    assert metric("lag_seconds") > 0 and metric("step") is None
+    assert re.search(r"BEHIND.*\n.*access was refused", stoker("status", address).stdout)
+    store.rule = None
+    wait_until(lambda: (metric("step"), metric("lag_seconds"), metric("failing")) == (6, 0, 0))
+    (tmp_path / "go").touch()
+    assert f"step 8 is in the mirror {url}" in run.finish(check=True).output
+    assert f"step 8 in {url}\n" in stoker("status", tmp_path).stdout
+
+
+def test_a_hung_store_costs_only_the_deadline_and_the_same_command_completes_the_mirror(store, url, tmp_path):
+    Gate(store, "PUT", "", drops=True)
+    words = ["--steps", 4, "--mirror", url]
+    assert "NOT IN THE MIRROR" in train(tmp_path, *words, "--mirror_wait_seconds", 0.2)
+    status = json.loads((tmp_path / "status.json").read_bytes())
+    assert status["state"] == "finished" and status["mirror"]["lag_seconds"] > 0
+    store.reset()
+    train(tmp_path, *words)
+    assert steps_in(store.names(url)) == [2, 4]
+
+
+def test_a_slow_store_gets_the_checkpoint_that_was_pruned_meanwhile_and_then_the_newest(store, url, tmp_path):
+    out, gate = tmp_path / "out", Gate(store, "PUT", "step-00000001/")
+    words = ["--checkpoint.every", 1, "--checkpoint.keep", 3, "--steps", 8, "--mirror", url]
+    run = start(out, *words, env={"WAIT_AT": 2, "WAIT_FOR": tmp_path / "go"})
+    gate.wait()
+    (tmp_path / "go").touch()
+    run.wait_for("best loss")
+    assert saved_steps(out) == [2, 6, 7, 8]
+    gate.open()
+    run.finish(check=True)
+    assert steps_in(one.path for one in store.requests if one.method == "PUT") == [1, 8, 2, 7, 6]
+    assert steps_in(store.names(url)) == [2, 6, 7, 8]
+
+
+def test_the_process_that_copies_has_no_torch_and_is_replaced_if_it_dies(store, url, tmp_path):
+    gate = Gate(store, "PUT", "manifest.json", drops=True)
+    run = start(tmp_path, "--steps", 2, "--mirror", url, "--loaders.local", 1)
+    gate.wait()
+    assert "libtorch" not in Path(f"/proc/{store_process_of(run)}/maps").read_text()
+    store.rule = None
+    os.kill(store_process_of(run), signal.SIGKILL)
+    assert "step 2 is in the mirror" in run.finish(check=True).output
+
+
+def test_the_checkpoint_that_is_written_after_an_error_is_mirrored(tmp_path):
+    words = ["--steps", 8, "--checkpoint.every", 100, "--mirror", tmp_path / "mirror"]
+    assert "the validation failed" in train(tmp_path / "out", *words, env={"FAIL_AT": 4}, check=False)
+    assert same_weights(stored(tmp_path / "mirror", "step-00000004"), tmp_path / "out")
+
+
+def leftovers(words):
+    from trainer.main import main
+
+    assert main(words) == 0
+    assert not [one for one in threading.enumerate() if "mirror" in one.name or "fsspec" in one.name]
+    assert not children(os.getpid())
+
+
+def test_a_run_leaves_no_thread_and_no_child_in_its_process(tmp_path):
+    words = [JOB, "--steps", 1, "--out", tmp_path / "out", "--mirror", tmp_path / "mirror"]
+    harness.Started(f"{__name__}:leftovers", words).finish(check=True)
+
+
+class Killed(BaseException):
+    pass
+
+
+def save(out, step, content, best_step=None):
+    (folder := out / f"checkpoints/step-{step:08d}").mkdir(parents=True, exist_ok=True)
+    names = ["model.safetensors", "state.bin"]
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_text(f"{name} {step} {content}")
+    metadata = {"step": step, "milestone": False, "best_step": best_step, "lineage": {"run": "a"}}
+    sha256 = dict(zip(names, checksums(folder / name for name in names), strict=True))
+    write_manifest(folder, metadata | {"options": {"checkpoint.keep": 1}}, sha256)
+
+
+def update(out, mirror, changes=None):
+    """One start's updates, killed before the first change to the mirror that `changes` does not allow."""
+    store, made = open_store(str(mirror), lambda: None), itertools.count()
+
+    def counted(method):
+        def change(*arguments):
+            if changes is not None and next(made) >= changes:
+                raise Killed
+            return method(*arguments)
+
+        return change
+
+    store.write, store.upload, store.delete = map(counted, (store.write, store.upload, store.delete))
+    updater = Updater(store, lambda **_: None, out, "a", os.urandom(4).hex(), in_place=True)
+    try:
+        while not updater.update(has_claimed=False):
+            pass
+    except Killed:
+        return False
+    return True
+
+
+def restored(mirror, to):
+    """The content of the checkpoint that a restore would pick, which is verified."""
+    store = open_store(str(mirror), lambda: None)
+    contents = Lister(store).contents()
+    assert not contents.damaged
+    for newest in contents.live()[-1:]:
+        transfer.download(store, newest, to)
+        return (to / f"step-{newest.step:08d}/state.bin").read_text().removeprefix("state.bin ")
+
+
+def again(out):
+    save(out, 4, "new")
+
+
+def later(out):
+    shutil.rmtree(out / "checkpoints/step-00000004")
+    save(out, 6, "new")
+
+
+def back(out):
+    History(out / "checkpoints").go_on_from(2)
+    shutil.rmtree(out / "checkpoints/step-00000004")
+    save(out, 3, "new")
+
+
+@pytest.mark.parametrize(
+    ("change", "seen"),
+    [(again, ["4 old", "4 new"]), (later, ["4 old", "6 new"]), (back, ["4 old", None, "3 new"])],
+)
+def test_a_kill_after_any_request_leaves_a_whole_checkpoint_and_never_a_mix(tmp_path, change, seen):
+    picked = []
+    for changes in itertools.count():
+        out, mirror, copy = (tmp_path / f"{name}-{changes}" for name in ("out", "mirror", "copy"))
+        save(out, 4, "old")
+        update(out, mirror)
+        change(out)
+        done = update(out, mirror, changes)
+        picked.append(restored(mirror, tmp_path / "restored"))
+        by_hand = CheckpointFolder(shutil.copytree(mirror, copy) / "checkpoints")
+        by_hand.recover()
+        assert by_hand.newest()
+        assert update(out, mirror) and restored(mirror, tmp_path / "restored") == seen[-1]
+        assert len(list(mirror.glob("checkpoints/*/*"))) == 3
+        if done:
+            break
+    assert [content for content, _ in itertools.groupby(picked)] == seen
+
+
+def test_a_damaged_checkpoint_does_not_push_a_good_one_out_of_the_mirror(tmp_path):
+    out, mirror = tmp_path / "out", tmp_path / "mirror"
+    save(out, 4, "old")
+    update(out, mirror)
+    later(out)
+    (out / "checkpoints/step-00000006/state.bin").write_text("damaged")
+    with pytest.raises(Damaged):
+        update(out, mirror)
+    assert Checkpoint.open(mirror / "checkpoints/step-00000004")
+
+
+def test_the_mirrors_best_stays_until_a_better_one_has_arrived(tmp_path):
+    out, mirror = tmp_path / "out", tmp_path / "mirror"
+    save(out, 4, "old", best_step=4)
+    update(out, mirror)
+    shutil.rmtree(out / "checkpoints/step-00000004")
+    save(out, 8, "new", best_step=6)
+    update(out, mirror)
+    assert [one.step for one in local_checkpoints(mirror / "checkpoints")] == [4, 8]

@@ -1,0 +1,1 @@
+"""`--mirror`: a copy of the run in an fsspec store, and reading checkpoints from one. See docs/mirror.md."""

@@ -1,0 +1,129 @@
+"""Reads checkpoints from a URL: for a restore, for `--init` and `--resume`, and for the commands."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from loader_workers import StokerError
+from trainer.mirror import urls
+from trainer.mirror.contents import RECORDS, Contents, Saved
+from trainer.mirror.store_process import StoreProcess
+from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.storage.manifest import Damaged, step_name
+
+log = logging.getLogger("stoker")
+
+SILENCE_SECONDS = 60.0
+"""How long a store may be silent when nothing can be done without it."""
+BRIEF_SILENCE_SECONDS = 15.0
+"""And when the run can go on without it."""
+
+
+class RemoteRun:
+    """A run's folder at a URL."""
+
+    def __init__(self, store: StoreProcess, tick: Callable[[], None]) -> None:
+        """`tick` is called several times a second during every wait."""
+        self.url, self._store, self._tick = store.url, store, tick
+        self._damaged: set[tuple[str, str]] = set()
+
+    def contents(self, needed: bool = True, out: Path | None = None) -> Contents:
+        silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
+        found = self._store.call("contents", silence, lambda _: self._tick(), out=out and str(out.absolute()))
+        return Contents.from_plain(found)
+
+    def download(
+        self, contents: Contents, choose: Callable[[Contents], Sequence[Saved]], to: Path
+    ) -> Checkpoint | None:
+        """The first of those chosen that proves whole. `to` is laid out like a run's `checkpoints`."""
+        while chosen := [one for one in choose(contents) if (one.folder, one.id) not in self._damaged]:
+            saved = chosen[0]
+            try:
+                self._call("download", folder=saved.folder, manifest=saved.manifest, to=str(to.absolute()))
+                return Checkpoint(to / step_name(saved.step), saved.manifest)
+            except Damaged as error:
+                self._damaged.add((saved.folder, saved.id))
+                contents = self.contents()
+                # Unless its run has only pruned or replaced it meanwhile.
+                if saved in contents.whole or saved.folder in contents.damaged:
+                    log.warning(f"warning: {error}; it is not used")
+        return None
+
+    def download_step(self, contents: Contents, step: int, to: Path) -> Checkpoint | None:
+        return self.download(contents, lambda now: [one for one in now.live()[::-1] if one.step == step], to)
+
+    def download_records(self, to: Path) -> None:
+        self._call("download_records", names=RECORDS, to=str(to.absolute()))
+
+    def _call(self, name: str, **arguments: object) -> None:
+        self._store.call(name, SILENCE_SECONDS, lambda _: self._tick(), **arguments)
+
+
+class CheckpointUrl:
+    """A URL that stands for one checkpoint, as a path does for `find_checkpoint`."""
+
+    def __init__(self, url: str, best: bool, tick: Callable[[], None] = lambda: None) -> None:
+        self.url, self._tick = urls.checked(url), tick
+        self._root, self._name = urls.split(self.url)
+        self._best = self._name == "best" or (best and not self._name)
+
+    def url_of(self, checkpoint: Checkpoint) -> str:
+        return f"{self._root}/checkpoints/{step_name(checkpoint.step)}"
+
+    def manifests(self) -> list[Checkpoint]:
+        """Of those that `download` would try, in its order. Their files are not there."""
+        with closing(StoreProcess(self._root)) as store:
+            chosen = self._choose(RemoteRun(store, self._tick).contents(needed=False))
+        if not chosen:
+            raise StokerError(f"{self.url} holds no checkpoint")
+        return [Checkpoint(Path(self._root, "checkpoints", one.folder), one.manifest) for one in chosen]
+
+    def download(self, to: Path, with_best: bool = False) -> Checkpoint:
+        """`with_best` puts the best checkpoint of its run beside it."""
+        with closing(StoreProcess(self._root)) as store:
+            remote = RemoteRun(store, self._tick)
+            contents = remote.contents()
+            if not (found := remote.download(contents, self._choose, to)):
+                why = (
+                    contents.damaged.get(self._name)
+                    if self._name
+                    else next(iter(contents.damaged.values()), "")
+                )
+                raise StokerError(why or f"{self.url} holds no whole checkpoint")
+            if not self._name.startswith("step-"):
+                warn_of_damage(contents, found.step)
+            if (with_best or self._best) and (step := found.best_step) not in (None, found.step):
+                best = remote.download_step(contents, step or 0, to)
+                if self._best and not best:
+                    log.warning(
+                        f"warning: {self._root} has no whole copy of step {step}, which had the best score; "
+                        f"using step {found.step}"
+                    )
+                return best if best and self._best else found
+        return found
+
+    def _choose(self, contents: Contents) -> list[Saved]:
+        if self._name.startswith("step-"):
+            return [one for one in contents.whole[::-1] if one.step == int(self._name[5:])]
+        live = contents.live()[::-1]
+        return sorted(live, key=lambda one: not (self._best and one.step == live[0].best_step))
+
+
+def warn_of_damage(contents: Contents, after_step: int) -> None:
+    """Of the later checkpoints, which a listing has already shown to be damaged."""
+    for folder, problem in contents.damaged.items():
+        if int(folder.rpartition("-")[2]) > after_step:
+            log.warning(f"warning: {problem}; it is not used")
+
+
+@contextmanager
+def open_checkpoint(location: str | Path, tick: Callable[[], None] = lambda: None) -> Iterator[Checkpoint]:
+    """A run's best checkpoint, else its newest, or the one named. A download is deleted afterwards."""
+    if not urls.is_url(str(location)):
+        yield find_checkpoint(Path(location).expanduser(), best=True)
+        return
+    with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
+        yield CheckpointUrl(str(location), best=True, tick=tick).download(Path(folder, "checkpoints"))

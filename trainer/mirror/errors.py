@@ -1,0 +1,11 @@
+"""The two ways in which a mirror fails. Only one of them is worth waiting for."""
+
+from loader_workers import StokerError
+
+
+class Unreachable(StokerError):
+    """The store gave an error or no answer."""
+
+
+class Refused(StokerError):
+    """The URL cannot be used as it was given, or what it holds must not be overwritten."""

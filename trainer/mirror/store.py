@@ -1,0 +1,228 @@
+"""The files under one fsspec URL. Only the store process uses it, so no rank has fsspec's threads."""
+
+import os
+import posixpath
+import secrets
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from loader_workers import StokerError, require
+from trainer.mirror.errors import Refused
+from trainer.mirror.urls import is_url
+from trainer.storage.files import sync
+
+CHUNK_BYTES = 16 << 20
+TEMPORARY = ".upload-"
+"""The prefix of a file in `checkpoints` that is being written to a disk."""
+_FILES_AT_ONCE = 4
+_Item = TypeVar("_Item")
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str
+    """An ETag or a time of change. Empty where the store tells neither."""
+
+
+class Store:
+    """Paths are relative to the URL. `progress` is called whenever the store has answered."""
+
+    def __init__(self, url: str, progress: Callable[[], None], **options: Any) -> None:
+        self.url, self.progress, self._fsspec = url, progress, require("fsspec", "shards")
+        self._fs, self._root = self._fsspec.url_to_fs(url, use_listings_cache=False, **options)
+
+    def existing(self, names: Collection[str]) -> list[str]:
+        """Those of the names that are taken, directly under the URL."""
+        return [name for name in map(_name, self._list("")) if name in names]
+
+    def files(self, folder: str) -> dict[str, Stat]:
+        """Those in a folder and the folders in it, by their paths from there."""
+        found = {}
+        for one in self._list(folder):  # fsspec's `find` would take a folder that it cannot read for empty
+            if one["type"] != "directory":
+                found[_name(one)] = _stat(one)
+            elif not one.get("islink"):
+                inner = self._list(f"{folder}/{_name(one)}")
+                found |= {f"{_name(one)}/{_name(file)}": _stat(file) for file in inner}
+        return found
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return self._fs.cat_file(self._full(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        finally:
+            self.progress()
+
+    def download(self, path: str, to: Path) -> None:
+        self._fs.get_file(self._full(path), str(to), callback=self._callback())
+
+    def write(self, path: str, content: bytes) -> None:
+        self._make_folder_of(path)
+        self._fs.pipe_file(self._full(path), content)
+
+    def upload(self, file: Path, path: str) -> None:
+        """Where the store can tell, raises `FileExistsError` in place of replacing another writer's file."""
+        self._make_folder_of(path)
+        self._fs.put_file(str(file), self._full(path), callback=self._callback())
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._full(path))
+        self.progress()
+
+    def delete_if_empty(self, folder: str) -> None:
+        if not self._fs.async_impl:  # the object stores, which have no folders
+            with suppress(OSError):
+                self._fs.rmdir(self._full(folder))
+
+    def _make_folder_of(self, path: str) -> None:
+        if not self._fs.async_impl:  # in an object store, this could make a bucket
+            self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
+
+    def _list(self, folder: str) -> list[dict[str, Any]]:
+        try:
+            found = self._fs.ls(self._full(folder), detail=True)
+        except FileNotFoundError:
+            if self._fs.async_impl:  # a mirror may be new, but its bucket must exist
+                self._fs.ls(self._root.partition("/")[0] or "/")
+            found = []
+        self.progress()
+        return [one for one in found if one["name"].rstrip("/") != self._full(folder)]
+
+    def _full(self, path: str) -> str:
+        return f"{self._root}/{path}".rstrip("/")
+
+    def _callback(self) -> Any:
+        return self._fsspec.Callback(hooks={"progress": lambda *_, **__: self.progress()})
+
+
+class _S3(Store):
+    def __init__(self, url: str, progress: Callable[[], None]) -> None:
+        require("s3fs", "s3")
+        configured = require("fsspec", "shards").config.conf.get("s3", {})
+        # botocore's own retries would multiply those of s3fs, and hide a dead store for minutes.
+        config = {"retries": {"total_max_attempts": 2}, "read_timeout": 60, "max_pool_connections": 32}
+        options = {"max_concurrency": 4, "default_block_size": CHUNK_BYTES} | configured
+        super().__init__(
+            url, progress, **options | {"config_kwargs": config | configured.get("config_kwargs", {})}
+        )
+        self._fs.retries = 2
+        self._exclusive = {"mode": "create"}
+
+    def existing(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if "" in self._starting_with(name)]
+
+    def files(self, folder: str) -> dict[str, Stat]:
+        return self._starting_with(f"{folder}/")
+
+    def _starting_with(self, prefix: str) -> dict[str, Stat]:
+        """Unlike `ls`, this looks at nothing outside the URL, which a key may not be allowed to list."""
+        found = self._fs.find(self._root, prefix=prefix, detail=True)
+        self.progress()
+        return {path.removeprefix(f"{self._root}/{prefix}"): _stat(one) for path, one in found.items()}
+
+    def upload(self, file: Path, path: str) -> None:
+        # S3 takes at most 10,000 parts.
+        part_bytes = max(CHUNK_BYTES, file.stat().st_size // 9000)
+        put = partial(self._fs.put_file, str(file), self._full(path), chunksize=part_bytes)
+        try:
+            put(callback=self._callback(), **self._exclusive)
+        except OSError as error:
+            if _code(error) != "NotImplemented":
+                raise
+            self._exclusive = {}  # some stores that speak S3 have no conditional writes
+            put(callback=self._callback())
+
+
+class _Disk(Store):
+    """fsspec would write a file in place, with no fsync and no sign of progress."""
+
+    def download(self, path: str, to: Path) -> None:
+        with to.open("wb") as file:
+            file.writelines(read_chunks(Path(self._full(path)), self.progress))
+
+    def write(self, path: str, content: bytes) -> None:
+        self._put([content], path, replace=True)
+
+    def upload(self, file: Path, path: str) -> None:
+        self._put(read_chunks(file, self.progress), path, replace=False)
+
+    def _put(self, chunks: Iterable[bytes], path: str, replace: bool) -> None:
+        final = Path(self._full(path))
+        temporary = Path(self._full(f"checkpoints/{TEMPORARY}{secrets.token_hex(8)}"))
+        temporary.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                file.writelines(chunks)
+            sync(temporary)
+            final.parent.mkdir(exist_ok=True)
+            if not replace and final.exists():
+                raise FileExistsError
+            temporary.replace(final)
+        finally:
+            temporary.unlink(missing_ok=True)
+        sync(final.parent)
+        sync(temporary.parent)
+
+
+def open_store(url: str, progress: Callable[[], None]) -> Store:
+    protocol = url.partition("://")[0] if is_url(url) else "file"
+    try:
+        if protocol in ("s3", "s3a"):
+            return _S3(url, progress)
+        try:
+            require("fsspec", "shards").get_filesystem_class(protocol)
+        except (ImportError, ValueError) as error:  # these name only the protocol and its package
+            raise Refused(f"cannot use {protocol}:// URLs: {error}") from None
+        return (_Disk if protocol in ("file", "local") else Store)(url, progress)
+    except StokerError as error:
+        raise Refused(str(error)) from None
+
+
+def read_chunks(path: Path, progress: Callable[[], None]) -> Iterable[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            progress()
+            yield chunk
+
+
+def for_each(work: Callable[[_Item], None], items: Iterable[_Item]) -> None:
+    """A few at once, since a sharded checkpoint has many files."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(work, items))
+
+
+def describe(error: Exception) -> str:
+    """What went wrong, from the error's type and codes alone, since its message may quote a key."""
+    code, name = _code(error), type(error).__name__
+    detail = f" (the server answered {code})" if code else ""
+    if isinstance(error, OSError) and not code and (error.errno or 0) > 0:
+        where = f"{error.filename}: " if os.path.isabs(str(error.filename)) else ""
+        return where + os.strerror(error.errno or 0)
+    if isinstance(error, FileExistsError):
+        return "another process has written the same file"
+    if isinstance(error, FileNotFoundError):
+        return f"no such bucket or file{detail}"
+    if isinstance(error, PermissionError):
+        return f"access was refused{detail}; check the credentials and their permissions"
+    if name in ("NoCredentialsError", "PartialCredentialsError"):
+        return "no credentials were found"
+    return name + detail
+
+
+def _code(error: Exception) -> str | None:
+    answer = getattr(error.__cause__, "response", None)
+    return answer.get("Error", {}).get("Code") if isinstance(answer, dict) else None
+
+
+def _name(info: dict[str, Any]) -> str:
+    return posixpath.basename(info["name"].rstrip("/"))
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    return Stat(info["size"], str(info.get("ETag") or info.get("etag") or info.get("mtime") or ""))

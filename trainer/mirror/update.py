@@ -1,0 +1,217 @@
+"""Brings a mirror up to date with a run's folder. It may be killed between any two requests.
+
+A checkpoint's manifest is written after its other files, and deleted before them.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from trainer.mirror import rules
+from trainer.mirror.contents import MARKER, RECORDS, SPARE, STEP_FOLDER, Lister, Saved, local_checkpoints
+from trainer.mirror.errors import Refused
+from trainer.mirror.history import History
+from trainer.mirror.store import TEMPORARY, Store, for_each
+from trainer.mirror.transfer import Gone, held
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged
+
+_OURS = re.compile(r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors")
+_SHARED = re.compile(rf"{FROZEN}/[0-9a-f]{{64}}\.safetensors")
+
+
+class Updater:
+    def __init__(
+        self, store: Store, tell: Callable[..., None], out: Path, run: str, start: str, in_place: bool
+    ) -> None:
+        """`start` is a random name for this start of the run. `tell` sends news to the rank."""
+        self._store, self._lister, self._tell = store, Lister(store), tell
+        self._out, self._checkpoints = out, out / "checkpoints"
+        self._run, self._start, self._in_place = run, start, in_place
+        self._history = History(self._checkpoints)
+        self._damaged: set[str] = set()
+        self._records: dict[str, tuple[int, int]] = {}
+
+    def update(self, has_claimed: bool) -> bool:
+        """Copy the newest checkpoint, the best, and at most one more. Returns whether that was all."""
+        local = local_checkpoints(self._checkpoints)
+        # Until a new run has saved, its folder holds at most another run's best checkpoint.
+        if not local or not (self._in_place or local[-1].run == self._run):
+            return True
+        self._claim(local, has_claimed)
+        try:
+            self._copy_newest(local[-1])
+            for best in (one for one in local if one.step == local[-1].best_step):
+                self._copy_older(best)
+            self._prune()
+            return self._copy_one_more(local[-1])
+        except Gone:
+            return False
+
+    def _claim(self, local: list[Saved], has_claimed: bool) -> None:
+        """Make this start the mirror's only writer."""
+        self._list()
+        marker, url = self._contents.marker, self._store.url
+        if not marker or marker.get("start") != self._start:
+            if has_claimed and marker and (marker.get("run") == self._run or not self._contents.whole):
+                raise self._taken_over()
+            live, seen = self._live, self._history.seen
+            if live and rules.is_ahead(live[-1], local, seen):
+                raise Refused(
+                    f"the mirror {url} has newer work than this folder, at step {live[-1].step}; "
+                    "to go on from there, start the run again"
+                )
+            self._history.add(live)
+            self._write_marker()
+            self._list()  # another run may have finished a checkpoint just before that
+        self._tell(claimed=True)
+        self._drop_abandoned()
+
+    def _list(self) -> None:
+        self._contents = self._lister.contents()
+        rules.check_is_mirror(self._contents)
+        rules.check_belongs_to(self._run, self._contents, self._history.seen)
+        self._live = self._contents.live(self._history.abandoned)
+
+    def _write_marker(self) -> None:
+        abandoned = [one.id for one in self._contents.whole if one not in self._live]
+        marker = {"run": self._run, "start": self._start, "abandoned": abandoned}
+        self._store.write(MARKER, json.dumps(marker).encode() + b"\n")
+        self._contents.marker = marker
+
+    def _check_claim(self) -> None:
+        if (self._lister.marker() or {}).get("start") != self._start:
+            raise self._taken_over()
+
+    def _taken_over(self) -> Refused:
+        return Refused(
+            f"another process has begun to write to the mirror {self._store.url}; "
+            "stop one of the two, and start the other again"
+        )
+
+    def _drop_abandoned(self) -> None:
+        """Until another checkpoint is whole they stay, and only the marker keeps readers from them."""
+        if self._live and (abandoned := [one for one in self._contents.whole if one not in self._live]):
+            for one in reversed(abandoned):
+                self._delete(one.folder)
+            self._list()
+        if self._live and (self._contents.marker or {}).get("abandoned"):
+            self._check_claim()
+            self._write_marker()
+
+    def _has(self, saved: Saved) -> bool:
+        return any((one.folder, one.id) == (saved.folder, saved.id) for one in self._live)
+
+    def _copy_newest(self, newest: Saved) -> None:
+        if self._has(newest):
+            self._tell(step=newest.step)
+            self._copy_records()
+        else:
+            began = monotonic()
+            self._copy(newest)
+            self._tell(step=newest.step, seconds=monotonic() - began)
+            self._drop_abandoned()
+
+    def _copy_older(self, saved: Saved) -> None:
+        try:
+            if not self._has(saved) and saved.id not in self._damaged:
+                self._copy(saved)
+        except Damaged as error:
+            self._damaged.add(saved.id)
+            self._tell(warning=f"{error}; it is not mirrored")
+
+    def _copy_one_more(self, newest: Saved) -> bool:
+        """Those that are kept for good take turns with the newest, or a slow store would never get them."""
+        local = local_checkpoints(self._checkpoints)
+        missing = [one for one in local if not self._has(one) and one.id not in self._damaged]
+        lasting = [one for one in missing if one.manifest["milestone"] or one.step == newest.went_back_to]
+        if due := lasting or (missing if local[-1:] == [newest] else []):
+            self._copy_older(due[-1])
+        return not missing
+
+    def _copy(self, saved: Saved) -> None:
+        there = self._lister.files
+        paths = [path for path in saved.files if not self._has_shared(path)]
+        with held(self._store, saved, self._checkpoints, paths) as files:
+            self._history.add([saved])
+            self._check_claim()
+            for path in (path for path in paths if _SHARED.fullmatch(path)):
+                if path in there:
+                    self._store.delete(f"checkpoints/{path}")
+                self._store.upload(files[path], f"checkpoints/{path}")
+            own = {Path(path).name: file for path, file in files.items() if not _SHARED.fullmatch(path)}
+            whole = {one.folder: one.id for one in self._contents.whole}
+            if saved.folder in whole and whole.get(SPARE + saved.folder) != saved.id:
+                self._write(SPARE + saved.folder, own)  # so that the step is whole at every moment
+            self._write(saved.folder, own)
+        self._list()
+        if not self._live and any(one.id == saved.id for one in self._contents.whole):
+            self._live = [one for one in self._contents.whole if one.id == saved.id]
+            self._write_marker()  # it had been abandoned, and the run has saved the very same bytes again
+
+    def _has_shared(self, path: str) -> bool:
+        """Its name is its checksum, but a store without atomic writes may have only its beginning."""
+        with suppress(KeyError, FileNotFoundError):
+            if _SHARED.fullmatch(path):
+                return self._lister.files[path].size == (self._checkpoints / path).stat().st_size
+        return False
+
+    def _write(self, folder: str, files: dict[str, Path]) -> None:
+        def upload(name: str) -> None:
+            self._store.upload(files[name], f"checkpoints/{folder}/{name}")
+
+        self._delete(folder)
+        for_each(upload, [name for name in files if name != MANIFEST])
+        self._copy_records()  # first, so that a restored run has the metrics up to its step
+        self._check_claim()
+        upload(MANIFEST)
+
+    def _copy_records(self) -> None:
+        versions = {}
+        for name in RECORDS:
+            with suppress(FileNotFoundError):
+                stat = (self._out / name).stat()
+                versions[name] = stat.st_size, stat.st_mtime_ns
+        if changed := [name for name, version in versions.items() if self._records.get(name) != version]:
+            self._check_claim()
+            for_each(lambda name: self._store.write(name, (self._out / name).read_bytes()), changed)
+            self._records = versions
+
+    def _prune(self) -> None:
+        if not self._live:
+            return
+        pruned = rules.to_prune(self._live, local_checkpoints(self._checkpoints))
+        in_own_folder = {SPARE + one.folder for one in self._live}
+        kept = [one for one in self._live if one not in pruned and one.folder not in in_own_folder]
+        # As in the run's folder, a damaged one stays, since someone may be able to repair it.
+        folders = {path.partition("/")[0] for path in self._lister.files} - self._contents.damaged.keys()
+        for folder in sorted(filter(STEP_FOLDER.fullmatch, folders - {one.folder for one in kept})):
+            self._delete(folder)
+        needed = {path for one in kept + local_checkpoints(self._checkpoints) for path in one.files}
+        unused = [
+            path
+            for path in self._lister.files
+            if path.startswith(TEMPORARY)
+            or (_SHARED.fullmatch(path) and path not in needed and not self._contents.damaged)
+        ]
+        if unused:
+            self._check_claim()
+            for_each(self._delete_file, unused)
+        self._live = self._contents.whole = kept
+
+    def _delete(self, folder: str) -> None:
+        """Only the files that a checkpoint can have, since the user may keep others there."""
+        inside = (path.partition("/") for path in self._lister.files)
+        names = [name for parent, _, name in inside if parent == folder and _OURS.fullmatch(name)]
+        if names:
+            self._check_claim()
+            if MANIFEST in names:
+                self._delete_file(f"{folder}/{MANIFEST}")
+            for_each(self._delete_file, [f"{folder}/{name}" for name in names if name != MANIFEST])
+            self._store.delete_if_empty(f"checkpoints/{folder}")
+
+    def _delete_file(self, path: str) -> None:
+        self._store.delete(f"checkpoints/{path}")
+        del self._lister.files[path]

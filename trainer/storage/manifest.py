@@ -1,0 +1,57 @@
+"""A checkpoint's manifest and the name of its folder. The mirror's process reads them, so torch stays out."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loader_workers import StokerError
+
+FORMAT = 2
+MANIFEST = "manifest.json"
+FROZEN = "frozen"
+"""The folder beside a run's checkpoints that holds the weights which they share."""
+
+
+class Damaged(StokerError):
+    """A checkpoint's files are missing, or do not match their checksums."""
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        return parse_manifest((path / MANIFEST).read_bytes(), str(path))
+    except FileNotFoundError:
+        raise Damaged(f"the checkpoint {path} is damaged: cannot read {MANIFEST}: it is missing") from None
+
+
+def parse_manifest(content: bytes, where: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(content)
+        if manifest["format"] > FORMAT:
+            raise StokerError(
+                f"the checkpoint {where} has format version {manifest['format']}, and this Stoker reads up "
+                f"to version {FORMAT}; upgrade Stoker"
+            )
+        if manifest.pop("checksum") != manifest_checksum(manifest):
+            raise ValueError("it does not match its checksum")
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise Damaged(f"the checkpoint {where} is damaged: cannot read {MANIFEST}: {error}") from None
+    return manifest
+
+
+def manifest_bytes(manifest: Mapping[str, Any]) -> bytes:
+    return (json.dumps({**manifest, "checksum": manifest_checksum(manifest)}, indent=1) + "\n").encode()
+
+
+def manifest_checksum(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def run_of(manifest: Mapping[str, Any]) -> str:
+    """Release 080d4e2 named no run. One that goes on from such a checkpoint is named after it."""
+    return manifest["lineage"]["run"] if manifest.get("lineage") else manifest_checksum(manifest)[:16]
