@@ -66,13 +66,13 @@ def held(store: Store, saved: Saved, checkpoints: Path, paths: list[str]) -> Ite
     """
     folder = checkpoints / HELD
     folder.mkdir(exist_ok=True)  # and it stays, since the run may be listing `checkpoints`
-    links = {path: folder / Path(path).name for path in [*paths, f"{saved.folder}/{MANIFEST}"]}
+    manifest = f"{saved.folder}/{MANIFEST}"
+    links = {path: folder / f"{saved.step}-{Path(path).name}" for path in [*paths, manifest]}
 
     def verify(path: str) -> None:
         if not links[path].exists() or _checksum(links[path], store) != saved.files[path]:
             raise Damaged(f"the checkpoint {checkpoints / saved.folder} is damaged, in {Path(path).name}")
 
-    _empty(folder)
     try:
         for path in paths:
             with suppress(FileNotFoundError):
@@ -80,12 +80,11 @@ def held(store: Store, saved: Saved, checkpoints: Path, paths: list[str]) -> Ite
         if not _is_still_there(saved, checkpoints):
             raise Gone
         for_each(verify, paths)  # or a damaged checkpoint could push the good ones out of the mirror
-        # Under another name, or the run would take this folder for a checkpoint that needs its frozen files.
-        manifest = links[f"{saved.folder}/{MANIFEST}"] = folder / "manifest"
-        manifest.write_bytes(manifest_bytes(saved.manifest))
+        links[manifest].write_bytes(manifest_bytes(saved.manifest))
         yield links
     finally:
-        _empty(folder)
+        for link in links.values():
+            link.unlink(missing_ok=True)
 
 
 def _download_file(store: Store, path: str, to: Path) -> None:
@@ -110,7 +109,7 @@ def _link_or_copy(file: Path, to: Path, store: Store) -> None:
     try:
         os.link(file, to)
     except OSError:
-        with to.open("wb") as copy:
+        with to.open("xb") as copy:
             copy.writelines(read_chunks(file, store.progress))
 
 
@@ -121,6 +120,7 @@ def _checksum(file: Path, store: Store) -> str:
     return checksum.hexdigest()
 
 
-def _empty(folder: Path) -> None:
-    for file in folder.glob("*"):
+def drop_held(checkpoints: Path) -> None:
+    """Delete the links that a killed process left."""
+    for file in (checkpoints / HELD).glob("*"):
         file.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from trainer.mirror.contents import MARKER, RECORDS, SPARE, STEP_FOLDER, Lister,
 from trainer.mirror.errors import Refused
 from trainer.mirror.history import History
 from trainer.mirror.store import TEMPORARY, Store, for_each
-from trainer.mirror.transfer import Gone, held
+from trainer.mirror.transfer import Gone, drop_held, held
 from trainer.storage.manifest import FROZEN, MANIFEST, Damaged
 
 _OURS = re.compile(r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors")
@@ -40,10 +40,13 @@ class Updater:
         # Until a new run has saved, its folder holds at most another run's best checkpoint.
         if not local or not (self._in_place or local[-1].run == self._run):
             return True
+        drop_held(self._checkpoints)
         self._claim(local, has_claimed)
         try:
-            self._copy_newest(local[-1])
-            for best in (one for one in local if one.step == local[-1].best_step):
+            best = next((one for one in local[:-1] if one.step == local[-1].best_step), None)
+            # Another run's best, which `--resume` copied, would alone make this look like that run's mirror.
+            self._copy_newest(local[-1], best if best and best.run == local[-1].run else None)
+            if best:
                 self._copy_older(best)
             self._prune()
             return self._copy_one_more(local[-1])
@@ -104,13 +107,13 @@ class Updater:
     def _has(self, saved: Saved) -> bool:
         return any((one.folder, one.id) == (saved.folder, saved.id) for one in self._live)
 
-    def _copy_newest(self, newest: Saved) -> None:
+    def _copy_newest(self, newest: Saved, best: Saved | None) -> None:
         if self._has(newest):
             self._tell(step=newest.step)
             self._copy_records()
         else:
             began = monotonic()
-            self._copy(newest)
+            self._copy(newest, best)
             self._tell(step=newest.step, seconds=monotonic() - began)
             self._drop_abandoned()
 
@@ -131,14 +134,17 @@ class Updater:
             self._copy_older(due[-1])
         return not missing
 
-    def _copy(self, saved: Saved) -> None:
-        there = self._lister.files
+    def _copy(self, saved: Saved, best: Saved | None = None) -> None:
+        """Its `best` goes before it: a run that is restored to a later step could never make that again."""
         paths = [path for path in saved.files if not self._has_shared(path)]
         with held(self._store, saved, self._checkpoints, paths) as files:
+            if best:
+                with suppress(Gone):
+                    self._copy_older(best)
             self._history.add([saved])
             self._check_claim()
-            for path in (path for path in paths if _SHARED.fullmatch(path)):
-                if path in there:
+            for path in (path for path in paths if _SHARED.fullmatch(path) and not self._has_shared(path)):
+                if path in self._lister.files:
                     self._store.delete(f"checkpoints/{path}")
                 self._store.upload(files[path], f"checkpoints/{path}")
             own = {Path(path).name: file for path, file in files.items() if not _SHARED.fullmatch(path)}

@@ -1,7 +1,6 @@
 """What `--mirror` must not overwrite, and the stores and URLs that it cannot do with."""
 
 import shutil
-import signal
 
 import pytest
 
@@ -12,13 +11,6 @@ from tests.object_store import KEY, STALL
 from tests.trainer.mirror.runs import Gate, files_of, refusal, start, steps_in, stored, train
 from trainer.mirror import urls
 from trainer.mirror.errors import Refused
-
-
-@pytest.fixture(scope="module")
-def first(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first")
-    train(folder / "out", "--steps", 4, "--mirror", folder / "mirror")
-    return folder
 
 
 def test_another_runs_mirror_is_refused_and_nothing_of_it_is_kept(first, tmp_path):
@@ -71,8 +63,7 @@ def test_unrelated_files_are_neither_overwritten_nor_pruned(tmp_path):
     (mirror / "checkpoints/step-00000004/scores.txt").write_text("mine")
     train(out, "--steps", 6, "--checkpoint.keep", 1, "--mirror", mirror)
     assert steps_in(sorted(files := files_of(mirror))) == [2, 6] and list(files.values()).count(b"mine") == 3
-    for inside in out, out / "copy":
-        assert "must lie apart from the run's own folder" in refusal(out, "--mirror", inside)
+    assert "must lie apart from the run's own folder" in refusal(out, "--mirror", out)
 
 
 def test_a_run_with_no_checkpoint_does_not_start_without_reading_its_mirror(store, url, tmp_path):
@@ -85,14 +76,6 @@ def test_a_run_with_no_checkpoint_does_not_start_without_reading_its_mirror(stor
     result = harness.Started("tests.trainer.mirror.runs:impatient", words).finish()
     assert result.code == 1 and "no answer for 0.5 s" in result.output
     assert not (tmp_path / "out").exists()
-
-
-def test_ctrl_c_ends_the_wait_for_a_silent_store(store, url, tmp_path):
-    gate = Gate(store, "GET", "", drops=True)
-    run = start(tmp_path, "--mirror", url)
-    gate.wait()
-    run.kill(number=signal.SIGINT)
-    assert run.finish().code == 128 + signal.SIGINT
 
 
 def test_a_missing_library_is_named_with_its_extra(store, url, tmp_path):

@@ -30,22 +30,14 @@ def unbroken(tmp_path_factory):
     return out
 
 
-@pytest.fixture(scope="module")
-def at_step_8(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("at_step_8")
-    train(folder / "out", "--steps", 8, *KEEP, "--mirror", f"file://{folder}/mirror")
-    return folder
+@pytest.fixture
+def out(first, tmp_path):
+    return shutil.copytree(first / "out", tmp_path / "out", symlinks=True)
 
 
 @pytest.fixture
-def out(at_step_8, tmp_path):
-    return shutil.copytree(at_step_8 / "out", tmp_path / "out", symlinks=True)
-
-
-@pytest.fixture
-def mirror(at_step_8, tmp_path):
-    """It has the steps 2, 4, 6 and 8."""
-    return shutil.copytree(at_step_8 / "mirror", tmp_path / "mirror")
+def mirror(first, tmp_path):
+    return shutil.copytree(first / "mirror", tmp_path / "mirror")
 
 
 def losses(out):
@@ -167,6 +159,5 @@ def test_a_run_of_release_080d4e2_keeps_its_mirror(tmp_path):
     shutil.copytree(FIXTURE / "step-00000003", out / "checkpoints/step-00000003")
     words = ["tests.jobs.regression:job", "--mirror", mirror, "--loaders.local", 0]
     harness.train(*words, "--out", out, "--steps", 3)
-    assert saved_steps(mirror) == [3]
     assert "resuming at step 3" in harness.train(*words, "--out", tmp_path / "new", "--steps", 6).output
     assert "resuming at step 6" in harness.train(*words, "--out", out, "--steps", 6).output

@@ -62,7 +62,7 @@ def test_a_hung_store_costs_only_the_deadline_and_the_same_command_completes_the
     assert steps_in(store.names(url)) == [2, 4]
 
 
-def test_a_slow_store_gets_the_checkpoint_that_was_pruned_meanwhile_and_then_the_newest(store, url, tmp_path):
+def test_a_slow_store_finishes_a_pruned_checkpoint_and_goes_for_the_best_and_newest(store, url, tmp_path):
     out, gate = tmp_path / "out", Gate(store, "PUT", "step-00000001/")
     words = ["--checkpoint.every", 1, "--checkpoint.keep", 3, "--steps", 8, "--mirror", url]
     run = start(out, *words, env={"WAIT_AT": 2, "WAIT_FOR": tmp_path / "go"})
@@ -72,7 +72,7 @@ def test_a_slow_store_gets_the_checkpoint_that_was_pruned_meanwhile_and_then_the
     assert saved_steps(out) == [2, 6, 7, 8]
     gate.open()
     run.finish(check=True)
-    assert steps_in(one.path for one in store.requests if one.method == "PUT") == [1, 8, 2, 7, 6]
+    assert steps_in(one.path for one in store.requests if one.method == "PUT") == [1, 2, 8, 7, 6]
     assert steps_in(store.names(url)) == [2, 6, 7, 8]
 
 

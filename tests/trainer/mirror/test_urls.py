@@ -2,19 +2,11 @@
 
 import json
 
-import pytest
 from safetensors.torch import load_file
 
 from tests.harness import ROOT, same_weights
 from tests.jobs.editable import JOB, saved_steps
 from tests.trainer.mirror.runs import command, stored, train
-
-
-@pytest.fixture(scope="module")
-def first(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first")
-    train(folder / "out", "--steps", 6, "--mirror", folder / "mirror")
-    return folder
 
 
 def test_the_commands_take_a_mirrors_best_checkpoint_or_the_one_named(store, first, tmp_path):
@@ -50,6 +42,6 @@ def test_the_same_init_command_goes_on_without_its_download_and_without_its_stor
 
 def test_resuming_from_a_url_begins_a_new_run_with_the_best_checkpoint(first, tmp_path):
     out, words = tmp_path / "out", ["--resume", f"file://{first}/mirror", "--mirror", tmp_path / "mirror"]
-    assert "resuming at step 6" in train(out, *words, "--steps", 7)
-    assert "resuming at step 7" in train(out, *words, "--steps", 8)
-    assert saved_steps(out) == saved_steps(tmp_path / "mirror") == [2, 6, 7, 8]
+    assert "resuming at step 8" in train(out, *words, "--steps", 9)
+    assert "resuming at step 9" in train(out, *words, "--steps", 10)
+    assert saved_steps(out) == saved_steps(tmp_path / "mirror") == [2, 8, 9, 10]
