@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from launch.replay import add_replay
 from loader_workers.errors import StokerError, explain
 
 _RUN = (
@@ -54,6 +55,7 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     sub.add_argument("--job", help="with --to, module:function, for a job that is not installed")
     sub.add_argument("--raw", action="store_true", help="the raw weights, even if the run kept an average")
     sub.set_defaults(command=_export)
+    add_replay(commands)
     sub = commands.add_parser("status", help="say how a run is doing, and what holds it back")
     sub.add_argument(
         "run", nargs="?", help="a run's folder or a rank's metrics URL (default: the newest in runs/)"
