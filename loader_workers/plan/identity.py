@@ -11,7 +11,6 @@ from types import CodeType
 from typing import Any
 
 import numpy as np
-import torch
 
 _SHOWN_CHARACTERS = 80
 _MAX_ITEMS = 100_000  # anything larger may be the data itself, which is too slow to read
@@ -85,7 +84,8 @@ def _text(value: Any, room: int = _MAX_ITEMS, depth: int = 0) -> str:
     """Empty for more than `room` items, and for what is not plain data, whose `repr` may hold an address."""
     if isinstance(value, enum.Enum):
         return str(value.name)
-    if type(value) is torch.Tensor and value.is_cpu and value.numel() <= room:
+    torch = sys.modules.get("torch")  # `import trainer` must not load it
+    if torch and type(value) is torch.Tensor and value.is_cpu and value.numel() <= room:
         with suppress(TypeError, RuntimeError):  # NumPy lacks its type or its layout
             value = value.detach().numpy()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU" and value.size <= room:

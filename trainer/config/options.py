@@ -166,11 +166,11 @@ class Options:
 
     Args:
         out: The run's folder. If it holds a checkpoint, the run resumes. Default: runs/JOB.
-        resume: Resume from this checkpoint. Running the same command again resumes from the newest
-            checkpoint written since.
+        resume: Resume from this checkpoint, at a path or a URL. Running the same command again resumes from
+            the newest checkpoint written since.
         branch: Any label. With a new one, --resume goes back to its checkpoint again.
-        init: Start from this checkpoint's weights and vocabulary, with a fresh optimizer. A run that began
-            from these weights resumes, and any other in the folder is refused.
+        init: Start from the weights and vocabulary at this path or URL, with a fresh optimizer. A run that
+            began from these weights resumes, and any other in the folder is refused.
         mirror: Copy each checkpoint to this fsspec URL, such as s3://bucket/runs/a, in the background. A run
             whose folder is gone resumes from there.
         mirror_wait_seconds: How long the end of a run waits for its last checkpoint to reach the mirror.

@@ -21,14 +21,7 @@ from trainer.storage.manifest import Damaged
 
 TICK_SECONDS = 0.2
 _KILL_SECONDS = 5.0
-# `trainer/__init__.py` imports torch, so the child makes do with an empty package in its place.
-_PROGRAM = """
-import sys, types
-sys.modules["trainer"] = package = types.ModuleType("trainer")
-package.__path__ = [sys.argv[1]]
-from trainer.mirror.worker import main
-main(sys.argv[2], int(sys.argv[3]))
-"""
+_PROGRAM = "import sys; from trainer.mirror.worker import main; main(sys.argv[1], int(sys.argv[2]))"
 _ERRORS = {error.__name__: error for error in (Refused, Unreachable, Damaged)}
 
 
@@ -92,10 +85,9 @@ class StoreProcess:
         with self._lock:
             if self._closed:
                 raise Unreachable(f"{self.url}: the run has ended")
-            package = Path(__file__).parents[1]
-            paths = [str(package.parent), os.environ.get("PYTHONPATH")]
+            paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
             self._child = self._child or subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(package), self.url, str(os.getpid())],
+                [sys.executable, "-P", "-c", _PROGRAM, self.url, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,  # a library's message may quote a key

@@ -61,7 +61,7 @@ def replay(
             raise StokerError(f"--{key} would have no effect on a replay")
     inspection = Inspection(save_to, lambda at: debug is not None and (at in debug or not debug))
     with redirect_stdout(sys.stderr) if debug is None else nullcontext():  # a job may print
-        result = _replay(process, PastRun(path, step), step, given, job, inspection)
+        result = _replay(process, path, step, given, job, inspection)
     print(_format(result), flush=True)
     if "error" in result:
         raise StokerError(f"step {step} failed: {result['error']}")
@@ -74,15 +74,16 @@ def replay(
 
 def _replay(
     process: RankProcess,
-    past: PastRun,
+    path: Path,
     step: int,
     given: UserOptions,
     job: str | None,
     inspection: Inspection,
 ) -> dict[str, Any]:
+    scratch = Path(process.cleanup.enter_context(TemporaryDirectory()))  # for a job that writes to `run.out`
+    past = PastRun(path, step, scratch, process.watchdog.waiting_for_data)
     start = past.start(given.flags.pop("resume", None), given.flags.pop("init", None))
     saved, ranks = past.options(start.checkpoint), past.ranks(start.checkpoint)
-    scratch = Path(process.cleanup.enter_context(TemporaryDirectory()))  # for a job that writes to `run.out`
     state = start.open_state(process.group)
     config = state.add("options", _configure(given, job, saved, step, scratch))
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import yaml
 
 from loader_workers import StokerError
+from trainer.mirror.download import CheckpointUrl
+from trainer.mirror.urls import is_url
 from trainer.startup.start_point import StartPoint
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, Damaged, StoredParts, read_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
@@ -22,9 +25,9 @@ log = logging.getLogger("stoker")
 class PastRun:
     """It only reads, and takes no lock, so the run may still be training."""
 
-    def __init__(self, path: Path, step: int) -> None:
-        """`path` is a run's folder, or the checkpoint to start from."""
-        self._step, self._named = step, None
+    def __init__(self, path: Path, step: int, scratch: Path, tick: Callable[[], None]) -> None:
+        """`path` is a run's folder, or the checkpoint to start from. The others are for a download."""
+        self._step, self._named, self._scratch, self._tick = step, None, scratch, tick
         if (local(path) / MANIFEST).exists():
             self._named = Checkpoint.open(path.resolve())
             in_run = self._named.path.parent.name == "checkpoints"
@@ -119,7 +122,12 @@ class PastRun:
         if not path:
             raise StokerError(f"{problem}; {cure}")
         try:
-            checkpoint = find_checkpoint(Path(path).expanduser(), best=option == "init")
+            if is_url(path):
+                checkpoint = CheckpointUrl(path, option == "init", self._tick).download(
+                    self._scratch / "source"
+                )
+            else:
+                checkpoint = find_checkpoint(Path(path).expanduser(), best=option == "init")
         except StokerError as error:
             raise StokerError(f"{problem}, but {error}; {cure}") from None
         if recorded and recorded.weights not in ("", checkpoint.weights_checksum):

@@ -168,7 +168,8 @@ def test_a_step_before_the_first_checkpoint_starts_from_the_runs_source(tmp_path
     shutil.copytree(tmp_path / "a", tmp_path / "moved")
     train(JOB, "--out", tmp_path / "a", "--steps", 3)
     assert f"name that checkpoint with {option}" in replay(tmp_path / "b", 4, check=False).output
-    assert replay(tmp_path / "b", 4, option, tmp_path / "moved")["loss"] == losses(tmp_path / "b")[4]
+    for moved in tmp_path / "moved", (tmp_path / "moved").as_uri():
+        assert replay(tmp_path / "b", 4, option, moved)["loss"] == losses(tmp_path / "b")[4]
 
 
 def test_bad_requests_are_refused(tmp_path):
