@@ -45,6 +45,11 @@ if [[ $end =~ ^[0-9]+$ ]] && ((seconds = end - EPOCHSECONDS - 90, seconds > 0));
     limit=(--time_limit "${seconds}s")
 fi
 
+from_status() {
+    python -c 'import json, sys; print(json.load(open(sys.argv[1]))[sys.argv[2]])' "$run/status.json" "$1" 2>/dev/null || :
+}
+first_step=$(from_status step)
+
 # With the store that torchrun shares by default, a restarted node cannot rejoin the rendezvous.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 # How long torchrun lets the ranks save after SIGTERM. torch 2.11 ignores this and allows 30 s.
@@ -65,7 +70,14 @@ do :; done
 
 # After --time_limit the status is 0, or torchrun would restart the ranks.
 if ((status == 0)); then
-    grep --quiet '"state": "stopped"' "$run/status.json" && requeue=true || requeue=false
+    requeue=false
+    if [[ $(from_status state) == stopped ]]; then
+        if [[ $(from_status step) == "$first_step" ]]; then
+            echo "error: the run took no step, as starting or a validation needs more time; raise --time" >&2
+            exit 1
+        fi
+        requeue=true
+    fi
 fi
 if $requeue; then
     scontrol requeue "$SLURM_JOB_ID"

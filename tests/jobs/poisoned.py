@@ -79,6 +79,8 @@ def with_teacher(bad: int = -1, lanes: bool = False):
 
         batches = run.lanes if lanes else [dict(batch) for batch in run.batches()]
         run.update(run.optimizer, loss, batches)
+        run.optimizer.param_groups[0]["lr"] *= 0.9
+        run.model["student"][3].train(run.step != 7)
         run.state["steps"] = run.state.get("steps", 0) + 1
         with torch.no_grad():
             for mine, theirs in zip(*(one.parameters() for one in run.model.values()), strict=True):

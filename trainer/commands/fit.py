@@ -80,7 +80,7 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
     if config.parallelism.shards:  # a copy of the config, since this one holds the sharded model
         get_model = partial(_read_model, replace(config), config.out.absolute())
     result = FitResult(metrics, config.out, training.progress.step, not stopped, get_model)
-    return result, stopped.signal_number if stopped else 0
+    return result, training.built.stopper.signal_received()
 
 
 def _job_function(job: Any) -> JobFunction:

@@ -70,6 +70,11 @@ class Store:
         self._make_folder_of(path)
         self._fs.put_file(str(file), self._full(path), callback=self._callback())
 
+    def copy(self, path: str, to: str) -> None:
+        self._make_folder_of(to)
+        self._fs.cp_file(self._full(path), self._full(to))
+        self.progress()
+
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._full(path))
@@ -152,6 +157,9 @@ class _Disk(Store):
     def upload(self, file: Path, path: str) -> None:
         self._put(read_chunks(file, self.progress), path, replace=False)
 
+    def copy(self, path: str, to: str) -> None:
+        self._put(read_chunks(Path(self._full(path)), self.progress), to, replace=True)
+
     def _put(self, chunks: Iterable[bytes], path: str, replace: bool) -> None:
         final = Path(self._full(path))
         temporary = Path(self._full(f"checkpoints/{TEMPORARY}{secrets.token_hex(8)}"))
@@ -160,7 +168,7 @@ class _Disk(Store):
             with temporary.open("wb") as file:
                 file.writelines(chunks)
             sync(temporary)
-            final.parent.mkdir(exist_ok=True)
+            final.parent.mkdir(parents=True, exist_ok=True)
             if not replace and final.exists():
                 raise FileExistsError
             temporary.replace(final)

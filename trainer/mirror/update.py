@@ -16,13 +16,13 @@ from trainer.mirror.errors import Refused
 from trainer.mirror.history import History
 from trainer.mirror.store import TEMPORARY, Store, for_each
 from trainer.mirror.transfer import Gone, drop_held, held
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, step_name
 
 _OURS = re.compile(r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors")
 _SHARED = re.compile(rf"{FROZEN}/[0-9a-f]{{64}}\.safetensors")
 
 
-class Updater:
+class MirrorUpdater:
     def __init__(
         self, store: Store, tell: Callable[..., None], out: Path, run: str, start: str, in_place: bool
     ) -> None:
@@ -70,6 +70,9 @@ class Updater:
             self._write_marker()
             self._list()  # another run may have finished a checkpoint just before that
         self._tell(claimed=True)
+        for one in self._contents.whole:
+            if one.manifest["milestone"] and one not in self._live:
+                self._set_aside(one)
         self._drop_abandoned()
 
     def _list(self) -> None:
@@ -93,6 +96,19 @@ class Updater:
             f"another process has begun to write to the mirror {self._store.url}; "
             "stop one of the two, and start the other again"
         )
+
+    def _set_aside(self, saved: Saved) -> None:
+        """A milestone that the run has gone back from. A restored folder has no copy of it."""
+        aside = f"set-aside-{step_name(saved.step)}-{saved.id[:8]}"
+
+        def copy(path: str) -> None:
+            self._store.copy(
+                f"checkpoints/{path}", f"checkpoints/{aside}/{path.removeprefix(f'{saved.folder}/')}"
+            )
+
+        if f"{aside}/{MANIFEST}" not in self._lister.files:
+            for_each(copy, saved.files)
+            copy(f"{saved.folder}/{MANIFEST}")
 
     def _drop_abandoned(self) -> None:
         """Until another checkpoint is whole they stay, and only the marker keeps readers from them."""

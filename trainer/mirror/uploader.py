@@ -34,6 +34,8 @@ class MirrorStatus:
     """How long ago the run first saved something newer than the mirror has. 0 if it has the newest."""
     error: str | None
     """Why the last try failed."""
+    complete: bool
+    """It has every checkpoint that it should, and nothing is left to copy."""
 
 
 class Uploader:
@@ -66,7 +68,7 @@ class Uploader:
         with self._changed:
             lag = monotonic() - self._unmirrored[0][1] if self._unmirrored else 0.0
             error = explain(self._error) if self._error else None
-            return MirrorStatus(self._store.url, self._step, lag, error)
+            return MirrorStatus(self._store.url, self._step, lag, error, self._answered == self._asked)
 
     def seconds_to_upload(self, seconds_to_write: float) -> float:
         """An estimate for another checkpoint. Only uploads that ended count, so a dead store adds nothing."""

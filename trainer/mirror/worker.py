@@ -19,7 +19,7 @@ from trainer.mirror import transfer
 from trainer.mirror.contents import Lister, Saved
 from trainer.mirror.errors import Refused
 from trainer.mirror.store import Store, describe, open_store
-from trainer.mirror.update import Updater
+from trainer.mirror.update import MirrorUpdater
 from trainer.mirror.urls import is_url
 
 _PROGRESS_SECONDS = 0.2
@@ -30,7 +30,7 @@ class Worker:
         self._url, self._lock, self._told = url, threading.Lock(), 0.0
         self._answers = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # so that nothing that a library prints is taken for an answer
-        self._updater: Updater | None = None
+        self._updater: MirrorUpdater | None = None
 
     def serve(self) -> None:
         for line in sys.stdin:
@@ -59,7 +59,9 @@ class Worker:
                 Path(to, name).write_bytes(content)
 
     def update(self, out: str, run: str, start: str, in_place: bool, has_claimed: bool) -> bool:
-        self._updater = self._updater or Updater(self._store, self._tell, Path(out), run, start, in_place)
+        self._updater = self._updater or MirrorUpdater(
+            self._store, self._tell, Path(out), run, start, in_place
+        )
         return self._updater.update(has_claimed)
 
     @cached_property

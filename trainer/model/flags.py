@@ -70,6 +70,9 @@ class ModelFlags(Stateful):
         for name, parameter in self._model.named_parameters():
             parameter.requires_grad_(saved["requires_grad"].get(name, parameter.requires_grad))
 
+    def undo_changes(self) -> None:
+        self.load_state_dict(self._initial)
+
     def _flags(self) -> dict[str, dict[str, bool]]:
         return {
             "training": {name: one.training for name, one in self._model.named_modules()},

@@ -1,6 +1,7 @@
 """Saves the `TrainState`. Every rank takes part, since lanes and shards are gathered or written."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -11,6 +12,8 @@ from trainer.storage.checkpoint import BLOCK, FROZEN
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
 from trainer.storage.layouts import Layout
+from trainer.storage.lineage import Lineage
+from trainer.storage.manifest import Damaged, read_manifest
 from trainer.train_state import TrainState
 
 _HOLD_SECONDS, _HOLD_SHARE = 5.0, 0.01
@@ -29,13 +32,17 @@ class Checkpointer:
         layout: Layout,
         frozen: FrozenWeights | None,
         keep: int,
-        kept_step: int | None,
+        lineage: Lineage,
         metadata: Mapping[str, Any],
     ) -> None:
-        """`metadata` goes into each manifest, and `kept_step` is never pruned."""
+        """`metadata` goes into each manifest."""
         self._state, self._writer, self._parallelism = state, writer, parallelism
         self._group, self._timer, self._layout, self._frozen = group, timer, layout, frozen
-        self._keep, self._kept_step, self._metadata = keep, kept_step, metadata
+        self._keep, self._lineage, self._metadata = (
+            keep,
+            lineage,
+            {**metadata, "lineage": lineage.state_dict()},
+        )
         self._has_memory, self._named = False, list[int]()
         self._started, self._hold_seconds = monotonic(), 0.0
 
@@ -43,7 +50,10 @@ class Checkpointer:
         """Returns once the state is copied. It is written in the background."""
         self._copy(step, milestone, best_step)
         if self._writer:
-            self._writer.write_held(self._keep if prune else None, (best_step, self._kept_step, *self._named))
+            self._writer.write_held(
+                self._keep if prune else None,
+                (best_step, self._lineage.gone_back_to, *self._named[:1], *self._named[-1:]),
+            )
 
     def hold(self, step: int, milestone: bool, best_step: int | None) -> None:
         """Copy the state, to be written if the run fails before the next save.
@@ -81,10 +91,15 @@ class Checkpointer:
         The first and the latest that this returns are not pruned, since a warning has named them.
         """
         self.wait()
-        paths = self._writer.folder.steps() if self._writer else {}
-        found = next((one for one in reversed(paths) if one < step), None)
-        self._named[1:] = [] if found is None else [found]
-        return self._group.broadcast("" if found is None else str(paths[found]))
+        return self._group.broadcast(self._group.rank == 0 and self._name_newest_before(step))
+
+    def _name_newest_before(self, step: int) -> str:
+        for saved, path in reversed(self._writer.folder.steps().items()) if self._writer else ():
+            with suppress(Damaged):
+                if saved < step and self._lineage.wrote(read_manifest(path)):
+                    self._named.append(saved)
+                    return str(path)
+        return ""
 
     def _copy(self, step: int, milestone: bool, best_step: int | None) -> None:
         self._timer.enter("save")

@@ -21,11 +21,8 @@ _FEWEST, _MANY = 3, 20
 _LONG_STREAK = 10
 """A streak is reported when it ends, or once it is this long."""
 
-Advice = Callable[[Range, str | None], str]
-"""The commands to run, given the steps to skip and the path of the checkpoint before them.
-
-That is empty if there is none, and None if the run has not gone past it.
-"""
+Advice = Callable[[Range, str], str]
+"""The commands to run, given the steps to skip and the path of the checkpoint before them, if any."""
 
 
 def is_spike(loss: float, recent: deque[float]) -> bool:

@@ -74,7 +74,6 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
-        self.advice = advice
         self._requests, scales_loss = requests, options.precision == "fp16"
         self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
         self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank)

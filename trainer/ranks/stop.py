@@ -33,7 +33,7 @@ class Stopper:
     def __init__(self, group: Group) -> None:
         self.time_limit: TimeLimit | None = None
         self._group = group
-        self._vote = _READY  # unless this rank has been signalled or is out of time
+        self._wish = _READY  # unless this rank has been signalled or is out of time
         self._early_vote: Callable[[], int] | None = None
         self._early_result = _WAITING
         self._interruptible = False
@@ -57,12 +57,12 @@ class Stopper:
             watchdog.on_tick.insert(0, partial(self._read_signals, pipe[0]))
 
     def wants_to_stop(self) -> bool:
-        """This rank's wish. Call it only where `wait_together` follows, or is under way."""
-        if self.time_limit and not self._vote:
+        """Also looks at the clock. Call it only where `wait_together` follows, or is under way."""
+        if self.time_limit and not self._wish:
             self.time_limit.note_chance_to_stop()
             if self.time_limit.is_near():
-                self._vote = max(self._vote, _OUT_OF_TIME)  # a signal may have just come
-        return bool(self._vote)
+                self._wish = max(self._wish, _OUT_OF_TIME)  # a signal may have just come
+        return bool(self._wish)
 
     def check(self) -> None:
         """End a wait or a pass over the data, if asked to stop. A step that has begun must finish."""
@@ -71,7 +71,7 @@ class Stopper:
 
     def vote_early(self, ready: bool, send: Callable[[int], Callable[[], int]]) -> None:
         """Vote during this step on whether the next may begin. `send` reduces the votes, by sum or by max."""
-        ready = ready and not self._vote and not (self.time_limit and self.time_limit.is_near(chances=2))
+        ready = ready and not self._wish and not (self.time_limit and self.time_limit.is_near(chances=2))
         self._early_vote = send(_READY if ready else _WAITING)
 
     def all_ready(self) -> bool:
@@ -96,7 +96,7 @@ class Stopper:
         finally:
             self._interruptible = outer
         result = self._group.max_async(
-            self._vote if self.wants_to_stop() else _STARVED if reason else _READY
+            self._wish if self.wants_to_stop() else _STARVED if reason else _READY
         )()
         if result >= _SIGNALLED:
             raise Stopped(signal.Signals(result - _SIGNALLED).name, result - _SIGNALLED, failed=False)
@@ -105,19 +105,23 @@ class Stopper:
         if result == _STARVED:
             raise Stopped(next(filter(None, self._group.all_gather(reason))))
 
+    def signal_received(self) -> int:
+        """By any rank, however late, or else 0. A collective."""
+        return max(0, self._group.max_async(self._wish)() - _SIGNALLED)
+
     def _read_signals(self, pipe: int, _: dist.Store) -> None:
         with suppress(OSError):
             for number in set(os.read(pipe, 4096)).intersection(STOP_SIGNALS):
-                self._vote = _SIGNALLED + number
+                self._wish = _SIGNALLED + number
 
     def _relay(self, store: dist.Store) -> None:
         """Tell the ranks that have no reason to stop, and may be waiting for batches that never come."""
-        if self._vote:
-            store.set("stop", str(self._vote))
+        if self._wish:
+            store.set("stop", str(self._wish))
         elif store.check(["stop"]):
-            self._vote = max(int(store.get("stop")), self._vote)
+            self._wish = max(int(store.get("stop")), self._wish)
 
     def _signalled(self, on_second_interrupt: Any, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
             signal.signal(number, on_second_interrupt)
-        self._vote = _SIGNALLED + number
+        self._wish = _SIGNALLED + number

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from loader_workers import StokerError
 from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 
@@ -40,6 +41,7 @@ class Watchdog:
         self._info, self._rendezvous, self._interrupt = info, rendezvous, interrupt
         self._store: Any = rendezvous.watchdog_store
         self._activity, self._heartbeats, self._waiting_for_data = "starting", 0, False
+        self._training_thread = threading.get_ident()
         self._ending = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="stoker-watchdog", daemon=True)
@@ -47,6 +49,8 @@ class Watchdog:
 
     def heartbeat(self, activity: str) -> None:
         """Record progress, and what a stall report should say that this rank is doing."""
+        if self.messages is not None:  # as in a thread that no signal can interrupt
+            raise StokerError("\n".join(self.messages))
         self._activity = activity
         self._heartbeats += 1
 
@@ -86,7 +90,7 @@ class Watchdog:
         seen, idle_seconds = None, 0.0
         while not self._closed.wait(_TICK_SECONDS):
             try:
-                excused = self._waiting_for_data or (idle_seconds and _is_in_debugger())
+                excused = self._waiting_for_data or (idle_seconds and _is_in_debugger(self._training_frame()))
                 data_waits = self._store.add("data_waits", int(bool(excused)))
                 self._waiting_for_data = False
                 # Counted in ticks, so that time for which the whole run was suspended does not count.
@@ -103,9 +107,8 @@ class Watchdog:
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
                     return self._end(self._stall())
                 rank = self._rendezvous.restarted_neighbour()
-                if rank is not None and not (
-                    self.peers and self.peers.expecting_exit
-                ):  # as for another `fit`
+                has_finished = self.peers and self.peers.expecting_exit  # then that is its next `fit`
+                if rank is not None and not has_finished:
                     self._end(f"rank {rank} was started again, so its old peers end too")
             except RuntimeError as error:
                 if not self._closed.wait(2 * _TICK_SECONDS):
@@ -113,7 +116,7 @@ class Watchdog:
 
     def _stall(self) -> str:
         """Collect what every rank is doing. A rank that does not answer is the likely cause."""
-        stack = "".join(traceback.format_stack(_main_frame(), _STACK_FRAMES)).rstrip()
+        stack = "".join(traceback.format_stack(self._training_frame(), _STACK_FRAMES)).rstrip()
         self._store.set(f"stack/{self._info.rank}", f"rank {self._info.rank} is {self._activity}:\n{stack}")
         self._store.set("stalled", "")
         keys = [f"stack/{rank}" for rank in range(self._info.size)]
@@ -137,13 +140,12 @@ class Watchdog:
         sys.stdout.flush()
         os._exit(1)
 
+    def _training_frame(self) -> FrameType:
+        return sys._current_frames()[self._training_thread]
 
-def _main_frame() -> FrameType:
-    return sys._current_frames()[threading.main_thread().ident or 0]
 
-
-def _is_in_debugger() -> bool:
-    modules = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(_main_frame()))
+def _is_in_debugger(innermost: FrameType) -> bool:
+    modules = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(innermost))
     # A debugger that only launched the program is further out than any of Stoker's frames.
     inner = itertools.takewhile(lambda name: not name.startswith("trainer.startup"), modules)
     return any(name.partition(".")[0] in _DEBUGGERS for name in inner)

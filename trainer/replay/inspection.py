@@ -81,6 +81,7 @@ class Inspection:
         return [self.taken[position]] if len(self.taken) == count else []
 
 
+@torch.no_grad()  # or activation checkpointing would find that the forward pass had saved more tensors
 def is_finite(values: Any) -> bool:
     dense = (one.coalesce().values() if one.is_sparse else one for one in tensors_in(values))
     return all(

@@ -33,9 +33,10 @@ class PastRun:
             in_run = self._named.path.parent.name == "checkpoints"
             path = self._named.path.parent.parent if in_run else self._named.path
         self._folder = path.parent if path.name == "checkpoints" else path
-        self._paths = CheckpointFolder(self._folder / "checkpoints").steps()
-        self._next = self._first_from(step)
-        if not (self._named or self._paths or (self._folder / "config.yaml").exists()):
+        self._config = self._read_config()
+        self._saved = self._own_checkpoints()
+        self._next = next((one for one in self._saved if one.step >= step), None)
+        if not (self._named or self._saved or self._config):
             raise StokerError(
                 f"{path} holds no run" if path.exists() else f"{path}: No such file or directory"
             )
@@ -62,13 +63,7 @@ class PastRun:
         """Those of the start that took the step, which may have changed some of its checkpoint's."""
         if self._next:
             return self._next.options
-        if start and not (self._folder / "config.yaml").exists():
-            return start.options
-        values: dict[str, Any] = {}
-        for name, value in yaml.safe_load((self._folder / "config.yaml").read_bytes()).items():
-            is_section = isinstance(value, dict)
-            values |= {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
-        return values
+        return start.options if start and not self._config else self._config
 
     def ranks(self, start: Checkpoint | None) -> int:
         """Of that start. Release 080d4e2 did not record it in its checkpoints."""
@@ -92,17 +87,35 @@ class PastRun:
                     losses[record["step"]] = record["train/loss"]
         return losses
 
-    def _first_from(self, step: int) -> Checkpoint | None:
-        """Only its manifest is checked."""
-        for path in (path for saved, path in self._paths.items() if saved >= step):
+    def _read_config(self) -> dict[str, Any]:
+        """The latest start's options, by their dotted keys."""
+        values: dict[str, Any] = {}
+        with suppress(FileNotFoundError):
+            for name, value in yaml.safe_load((self._folder / "config.yaml").read_bytes()).items():
+                is_section = isinstance(value, dict)
+                values |= (
+                    {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
+                )
+        return values
+
+    def _own_checkpoints(self) -> list[Checkpoint]:
+        """Oldest first. Only their manifests are checked."""
+        found = []
+        for path in CheckpointFolder(self._folder / "checkpoints").steps().values():
             with suppress(Damaged):
-                return Checkpoint(path, read_manifest(path))
-        return None
+                found.append(Checkpoint(path, read_manifest(path)))
+        if not found:
+            return []
+        resume, newest = self._config.get("resume"), found[-1]
+        from_elsewhere = resume and not Path(resume).resolve().is_relative_to(self._folder.resolve())
+        if from_elsewhere and len(found) == 1 and newest.options["out"] != self._config["out"]:
+            return []  # it has not saved yet, and this is the other run's best
+        return [one for one in found if Lineage.of(newest).wrote(one.manifest)]
 
     def _newest_before(self) -> Checkpoint | None:
-        for path in (path for saved, path in reversed(self._paths.items()) if saved < self._step):
+        for saved in (one for one in reversed(self._saved) if one.step < self._step):
             try:
-                return Checkpoint.open(path)
+                return Checkpoint.open(saved.path)
             except Damaged as error:
                 log.warning(f"warning: {error}; starting further back")
         return None

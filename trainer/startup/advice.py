@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from pathlib import Path
 
 from loader_workers.config.job_function import installed_jobs
 from loader_workers.config.parsing import NO_VALUE, plain
@@ -17,20 +18,28 @@ class CommandAdvice:
     def __init__(self, config: RunConfig, given: UserOptions, place: RankInfo, embedded: bool) -> None:
         self._config, self._given, self._place, self._embedded = config, given, place, embedded
 
-    def __call__(self, steps: Range, checkpoint: str | None) -> str:
-        options, out = self._config.options, str(self._config.out)
-        skipped = str(StepRanges([*StepRanges.of(options.skip_steps), steps]))
-        if checkpoint is None:
-            how, start = "go on", {"out": out}
-        elif checkpoint:
-            branch = (
-                {"branch": f"skip-{skipped}"} if options.resume else {}
-            )  # the same one goes back only once
-            how, start = "go back", {"out": out, "resume": checkpoint, **branch}
-        else:
+    def going_on(self, steps: Range) -> str:
+        """For a run that has stopped just before these steps."""
+        return self._advice("go on", steps, self._config.out, {})
+
+    def going_back(self, steps: Range, checkpoint: str) -> str:
+        options, out = self._config.options, self._config.out
+        if not checkpoint:
             source = {key: value for key in ("resume", "init") if (value := getattr(options, key))}
-            how, start = "start again", {"out": f"{self._config.out.resolve()}-2", **source}
-        training = self._training_command(start | {"skip_steps": skipped}, same_run=start["out"] == out)
+            no_mirror = {"mirror": "null"} if options.mirror else {}  # it belongs to this run
+            return self._advice("start again", steps, Path(f"{out.resolve()}-2"), source | no_mirror)
+        start = {"resume": checkpoint}
+        if options.resume:  # the same one goes back only once
+            start["branch"] = f"skip-{self._skipped(steps)}"
+        if options.init and "init" not in self._given.flags:
+            start["init"] = "null"
+        return self._advice("go back", steps, out, start)
+
+    def _skipped(self, steps: Range) -> str:
+        return str(StepRanges([*StepRanges.of(self._config.options.skip_steps), steps]))
+
+    def _advice(self, how: str, steps: Range, out: Path, start: dict[str, str]) -> str:
+        training = self._training_command({"out": str(out), **start, "skip_steps": self._skipped(steps)})
         lines = (
             f"To see why, and to {how} without {describe(steps)}:",
             self._replay_command(steps[0]),
@@ -51,9 +60,10 @@ class CommandAdvice:
             ]
         return shlex.join(words)
 
-    def _training_command(self, changes: dict[str, str], same_run: bool) -> str:
-        left_out = _WHERE_TO_START if same_run else (*_WHERE_TO_START, "mirror")
-        flags = {key: value for key, value in self._given.flags.items() if key not in left_out} | changes
+    def _training_command(self, changes: dict[str, str]) -> str:
+        flags = {
+            key: value for key, value in self._given.flags.items() if key not in _WHERE_TO_START
+        } | changes
         if self._given.config:
             flags = {"config": self._given.config, **flags}
         if self._embedded:

@@ -77,6 +77,7 @@ class Training:
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
         self.early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in format 1
         self._history = state.add("done", TaskHistory(start.in_place))  # likewise
+        state.add("requests", built.requests)
         state.close_checkpoint()
 
     def make_tasks(
@@ -201,10 +202,9 @@ def _make_checkpointer(
         layout=layout,
         frozen=frozen,
         keep=options.keep,
-        kept_step=start.lineage.gone_back_to,
+        lineage=start.lineage,
         metadata={
             "origin": start.origin,
-            "lineage": start.lineage.state_dict(),
             "given": config.given,
             "ranks": group.size,
         },

@@ -65,6 +65,7 @@ class RunStorage:
         if self.folder or sharded:
             shared = SharedFolder(self.checkpoints.path, self._process.group) if sharded else None
             writer = self.writer = CheckpointWriter(self.checkpoints, shared)
+            self._process.cleanup.callback(writer.close)
             self._process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
             if self._uploader:
                 writer.on_saved.append(self._uploader.saved)

@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -39,7 +38,8 @@ from trainer.train_state import TrainState
 
 log = logging.getLogger("stoker")
 
-_STOP_FILE = ".stopping-at-step"
+_STOPS = ".stops"
+"""The file that lists the steps at which the run has ended because of `Run.stop`."""
 
 
 def train_command(process: RankProcess, given: UserOptions) -> int:
@@ -77,14 +77,15 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     storage.accept(start, progress.step, early_stopping.best_step)
     records = _open_records(process, config, folder, progress.step) if folder else None
     process.watchdog.on_failure.append(lambda _: status.write("failed"))
-    forget_stop = _remember_stop(training, folder, start)
+    if folder and start.in_place:
+        _repeat_unfinished_stop(training, folder)
     advice = CommandAdvice(config, given, group.info, process.embedded)
-    tasks = training.make_tasks(process.console, records, status, advice)
+    tasks = training.make_tasks(process.console, records, status, advice.going_back)
     _listen_for_stops(process, training, storage)
     _announce(training, start, status)
-    stopped = _run_to_end(process, training, tasks, status, storage)
-    if not stopped:
-        forget_stop()
+    stopped = _run_to_end(process, training, tasks, status, storage, advice)
+    if folder and not stopped and training.built.requests.agreed is Request.STOP:
+        folder.append(_STOPS, str(progress.step))
     return training, stopped
 
 
@@ -131,17 +132,12 @@ def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, st
     return Records(folder, process.outputs.enter_context(closing(sinks)))
 
 
-def _remember_stop(training: Training, folder: RunFolder | None, start: StartPoint) -> Callable[[], None]:
-    """Keep a `Run.stop` in a file until the result is called, since a restart after a kill must obey it."""
-    if not folder:
-        return lambda: None
-    path, requests, progress = folder.path / _STOP_FILE, training.built.requests, training.progress
-    if start.in_place and path.exists() and path.read_text() == str(progress.step):
+def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:
+    """Go on from a `Run.stop` only if the run has ended there before, or a kill would undo the stop."""
+    path, requests = folder.path / _STOPS, training.built.requests
+    ended_at = path.read_text().split() if path.exists() else []
+    if requests.was_stopping and str(training.progress.step) not in ended_at:
         requests.ask(Request.STOP)
-    else:
-        path.unlink(missing_ok=True)
-    requests.on_stop = lambda: folder.replace(_STOP_FILE, str(progress.step).encode())
-    return lambda: path.unlink(missing_ok=True)
 
 
 def _listen_for_stops(process: RankProcess, training: Training, storage: RunStorage) -> None:
@@ -173,7 +169,12 @@ def _announce(training: Training, start: StartPoint, status: Status) -> None:
 
 
 def _run_to_end(
-    process: RankProcess, training: Training, tasks: PeriodicTasks, status: Status, storage: RunStorage
+    process: RankProcess,
+    training: Training,
+    tasks: PeriodicTasks,
+    status: Status,
+    storage: RunStorage,
+    advice_for: CommandAdvice,
 ) -> Stopped | None:
     options, progress, first_step = training.config.options, training.progress, training.progress.step
     tasks.start()
@@ -196,8 +197,9 @@ def _run_to_end(
     status.write("stopped" if stopped else "finished")
     where = f"at step {progress.step}; the checkpoint is in {options.out}"
     if failure:
-        step = progress.step + 1  # only an error of the loss has a cause
-        advice = f". {tasks.advice((step, step), None)}" if failure.__cause__ else ""
+        step = progress.step + 1
+        loss_raised = failure.__cause__ and not isinstance(failure.__cause__, StokerError)
+        advice = f". {advice_for.going_on((step, step))}" if loss_raised else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
     if stopped and not stopped.signal_number and progress.step == first_step and storage.folder:
         log.warning(f"warning: --time_limit {options.time_limit} has left no time for a step")

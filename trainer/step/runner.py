@@ -1,5 +1,6 @@
 """Runs one step, the job's own or the default one, and agrees with the other ranks on starting the next."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -108,13 +109,12 @@ class StepRunner:
         voting = share.rounds > self._queue_size
         rounds = share.rounds if voting else len(share.batches) or 1
         batches: Any = LazyBatches(self._batches(reader, share, rounds, voting), rounds)
-        if skip:
-            for _ in batches:
-                pass
-            return
-        padding = range(share.real, rounds)
         try:
-            updater.update(self._job.loss, batches, self._seeds.draw(), padding, self._vote_in_update)
+            if skip:
+                deque(batches, maxlen=0)
+            else:
+                padding = range(share.real, rounds)
+                updater.update(self._job.loss, batches, self._seeds.draw(), padding, self._vote_in_update)
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
             if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:

@@ -11,6 +11,7 @@ from loader_workers.protocol import nest
 from trainer.data.published import PublishedValues
 from trainer.job import Run
 from trainer.model.buffer_copy import BufferSnapshot
+from trainer.model.flags import ModelFlags
 from trainer.ranks.device import Device
 from trainer.ranks.shards import local
 from trainer.step.update import Updaters
@@ -20,8 +21,15 @@ from trainer.step.update import Updaters
 def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Device) -> Iterator[None]:
     """`run.update` changes nothing meanwhile. The copies are for what the job changes by itself."""
     states = {one: _same_tensors(one.state) for one in run.optimizers.values()}
-    leaves = [*run.model.parameters(), *tree_leaves([list(state.values()) for state in states.values()])]
+    leaves = [
+        *run.model.parameters(),
+        *tree_leaves(
+            [[*one.state.values(), *(group.get("lr") for group in one.param_groups)] for one in states]
+        ),
+    ]
     copies = [(one, local(one).to("cpu", copy=True)) for one in leaves if isinstance(one, Tensor)]
+    groups = {one: [(group, dict(group)) for group in one.param_groups] for one in states}
+    flags = ModelFlags(run.model)
     buffers, pending = BufferSnapshot(run.model), dict(published.pending)
     holders: list[Any] = [run, *run.lanes]
     values = [nest.dumps(holder.state) for holder in holders]
@@ -34,6 +42,10 @@ def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Dev
     for optimizer, state in states.items():
         optimizer.state.clear()
         optimizer.state.update(state)
+        optimizer.param_groups[:] = [group for group, _ in groups[optimizer]]
+        for group, settings in groups[optimizer]:
+            group.update(settings)
+    flags.undo_changes()
     buffers.restore()
     published.pending = pending
     for holder, saved in zip(holders, values, strict=True):

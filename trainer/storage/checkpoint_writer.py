@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
+from loader_workers import StokerError
 from trainer.storage.checkpoint import write_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.run_folder import writing
@@ -29,10 +30,11 @@ class CheckpointWriter:
         """Called from the writing thread, when the folder has a new checkpoint."""
         self._commits = not (shared and shared.rank)
         self._snapshot, self._copies = Snapshot(), 0
-        self._thread: threading.Thread | None = None
+        self._idle = threading.Event()  # after a KeyboardInterrupt in `join`, a thread claims to have ended
+        self._idle.set()
         self._error: Exception | None = None
         self._held: Mapping[str, Any] | None = None  # the metadata of a snapshot that has not been written
-        self._failing = threading.Lock()
+        self._lock, self._failing, self._closed = threading.Lock(), False, False
         self._assumed_seconds = self._longest_seconds = 0.0
 
     def reserve(self, files: Files) -> None:
@@ -52,7 +54,7 @@ class CheckpointWriter:
             Snapshot.sizes(files)  # if they cannot be saved, keep the copy that can
             if self._shared:
                 self._shared.barrier()  # on every rank
-        with self._failing:
+        with self._unless_failing():
             self._held = None
         self._snapshot.take(files)
         self._copies += 1
@@ -60,13 +62,14 @@ class CheckpointWriter:
 
     def write_held(self, keep: int | None, spared: Collection[int | None]) -> None:
         """Start writing. Afterwards prune, unless `keep` is None."""
-        with self._failing:
+        with self._unless_failing():
             metadata, self._held = self._held, None
             self._start(self._write_and_prune, metadata, keep, spared)
 
     def write_after_failure(self) -> None:
         """Finish the write under way, or make that of the held copy. Any thread may call it, once."""
-        self._failing.acquire()  # never released: the process ends after this
+        with self._lock:
+            self._failing = True
         if self._shared:
             self._shared.failing = True
         self._wait_after_failure()
@@ -76,6 +79,18 @@ class CheckpointWriter:
             if self._commits:
                 log.info(f"saved step {held['step']} in {self.folder.path}")
 
+    def close(self) -> None:
+        """Before the folder is unlocked. A write that is still under way is never committed."""
+        with self._lock:
+            self._closed = True
+
+    @contextmanager
+    def _unless_failing(self) -> Iterator[None]:
+        with self._lock:
+            if self._failing:  # another thread is writing the held copy
+                raise StokerError("the run has failed")
+            yield
+
     def _wait_after_failure(self) -> None:
         while not self.wait(_HEARTBEAT_SECONDS):
             if self._shared and not self._commits:
@@ -83,7 +98,7 @@ class CheckpointWriter:
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return not self._idle.is_set()
 
     def check(self) -> None:
         if self._error:
@@ -91,15 +106,20 @@ class CheckpointWriter:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Returns whether the writer is idle."""
-        if self._thread:
-            self._thread.join(seconds)
+        self._idle.wait(seconds)
         self.check()
         return not self.busy
 
     def _start(self, work: Any, *arguments: Any) -> None:
-        thread = threading.Thread(target=work, args=arguments, name="stoker-save")
-        thread.start()
-        self._thread = thread
+        def run() -> None:
+            try:
+                work(*arguments)
+            finally:
+                idle.set()
+
+        idle = threading.Event()
+        threading.Thread(target=run, name="stoker-save").start()
+        self._idle = idle
 
     def _write_and_prune(
         self, metadata: Mapping[str, Any], keep: int | None, spared: Collection[int | None]
@@ -116,7 +136,9 @@ class CheckpointWriter:
             self._error = error
             if self._shared and self._shared.failing and self._commits:
                 log.warning(f"warning: step {metadata['step']} was not saved: {error}")
-            if not self._shared:  # other ranks may still be writing; the next start cleans up
+            if not (
+                self._shared or self._closed
+            ):  # other ranks may still be writing; the next start cleans up
                 with suppress(OSError):
                     self.folder.recover()
 
@@ -133,4 +155,7 @@ class CheckpointWriter:
             if shared:
                 checksums |= shared.collect(partial)
             write_manifest(partial, metadata, checksums)
-            self.folder.add(partial, metadata["step"], metadata["best_step"])
+            with self._lock:
+                if self._closed:
+                    raise StokerError("the run has ended")
+                self.folder.add(partial, metadata["step"], metadata["best_step"])

@@ -61,5 +61,11 @@ class Lineage:
         source = self.resume
         return source.step if source and source.run == self.run and source.via != "latest" else None
 
+    def wrote(self, manifest: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint in the run's folder is its own, and not the best that `--resume` copied."""
+        if "lineage" in manifest:
+            return manifest["lineage"]["run"] == self.run
+        return not self.resume or self.resume.run == self.run
+
     def state_dict(self) -> Mapping[str, Any]:
         return asdict(self)

@@ -146,12 +146,25 @@ def test_steps_that_the_run_went_back_from_while_the_store_was_dead_are_not_rest
     assert steps_in(store.names(url)) == [2, 4, 5]
 
 
-def test_a_run_goes_back_to_a_checkpoint_that_only_its_mirror_has(mirror, tmp_path):
+def test_a_run_goes_back_to_a_checkpoint_that_only_its_mirror_has(first, mirror, tmp_path):
     back = ["--resume", f"file://{mirror}/checkpoints/step-00000004", "--mirror", mirror]
     assert "resuming at step 4" in train(tmp_path / "new", *back, "--steps", 5)
     assert saved_steps(mirror) == [2, 4, 5]
+    (milestone,) = mirror.glob("checkpoints/set-aside-*")
+    assert same_weights(stored(mirror, milestone.name), stored(first / "out", "step-00000008"))
     shutil.rmtree(tmp_path / "new")
     assert "resuming at step 5" in train(tmp_path / "new", *back, "--steps", 6)
+
+
+def test_a_milestone_that_was_gone_back_from_stays_whole_in_the_store(store, url, tmp_path):
+    words = ["--mirror", url, "--checkpoint.milestone", 4, "--checkpoint.frozen_once", "true"]
+    train(tmp_path / "lost", *words, "--steps", 4)
+    train(tmp_path / "new", *words, "--resume", f"{url}/checkpoints/step-00000002", "--steps", 3)
+    names = [name.split("/", 2)[2] for name in store.names(url) if "set-aside-step-00000004" in name]
+    assert steps_in(store.names(url)) == [2, 3]
+    assert sorted(name.split("/")[0] for name in names) == sorted(
+        ["frozen", *(path.name for path in (tmp_path / "lost/checkpoints/step-00000004").iterdir())]
+    )
 
 
 def test_a_run_of_release_080d4e2_keeps_its_mirror(tmp_path):

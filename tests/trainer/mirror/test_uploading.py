@@ -20,7 +20,7 @@ from trainer.mirror import transfer
 from trainer.mirror.contents import Lister, local_checkpoints
 from trainer.mirror.history import History
 from trainer.mirror.store import open_store
-from trainer.mirror.update import Updater
+from trainer.mirror.update import MirrorUpdater
 from trainer.storage.checkpoint import Checkpoint, write_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.files import checksums
@@ -57,6 +57,7 @@ def test_a_hung_store_costs_only_the_deadline_and_the_same_command_completes_the
     assert "NOT IN THE MIRROR" in train(tmp_path, *words, "--mirror_wait_seconds", 0.2)
     status = json.loads((tmp_path / "status.json").read_bytes())
     assert status["state"] == "finished" and status["mirror"]["lag_seconds"] > 0
+    assert not status["mirror"]["complete"]
     store.reset()
     train(tmp_path, *words)
     assert steps_in(store.names(url)) == [2, 4]
@@ -133,7 +134,7 @@ def update(out, mirror, changes=None):
         return change
 
     store.write, store.upload, store.delete = map(counted, (store.write, store.upload, store.delete))
-    updater = Updater(store, lambda **_: None, out, "a", os.urandom(4).hex(), in_place=True)
+    updater = MirrorUpdater(store, lambda **_: None, out, "a", os.urandom(4).hex(), in_place=True)
     try:
         while not updater.update(has_claimed=False):
             pass

@@ -121,6 +121,13 @@ def test_it_raises_on_every_rank_and_can_then_be_called_again(tmp_path, ranks):
 def in_a_thread(words):
     with ThreadPoolExecutor() as pool:
         assert pool.submit(trainer.fit, JOB, OPTIONS | {"out": words[0]}).result().step == 6
+        slow = replace(regression.job(), hooks={"slow": Hook(lambda run: time.sleep(2.5), every=1)})
+        stalls = pool.submit(trainer.fit, slow, {"out": words[0] + "-slow", "stall_timeout_seconds": 0.6})
+        with pytest.raises(StokerError, match=r"(?s)the run stalled.*time\.sleep"):
+            stalls.result()
+    late = replace(regression.job(), hooks={"last": Hook(lambda run: signal.raise_signal(signal.SIGTERM))})
+    with pytest.raises(StokerError, match="stopped by SIGTERM at step 1"):
+        trainer.fit(late, {"out": words[0] + "-late", "steps": 1})
     with pytest.raises(StokerError, match="not a Linear"):
         trainer.fit(torch.nn.Linear(1, 1))
     nested = replace(regression.job(), hooks={"again": Hook(lambda run: trainer.fit(JOB))})

@@ -172,6 +172,23 @@ def test_a_step_before_the_first_checkpoint_starts_from_the_runs_source(tmp_path
         assert replay(tmp_path / "b", 4, option, moved)["loss"] == losses(tmp_path / "b")[4]
 
 
+def test_the_best_checkpoint_that_came_from_another_run_is_not_taken_for_this_ones_past(tmp_path):
+    job, words = "tests.jobs.scripted:job", ["--job.scores", "3 1 2", "--checkpoint.every", 1]
+    train(job, "--out", tmp_path / "a", *words, "--steps", 4)
+    train(job, "--out", tmp_path / "b", "--resume", tmp_path / "a", "--steps", 8, "--checkpoint.keep", 1)
+    assert (tmp_path / "b/checkpoints/step-00000002").exists()
+    assert replay(tmp_path / "b", 6, job=job)["from_step"] == 4
+    shutil.rmtree(tmp_path / "b/checkpoints/step-00000008")
+    assert replay(tmp_path / "b", 6, job=job)["from_step"] == 4
+
+
+def test_a_model_with_activation_checkpointing_is_replayed(tmp_path):
+    (tmp_path / "text.txt").write_text("to be or not to be " * 500)
+    words = ["--job.text", tmp_path / "text.txt", "--job.recompute", "true", "--job.dropout", 0.1]
+    train("lm", "--out", tmp_path / "run", *words, "--steps", 2, "--report.every", 1)
+    assert replay(tmp_path / "run", 2, job="lm")["loss"] == losses(tmp_path / "run")[2]
+
+
 def test_bad_requests_are_refused(tmp_path):
     train(JOB, "--out", tmp_path / "a", "--steps", 2)
     train(JOB, "--out", tmp_path / "b")

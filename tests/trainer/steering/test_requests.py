@@ -77,3 +77,10 @@ def test_a_kill_after_the_last_checkpoint_does_not_undo_a_stop(tmp_path):
     assert list(CheckpointFolder(tmp_path / "checkpoints").steps()) == [2, 5]
     assert "finished at step 5" in train(*words).output
     assert '"step": 5' in stoker("evaluate", tmp_path, "--job", JOB).stdout
+
+
+def test_a_stop_outlives_the_folder(tmp_path):
+    words = [JOB, "--job.where", "hook", "--mirror", tmp_path / "mirror"]
+    train(*words, "--out", tmp_path / "lost")
+    assert "finished at step 5" in train(*words, "--out", tmp_path / "new").output
+    assert "finished at step 8" in train(*words, "--out", tmp_path / "new").output

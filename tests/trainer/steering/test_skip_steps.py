@@ -23,7 +23,9 @@ def learned(out):
     state = checkpoint.state()
     lanes = [lane["state"] for lane in state["inputs"]["lanes"].values()]
     average = [one[...] for one in checkpoint.tensors("average").values()]
-    return tree_leaves([checkpoint.weights(), average, state["optimizers"], state["job"], lanes])
+    return tree_leaves(
+        [checkpoint.weights(), average, state["optimizers"], state["flags"], state["job"], lanes]
+    )
 
 
 @pytest.mark.parametrize(
