@@ -46,7 +46,7 @@ a [mirror's](mirror.md) URL. For a job that is not installed, `replay`, `predict
 | `stoker export RUN [FILE] [--raw]` | Writes the weights, averaged if the run kept an average, as safetensors. |
 | `stoker export RUN --to DIR [--raw]` | Fills a new or empty folder through [the job's `export`](jobs.md#exporting), or else with `model.safetensors`. |
 | `stoker replay RUN --step N` | [Takes that step again](debugging.md#stoker-replay), and prints what happened in it. |
-| `stoker status [RUN or URL]` | Says how a run is doing and what holds it back. |
+| `stoker status [RUN or URL]` | Says how a run is doing and what holds it back. The URL is a rank's, for its metrics. |
 | `stoker keygen [DIR]` | Makes the keys for loader hosts beyond loopback. Keys that exist are kept. |
 
 The exit status is 0 for a run that finished or met its `--time_limit`, 1 after an error, and 128 plus the signal's number for a run that saved

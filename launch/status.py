@@ -21,8 +21,10 @@ _MAX_RANKS_SHOWN = 16
 def show_status(target: str | None) -> None:
     """`target` is a run's folder or a rank's metrics URL. Default: the run in runs/ that reported last."""
     target = target or str(_newest_run(Path("runs")))
+    live = target.startswith(("http://", "https://"))
+    if "://" in target and not live:
+        raise StokerError(f"a mirror has no status; name the run's folder or a rank's URL, not {target}")
     try:
-        live = target.startswith(("http://", "https://"))
         lines = list(_describe(_fetch_status(target) if live else _read_status(Path(target).expanduser())))
     except (ValueError, LookupError, TypeError):
         raise StokerError(

@@ -70,9 +70,7 @@ class UserOptions:
 
     def values(self, known: Collection[str]) -> dict[str, Any]:
         """What was given for these keys."""
-        variables = {key: "STOKER_" + key.upper().replace(".", "__") for key in known}
-        environment = {key: os.environ[name] for key, name in variables.items() if name in os.environ}
-        merged = {**flatten(self.file, known), **environment, **self.flags}
+        merged = {**flatten(self.file, known), **from_environment(known), **self.flags}
         return {key: value for key, value in merged.items() if key in known}
 
     def refuse_unknown(self, known: Collection[str], in_file: Collection[str] = ()) -> None:
@@ -85,6 +83,11 @@ class UserOptions:
         for key in flatten(self.file, allowed):
             if key not in allowed:
                 raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")
+
+
+def from_environment(known: Collection[str]) -> dict[str, str]:
+    variables = {key: "STOKER_" + key.upper().replace(".", "__") for key in known}
+    return {key: os.environ[name] for key, name in variables.items() if name in os.environ}
 
 
 def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

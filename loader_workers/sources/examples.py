@@ -41,6 +41,8 @@ def _numbered(permit: Permit, at: int, row: Any) -> dict[str, Any]:
     # A source that does not repeat itself has now given other rows than the batch had.
     if reading.repeats and isinstance(row, Mapping):
         url, key = row.get("__url__"), row.get("__key__")
-        if isinstance(url, str) and isinstance(key, str):
-            return example | {"file": without_credentials(url), "key": key}
+        if isinstance(key, str):
+            return (
+                example | ({"file": without_credentials(url)} if isinstance(url, str) else {}) | {"key": key}
+            )
     return example

@@ -204,7 +204,7 @@ class Options:
     mirror_wait_seconds: float = 600.0
     steps: int | None = None
     epochs: int | None = None
-    time_limit: str | None = None
+    time_limit: int | str | None = None
     skip_steps: int | str | None = None
     profile: int | str | None = None
     seed: int = 0

@@ -23,7 +23,7 @@ from trainer.storage.manifest import (
 
 MARKER = "stoker-mirror.json"
 """Makes a URL a mirror. It names the run and the start that may write, and the abandoned checkpoints."""
-RECORDS = ("config.yaml", "metrics.jsonl", "train.log")
+RECORDS = ("config.yaml", "metrics.jsonl", "losses.jsonl", "train.log")
 SPARE = ".replaced-"
 """The prefix of a folder that holds a step while the step's own folder is written again."""
 STEP_FOLDER = re.compile(rf"(?:{re.escape(SPARE)})?step-(\d+)")

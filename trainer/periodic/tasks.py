@@ -14,6 +14,7 @@ from trainer.periodic.spikes import Advice, SpikeWatch
 from trainer.progress import Progress
 from trainer.ranks.requests import Request, Requests
 from trainer.reporting.console import number
+from trainer.reporting.loss_log import LossLog
 from trainer.reporting.reporter import Reporter
 from trainer.stateful import Stateful
 from trainer.step.update import Updaters
@@ -62,6 +63,7 @@ class PeriodicTasks:
         requests: Requests,
         advice: Advice,
         rank: int,
+        losses: LossLog,
     ) -> None:
         self.hook_names = [name for name in hooks.functions if name != "valid"]
         self._options, self._history, self._progress = options, history, progress
@@ -76,7 +78,8 @@ class PeriodicTasks:
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = requests, options.precision == "fp16"
         self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
-        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank)
+        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank, losses)
+        self._losses = losses
         self._held_step = progress.step
         self.finished = self._is_finished()
         """It changes only with a step, a validation or a hook."""
@@ -107,6 +110,7 @@ class PeriodicTasks:
     def report(self) -> None:
         self._skipped.synchronize()
         self._reporter.report_steps()
+        self._losses.write()
         self._history.last_step["report"] = self._progress.step
 
     def validate(self) -> None:
@@ -157,6 +161,7 @@ class PeriodicTasks:
             self._history.mark_saved(step)
             milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
             self._held_step = step
+            self._losses.write()
             self._checkpointer.save(step, milestone, best_step, prune=not self._divergence.suspected)
 
     def after_step(self) -> None:

@@ -8,6 +8,7 @@ from torch.profiler import profile, record_function
 
 from loader_workers import StokerError
 from trainer.config.step_ranges import StepRanges, describe
+from trainer.progress import Progress
 from trainer.ranks.timer import PhaseTimer
 
 log = logging.getLogger("stoker")
@@ -16,10 +17,12 @@ log = logging.getLogger("stoker")
 class StepProfiler:
     """Each rank writes its own traces. A step's span has the reports, validation and saves that follow it."""
 
-    def __init__(self, steps: StepRanges, folder: Path, rank: int, timer: PhaseTimer) -> None:
+    def __init__(
+        self, steps: StepRanges, folder: Path, rank: int, progress: Progress, timer: PhaseTimer
+    ) -> None:
         self._steps, self._folder, self._rank, self._timer = steps, folder, rank, timer
         self._profile: profile | None = None
-        self._first = self._last = 0
+        self._first, self._progress = 0, progress
         self._step_span, self._phase_span = ExitStack(), ExitStack()
 
     def before_step(self, step: int) -> None:
@@ -28,10 +31,9 @@ class StepProfiler:
         self._phase_span.close()
         self._step_span.close()
         if not self._profile:
-            self._profile, self._first = profile(record_shapes=True, acc_events=True), step
+            self._profile, self._first = profile(record_shapes=True), step
             self._profile.start()
             self._timer.on_enter = self._enter_phase
-        self._last = step
         self._step_span.enter_context(record_function(f"step {step}"))
 
     def close(self) -> None:
@@ -42,12 +44,13 @@ class StepProfiler:
         self._phase_span.close()
         self._step_span.close()
         finished.stop()
-        path = self._folder / f"steps-{self._first}-to-{self._last}-rank-{self._rank}.pt.trace.json"
+        last = max(self._first, self._progress.step)
+        path = self._folder / f"steps-{self._first}-to-{last}-rank-{self._rank}.pt.trace.json"
         self._folder.mkdir(parents=True, exist_ok=True)
         finished.export_chrome_trace(str(path))
         if not path.exists():  # the profiler only prints its errors
             raise StokerError(f"cannot write {path}")
-        log.info(f"wrote a trace of {describe((self._first, self._last))} to {path}")
+        log.info(f"wrote a trace of {describe((self._first, last))} to {path}")
 
     def _enter_phase(self, phase: str) -> None:
         self._phase_span.close()

@@ -28,6 +28,7 @@ from trainer.startup.build_training import Training
 from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
+from trainer.step.update import Updaters
 from trainer.storage.run_folder import to_json
 
 log = logging.getLogger("stoker")
@@ -102,13 +103,15 @@ def _replay(
     log.info(f"replaying {describe((first + 1, step))} from {start.path or 'the initial weights'}")
     status = Status(progress, step, lambda: None, None, None)
     tasks = training.make_tasks(process.console, None, status, lambda *_: "")
-    check = _LossCheck(past.logged_losses(), first, tasks, status)
+    check = _LossCheck(past.logged_losses(after=first), training.updaters, step)
     while progress.step + 1 < step:
         _take_step(training, tasks)
         check.after_step(progress.step)
+        if tasks.due("report"):
+            tasks.report()
 
     result: dict[str, Any] = {"step": step, "from_step": first}
-    if was_skipped := StepRanges.of(saved.get("skip_steps")).around(step):
+    if StepRanges.of(saved.get("skip_steps")).around(step):
         log.info(f"the run skipped step {step}; this is what it would have done")
         result["skipped"] = True
     try:
@@ -118,8 +121,7 @@ def _replay(
             raise
         result["error"] = explain(error)
     else:
-        if not was_skipped:
-            check.after_step(step)
+        check.after_step(step)
     inspection.active = False
     return result | {"logged": check.latest} | summarize(inspection, training.built, list(training.updaters))
 
@@ -158,37 +160,38 @@ def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection 
 
 
 class _LossCheck:
-    """Reports where the run did, and compares the losses. So a replay that strays from the run says so."""
+    """Compares each step's loss with the run's, so that a replay which strays from the run says so."""
 
-    def __init__(
-        self, logged: Mapping[int, float | None], start: int, tasks: PeriodicTasks, status: Status
-    ) -> None:
+    def __init__(self, logged: Mapping[tuple[int, str], float], updaters: Updaters, last_step: int) -> None:
         self.latest: dict[str, Any] | None = None
-        self._logged, self._tasks, self._status = logged, tasks, status
-        # The first report's mean may have steps from before the checkpoint.
-        self._last_report = start if start in logged or not start else None
+        self._logged, self._updaters, self._last_step = logged, updaters, last_step
         self._has_warned = False
 
     def after_step(self, step: int) -> None:
-        if step not in self._logged:
+        compared = []
+        for name, updater in self._updaters.items():
+            if (logged := self._logged.get((step, name))) is not None and updater.latest_step == step:
+                # Of several updates in a step, the run logs the one that it can read without waiting.
+                replayed = (updater.known_outcome if updater.known_step == step else updater.outcome()).loss
+                compared.append(
+                    {"step": step, "loss": logged, "replayed": replayed, "agrees": _agree(logged, replayed)}
+                )
+        if not compared:
             return
-        self._tasks.report()
-        since, self._last_report = self._last_report, step
-        if since is None:
-            return
-        logged, replayed = self._logged[step], self._status.reported.get("train/loss", math.nan)
-        if logged is None:
-            agrees = not math.isfinite(replayed)
-        else:
-            agrees = math.isclose(logged, replayed, rel_tol=_TOLERANCE, abs_tol=1e-6)
-        self.latest = {"steps": [since + 1, step], "loss": logged, "replayed": replayed, "agrees": agrees}
-        if not agrees and not self._has_warned:
+        found = self.latest = min(compared, key=lambda one: one["agrees"])
+        if not found["agrees"] and (not self._has_warned or step == self._last_step):
             self._has_warned = True
             log.warning(
-                f"warning: the run logged a loss of {number(math.nan if logged is None else logged)} at step "
-                f"{step}, and the replay has {number(replayed)}. The code, the data or an option differs, or "
-                "rounding has added up since the checkpoint"
+                f"warning: the run had a loss of {number(found['loss'])} at step {step}, and the replay has "
+                f"{number(found['replayed'])}. The code, the data or an option differs, "
+                "or rounding has added up"
             )
+
+
+def _agree(logged: float, replayed: float) -> bool:
+    if math.isnan(logged):
+        return not math.isfinite(replayed)
+    return math.isclose(logged, replayed, rel_tol=_TOLERANCE, abs_tol=1e-6)
 
 
 def _format(result: Mapping[str, Any]) -> str:

@@ -7,16 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from loader_workers import StokerError
 from trainer.mirror.download import CheckpointUrl
 from trainer.mirror.urls import is_url
+from trainer.reporting.loss_log import read_losses
 from trainer.startup.start_point import StartPoint
 from trainer.storage.checkpoint import MANIFEST, Checkpoint, Damaged, StoredParts, read_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.lineage import Lineage, Source
-from trainer.storage.run_folder import local
+from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
 
 log = logging.getLogger("stoker")
@@ -33,7 +32,7 @@ class PastRun:
             in_run = self._named.path.parent.name == "checkpoints"
             path = self._named.path.parent.parent if in_run else self._named.path
         self._folder = path.parent if path.name == "checkpoints" else path
-        self._config = self._read_config()
+        self._config = RunFolder(self._folder).read_config()
         self._saved = self._own_checkpoints()
         self._next = next((one for one in self._saved if one.step >= step), None)
         if not (self._named or self._saved or self._config):
@@ -77,26 +76,11 @@ class PastRun:
         """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
         return StoredParts(self._next, averaged=False)["progress"]["horizon"] if self._next else 0
 
-    def logged_losses(self) -> dict[int, float | None]:
-        """By the step of each report. Each is the mean since the report before, or None if not finite."""
-        losses = {}
-        with suppress(FileNotFoundError), (self._folder / "metrics.jsonl").open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError, KeyError):  # a line that a kill cut short, or a validation's
-                    record = json.loads(line)
-                    losses[record["step"]] = record["train/loss"]
-        return losses
-
-    def _read_config(self) -> dict[str, Any]:
-        """The latest start's options, by their dotted keys."""
-        values: dict[str, Any] = {}
-        with suppress(FileNotFoundError):
-            for name, value in yaml.safe_load((self._folder / "config.yaml").read_bytes()).items():
-                is_section = isinstance(value, dict)
-                values |= (
-                    {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
-                )
-        return values
+    def logged_losses(self, after: int) -> dict[tuple[int, str], float]:
+        """By step and optimizer."""
+        return {
+            (step, name): loss for step, name, loss in read_losses(self._folder) if after < step <= self._step
+        }
 
     def _own_checkpoints(self) -> list[Checkpoint]:
         """Oldest first. Only their manifests are checked."""

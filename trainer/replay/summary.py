@@ -17,7 +17,10 @@ def summarize(inspection: Inspection, built: Components, optimizers: list[str]) 
     batches = [_micro_batch(one, described, named=len(optimizers) > 1) for one in calls]
     used = {taken for one in calls for taken in one.sources}
     batches += [{"loss": None, **described[taken]} for taken in inspection.taken if taken not in used]
-    means = combine((one.totals for one in calls if one.optimizer == optimizers[0]), built.job.derived)[0]
+    means: dict[str, float] = {}
+    for name in optimizers:  # named as in metrics.jsonl
+        own = combine((one.totals for one in calls if one.optimizer == name), built.job.derived)[0]
+        means |= own if name == optimizers[0] else {f"{name}/{key}": value for key, value in own.items()}
     largest = sorted(norms, key=lambda name: -math.inf if math.isnan(norms[name]) else -norms[name])
     return {
         "loss": means.pop("loss", None),
@@ -36,6 +39,7 @@ def _micro_batch(
     first, *others = [described[taken] for taken in call.sources] or [{"examples": None}]
     return {
         **({"optimizer": call.optimizer} if named else {}),
+        "position": call.position,
         "loss": _loss(call),
         "count": call.count,
         "gradient_norm": call.gradient_norm,

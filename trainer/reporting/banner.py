@@ -12,6 +12,8 @@ from trainer.reporting.console import count
 
 log = logging.getLogger("stoker")
 
+_LONG_PROFILE = 100  # steps
+
 _MAX_LISTED = 8
 
 
@@ -56,3 +58,8 @@ def log_step_ranges(skipped: StepRanges, profiled: StepRanges, step: int, last_s
     for steps in profiled:
         if steps[1] <= step or (last_step is not None and steps[0] > last_step):
             log.warning(f"warning: --profile has {describe(steps)}, which this start will not take")
+        elif steps[1] - steps[0] >= _LONG_PROFILE:
+            log.warning(
+                f"warning: --profile has {describe(steps)}. A trace of so many may fill the memory and take "
+                "minutes to write, which --time_limit does not allow for"
+            )

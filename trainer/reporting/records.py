@@ -3,12 +3,13 @@
 import io
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from loader_workers import require
 from trainer.reporting.sinks import Sinks
-from trainer.storage.run_folder import RunFolder
+from trainer.storage.run_folder import LOSSES, RunFolder, to_json
 
 
 class Records:
@@ -20,6 +21,9 @@ class Records:
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._folder.record(step, values)
         self._sinks.scalars(step, values)
+
+    def losses(self, line: Mapping[str, Any]) -> None:
+        self._folder.append(LOSSES, to_json(line))
 
     def picture(self, step: int, name: str, image: Tensor) -> None:
         pixels = (image.permute(1, 2, 0) if image.ndim == 3 else image).contiguous().numpy()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loader_workers.config.job_function import installed_jobs
 from loader_workers.config.parsing import NO_VALUE, plain
-from loader_workers.config.user_options import UserOptions
+from loader_workers.config.user_options import UserOptions, from_environment
 from trainer.config.step_ranges import Range, StepRanges, describe
 from trainer.ranks.rendezvous import RankInfo
 from trainer.startup.run_config import RunConfig
@@ -26,8 +26,8 @@ class CommandAdvice:
         options, out = self._config.options, self._config.out
         if not checkpoint:
             source = {key: value for key in ("resume", "init") if (value := getattr(options, key))}
-            no_mirror = {"mirror": "null"} if options.mirror else {}  # it belongs to this run
-            return self._advice("start again", steps, Path(f"{out.resolve()}-2"), source | no_mirror)
+            mirror = {"mirror": f"{options.mirror.rstrip('/')}-2"} if options.mirror else {}
+            return self._advice("start again", steps, Path(f"{out.resolve()}-2"), source | mirror)
         start = {"resume": checkpoint}
         if options.resume:  # the same one goes back only once
             start["branch"] = f"skip-{self._skipped(steps)}"
@@ -61,9 +61,8 @@ class CommandAdvice:
         return shlex.join(words)
 
     def _training_command(self, changes: dict[str, str]) -> str:
-        flags = {
-            key: value for key, value in self._given.flags.items() if key not in _WHERE_TO_START
-        } | changes
+        given = from_environment(self._config.state_dict().keys() - {"name"}) | self._given.flags
+        flags = {key: value for key, value in given.items() if key not in _WHERE_TO_START} | changes
         if self._given.config:
             flags = {"config": self._given.config, **flags}
         if self._embedded:

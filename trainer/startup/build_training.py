@@ -18,6 +18,7 @@ from trainer.periodic.spikes import Advice
 from trainer.periodic.tasks import PeriodicTasks, TaskHistory
 from trainer.ranks.profiler import StepProfiler
 from trainer.reporting.console import Console
+from trainer.reporting.loss_log import LossLog
 from trainer.reporting.records import Records
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.status import Status
@@ -97,6 +98,7 @@ class Training:
             checkpointer=self.checkpointer,
             requests=built.requests,
             advice=advice,
+            losses=LossLog(records),
             rank=built.group.rank,
         )
 
@@ -221,7 +223,9 @@ def _make_step_runner(
         built.model.compile()
     profiler = None
     if profiled := StepRanges.of(config.options.profile):
-        profiler = StepProfiler(profiled, config.out / "profiles", built.group.rank, built.timer)
+        profiler = StepProfiler(
+            profiled, config.out / "profiles", built.group.rank, built.progress, built.timer
+        )
         process.outputs.callback(profiler.close)
     return StepRunner(
         job,

@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from trainer import loop
 from trainer.config.duration import seconds_in
 from trainer.config.step_ranges import StepRanges
 from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.group import Group
 from trainer.ranks.requests import Request
 from trainer.ranks.stop import Stopped
 from trainer.ranks.time_limit import TimeLimit
@@ -59,7 +61,8 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     storage = RunStorage(process, places)
     start, folder = storage.find_start(), storage.folder
     state = start.open_state(group)
-    config = state.add("options", _configure(given, function, start, state, places.out, group.size))
+    unsaved = _latest_skips(folder, group) if start.in_place and not places.resume else {}
+    config = state.add("options", _configure(given, function, start, unsaved, state, places.out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
     if folder:
@@ -89,8 +92,20 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     return training, stopped
 
 
+def _latest_skips(folder: RunFolder | None, group: Group) -> dict[str, str]:
+    """The last start may have been told to skip steps, and been killed before it wrote a checkpoint."""
+    latest = group.broadcast(folder and folder.read_config().get("skip_steps"))
+    return {"skip_steps": latest} if isinstance(latest, str) else {}
+
+
 def _configure(
-    given: UserOptions, function: JobFunction, start: StartPoint, state: TrainState, out: Path, ranks: int
+    given: UserOptions,
+    function: JobFunction,
+    start: StartPoint,
+    unsaved: Mapping[str, str],
+    state: TrainState,
+    out: Path,
+    ranks: int,
 ) -> RunConfig:
     saved = dict(start.options) if start.options.get("name") == function.name else {}
     if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
@@ -98,7 +113,7 @@ def _configure(
     given_before = start.given or []
     if start.resumes and saved and start.given is None:
         saved, given_before = guess_given(saved, function)
-    config = configure(given, function, saved, ranks, given_before if start.resumes else None)
+    config = configure(given, function, {**saved, **unsaved}, ranks, given_before if start.resumes else None)
     step = state.saved("progress")["step"] if start.resumes and saved else 0
     skipped = skipped_steps(saved, step, config.options.skip_steps)
     return replace(config, options=replace(config.options, out=out, skip_steps=skipped))
@@ -182,7 +197,7 @@ def _run_to_end(
     stopped = loop.train(training.steps, tasks)
     failure = stopped if stopped and stopped.failed else None
     if failure and not progress.step:  # a checkpoint would only keep the job from being corrected
-        raise StokerError(str(failure)) from failure.__cause__
+        raise failure.__cause__ or StokerError(str(failure))
     try:
         if stopped:
             tasks.report()
@@ -202,6 +217,11 @@ def _run_to_end(
         advice = f". {advice_for.going_on((step, step))}" if loss_raised else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
     if stopped and not stopped.signal_number and progress.step == first_step and storage.folder:
-        log.warning(f"warning: --time_limit {options.time_limit} has left no time for a step")
+        log.warning(
+            f"warning: --time_limit {options.time_limit} has left no time for a step, "
+            "after starting and any validation that was due"
+        )
+    if not stopped and 0 < first_step == progress.step:
+        log.info("no step was left to train; raise --steps or --epochs, or for a new run give another --out")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
     return stopped

@@ -19,7 +19,7 @@ from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
-from trainer.ranks.requests import Requests
+from trainer.ranks.requests import Request, Requests
 from trainer.ranks.stop import Stopped, Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
@@ -97,6 +97,8 @@ class StepRunner:
         undo = undone(self._run, self._updaters, self._inputs.published, self._device) if skip else _NOTHING
         with undo, self._parallelism.job_code(self._run):
             step(self._run)
+        if skip:  # such as a stop because this step's loss was too high
+            self._requests.pending = Request.NONE
         self._timed_as_data(self._prepare_next_step)
         self._vote_early(self._group.max_async)
 

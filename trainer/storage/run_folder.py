@@ -20,6 +20,8 @@ from loader_workers.protocol import messages, nest
 
 log = logging.getLogger("stoker")
 
+LOSSES = "losses.jsonl"
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -99,6 +101,17 @@ class RunFolder:
                 document[key] = value
         self.replace("config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
 
+    def read_config(self) -> dict[str, Any]:
+        """The latest start's options, by their dotted keys. Empty if there has been none."""
+        values: dict[str, Any] = {}
+        with suppress(FileNotFoundError, yaml.YAMLError):
+            for name, value in (yaml.safe_load((self.path / "config.yaml").read_bytes()) or {}).items():
+                is_section = isinstance(value, dict)
+                values |= (
+                    {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
+                )
+        return values
+
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self.append("metrics.jsonl", to_json({"step": step, **values}))
 
@@ -107,13 +120,14 @@ class RunFolder:
         if aside and (self.path / "metrics.jsonl").exists():
             with writing(aside):
                 shutil.copyfile(self.path / "metrics.jsonl", aside / "metrics.jsonl")
-        kept = []
-        if step is not None and (self.path / "metrics.jsonl").exists():
-            for line in (self.path / "metrics.jsonl").read_bytes().splitlines():
-                with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
-                    if json.loads(line)["step"] <= step:
-                        kept.append(line + b"\n")
-        self.replace("metrics.jsonl", b"".join(kept))
+        for name in "metrics.jsonl", LOSSES:
+            kept = []
+            if step is not None and (self.path / name).exists():
+                for line in (self.path / name).read_bytes().splitlines():
+                    with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
+                        if json.loads(line)["step"] <= step:
+                            kept.append(line + b"\n")
+            self.replace(name, b"".join(kept))
 
     def cached(self, name: str, compute: Callable[[], np.ndarray], fresh: bool) -> np.ndarray:
         """An array that is costly to compute. With `fresh`, what an earlier run left is not trusted."""

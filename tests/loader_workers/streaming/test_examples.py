@@ -238,6 +238,7 @@ def test_a_generator_around_shards_gives_numbers(tmp_path):
     inner = shards(tmp_path, "tar")
     with feed_of(Generated(lambda _: inner)) as feed:
         found = examples(feed, permits_of(Layout(2, "source")).permit(BatchId(1, 2, 1), {}))
+    assert all(one.pop("key") for one in found)
     assert found == [{"partition": 1, "epoch": 1, "row": row} for row in range(8, 12)]
 
 

@@ -153,10 +153,15 @@ def test_options_that_changed_at_a_restart_count_and_a_replay_that_strays_says_s
     words = [JOB, "--out", tmp_path, "--job.sgd", "false", "--report.every", 2]
     train(*words, "--steps", 4)
     train(*words, "--steps", 10, "--optim.lr", 0.1)
-    logged = replay(tmp_path, 9)["logged"]
-    assert (logged["steps"], logged["replayed"]) == ([7, 8], losses(tmp_path)[8])
+    found = replay(tmp_path, 9)
+    assert found["logged"] == {
+        "step": 9,
+        "loss": pytest.approx(found["loss"]),
+        "replayed": found["logged"]["loss"],
+        "agrees": True,
+    }
     strayed = stoker("replay", tmp_path, "--step", 9, "--job", JOB, "--optim.lr", 1e-5)
-    assert "warning: the run logged a loss of" in strayed.output
+    assert re.findall(r"the run had a loss of .* at step (\d+)", strayed.output) == ["6", "9"]
     assert not json.loads(strayed.stdout)["logged"]["agrees"]
 
 
@@ -187,6 +192,37 @@ def test_a_model_with_activation_checkpointing_is_replayed(tmp_path):
     words = ["--job.text", tmp_path / "text.txt", "--job.recompute", "true", "--job.dropout", 0.1]
     train("lm", "--out", tmp_path / "run", *words, "--steps", 2, "--report.every", 1)
     assert replay(tmp_path / "run", 2, job="lm")["loss"] == losses(tmp_path / "run")[2]
+
+
+def test_each_optimizer_is_shown_and_checked(tmp_path):
+    job = "examples.gan:job"
+    train(job, "--out", tmp_path, "--steps", 3, "--report.every", 1)
+    found = replay(tmp_path, 3, job=job)
+    (logged,) = (line for line in reports(tmp_path) if line["step"] == 3 and "train/loss" in line)
+    assert found["logged"]["agrees"] and len(found["metrics"]) > 0
+    assert {f"train/{key}": value for key, value in found["metrics"].items()}.items() <= logged.items()
+
+
+def test_the_advice_keeps_what_variables_and_a_file_gave(tmp_path):
+    train(JOB, "--out", tmp_path / "first", "--steps", 1)
+    for name, every in ("again", 0), ("back", 2):
+        (config := tmp_path / f"{name}.yaml").write_text(
+            f"init: {tmp_path}/first\nmirror: {tmp_path}/{name}-mirror"
+        )
+        words = [
+            JOB,
+            "--config",
+            config,
+            "--job.bad",
+            BAD,
+            "--checkpoint.every",
+            every,
+            "--out",
+            tmp_path / name,
+        ]
+        to_skip = advised(train(*words, env={"STOKER_OPTIM__WARMUP": 2}).output)[1]
+        output = train(*to_skip).output
+        assert "--optim.warmup" in to_skip and "step 20 is in the mirror" in output and "spiked" not in output
 
 
 def test_bad_requests_are_refused(tmp_path):

@@ -79,6 +79,11 @@ def test_a_kill_after_the_last_checkpoint_does_not_undo_a_stop(tmp_path):
     assert '"step": 5' in stoker("evaluate", tmp_path, "--job", JOB).stdout
 
 
+def test_a_skipped_step_asks_for_nothing(tmp_path):
+    train(JOB, "--job.where", "step", "--out", tmp_path, "--skip_steps", "2,5")
+    assert list(CheckpointFolder(tmp_path / "checkpoints").steps()) == [8]
+
+
 def test_a_stop_outlives_the_folder(tmp_path):
     words = [JOB, "--job.where", "hook", "--mirror", tmp_path / "mirror"]
     train(*words, "--out", tmp_path / "lost")

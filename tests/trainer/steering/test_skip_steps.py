@@ -79,6 +79,14 @@ def test_the_checkpoint_remembers_them_and_a_step_that_was_trained_on_is_refused
     assert find_checkpoint(tmp_path / "parts").options["skip_steps"] == "2,5:8,11"
 
 
+def test_a_start_that_wrote_no_checkpoint_still_passes_on_its_skips(tmp_path):
+    words = [JOB, "--out", tmp_path, "--steps", 4]
+    train(*words)
+    train(*words, "--skip_steps", 6)
+    assert find_checkpoint(tmp_path).options["skip_steps"] is None
+    assert "leaving out step 6" in train(*words, "--steps", 7).output
+
+
 def test_ranges_agree_with_sets():
     generator = random.Random(0)
     for _ in range(300):
