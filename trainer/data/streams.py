@@ -187,7 +187,10 @@ class Streams(Stateful):
             self._feed.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
         for name, identity in expected.items():
             if found := differences(_identity(self.descriptions[name]), identity, "now", "in the checkpoint"):
-                raise Mismatch(f"the {name} data has changed: its {'; its '.join(found)}")
+                raise Mismatch(
+                    f"the {name} data has changed: its {'; its '.join(found)}. For a new run give another "
+                    "--out, with --init to start from these weights"
+                )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._resumed = True  # `check` has taken the rest, since it decides which loader hosts to trust
