@@ -7,20 +7,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from launch.arguments import path, path_or_url
 from launch.replay import add_replay
 from loader_workers.errors import StokerError, explain
 
 _RUN = (
     "a run's folder or its mirror's URL (its best checkpoint, else its newest), or one checkpoint in either"
 )
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
-def _path_or_url(text: str) -> Path | str:
-    return text if "://" in text else _path(text)
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
@@ -36,33 +29,36 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         sub = commands.add_parser(
             command.__name__[1:], help=text, description=text, epilog=epilog, allow_abbrev=False
         )
-        sub.add_argument("run", type=_path_or_url, help=_RUN)
+        sub.add_argument("run", type=path_or_url, help=_RUN)
         sub.add_argument("--job", help="module:function, for a job that is not installed")
         sub.set_defaults(command=command, takes_options=True)
     text = "write the weights as safetensors, or with --to the job's own format, for use without Stoker"
     sub = commands.add_parser("export", help=text, description=text)
-    sub.add_argument("run", type=_path_or_url, help=_RUN)
+    sub.add_argument("run", type=path_or_url, help=_RUN)
     if any(word.partition("=")[0] == "--to" for word in words):
         sub.set_defaults(takes_options=True)  # whose values must not be taken for the file
     else:
         sub.add_argument(
             "file",
-            type=_path,
+            type=path,
             nargs="?",
             help="the file to write (default: export.safetensors in the run, or for a URL in this folder)",
         )
-    sub.add_argument("--to", type=_path, help="a new or empty folder; --job.* options then replace the run's")
+    sub.add_argument("--to", type=path, help="a new or empty folder; --job.* options then replace the run's")
     sub.add_argument("--job", help="with --to, module:function, for a job that is not installed")
     sub.add_argument("--raw", action="store_true", help="the raw weights, even if the run kept an average")
     sub.set_defaults(command=_export)
     add_replay(commands)
     sub = commands.add_parser("status", help="say how a run is doing, and what holds it back")
     sub.add_argument(
-        "run", nargs="?", help="a run's folder or a rank's metrics URL (default: the newest in runs/)"
+        "run",
+        type=path_or_url,
+        nargs="?",
+        help="a run's folder or a rank's metrics URL (default: the newest in runs/)",
     )
     sub.set_defaults(command=_status)
     sub = commands.add_parser("keygen", help="make the keys that admit ranks to loader hosts")
-    sub.add_argument("folder", type=_path, nargs="?", default=Path("keys"), help="default: keys")
+    sub.add_argument("folder", type=path, nargs="?", default=Path("keys"), help="default: keys")
     sub.set_defaults(command=_keygen)
     return parser
 
@@ -109,7 +105,7 @@ def _export(arguments: argparse.Namespace, options: list[str]) -> int:
 def _status(arguments: argparse.Namespace, _: list[str]) -> int:
     from launch.status import show_status
 
-    show_status(arguments.run)
+    show_status(arguments.run and str(arguments.run))
     return 0
 
 

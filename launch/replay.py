@@ -1,19 +1,20 @@
 """The arguments of `stoker replay`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
+
+from launch.arguments import path
 
 
 def add_replay(commands: Any) -> None:
     text = "take a run to one step again, and print what happened in it; the run is not changed"
     epilog = "--job.* options, and the trainer's such as --device or --precision, replace the run's."
     sub = commands.add_parser("replay", help=text, description=text, epilog=epilog, allow_abbrev=False)
-    sub.add_argument("run", type=Path, help="a run's folder, or the checkpoint to start from")
+    sub.add_argument("run", type=path, help="a run's folder, or the checkpoint to start from")
     sub.add_argument("--step", type=int, required=True, help="as numbered in metrics.jsonl")
     sub.add_argument("--job", help="module:function, for a job that is not installed")
     sub.add_argument(
-        "--save_batches", type=Path, metavar="DIR", help="write the step's batches, for torch.load"
+        "--save_batches", type=path, metavar="DIR", help="write the step's batches, for torch.load"
     )
     sub.add_argument(
         "--debug",
@@ -30,15 +31,14 @@ def _replay(arguments: argparse.Namespace, options: list[str]) -> int:
     from trainer.replay.command import replay
     from trainer.startup.process import run_as_rank
 
-    save_to = arguments.save_batches and arguments.save_batches.expanduser()
     return run_as_rank(
         lambda process: replay(
             process,
-            arguments.run.expanduser(),
+            arguments.run,
             arguments.step,
             UserOptions(options),
             arguments.job,
-            save_to=save_to,
+            save_to=arguments.save_batches,
             debug=arguments.debug,
         )
     )

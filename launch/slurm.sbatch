@@ -49,6 +49,7 @@ from_status() {
     python -c 'import json, sys; print(json.load(open(sys.argv[1]))[sys.argv[2]])' "$run/status.json" "$1" 2>/dev/null || :
 }
 first_step=$(from_status step)
+last_update=$(from_status updated)
 
 # With the store that torchrun shares by default, a restarted node cannot rejoin the rendezvous.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
@@ -68,16 +69,17 @@ while
     kill -0 "$ranks" 2>/dev/null
 do :; done
 
-# After --time_limit the status is 0, or torchrun would restart the ranks.
+# After --time_limit the status is 0, or torchrun would restart the ranks. It is not if the mirror is
+# incomplete, and then the next job completes that.
 if ((status == 0)); then
     requeue=false
-    if [[ $(from_status state) == stopped ]]; then
-        if [[ $(from_status step) == "$first_step" ]]; then
-            echo "error: the run took no step, as starting or a validation needs more time; raise --time" >&2
-            exit 1
-        fi
-        requeue=true
+fi
+if [[ $(from_status stopped_by) == --time_limit && $(from_status updated) != "$last_update" ]]; then
+    if [[ $(from_status step) == "$first_step" ]]; then
+        echo "error: the run took no step, as starting or a validation needs more time; raise --time" >&2
+        exit 1
     fi
+    requeue=true
 fi
 if $requeue; then
     scontrol requeue "$SLURM_JOB_ID"

@@ -1,11 +1,9 @@
 """`stoker status`: a run's progress and its bottleneck, from its folder or from a live rank."""
 
 import json
-import os
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 from loader_workers.errors import StokerError
+from trainer.storage.ownership import is_locked
 
 _TIMEOUT_SECONDS = 10
 _MAX_RANKS_SHOWN = 16
@@ -25,7 +24,7 @@ def show_status(target: str | None) -> None:
     if "://" in target and not live:
         raise StokerError(f"a mirror has no status; name the run's folder or a rank's URL, not {target}")
     try:
-        lines = list(_describe(_fetch_status(target) if live else _read_status(Path(target).expanduser())))
+        lines = list(_describe(_fetch_status(target) if live else _read_status(Path(target))))
     except (ValueError, LookupError, TypeError):
         raise StokerError(
             f"{target} gives no status that can be read; name a run's folder or a rank's URL"
@@ -50,7 +49,7 @@ def _fetch_status(url: str) -> dict[str, Any]:
 
 
 def _read_status(folder: Path) -> dict[str, Any]:
-    locked = _is_locked(folder)  # check first: a finishing run writes its status, then unlocks
+    locked = is_locked(folder)  # check first: a finishing run writes its status, then unlocks
     try:
         status = json.loads((folder / "status.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -61,16 +60,6 @@ def _read_status(folder: Path) -> dict[str, Any]:
     if status["state"] == "running" and not locked:
         status["state"] = "killed"
     return status
-
-
-def _is_locked(folder: Path) -> bool:
-    """Test the lock without taking it, since holding it could make a run that is just starting fail."""
-    with suppress(FileNotFoundError, NotADirectoryError), (folder / ".lock").open() as file:
-        try:
-            os.lockf(file.fileno(), os.F_TEST, 0)
-        except (BlockingIOError, PermissionError):
-            return True
-    return False
 
 
 def _describe(status: Mapping[str, Any]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from loader_workers.context import current
+from loader_workers.credentials import Secret
 from loader_workers.errors import BadRow, StokerError, require
 from loader_workers.plan.samplers import Bootstrap, InOrder, Mix, Replacement, Shuffle
 from loader_workers.stream import Sampler, Stream
@@ -21,6 +22,7 @@ __all__ = [
     "Mix",
     "Replacement",
     "Sampler",
+    "Secret",
     "Shuffle",
     "StokerError",
     "Stream",

@@ -18,6 +18,7 @@ from loader_workers.config.job_function import JobFunction
 from loader_workers.config.options import HostOptions, LoaderOptions, MetricsOptions
 from loader_workers.config.parsing import OptionParser
 from loader_workers.config.user_options import UserOptions
+from loader_workers.credentials import HidingFormatter, hide
 from loader_workers.errors import StokerError, explain
 from loader_workers.fleet.resources import cores
 from loader_workers.fleet.waiting import Timeouts
@@ -40,14 +41,15 @@ def configure(arguments: Sequence[str]) -> tuple[DataSpec, HostOptions]:
     function = JobFunction(given.job_name("lm" if given.wants_help else None))
     if given.wants_help:
         function.add_to(parser)
-        print(parser.format_help(), end="")
+        print(hide(parser.format_help()), end="")
         sys.exit(0)
-    named = function.call(given.values(function.keys))
+    function.refuse_missing_secrets(job_options := given.values(function.keys))
+    named = function.call(job_options)
     if hasattr(named.job, "all_streams"):
         spec, shared = named.data_spec(), named.job.option_names()
     else:
         spec, shared = DataSpec({"train": _stream_of(named.job)}, named.name), []
-    given.refuse_unknown([*known, *function.keys], in_file=shared)
+    given.refuse_unknown([*known, *function.keys], shared)
     if shared:  # the file's port is the ranks', and they may be on this host
         given.file.pop("metrics.port", None)
         (given.file.get("metrics") or {}).pop("port", None)
@@ -93,7 +95,8 @@ def serve(spec: DataSpec, options: HostOptions) -> None:
 
 
 def main(arguments: Sequence[str]) -> int:
-    logging.basicConfig(format="%(message)s")
+    (handler := logging.StreamHandler()).setFormatter(HidingFormatter())
+    logging.basicConfig(handlers=[handler])
     log.setLevel(logging.INFO)
     try:
         serve(*configure(arguments))

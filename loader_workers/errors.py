@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+from loader_workers.credentials import hide
+
 
 class StokerError(Exception):
     """Says what went wrong, where, and what to do about it."""
@@ -51,11 +53,11 @@ def require(module: str, extra: str) -> ModuleType:
 def explain(error: BaseException) -> str:
     """The message alone for bad input; the traceback too for anything that may be a bug."""
     if isinstance(error, StokerError):
-        return str(error)
+        return hide(str(error))
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}"
+        return hide(f"{error.filename}: {error.strerror}")
     text = "".join(traceback.format_exception(error)).rstrip()
-    return f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text
+    return hide(f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text)
 
 
 def type_name(error: BaseException) -> bytes:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loader_workers import StokerError, Stream
+from loader_workers import Secret, StokerError, Stream
 from trainer.job import Data, Hook, Job, Lane, Loss, Run
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ __all__ = [
     "Loss",
     "MetaModel",
     "Run",
+    "Secret",
     "StokerError",
     "Stream",
     "fit",

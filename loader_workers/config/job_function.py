@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from loader_workers.config.parsing import OptionParser, plain
+from loader_workers.config.variables import variable_for
+from loader_workers.credentials import HIDDEN, is_redacted, redact, remember, without_hidden
 from loader_workers.errors import StokerError, suggest
 from loader_workers.stream import DataSpec, Stream
 
@@ -38,20 +40,30 @@ class NamedJob:
 
     name: str
     options: dict[str, Any]
-    """As plain data, by their `job.` keys."""
+    """As plain data, by their `job.` keys, with `HIDDEN` in place of each secret."""
     job: Any
+    secrets: Collection[str] = ()
+    """The keys of the options that are secret as a whole."""
 
     def data_spec(self, only: Collection[str] | None = None) -> DataSpec:
         job: JobLike = self.job
         streams = {name: one for name, one in job.all_streams().items() if only is None or name in only}
         shaping = (
-            self.fixed_options() if job.data_options is None else [f"job.{key}" for key in job.data_options]
+            self.fixed_keys() if job.data_options is None else [f"job.{key}" for key in job.data_options]
         )
-        return DataSpec(streams, self.name, {key: self.options[key] for key in shaping}, job.learn)
+        return DataSpec(streams, self.name, self.comparable(self.options, shaping), job.learn)
 
-    def fixed_options(self) -> dict[str, Any]:
-        """The options that a resumed run must keep."""
-        return {key: value for key, value in self.options.items() if key[4:] not in self.job.free_options}
+    def fixed_keys(self) -> list[str]:
+        """Of the options that a resumed run must keep."""
+        return [key for key in self.options if key[4:] not in self.job.free_options]
+
+    def comparable(self, options: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+        """Some of a run's options without their secrets, which may differ between starts and hosts."""
+        return {
+            key: without_hidden(redact(options[key]))
+            for key in keys
+            if key in options and key not in self.secrets
+        }
 
 
 class JobFunction:
@@ -60,18 +72,36 @@ class JobFunction:
         self.function = function or _find(name)
         self._parser = OptionParser()
         self.keys = self.add_to(self._parser)
+        self.secrets = [key for key in self.keys if self._parser.is_secret(key)]
+        self._remember({key: self._parser.default(key) for key in self.secrets})
 
     def add_to(self, parser: OptionParser) -> list[str]:
         return parser.add_function(self.function, "job")
 
+    def refuse_missing_secrets(self, values: Mapping[str, Any]) -> None:
+        """`values` that come from a checkpoint or a `config.yaml` tell which secrets their run had."""
+        for key in self.keys:
+            if is_redacted(values.get(key)) and not self._default_fills_in(key, values[key]):
+                raise StokerError(
+                    f"--{key} had a secret in this run, and secrets are not stored; give it again, "
+                    f"as that flag or in {variable_for(key)}"
+                )
+
     def call(self, values: Mapping[str, Any]) -> NamedJob:
-        values = {key: value for key, value in values.items() if key in self.keys}
+        """A secret that `values` hides is left out."""
+        values = {
+            key: without_hidden(value) if is_redacted(value) else value
+            for key, value in values.items()
+            if key in self.keys and value != HIDDEN and not self._default_fills_in(key, value)
+        }
+        self._remember(values)
         for name, parameter in inspect.signature(self.function).parameters.items():
             key = f"job.{name}"
             if key in self.keys and key not in values and parameter.default is parameter.empty:
                 raise StokerError(f"the job {self.name} needs --{key}")
         parsed = self._parser.parse(values)
         arguments = {key[4:]: _map_paths(parsed[key], Path.expanduser) for key in self.keys}
+        self._remember({key: plain(parsed[key]) for key in self.keys})
         job = self.function(**arguments)
         free = getattr(job, "free_options", ())
         for name in (*free, *(getattr(job, "data_options", None) or ())):
@@ -81,7 +111,21 @@ class JobFunction:
                 )
         for name in free:  # so that the run can be evaluated from another folder
             arguments[name] = _map_paths(arguments[name], Path.absolute)
-        return NamedJob(self.name, {f"job.{name}": plain(value) for name, value in arguments.items()}, job)
+        # A secret that is its parameter's default need not be given again, so nothing stands for it.
+        by_default = [key for key in self.secrets if parsed[key] and parsed[key] == self._parser.default(key)]
+        options = {key: self._redact(key, arguments[key[4:]]) for key in self.keys if key not in by_default}
+        return NamedJob(self.name, options, job, self.secrets)
+
+    def _default_fills_in(self, key: str, value: Any) -> bool:
+        """A parameter's default may be this URL with its password, as read from the environment."""
+        return is_redacted(value) and redact(plain(self._parser.default(key))) == value
+
+    def _redact(self, key: str, value: Any) -> Any:
+        return redact(plain(value), key in self.secrets)
+
+    def _remember(self, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            remember(value, key in self.secrets)
 
 
 def installed_jobs() -> list[str]:

@@ -16,6 +16,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from loader_workers.config.yaml_file import TextLoader
+from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError
 
 
@@ -33,6 +34,7 @@ class OptionParser:
     def __init__(self, **help_details: str) -> None:
         self._parser = ArgumentParser(exit_on_error=False, **help_details)  # type: ignore[arg-type]
         self._types: dict[str, Any] = {}
+        self._annotated_secret: set[str] = set()
 
     def add_dataclass(self, options: type) -> list[str]:
         """An option for each field, dotted for the fields of nested dataclasses. Returns their keys."""
@@ -45,14 +47,24 @@ class OptionParser:
         keys = self._parser.add_function_arguments(function, section, fail_untyped=False)
         namespace = getattr(inspect.unwrap(function), "__globals__", {})
         for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.annotation is not parameter.empty:
+            if (annotation := parameter.annotation) is not parameter.empty:
                 # One at a time, since an annotation may name what is imported only for type checkers.
                 with suppress(NameError):
-                    holder = types.SimpleNamespace(__annotations__={name: parameter.annotation})
+                    holder = types.SimpleNamespace(__annotations__={name: annotation})
+                    annotation = typing.get_type_hints(holder, namespace, include_extras=True)[name]
                     kind = typing.get_type_hints(holder, namespace)[name]
                     optional = parameter.default is None
                     self._types[f"{section}.{name}"] = typing.Optional[kind] if optional else kind  # noqa: UP045
+                if re.search(r"\bSecret(Str)?\b", str(annotation)):
+                    self._annotated_secret.add(f"{section}.{name}")
         return keys
+
+    def is_secret(self, key: str) -> bool:
+        """Whether an option is annotated as a `Secret`, or takes text and is named like one."""
+        if key in self._annotated_secret:
+            return True
+        kinds = _members(self._type_of(key)) if names_secret(key.rpartition(".")[2]) else ()
+        return any((typing.get_origin(kind) or kind) in (str, Any, list, dict) for kind in kinds)
 
     def add_option(self, key: str, kind: Any, default: Any) -> None:
         self._parser.add_argument(f"--{key}", type=kind, default=default)
@@ -63,7 +75,7 @@ class OptionParser:
 
     def parse(self, values: Mapping[str, Any]) -> Namespace:
         """Convert values to their options' types, and fill in the defaults."""
-        kinds = {key: self._types.get(key) or self._infer_type(key) for key in values}
+        kinds = {key: self._type_of(key) for key in values}
         prepared = Namespace()
         for key, value in values.items():
             prepared[key] = _prepare(key, value, kinds[key])
@@ -81,10 +93,15 @@ class OptionParser:
                 parsed[key] = value
         return parsed
 
+    def default(self, key: str) -> Any:
+        return self._parser.get_defaults(skip_validation=True).get(key)
+
+    def _type_of(self, key: str) -> Any:
+        return self._types.get(key) or self._infer_type(key)
+
     def _infer_type(self, key: str) -> Any:
         """For a parameter with no usable annotation, or one that jsonargparse found behind `**kwargs`."""
-        default = self._parser.get_defaults(skip_validation=True).get(key)
-        if default is not None:
+        if (default := self.default(key)) is not None:
             return Path if isinstance(default, Path) else type(default)
         accepted = [kind for kind in (bool, int, list) if self._accepts(key, kind())]
         return accepted[0] | None if len(accepted) == 1 else Any
@@ -119,6 +136,10 @@ def _members(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
 
 
+def empty_option(key: str) -> StokerError:
+    return StokerError(f"--{key} is empty, as from a variable that is not set; give a value, or leave it out")
+
+
 def _wrong_type(key: str, value: Any, kind: Any) -> StokerError:
     expected = inspect.formatannotation(kind).replace("typing.", "")
     return StokerError(f"--{key} cannot be {value!r}; it takes {expected}")
@@ -134,6 +155,8 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, str) or (value == "null" and type(None) in kinds):
         return value
     required = {typing.get_origin(one) or one for one in kinds} - {type(None)}
+    if not value and str not in kinds and (Path in kinds or list[Path] in kinds):
+        raise empty_option(key)  # as a path, it would be the working directory
     if required == {list}:
         return yaml.load(value, TextLoader) if re.fullmatch(r"\[.*\]", value) else [value]
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):

@@ -1,13 +1,14 @@
 """Collects what the user gave a command: flags, `STOKER_*` variables and the `--config` file."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from loader_workers.config.job_function import installed_jobs
-from loader_workers.config.parsing import NO_VALUE
-from loader_workers.config.yaml_file import flatten, read_config
+from loader_workers.config.options import HostOptions
+from loader_workers.config.parsing import NO_VALUE, empty_option
+from loader_workers.config.variables import from_environment, refuse_unknown_variables
+from loader_workers.config.yaml_file import add_once, flatten, read_config
 from loader_workers.errors import StokerError, suggest
 
 _SWITCHES = (
@@ -46,17 +47,21 @@ class UserOptions:
                     if follows and key in _SWITCHES:
                         follows = rest[0].lower() in ("true", "false")
                     value = rest.pop(0) if follows else NO_VALUE
+                if key == "config" and key in self.flags:
+                    raise StokerError("--config is given twice, and only one file can be read")
                 self.flags[key] = value
             else:
                 self.words.append(word)
         self.wants_help = bool(self.flags.pop("help", None) or self.flags.pop("h", None))
         self.config = self.flags.pop("config", None)
+        if self.config is NO_VALUE or self.config == "":
+            raise empty_option("config")
         self.file = read_config(Path(self.config).expanduser()) if self.config else {}
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "UserOptions":
         """Python values, nested or by dotted key, in the place of flags."""
-        given = cls([f"--config={values['config']}"] if values.get("config") else [])
+        given = cls([f"--config={values['config']}"] if values.get("config") is not None else [])
         given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
         return given
 
@@ -71,31 +76,30 @@ class UserOptions:
     def values(self, known: Collection[str]) -> dict[str, Any]:
         """What was given for these keys."""
         merged = {**flatten(self.file, known), **from_environment(known), **self.flags}
-        return {key: value for key, value in merged.items() if key in known}
+        values = {key: value for key, value in merged.items() if key in known}
+        for key, value in values.items():
+            if isinstance(value, str) and not value.strip() and not key.startswith("job."):
+                raise empty_option(key)
+        return values
 
-    def refuse_unknown(self, known: Collection[str], in_file: Collection[str] = ()) -> None:
+    def refuse_unknown(self, known: Collection[str], shared: Collection[str] = ()) -> None:
+        """The file and the environment may also hold the `shared` options, of another command."""
         for key in self.flags:
             if key not in known:
                 raise StokerError(
                     f"unknown option --{key}{suggest('--' + key, ('--' + one for one in known))}"
                 )
-        allowed = {*known, *in_file, "name"}
+        allowed = {*known, *shared, "name"}
         for key in flatten(self.file, allowed):
             if key not in allowed:
                 raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")
-
-
-def from_environment(known: Collection[str]) -> dict[str, str]:
-    variables = {key: "STOKER_" + key.upper().replace(".", "__") for key in known}
-    return {key: os.environ[name] for key, name in variables.items() if name in os.environ}
+        refuse_unknown_variables([*known, *shared, *vars(HostOptions())])
 
 
 def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Sections are one level deep, so a mapping within one is an option's value."""
     flags: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, Mapping) and not prefix and "." not in name:
-            flags |= _as_flags(value, f"{name}.")
-        else:
-            flags[prefix + name] = value
+        is_section = isinstance(value, Mapping) and not prefix and "." not in name
+        add_once(flags, _as_flags(value, f"{name}.") if is_section else {prefix + name: value})
     return flags

@@ -15,6 +15,10 @@ _MAX_CONFIG_NODES = 100_000
 class TextLoader(yaml.BaseLoader):
     """Every scalar stays text until its option's type is known, so `no` and `007` survive."""
 
+    def construct_scalar(self, node: Any) -> Any:
+        """YAML's other spelling of null would, as a path, be the home folder."""
+        return "null" if node.value == "~" and not node.style else super().construct_scalar(node)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:
@@ -54,11 +58,17 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def flatten(document: Mapping[str, Any], known: Collection[str], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys. The value of a `known` key stays whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in document.items():
         key = prefix + name
         if isinstance(value, dict) and key not in known:
-            flat.update(flatten(value, known, key + "."))
+            add_once(flat, flatten(value, known, key + "."))
         elif value != "" or not any(one.startswith(key + ".") for one in known):  # else an empty section
-            flat[key] = value
+            add_once(flat, {key: value})
     return flat
+
+
+def add_once(options: dict[str, Any], more: Mapping[str, Any]) -> None:
+    if twice := sorted(options.keys() & more.keys()):
+        raise StokerError(f"{twice[0]} is given twice, by its dotted name and in its section")
+    options.update(more)

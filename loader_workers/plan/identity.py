@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from loader_workers.credentials import hide
+
 _SHOWN_CHARACTERS = 80
 _MAX_ITEMS = 100_000  # anything larger may be the data itself, which is too slow to read
 
@@ -72,7 +74,7 @@ def _instructions(code: CodeType, docstring: str | None = None) -> str:
 
 
 def _shown(values: Mapping[str, Any]) -> dict[str, str]:
-    texts = {name: _text(value) for name, value in values.items()}
+    texts = {name: hide(_text(value)) for name, value in values.items()}
     return {
         name: text if len(text) <= _SHOWN_CHARACTERS else f"values with the hash {hash_of(text.encode())}"
         for name, text in texts.items()

@@ -12,6 +12,7 @@ from loader_workers.config.user_options import UserOptions
 from trainer.commands.trained_model import configure_alone, load_model
 from trainer.mirror.download import open_checkpoint
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
+from trainer.storage.manifest import CHECKPOINT_FILE, MANIFEST
 from trainer.storage.run_folder import local, writing
 from trainer.storage.tensor_file import TensorFile
 
@@ -20,7 +21,8 @@ _PARTIAL = ".partial-export-"
 
 def export_weights(path: str | Path, to: Path, raw: bool) -> str:
     """Write a safetensors file with the plain model's keys. It needs none of the job's code."""
-    local(to)
+    if CHECKPOINT_FILE.fullmatch(local(to).name) and (to.parent / MANIFEST).exists():
+        raise StokerError(f"{to} would be a file of the checkpoint in that folder; give another place")
     with open_checkpoint(path) as checkpoint, writing(to):
         to.parent.mkdir(parents=True, exist_ok=True)
         partial = to.with_name(f".partial-{to.name}")

@@ -58,10 +58,12 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
         job: A `Job`, a function that returns one, or the name of either kind that the command takes.
         options: The command's, by their names without dashes: `{"steps": 100, "batch.size": 4}`.
     """
-    result, signal_number = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
+    result, signal_number, unmirrored = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
     gc.collect()  # the optimizers' state is in reference cycles, and the caller may need the GPU's memory
     if signal_number == signal.SIGINT:
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(*filter(None, [unmirrored]))
+    if unmirrored:
+        raise StokerError(unmirrored)
     if signal_number:
         raise StokerError(
             f"stopped by {signal.Signals(signal_number).name} at step {result.step}; "
@@ -70,8 +72,8 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
     return result
 
 
-def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult, int]:
-    training, stopped = train(process, _job_function(job), given)
+def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult, int, str | None]:
+    training, ending = train(process, _job_function(job), given)
     config, model = training.config, training.built.model
     for updater in training.updaters.values():
         updater.close()
@@ -79,8 +81,8 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
     get_model: Callable[[], nn.Module] = model.eval
     if config.parallelism.shards:  # a copy of the config, since this one holds the sharded model
         get_model = partial(_read_model, replace(config), config.out.absolute())
-    result = FitResult(metrics, config.out, training.progress.step, not stopped, get_model)
-    return result, training.built.stopper.signal_received()
+    result = FitResult(metrics, config.out, training.progress.step, ending.finished, get_model)
+    return result, training.built.stopper.signal_received(), ending.unmirrored
 
 
 def _job_function(job: Any) -> JobFunction:

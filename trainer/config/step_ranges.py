@@ -24,8 +24,8 @@ class StepRanges(tuple[Range, ...]):
     @classmethod
     def of(cls, value: int | str | None, option: str = "") -> "StepRanges":
         ranges = []
-        for part in [] if value is None else re.sub(r"[ _]", "", str(value)).split(","):
-            match = re.fullmatch(r"(\d+)(?::(\d+))?", part)
+        for part in [] if value is None else str(value).replace("_", "").split(","):
+            match = re.fullmatch(r" *(\d+) *(?:: *(\d+) *)?", part)
             if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
                 raise StokerError(
                     f"--{option} cannot be {value!r}; give steps from 1 up, or the first and the last of a "

@@ -14,6 +14,7 @@ from trainer.mirror.store import Stat, Store
 from trainer.storage.manifest import (
     FROZEN,
     MANIFEST,
+    STEP_NAME,
     Damaged,
     manifest_checksum,
     parse_manifest,
@@ -22,11 +23,11 @@ from trainer.storage.manifest import (
 )
 
 MARKER = "stoker-mirror.json"
-"""Makes a URL a mirror. It names the run and the start that may write, and the abandoned checkpoints."""
+"""Makes a URL a mirror. docs/formats.md has its keys."""
 RECORDS = ("config.yaml", "metrics.jsonl", "losses.jsonl", "train.log")
 SPARE = ".replaced-"
 """The prefix of a folder that holds a step while the step's own folder is written again."""
-STEP_FOLDER = re.compile(rf"(?:{re.escape(SPARE)})?step-(\d+)")
+STEP_FOLDER = re.compile(rf"(?:{re.escape(SPARE)})?{STEP_NAME.pattern}")
 _LISTINGS = 5
 
 
@@ -81,6 +82,8 @@ class Contents:
     """What is wrong with each other folder that has a manifest. One without is only half copied."""
     in_the_way: str | None = None
     """With no marker: a file that mirroring to this URL could overwrite."""
+    lost: bool = False
+    """It has had a whole checkpoint, and now has no manifest at all."""
 
     def live(self, abandoned: Collection[str] = ()) -> list[Saved]:
         """The whole checkpoints, without those that the run has gone back from."""
@@ -142,6 +145,10 @@ class Lister:
             ours = [path for path in self.files if re.match(rf"{STEP_FOLDER.pattern}/|{FROZEN}/", path)]
             names = self._store.existing(RECORDS)
             contents.in_the_way = next(iter(names + [f"checkpoints/{path}" for path in ours]), None)
+        elif not self._manifests:
+            # Release 0e2fe13's marker does not tell. It wrote the records just before the first manifest.
+            had_one = contents.marker.get("has_saved")
+            contents.lost = bool(self._store.existing(RECORDS) if had_one is None else had_one)
         return contents
 
     def _checked(self, folder: str, content: bytes, url: str) -> Saved:

@@ -9,6 +9,7 @@ from pathlib import Path
 from loader_workers import StokerError
 from trainer.mirror import urls
 from trainer.mirror.contents import RECORDS, Contents, Saved
+from trainer.mirror.store import Speed
 from trainer.mirror.store_process import StoreProcess
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import find_checkpoint
@@ -34,6 +35,10 @@ class RemoteRun:
         silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
         found = self._store.call("contents", silence, lambda _: self._tick(), out=out and str(out.absolute()))
         return Contents.from_plain(found)
+
+    def try_writing(self, needed: bool, with_bytes: bool) -> Speed:
+        silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
+        return Speed(*self._store.call("try_writing", silence, lambda _: self._tick(), with_bytes=with_bytes))
 
     def download(
         self, contents: Contents, choose: Callable[[Contents], Sequence[Saved]], to: Path

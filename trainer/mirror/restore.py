@@ -6,6 +6,7 @@ import shutil
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from loader_workers import StokerError
 from trainer.mirror import rules, urls
@@ -13,6 +14,7 @@ from trainer.mirror.contents import RECORDS, Contents, Saved, local_checkpoints
 from trainer.mirror.download import RemoteRun, warn_of_damage
 from trainer.mirror.errors import Unreachable
 from trainer.mirror.history import History
+from trainer.mirror.store import Speed
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.lineage import Lineage
@@ -31,6 +33,7 @@ class Restore:
         self._remote, self._folder, self._checkpoints = remote, folder, checkpoints
         self._downloads = checkpoints.path / ".partial-restore"
         self._contents: Contents | None = None
+        self._needed = True  # the folder has no checkpoint to go on from
         self._history = History(checkpoints.path)
 
     def in_folder(self, resume: str) -> str:
@@ -46,7 +49,8 @@ class Restore:
             newest = self._checkpoints.newest()
         except StokerError as error:
             damage = error
-        if not (contents := self._read(needed=not newest)):
+        self._needed = not newest
+        if not (contents := self._read()):
             return
         local = local_checkpoints(self._checkpoints.path)
         local = [one for one in local if not newest or one.step <= newest.step]
@@ -59,6 +63,7 @@ class Restore:
                     log.warning(f"warning: every checkpoint in {self._folder.path} is damaged")
                 self._catch_up(contents, [])
             elif not damage:
+                rules.check_not_lost(contents)
                 log.info(f"the mirror {contents.url} holds no checkpoint yet")
         elif live and rules.is_ahead(live[-1], local, history.seen):
             rules.check_not_forked(contents.url, live[-1], local, history.seen)
@@ -71,6 +76,22 @@ class Restore:
     def check_belongs_to(self, run: str) -> None:
         if self._contents:
             rules.check_belongs_to(run, self._contents, self._history.seen)
+
+    def try_writing(self, with_bytes: bool) -> Speed:
+        """A folder with checkpoints of its own goes on if this fails, as it does if reading fails."""
+        try:
+            return self._remote.try_writing(self._needed, with_bytes) if self._contents else Speed()
+        except Unreachable as error:
+            if self._needed:
+                raise StokerError(
+                    f"cannot write to the mirror {error}. No checkpoint would reach it; "
+                    "to do without it, leave out --mirror"
+                ) from None
+            return Speed()  # the uploader tries again, and reports what fails
+
+    def read_config(self) -> dict[str, Any]:
+        """That of the latest start, which for a tentative restore is not in the folder yet."""
+        return (RunFolder(self._downloads) if self.tentative else self._folder).read_config()
 
     def accept(self) -> None:
         with writing(self._checkpoints.path):
@@ -94,11 +115,11 @@ class Restore:
                 "if this is meant to be a new run, give another --mirror"
             )
 
-    def _read(self, needed: bool) -> Contents | None:
+    def _read(self) -> Contents | None:
         try:
-            self._contents = self._remote.contents(needed, self._folder.path)
+            self._contents = self._remote.contents(self._needed, self._folder.path)
         except Unreachable as error:
-            if needed:
+            if self._needed:
                 raise StokerError(
                     f"cannot read the mirror {error}. {self._folder.path} has no checkpoint to go on from, "
                     "and starting afresh could lose the mirror's run; to do without it, leave out --mirror"

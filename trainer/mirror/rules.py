@@ -17,14 +17,22 @@ def check_is_mirror(contents: Contents) -> None:
         )
 
 
+def check_not_lost(contents: Contents) -> None:
+    if contents.lost:
+        raise Refused(
+            f"the mirror {contents.url} has had checkpoints, but their manifests are gone; put those back, "
+            "or to start over give another --mirror"
+        )
+
+
 def check_belongs_to(run: str, contents: Contents, seen: Collection[str]) -> None:
-    """A mirror with only half a checkpoint is nobody's, since a run gets a new name until it has saved."""
+    """A mirror has no owner until its first checkpoint is complete, since until then a run has no name."""
     claimed = (contents.marker or {}).get("run") == run
     if newest := (contents.live() or contents.whole)[-1:]:
         # A folder can hold checkpoints without its run's name: old ones, and the best that `--resume` copied.
         ours = newest[0].run == run or (newest[0].id in seen and (claimed or not newest[0].lineage))
     else:
-        ours = claimed or not contents.damaged
+        ours = claimed or not (contents.damaged or contents.lost)
     if not ours:
         raise Refused(
             f"the mirror {contents.url} holds another run; give another --mirror, or to go on with that run "

@@ -8,17 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from loader_workers import StokerError, require
 from trainer.mirror.errors import Refused
 from trainer.mirror.urls import is_url
 from trainer.storage.files import sync
+from trainer.storage.manifest import CHECKPOINT_FILE, FROZEN_FILE
 
 CHUNK_BYTES = 16 << 20
 TEMPORARY = ".upload-"
-"""The prefix of a file in `checkpoints` that is being written to a disk."""
+"""The prefix of a file in `checkpoints` that is being written to a disk, or only to try the store."""
 _FILES_AT_ONCE = 4
+_UPLOAD_ATTEMPTS = 10
+"""For each request of an upload to S3. botocore's pauses between them add up to about a minute."""
+_TRIAL_BYTES = 32 << 10, 256 << 10, 2 << 20, 16 << 20
+_TRIAL_SECONDS = 0.25
 _Item = TypeVar("_Item")
 
 
@@ -26,6 +32,11 @@ class Stat(NamedTuple):
     size: int
     version: str
     """An ETag or a time of change. Empty where the store tells neither."""
+
+
+class Speed(NamedTuple):
+    seconds_per_request: float = 0.0
+    seconds_per_byte: float = 0.0
 
 
 class Store:
@@ -85,6 +96,28 @@ class Store:
             with suppress(OSError):
                 self._fs.rmdir(self._full(folder))
 
+    def abort_uploads(self, folder: str) -> None:
+        """Delete the parts that killed uploads have left, where the store keeps those."""
+
+    def try_writing(self, with_bytes: bool) -> Speed:
+        """Write a file and delete it. `with_bytes` writes ever larger ones, until their size tells."""
+        path = f"checkpoints/{TEMPORARY}{secrets.token_hex(8)}"
+
+        def seconds_for(content: bytes) -> float:
+            began = monotonic()
+            self.write(path, content)
+            self.progress()
+            return monotonic() - began
+
+        speed = Speed(seconds_for(b"\n"))
+        for size in _TRIAL_BYTES if with_bytes else ():
+            more_seconds = max(0.0, seconds_for(os.urandom(size)) - speed.seconds_per_request)
+            speed = speed._replace(seconds_per_byte=more_seconds / size)
+            if more_seconds > _TRIAL_SECONDS:
+                break
+        self.delete(path)
+        return speed
+
     def _make_folder_of(self, path: str) -> None:
         if not self._fs.async_impl:  # in an object store, this could make a bucket
             self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
@@ -107,34 +140,61 @@ class Store:
 
 
 class _S3(Store):
+    """It lists only whole folders under the URL. A key may be confined to those, and S3 Express is."""
+
     def __init__(self, url: str, progress: Callable[[], None]) -> None:
         require("s3fs", "s3")
-        configured = require("fsspec", "shards").config.conf.get("s3", {})
-        # botocore's own retries would multiply those of s3fs, and hide a dead store for minutes.
-        config = {"retries": {"total_max_attempts": 2}, "read_timeout": 60, "max_pool_connections": 32}
-        options = {"max_concurrency": 4, "default_block_size": CHUNK_BYTES} | configured
-        super().__init__(
-            url, progress, **options | {"config_kwargs": config | configured.get("config_kwargs", {})}
-        )
-        self._fs.retries = 2
+        # More attempts would hide a dead store for minutes.
+        super().__init__(url, progress, **_s3_options(attempts=2))
+        # An upload gets more, since one part that fails for good costs the whole file.
+        self._uploads = self._fsspec.url_to_fs(url, **_s3_options(_UPLOAD_ATTEMPTS))[0]
+        self._fs.retries = self._uploads.retries = 2  # s3fs's own, which multiply botocore's
         self._exclusive = {"mode": "create"}
 
     def existing(self, names: Collection[str]) -> list[str]:
-        return [name for name in names if "" in self._starting_with(name)]
+        found = []
+        for name in names:
+            with suppress(FileNotFoundError):
+                self._request("head_object", "Key", name)
+                found.append(name)
+        return found
 
     def files(self, folder: str) -> dict[str, Stat]:
-        return self._starting_with(f"{folder}/")
+        found, page = {}, dict[str, str]()
+        while True:
+            answer = self._request("list_objects_v2", "Prefix", f"{folder}/", **page)
+            for one in answer.get("Contents", ()):
+                found[one["Key"].removeprefix(self._key(f"{folder}/"))] = Stat(
+                    one["Size"], one.get("ETag", "")
+                )
+            if not answer.get("IsTruncated"):
+                return found
+            page = {"ContinuationToken": answer["NextContinuationToken"]}
 
-    def _starting_with(self, prefix: str) -> dict[str, Stat]:
-        """Unlike `ls`, this looks at nothing outside the URL, which a key may not be allowed to list."""
-        found = self._fs.find(self._root, prefix=prefix, detail=True)
+    def abort_uploads(self, folder: str) -> None:
+        with suppress(OSError):  # a key need not be allowed to
+            for one in self._request("list_multipart_uploads", "Prefix", f"{folder}/").get("Uploads", ()):
+                if CHECKPOINT_FILE.fullmatch(name := posixpath.basename(one["Key"])) or FROZEN_FILE.fullmatch(
+                    name
+                ):
+                    path = one["Key"].removeprefix(self._key(""))
+                    self._request("abort_multipart_upload", "Key", path, UploadId=one["UploadId"])
+
+    def _key(self, path: str) -> str:
+        return f"{self._root}/{path}".partition("/")[2]
+
+    def _request(self, method: str, field: str, path: str, **more: str) -> dict[str, Any]:
+        bucket = self._root.partition("/")[0]
+        answer = self._fs.call_s3(
+            method, Bucket=bucket, **{field: self._key(path)}, **more, **self._fs.req_kw
+        )
         self.progress()
-        return {path.removeprefix(f"{self._root}/{prefix}"): _stat(one) for path, one in found.items()}
+        return answer
 
     def upload(self, file: Path, path: str) -> None:
         # S3 takes at most 10,000 parts.
         part_bytes = max(CHUNK_BYTES, file.stat().st_size // 9000)
-        put = partial(self._fs.put_file, str(file), self._full(path), chunksize=part_bytes)
+        put = partial(self._uploads.put_file, str(file), self._full(path), chunksize=part_bytes)
         try:
             put(callback=self._callback(), **self._exclusive)
         except OSError as error:
@@ -142,6 +202,14 @@ class _S3(Store):
                 raise
             self._exclusive = {}  # some stores that speak S3 have no conditional writes
             put(callback=self._callback())
+
+
+def _s3_options(attempts: int) -> dict[str, Any]:
+    configured = require("fsspec", "shards").config.conf.get("s3", {})
+    retries = {"mode": "standard", "total_max_attempts": attempts}
+    config = {"retries": retries, "read_timeout": 60, "max_pool_connections": 32}
+    options = {"max_concurrency": 4, "default_block_size": CHUNK_BYTES} | configured
+    return options | {"config_kwargs": config | configured.get("config_kwargs", {})}
 
 
 class _Disk(Store):

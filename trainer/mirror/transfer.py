@@ -11,7 +11,15 @@ from pathlib import Path
 from trainer.mirror.contents import Saved
 from trainer.mirror.store import Store, for_each, read_chunks
 from trainer.storage.files import sync
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, step_name
+from trainer.storage.manifest import (
+    FROZEN,
+    MANIFEST,
+    STEP_NAME,
+    Damaged,
+    manifest_bytes,
+    read_manifest,
+    step_name,
+)
 
 HELD = ".partial-upload"
 """The folder in `checkpoints` with the files that are being uploaded."""
@@ -96,6 +104,12 @@ def _download_file(store: Store, path: str, to: Path) -> None:
         except Exception:
             time.sleep(pause)
     store.download(path, to)
+
+
+def is_newest(saved: Saved, checkpoints: Path) -> bool:
+    """Whether the run has saved nothing since. It reads one manifest, however many there are."""
+    steps = (int(match[1]) for match in map(STEP_NAME.fullmatch, os.listdir(checkpoints)) if match)
+    return max(steps, default=None) == saved.step and _is_still_there(saved, checkpoints)
 
 
 def _is_still_there(saved: Saved, checkpoints: Path) -> bool:

@@ -5,7 +5,7 @@ A checkpoint's manifest is written after its other files, and deleted before the
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
@@ -14,12 +14,19 @@ from trainer.mirror import rules
 from trainer.mirror.contents import MARKER, RECORDS, SPARE, STEP_FOLDER, Lister, Saved, local_checkpoints
 from trainer.mirror.errors import Refused
 from trainer.mirror.history import History
-from trainer.mirror.store import TEMPORARY, Store, for_each
-from trainer.mirror.transfer import Gone, drop_held, held
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, step_name
+from trainer.mirror.store import TEMPORARY, Stat, Store, for_each
+from trainer.mirror.transfer import Gone, drop_held, held, is_newest
+from trainer.storage.manifest import (
+    CHECKPOINT_FILE,
+    FROZEN,
+    FROZEN_FILE,
+    MANIFEST,
+    Damaged,
+    manifest_bytes,
+    step_name,
+)
 
-_OURS = re.compile(r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors")
-_SHARED = re.compile(rf"{FROZEN}/[0-9a-f]{{64}}\.safetensors")
+_SHARED = re.compile(f"{FROZEN}/{FROZEN_FILE.pattern}")
 
 
 class MirrorUpdater:
@@ -33,9 +40,12 @@ class MirrorUpdater:
         self._history = History(self._checkpoints)
         self._damaged: set[str] = set()
         self._records: dict[str, tuple[int, int]] = {}
+        self._sent: dict[
+            str, str
+        ] = {}  # by path, the ids of the unfinished checkpoints whose files are there
 
     def update(self, has_claimed: bool) -> bool:
-        """Copy the newest checkpoint, the best, and at most one more. Returns whether that was all."""
+        """Copy the newest checkpoint, the best, and others until the run saves. False if more may be due."""
         local = local_checkpoints(self._checkpoints)
         # Until a new run has saved, its folder holds at most another run's best checkpoint.
         if not local or not (self._in_place or local[-1].run == self._run):
@@ -46,10 +56,10 @@ class MirrorUpdater:
             best = next((one for one in local[:-1] if one.step == local[-1].best_step), None)
             # Another run's best, which `--resume` copied, would alone make this look like that run's mirror.
             self._copy_newest(local[-1], best if best and best.run == local[-1].run else None)
-            if best:
-                self._copy_older(best)
+            if best and self._copy_older(best):
+                self._list()
             self._prune()
-            return self._copy_one_more(local[-1])
+            return self._copy_the_rest(local[-1])
         except Gone:
             return False
 
@@ -69,6 +79,8 @@ class MirrorUpdater:
             self._history.add(live)
             self._write_marker()
             self._list()  # another run may have finished a checkpoint just before that
+            self._sent = {}
+            self._store.abort_uploads("checkpoints")
         self._tell(claimed=True)
         for one in self._contents.whole:
             if one.manifest["milestone"] and one not in self._live:
@@ -83,7 +95,8 @@ class MirrorUpdater:
 
     def _write_marker(self) -> None:
         abandoned = [one.id for one in self._contents.whole if one not in self._live]
-        marker = {"run": self._run, "start": self._start, "abandoned": abandoned}
+        has_saved = bool(self._contents.whole or self._contents.damaged or self._contents.lost)
+        marker = {"run": self._run, "start": self._start, "abandoned": abandoned, "has_saved": has_saved}
         self._store.write(MARKER, json.dumps(marker).encode() + b"\n")
         self._contents.marker = marker
 
@@ -116,7 +129,8 @@ class MirrorUpdater:
             for one in reversed(abandoned):
                 self._delete(one.folder)
             self._list()
-        if self._live and (self._contents.marker or {}).get("abandoned"):
+        marker = self._contents.marker or {}
+        if self._live and (marker.get("abandoned") or not marker.get("has_saved")):
             self._check_claim()
             self._write_marker()
 
@@ -130,24 +144,38 @@ class MirrorUpdater:
         else:
             began = monotonic()
             self._copy(newest, best)
+            self._list()
+            if not self._live and any(one.id == newest.id for one in self._contents.whole):
+                self._live = [one for one in self._contents.whole if one.id == newest.id]
+                self._write_marker()  # it had been abandoned, and the run has saved the very same bytes again
             self._tell(step=newest.step, seconds=monotonic() - began)
             self._drop_abandoned()
 
-    def _copy_older(self, saved: Saved) -> None:
+    def _copy_older(self, saved: Saved) -> bool:
+        """Returns whether it has changed the mirror."""
+        if self._has(saved) or saved.id in self._damaged:
+            return False
         try:
-            if not self._has(saved) and saved.id not in self._damaged:
-                self._copy(saved)
+            self._copy(saved)
         except Damaged as error:
             self._damaged.add(saved.id)
             self._tell(warning=f"{error}; it is not mirrored")
+        return True
 
-    def _copy_one_more(self, newest: Saved) -> bool:
-        """Those that are kept for good take turns with the newest, or a slow store would never get them."""
+    def _copy_the_rest(self, newest: Saved) -> bool:
+        """A listing takes longer with each milestone, so there is none between these.
+
+        When the run saves, its newest checkpoint is due. One that is kept for good still gets a turn first,
+        or a slow store would never get any.
+        """
+        there = {(one.folder, one.id) for one in self._live}
         local = local_checkpoints(self._checkpoints)
-        missing = [one for one in local if not self._has(one) and one.id not in self._damaged]
-        lasting = [one for one in missing if one.manifest["milestone"] or one.step == newest.went_back_to]
-        if due := lasting or (missing if local[-1:] == [newest] else []):
-            self._copy_older(due[-1])
+        missing = [one for one in local if (one.folder, one.id) not in there and one.id not in self._damaged]
+        lasting = {one.id for one in missing if one.manifest["milestone"] or one.step == newest.went_back_to}
+        for turn, saved in enumerate(sorted(missing, key=lambda one: (one.id not in lasting, -one.step))):
+            if (turn or not lasting) and not is_newest(newest, self._checkpoints):
+                break
+            self._copy_older(saved)
         return not missing
 
     def _copy(self, saved: Saved, best: Saved | None = None) -> None:
@@ -161,17 +189,13 @@ class MirrorUpdater:
             self._check_claim()
             for path in (path for path in paths if _SHARED.fullmatch(path) and not self._has_shared(path)):
                 if path in self._lister.files:
-                    self._store.delete(f"checkpoints/{path}")
-                self._store.upload(files[path], f"checkpoints/{path}")
+                    self._delete_file(path)
+                self._upload(files[path], path)
             own = {Path(path).name: file for path, file in files.items() if not _SHARED.fullmatch(path)}
             whole = {one.folder: one.id for one in self._contents.whole}
             if saved.folder in whole and whole.get(SPARE + saved.folder) != saved.id:
-                self._write(SPARE + saved.folder, own)  # so that the step is whole at every moment
-            self._write(saved.folder, own)
-        self._list()
-        if not self._live and any(one.id == saved.id for one in self._contents.whole):
-            self._live = [one for one in self._contents.whole if one.id == saved.id]
-            self._write_marker()  # it had been abandoned, and the run has saved the very same bytes again
+                self._write(SPARE + saved.folder, saved, own)  # so that the step is whole at every moment
+            self._write(saved.folder, saved, own)
 
     def _has_shared(self, path: str) -> bool:
         """Its name is its checksum, but a store without atomic writes may have only its beginning."""
@@ -180,15 +204,38 @@ class MirrorUpdater:
                 return self._lister.files[path].size == (self._checkpoints / path).stat().st_size
         return False
 
-    def _write(self, folder: str, files: dict[str, Path]) -> None:
-        def upload(name: str) -> None:
-            self._store.upload(files[name], f"checkpoints/{folder}/{name}")
+    def _write(self, folder: str, saved: Saved, files: dict[str, Path]) -> None:
+        """The files that an earlier try has sent are not sent again."""
 
-        self._delete(folder)
-        for_each(upload, [name for name in files if name != MANIFEST])
+        def upload(name: str) -> None:
+            self._upload(files[name], f"{folder}/{name}")
+            self._sent[f"{folder}/{name}"] = saved.id
+
+        paths = {name: f"{folder}/{name}" for name in files if name != MANIFEST}
+        sent = [
+            name
+            for name, path in paths.items()
+            if path in self._lister.files and self._sent.get(path) == saved.id
+        ]
+        self._delete(folder, sparing=sent)
+        for_each(upload, paths.keys() - sent)
         self._copy_records()  # first, so that a restored run has the metrics up to its step
         self._check_claim()
-        upload(MANIFEST)
+        self._upload(files[MANIFEST], f"{folder}/{MANIFEST}")
+        self._sent = {path: one for path, one in self._sent.items() if one != saved.id}
+        if not self._contents.whole:
+            self._withdraw_if_contested(folder, saved)
+
+    def _withdraw_if_contested(self, folder: str, saved: Saved) -> None:
+        """A new run that claimed the mirror just before its first manifest may have replaced these files."""
+        if (self._lister.marker() or {}).get("run") != self._run:
+            if self._store.read(f"checkpoints/{folder}/{MANIFEST}") == manifest_bytes(saved.manifest):
+                self._delete_file(f"{folder}/{MANIFEST}")
+            raise self._taken_over()
+
+    def _upload(self, file: Path, path: str) -> None:
+        self._store.upload(file, f"checkpoints/{path}")
+        self._lister.files[path] = Stat(file.stat().st_size, "")
 
     def _copy_records(self) -> None:
         versions = {}
@@ -223,11 +270,10 @@ class MirrorUpdater:
             for_each(self._delete_file, unused)
         self._live = self._contents.whole = kept
 
-    def _delete(self, folder: str) -> None:
+    def _delete(self, folder: str, sparing: Collection[str] = ()) -> None:
         """Only the files that a checkpoint can have, since the user may keep others there."""
-        inside = (path.partition("/") for path in self._lister.files)
-        names = [name for parent, _, name in inside if parent == folder and _OURS.fullmatch(name)]
-        if names:
+        inside = [path.partition("/")[2] for path in self._lister.files if path.startswith(f"{folder}/")]
+        if names := [name for name in inside if CHECKPOINT_FILE.fullmatch(name) and name not in sparing]:
             self._check_claim()
             if MANIFEST in names:
                 self._delete_file(f"{folder}/{MANIFEST}")
@@ -237,3 +283,4 @@ class MirrorUpdater:
     def _delete_file(self, path: str) -> None:
         self._store.delete(f"checkpoints/{path}")
         del self._lister.files[path]
+        self._sent.pop(path, None)

@@ -13,6 +13,7 @@ from typing import Any
 
 from loader_workers.errors import StokerError, explain
 from trainer.mirror.errors import Refused
+from trainer.mirror.store import Speed
 from trainer.mirror.store_process import TICK_SECONDS, NoAnswer, StoreProcess
 from trainer.mirror.transfer import HELD
 
@@ -21,8 +22,9 @@ log = logging.getLogger("stoker")
 SILENCE_SECONDS = 300.0
 """After this long with no progress, an upload begins again on new connections."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
-_LONGEST_ESTIMATE_SECONDS = 300.0
-_REQUESTS_SECONDS = 2.0
+_REQUESTS_IN_TURN = 20
+"""About how many follow one another, between a run's last save and its end."""
+_LEAST_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class MirrorStatus:
 
 class Uploader:
     def __init__(self, store: StoreProcess, out: Path) -> None:
+        self.speed = Speed()
+        """As it was tried at the start."""
         self._store, self._out = store, out.absolute()
         self._thread: threading.Thread | None = None
         self._changed = threading.Condition()
@@ -70,24 +74,32 @@ class Uploader:
             error = explain(self._error) if self._error else None
             return MirrorStatus(self._store.url, self._step, lag, error, self._answered == self._asked)
 
-    def seconds_to_upload(self, seconds_to_write: float) -> float:
-        """An estimate for another checkpoint. Only uploads that ended count, so a dead store adds nothing."""
+    @property
+    def is_refused(self) -> bool:
+        """Whether the mirror must not be written to, so that trying again cannot help."""
+        return isinstance(self._error, Refused)
+
+    def seconds_to_upload(self, size_bytes: int, frozen_bytes: int, seconds_to_write: float) -> float:
+        """An estimate for another checkpoint, after any under way. A dead store adds nothing."""
         if self._error:
             return 0.0
-        each = self._upload_seconds or _REQUESTS_SECONDS + 2 * seconds_to_write
-        return min(each * (1 + (self._answered < self._asked)), _LONGEST_ESTIMATE_SECONDS)
+        size_bytes += frozen_bytes if self._step is None else 0  # they go with the first checkpoint
+        # Verifying the files takes about as long as writing them did.
+        each = self._upload_seconds or size_bytes * self.speed.seconds_per_byte + seconds_to_write
+        requests = max(_LEAST_SECONDS, _REQUESTS_IN_TURN * self.speed.seconds_per_request)
+        return each * (1 + (self._answered < self._asked)) + requests
 
-    def wait(self, seconds: float, tick: Callable[[float], None], retry: bool = True) -> bool:
-        """Returns whether the mirror is up to date. `tick` is given the seconds waited so far."""
+    def wait(self, seconds: float, goes_on: Callable[[float], bool], retry: bool = True) -> bool:
+        """Returns whether the mirror is up to date. `goes_on` is asked often, with the seconds so far."""
         began = monotonic()
         with self._changed:
             self._asked += 1  # for the last metrics
             asked, self._hurried = self._asked, True
             self._changed.notify_all()
             while self._thread and self._answered < asked and (waited := monotonic() - began) < seconds:
-                if self._failed >= asked and (not retry or isinstance(self._error, Refused)):
+                is_futile = self._failed >= asked and (not retry or self.is_refused)
+                if is_futile or not goes_on(waited):
                     break
-                tick(waited)
                 self._changed.wait(min(TICK_SECONDS, seconds - waited))
             return self._answered >= asked
 

@@ -5,8 +5,10 @@ import re
 
 from trainer.mirror.errors import Refused
 
-_NAME_BEFORE_HOST = ("abfs", "abfss", "az", "ftp", "hdfs", "sftp", "smb", "ssh")
+_NAME_BEFORE_HOST = ("abfs", "abfss", "az", "ftp", "hdfs", "oci", "sftp", "smb", "ssh")
 """Protocols in which `name@host` gives a user or a container, and never a token."""
+_WITH_BUCKETS = ("abfs", "abfss", "az", "gcs", "gs", "hf", "oci", "s3", "s3a")
+"""If a variable for the bucket is not set, their libraries take the first folder's name for it."""
 
 
 def is_url(location: str) -> bool:
@@ -30,7 +32,7 @@ def checked(location: str) -> str:
         )
     if protocol == "memory":
         raise Refused("a memory:// URL lasts only as long as one process, so it holds no checkpoint")
-    if not rest.strip("/"):
+    if not rest.strip("/") or (rest.startswith("/") and protocol in _WITH_BUCKETS):
         raise Refused(f"{protocol}:// names no bucket or folder")
     return location.rstrip("/")
 

@@ -18,7 +18,7 @@ from loader_workers.server.processes import die_with_parent
 from trainer.mirror import transfer
 from trainer.mirror.contents import Lister, Saved
 from trainer.mirror.errors import Refused
-from trainer.mirror.store import Store, describe, open_store
+from trainer.mirror.store import Speed, Store, describe, open_store
 from trainer.mirror.update import MirrorUpdater
 from trainer.mirror.urls import is_url
 
@@ -57,6 +57,9 @@ class Worker:
         for name in names:
             if (content := self._store.read(name)) is not None:
                 Path(to, name).write_bytes(content)
+
+    def try_writing(self, with_bytes: bool) -> Speed:
+        return self._store.try_writing(with_bytes)
 
     def update(self, out: str, run: str, start: str, in_place: bool, has_claimed: bool) -> bool:
         self._updater = self._updater or MirrorUpdater(

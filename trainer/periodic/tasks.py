@@ -22,6 +22,14 @@ from trainer.step.update import Updaters
 log = logging.getLogger("stoker")
 
 
+def is_at_end(options: Options, progress: Progress, early_stopping: EarlyStopping) -> bool:
+    return (
+        (options.steps is not None and progress.step >= options.steps)
+        or (options.epochs is not None and progress.epoch >= options.epochs)
+        or early_stopping.should_stop
+    )
+
+
 class TaskHistory(Stateful):
     """The step at which each task last ran, so that a stop between two tasks loses or repeats neither."""
 
@@ -85,13 +93,8 @@ class PeriodicTasks:
         """It changes only with a step, a validation or a hook."""
 
     def _is_finished(self) -> bool:
-        options, progress = self._options, self._progress
-        return (
-            (options.steps is not None and progress.step >= options.steps)
-            or (options.epochs is not None and progress.epoch >= options.epochs)
-            or self._early_stopping.should_stop
-            or self._requests.agreed is Request.STOP
-        )
+        at_end = is_at_end(self._options, self._progress, self._early_stopping)
+        return at_end or self._requests.agreed is Request.STOP
 
     def due(self, task: str) -> bool:
         """`task` is `report`, `valid`, `hooks.NAME` or `save`."""

@@ -105,6 +105,11 @@ class Stopper:
         if result == _STARVED:
             raise Stopped(next(filter(None, self._group.all_gather(reason))))
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether Ctrl-C is the latest signal that this rank knows of."""
+        return self._wish == _SIGNALLED + signal.SIGINT
+
     def signal_received(self) -> int:
         """By any rank, however late, or else 0. A collective."""
         return max(0, self._group.max_async(self._wish)() - _SIGNALLED)

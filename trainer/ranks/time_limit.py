@@ -61,6 +61,11 @@ def command_start() -> float:
     process = os.getpid()
     if "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0):
         process = int(_status_of(os.getsid(0))[1]) or process
+    return process_start(process)
+
+
+def process_start(process: int) -> float:
+    """On the clock of `monotonic`."""
     age = clock_gettime(CLOCK_BOOTTIME) - int(_status_of(process)[19]) / os.sysconf("SC_CLK_TCK")
     return monotonic() - age
 

@@ -18,16 +18,16 @@ else:
 Location: TypeAlias = Url | Path
 """A URL stays text, since `Path` would drop a slash. A `Path` is saved as an absolute one."""
 
-_CREDENTIALS = re.compile(r"://[^/]*:[^/]*@|\?.*=")
+_CREDENTIALS = re.compile(r"^(?:s3|gs)://[^/]*:.*@|\?.*=")
 _BAD_ROWS_AT_THE_START = 1000
 
 
 def refuse_credentials(**options: Location | None) -> None:
-    """Options are written to the run's log and its checkpoints."""
+    """A bucket's URL takes no key. A query may hold a secret under any name, so none is stored."""
     for name, value in options.items():
         if isinstance(value, str) and _CREDENTIALS.search(value):
             raise StokerError(
-                f"--job.{name} has a password or a query in its URL, which would be saved with the run; "
+                f"--job.{name} has a password or a query in its URL; "
                 "give credentials in the environment, or in the store's own configuration file"
             )
 

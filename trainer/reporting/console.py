@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
+from loader_workers.credentials import hide
 from trainer.storage.run_folder import RunFolder
 
 
@@ -32,7 +33,7 @@ class Console(logging.Handler):
         log.setLevel(level)
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = self._prefix + record.getMessage()
+        line = self._prefix + hide(record.getMessage())
         stream = sys.stderr if record.levelno > logging.INFO or self.reserve_stdout else sys.stdout
         if self._bar is not None:
             self._bar.write(line, file=stream)

@@ -2,14 +2,16 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loader_workers import require
+from loader_workers.credentials import hide
 
 WANDB_FINISH_SECONDS = 60
 
@@ -122,16 +124,17 @@ class _Wandb:
         self._sent: dict[str, Any] = {"id": secrets.token_hex(8), "rows": 0, "steps": {}}
         if step and self._file.exists():
             self._sent = json.loads(self._file.read_text())
-        self._run = wandb.init(
-            project=project,
-            id=self._sent["id"],
-            name=folder.resolve().name,
-            dir=folder,
-            resume="allow",
-            config=dict(config),
-            # W&B would otherwise take over the terminal, and wait for ever for a server that is gone.
-            settings=wandb.Settings(console="off", quiet=True, finish_timeout=WANDB_FINISH_SECONDS),
-        )
+        with _secrets_hidden_in_argv():
+            self._run = wandb.init(
+                project=project,
+                id=self._sent["id"],
+                name=folder.resolve().name,
+                dir=folder,
+                resume="allow",
+                config=dict(config),
+                # W&B would otherwise take over the terminal, and wait for ever for a server that is gone.
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=WANDB_FINISH_SECONDS),
+            )
         self._run.define_metric("*", step_metric="step")
 
     def last_step(self, key: str) -> int:
@@ -151,3 +154,13 @@ class _Wandb:
 
     def close(self) -> None:
         self._run.finish()
+
+
+@contextmanager
+def _secrets_hidden_in_argv() -> Iterator[None]:
+    """W&B records the command line."""
+    words, sys.argv = sys.argv, list(map(hide, sys.argv))
+    try:
+        yield
+    finally:
+        sys.argv = words

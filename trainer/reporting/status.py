@@ -29,6 +29,8 @@ class Status:
         self.reported: dict[str, float] = {}
         self.diagnosis: Diagnosis | None = None
         self.metrics_urls: list[str] = []
+        self.stopped_by: str | None = None
+        """`--time_limit` or a signal's name, if one has stopped the run before its end."""
         self._progress, self._best, self._folder, self._checkpoints = progress, best, folder, checkpoints
         self._uploader = uploader
         self._usages: list[Usage] = []
@@ -62,6 +64,7 @@ class Status:
         best, saved, mirror = self._best(), self.latest_checkpoint, self.mirror
         status = {
             "state": state,
+            "stopped_by": self.stopped_by,
             "updated": time(),
             "step": self._progress.step,
             "target_steps": self.target_steps,

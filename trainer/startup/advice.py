@@ -6,7 +6,9 @@ from pathlib import Path
 
 from loader_workers.config.job_function import installed_jobs
 from loader_workers.config.parsing import NO_VALUE, plain
-from loader_workers.config.user_options import UserOptions, from_environment
+from loader_workers.config.user_options import UserOptions
+from loader_workers.config.variables import from_environment
+from loader_workers.credentials import is_redacted, redact
 from trainer.config.step_ranges import Range, StepRanges, describe
 from trainer.ranks.rendezvous import RankInfo
 from trainer.startup.run_config import RunConfig
@@ -62,6 +64,12 @@ class CommandAdvice:
 
     def _training_command(self, changes: dict[str, str]) -> str:
         given = from_environment(self._config.state_dict().keys() - {"name"}) | self._given.flags
+        for key, value in list(given.items()):
+            if is_redacted(hidden := redact(plain(value), key in self._config.named.secrets)):
+                # A secret in a flag is for the user to fill in. One in the environment counts as it is.
+                given[key] = hidden
+                if key not in self._given.flags:
+                    del given[key]
         flags = {key: value for key, value in given.items() if key not in _WHERE_TO_START} | changes
         if self._given.config:
             flags = {"config": self._given.config, **flags}

@@ -16,6 +16,7 @@ from loader_workers.config.job_function import JobFunction, NamedJob, installed_
 from loader_workers.config.parsing import OptionParser
 from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import StokerError, suggest
+from trainer.config.mistakes import refuse_mistakes
 from trainer.config.options import Options, nested
 from trainer.job import Job, hook_cadences
 from trainer.parallel.modes import parallelism_named
@@ -71,6 +72,7 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
     with suppress(Exception):  # the checkpoint may hold what the job needs; if not, `configure` will say so
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
+    refuse_mistakes(values)
     parsed = _parser({}).parse(values)
     out = parsed["out"].expanduser() if parsed["out"] else Path("runs", function.name.replace(":", "-"))
     return Locations(out, *(parsed[key] for key in keys[1:]))
@@ -98,6 +100,7 @@ def configure(
         if key not in known:
             raise StokerError(f"the job {named.name} has a default for no option: {key}{suggest(key, known)}")
     from_user = given.values(known)
+    refuse_mistakes({**job.defaults, **from_user})
     chosen = {key for key, value in from_user.items() if value is not None and str(value) != "null"}
     saved = {key: value for key, value in saved.items() if key in known}
     if given_before is None:

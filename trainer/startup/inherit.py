@@ -7,7 +7,7 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.config.parsing import plain
 from trainer.config.step_ranges import StepRanges
-from trainer.startup.run_config import FIXED_ON_RESUME
+from trainer.startup.run_config import FIXED_ON_RESUME, RunConfig
 
 log = logging.getLogger("stoker")
 
@@ -60,9 +60,9 @@ def skipped_steps(saved: Mapping[str, Any], step: int, wanted: int | str | None)
     return str(StepRanges([*past, *ranges])) or None
 
 
-def log_changes(
-    saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any], given: Collection[str]
-) -> None:
+def log_changes(saved: Mapping[str, Any], config: RunConfig) -> None:
+    now = config.state_dict()
+    now, saved = (config.named.comparable(side, side) for side in (now, saved))
     changes = [
         f"--{key} is {now[key]} and was {value}"
         for key, value in saved.items()
@@ -70,8 +70,9 @@ def log_changes(
     ]
     if changes:
         log.info(f"changed since the checkpoint: {'; '.join(changes)}")
-    for key, default in defaults.items():
-        if key.startswith(FIXED_ON_RESUME) and key not in given and now[key] not in (None, plain(default)):
+    for key, default in config.job.defaults.items():
+        is_kept = key.startswith(FIXED_ON_RESUME) and key not in config.given
+        if is_kept and now[key] not in (None, plain(default)):
             log.warning(
                 f"warning: --{key} stays {now[key]}, as the run began; the job's default is now {default}"
             )

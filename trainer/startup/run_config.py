@@ -1,6 +1,6 @@
 """A run's job and resolved options. As a part of the checkpoint, it refuses a resume with other data."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 from loader_workers.config.job_function import JobFunction, NamedJob
 from loader_workers.config.parsing import plain
+from loader_workers.credentials import redact
 from loader_workers.errors import differences
 from trainer.config.cadence import PerStep
 from trainer.config.options import Options, flat
@@ -18,6 +19,7 @@ from trainer.stateful import Mismatch, Stateful
 
 FIXED_ON_RESUME = ("seed", "batch.")
 """Prefixes of the options that shape the data, so that a resumed run must keep them."""
+_SIDES = "now", "in the checkpoint"
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,24 @@ class RunConfig(Stateful):
         return self.job.lockstep or self.parallelism.lockstep
 
     def state_dict(self) -> dict[str, Any]:
-        """Every option, as plain data by its dotted key."""
-        return {"name": self.named.name, **self.named.options, **plain({**flat(self.options), **self.hooks})}
+        """Every option, as plain data by its dotted key, and without secrets."""
+        ours = redact(plain({**flat(self.options), **self.hooks}))
+        return {"name": self.named.name, **self.named.options, **ours}
+
+    def changes(self, saved: Mapping[str, Any], keys: Collection[str]) -> list[str]:
+        """A phrase for each of these options that differs. One that has been added since cannot differ."""
+        now = self.state_dict()
+        shared = [key for key in keys if key in now and key in saved]
+        ours, theirs = (
+            {f"--{key}": value for key, value in self.named.comparable(side, shared).items()}
+            for side in (now, saved)
+        )
+        return differences(ours, theirs, *_SIDES)
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        now = self.state_dict()
-        if saved["name"] != now["name"]:
-            ours, theirs = {"the job": now["name"]}, {"the job": saved["name"]}
-        else:
-            keys = [key for key in now if key.startswith(FIXED_ON_RESUME)] + list(self.named.fixed_options())
-            # An option that the job has gained since then has no saved value to differ from.
-            ours, theirs = ({f"--{key}": side[key] for key in keys if key in saved} for side in (now, saved))
-        if found := differences(ours, theirs, "now", "in the checkpoint"):
+        fixed = [key for key in saved if key.startswith(FIXED_ON_RESUME)] + self.named.fixed_keys()
+        other_job = differences({"the job": self.named.name}, {"the job": saved["name"]}, *_SIDES)
+        if found := other_job or self.changes(saved, fixed):
             raise Mismatch(
                 f"{'; '.join(found)}. For a new run give another --out, "
                 "with --init to start from these weights"

@@ -1,9 +1,12 @@
 """Where a training run keeps its results, from choosing its first checkpoint to waiting for its last."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from time import monotonic, time
+from typing import Any
 
 from loader_workers import StokerError
 from trainer.mirror import urls
@@ -13,6 +16,7 @@ from trainer.mirror.restore import Restore
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
 from trainer.progress import Progress
+from trainer.ranks.time_limit import command_start, process_start
 from trainer.reporting.status import Status
 from trainer.startup.configure import Locations
 from trainer.startup.process import RankProcess
@@ -25,8 +29,8 @@ from trainer.storage.shared_folder import SharedFolder
 
 log = logging.getLogger("stoker")
 
-AFTER_FAILURE_SECONDS = 15.0
-"""How long a run that has failed waits for the mirror. torchrun allows a rank 30 s in all."""
+ONE_TRY_SECONDS = 15.0
+"""How long a run waits for the mirror after a failure or Ctrl-C. torchrun allows a rank 30 s in all."""
 _QUIET_SECONDS = 2.0
 
 
@@ -36,7 +40,10 @@ class RunStorage:
     def __init__(self, process: RankProcess, locations: Locations) -> None:
         self.folder: RunFolder | None = None
         """Only rank 0 has it."""
-        self.checkpoints = CheckpointFolder(locations.out / "checkpoints")
+        if process.group.rank == 0:
+            self.folder = process.cleanup.enter_context(closing(RunFolder(locations.out)))
+        check_owner = self.folder.ownership.check if self.folder else lambda: None
+        self.checkpoints = CheckpointFolder(locations.out / "checkpoints", check_owner)
         self.writer: CheckpointWriter | None = None
         """Rank 0 has one, and under `--checkpoint.sharded` every rank."""
         self._process, self._locations = process, locations
@@ -45,9 +52,8 @@ class RunStorage:
         self._named = NamedCheckpoints(self.checkpoints, self._excuse_wait)
         self._restore: Restore | None = None
         self._uploader: Uploader | None = None
-        self._awaits_mirror = False
-        if process.group.rank == 0:
-            self.folder = process.cleanup.enter_context(closing(RunFolder(locations.out)))
+        self._awaits_mirror, self._writers = False, 1
+        if self.folder:
             process.console.folder = self.folder
             process.cleanup.callback(self._delete_downloads)
             # A rank that the watchdog ends does not clean up.
@@ -57,11 +63,19 @@ class RunStorage:
         start = self._find_start(self.folder) if self.folder else StartPoint()
         return start.broadcast(self._process.group)
 
-    def open(self, sharded: bool) -> None:
+    def latest_options(self) -> dict[str, Any]:
+        """Those of the run's latest start, which may have written no checkpoint. Only rank 0 gets any."""
+        holder = self._restore or self.folder
+        return holder.read_config() if holder else {}
+
+    def open(self, sharded: bool, has_time_limit: bool) -> None:
         """Once the options have been checked."""
+        if self._restore and self._uploader:
+            self._uploader.speed = self._restore.try_writing(with_bytes=has_time_limit)
         if self.folder:
             self.folder.lock()
             self.checkpoints.check_writable()
+        self._writers = self._process.group.size if sharded else 1
         if self.folder or sharded:
             shared = SharedFolder(self.checkpoints.path, self._process.group) if sharded else None
             writer = self.writer = CheckpointWriter(self.checkpoints, shared)
@@ -69,9 +83,7 @@ class RunStorage:
             self._process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
             if self._uploader:
                 writer.on_saved.append(self._uploader.saved)
-                self._process.watchdog.on_failure.append(
-                    lambda _: self._wait_for_mirror(AFTER_FAILURE_SECONDS, retry=False)
-                )
+                self._process.watchdog.on_failure.append(lambda _: self._wait_after_failure())
 
     def make_status(
         self, progress: Progress, target_steps: int | None, best: Callable[[], tuple[float, int] | None]
@@ -79,10 +91,12 @@ class RunStorage:
         writer = self.writer if self.folder else None
         return Status(progress, target_steps, best, self.folder, writer, self._uploader)
 
-    def accept(self, start: StartPoint, step: int, best_step: int | None) -> None:
+    def accept(self, start: StartPoint, options: Mapping[str, Any], step: int, best_step: int | None) -> None:
         """The run will go on from `step`. Only now are its checkpoints and records changed."""
         if not self.folder:
             return
+        with writing(self.folder.path):
+            self.folder.ownership.claim()
         if self._restore:
             self._restore.accept()
         with writing(self.checkpoints.path):  # also without --mirror, which a later start may give again
@@ -93,6 +107,7 @@ class RunStorage:
                 history.clear()
         aside = self.checkpoints.continue_from(start.checkpoint if start.resumes else None, best_step)
         self.folder.rewind(step if start.in_place else None, aside)
+        self.folder.write_config(options)
         self._named.delete_download()
         if self._uploader:
             self._uploader.start(start.lineage.run, start.in_place)
@@ -100,12 +115,23 @@ class RunStorage:
 
     def seconds_to_finish(self) -> float:
         """How long it would take from copying the state now until `finish` has returned. Any rank may ask."""
-        seconds = self.writer.seconds_to_write() if self.writer else 0.0
-        return seconds + (self._uploader.seconds_to_upload(seconds) if self._uploader else 0.0)
+        if not (writer := self.writer):
+            return 0.0
+        seconds, size_bytes = writer.seconds_to_write(), writer.size_bytes * self._writers
+        if self._uploader:
+            seconds += self._uploader.seconds_to_upload(size_bytes, writer.frozen_bytes, seconds)
+        return seconds
 
-    def finish(self, seconds: float) -> None:
-        """The last checkpoint is on disk. This may take `seconds` more."""
-        self._wait_for_mirror(seconds, retry=True)
+    def finish(self, seconds: float, retry: bool, interrupted: Callable[[], bool]) -> str | None:
+        """The last checkpoint is on disk. Waits up to `seconds`, and returns what the mirror then lacks.
+
+        Ctrl-C ends the wait. If it is what has stopped the run, the mirror still gets one try.
+        """
+        if interrupted():
+            problem = self._wait_for_mirror(min(seconds, ONE_TRY_SECONDS), retry=False)
+        else:
+            problem = self._wait_for_mirror(seconds, retry, interrupted)
+        return self._process.group.broadcast(problem)
 
     def _find_start(self, folder: RunFolder) -> StartPoint:
         locations = self._locations
@@ -116,22 +142,20 @@ class RunStorage:
         if folder.path.exists():  # a new folder is made only for a download, or once the options are checked
             folder.lock()
             self.checkpoints.recover()
+            _refuse_restart_after_unmirrored(folder)
         if not locations.mirror:
-            start = find_start_point(folder, self.checkpoints, locations, self._named)
-            if start.in_place and (before := start.options.get("mirror")):
-                log.warning(
-                    f"warning: this run was mirrored to {before}, and without --mirror it no longer is"
-                )
-            return start
+            return find_start_point(folder, self.checkpoints, locations, self._named)
 
         store = StoreProcess(urls.checked(locations.mirror))
         self._uploader = self._process.cleanup.enter_context(closing(Uploader(store, folder.path)))
         restore = self._restore = Restore(RemoteRun(store, self._excuse_wait), folder, self.checkpoints)
-        locations = locations._replace(resume=locations.resume and restore.in_folder(locations.resume))
+        resume = locations.resume and restore.in_folder(locations.resume)
+        names_mirror, locations = resume != locations.resume, locations._replace(resume=resume)
         restore.run(locations.resume)
         mirror = store.url if restore.tentative else None
         start = find_start_point(folder, self.checkpoints, locations, self._named, mirror)
         restore.check_belongs_to(start.lineage.run)
+        start = replace(start, unasked_mirror=mirror) if mirror and not names_mirror else start
         if start.in_place and start.checkpoint and start.checkpoint.step in restore.steps:
             return replace(start, path=f"{store.url}/checkpoints/{step_name(start.checkpoint.step)}")
         return start
@@ -141,31 +165,52 @@ class RunStorage:
         if self._restore:
             self._restore.undo()
 
-    def _wait_for_mirror(self, seconds: float, retry: bool) -> None:
+    def _wait_after_failure(self) -> None:
+        if problem := self._wait_for_mirror(ONE_TRY_SECONDS, retry=False):
+            log.error(problem)
+
+    def _wait_for_mirror(
+        self, seconds: float, retry: bool, interrupted: Callable[[], bool] = lambda: False
+    ) -> str | None:
+        """Returns what the mirror lacks afterwards, if anything."""
         if not (self._uploader and self._awaits_mirror):
-            return
+            return None
         self._awaits_mirror, url, announced = False, self._uploader.status().url, False
 
-        def tick(waited: float) -> None:
+        def goes_on(waited: float) -> bool:
             nonlocal announced
             self._excuse_wait()
             if waited > _QUIET_SECONDS and not announced:
                 announced = True
                 log.info(f"waiting up to {seconds:.0f} s for the mirror {url}")
+            return not interrupted()
 
-        done = self._uploader.wait(seconds, tick, retry)
-        status, advice = self._uploader.status(), "to complete it, give the same command again"
-        why = status.error or f"the copying did not end within {seconds:.0f} s"
+        done, status = self._uploader.wait(seconds, goes_on, retry), self._uploader.status()
         if status.lag_seconds:
             has = "" if status.step is None else f" (its newest is step {status.step})"
-            log.warning(
-                f"warning: THE LAST CHECKPOINT IS NOT IN THE MIRROR {url}{has}: {why}. "
-                f"Keep {self._locations.out}; {advice}"
-            )
-        elif status.step is not None and not done:
-            log.warning(
-                f"warning: the mirror {url} has step {status.step}, but may lack earlier checkpoints or the "
-                f"last metrics: {why}; {advice}"
-            )
-        elif status.step is not None:
+            lacks = f"THE LAST CHECKPOINT IS NOT IN THE MIRROR {url}{has}"
+        elif status.step is None:  # the run has failed before its first save
+            return None
+        elif done:
             log.info(f"step {status.step} is in the mirror {url}")
+            return None
+        else:
+            lacks = f"the mirror {url} has step {status.step}, but not all earlier checkpoints and metrics"
+        cut_short = "the wait was interrupted" if interrupted() else f"copying took over {seconds:.0f} s"
+        why = (status.error or cut_short).removeprefix(f"{url}: ")
+        cure = "" if self._uploader.is_refused else "; to complete the mirror, give the same command again"
+        return f"{lacks}: {why}. Keep {self._locations.out}{cure}"
+
+
+def _refuse_restart_after_unmirrored(folder: RunFolder) -> None:
+    """torchrun starts its ranks again after any failure, and each time they would wait for the mirror.
+
+    A run that a signal has stopped goes on, since that is how torchrun changes the number of machines.
+    """
+    status = folder.read_status()
+    if status.get("state") == "unmirrored" and not (status["stopped_by"] or "").startswith("SIG"):
+        ended = monotonic() - (time() - status["updated"])
+        if command_start() < ended < process_start(os.getpid()):
+            raise StokerError(
+                f"the run in {folder.path} has already ended, with an incomplete mirror, and is not restarted"
+            )

@@ -41,6 +41,8 @@ class StartPoint:
     lineage: Lineage = field(default_factory=Lineage)
     origin: str = ""
     """Release 080d4e2's record of `--resume`: a hash of its path."""
+    unasked_mirror: str = ""
+    """The mirror from which the run has come into an empty folder, unless `--resume` named it."""
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
@@ -50,6 +52,11 @@ class StartPoint:
     @property
     def resumes(self) -> bool:
         return self.purpose is Purpose.RESUME
+
+    @property
+    def step(self) -> int:
+        """Only rank 0 knows it."""
+        return self.checkpoint.step if self.checkpoint else 0
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""

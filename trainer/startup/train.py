@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from loader_workers import StokerError
 from loader_workers.config.job_function import JobFunction
@@ -16,8 +17,7 @@ from loader_workers.metrics import serve_metrics
 from trainer import loop
 from trainer.config.duration import seconds_in
 from trainer.config.step_ranges import StepRanges
-from trainer.periodic.tasks import PeriodicTasks
-from trainer.ranks.group import Group
+from trainer.periodic.tasks import PeriodicTasks, is_at_end
 from trainer.ranks.requests import Request
 from trainer.ranks.stop import Stopped
 from trainer.ranks.time_limit import TimeLimit
@@ -31,6 +31,7 @@ from trainer.startup.build_training import Training
 from trainer.startup.configure import configure, help_text, load_job, locations
 from trainer.startup.inherit import log_changes, skipped_steps
 from trainer.startup.old_checkpoints import guess_given
+from trainer.startup.other_runs import check_keeps_mirror, check_same_run
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.run_storage import RunStorage
@@ -44,40 +45,58 @@ _STOPS = ".stops"
 """The file that lists the steps at which the run has ended because of `Run.stop`."""
 
 
+class Ending(NamedTuple):
+    """How a run has ended, whose last checkpoint is in its folder."""
+
+    finished: bool
+    signal_number: int
+    """Of the signal that stopped the run or its wait for the mirror, or 0."""
+    unmirrored: str | None
+    """What the mirror lacks, and why."""
+
+
 def train_command(process: RankProcess, given: UserOptions) -> int:
     """Returns the exit status."""
     function = load_job(given.job_name("lm"))
     if given.wants_help:
         log.info(help_text(function))
         return 0
-    _, stopped = train(process, function, given)
-    return 128 + stopped.signal_number if stopped and stopped.signal_number else 0
+    _, ending = train(process, function, given)
+    if ending.unmirrored and process.group.rank == 0:
+        log.error(f"error: {ending.unmirrored}")
+    return 128 + ending.signal_number if ending.signal_number else int(bool(ending.unmirrored))
 
 
-def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tuple[Training, Stopped | None]:
-    """Returns the run, and what stopped it before its end, if anything did."""
+def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tuple[Training, Ending]:
     # The checkpoint comes first, since it holds some of the options.
     group, places = process.group, locations(given, function)
     storage = RunStorage(process, places)
     start, folder = storage.find_start(), storage.folder
     state = start.open_state(group)
-    unsaved = _latest_skips(folder, group) if start.in_place and not places.resume else {}
+    latest = storage.latest_options() if start.in_place else {}
+    # The latest start may have been told to skip steps, and been killed before it wrote a checkpoint.
+    skips = group.broadcast(not places.resume and latest.get("skip_steps"))
+    unsaved = {"skip_steps": skips} if isinstance(skips, str) else {}
     config = state.add("options", _configure(given, function, start, unsaved, state, places.out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
+    given_now = given.values(config.job.option_names())
     if folder:
         require_sinks(options.report.tensorboard, options.report.wandb)
-    storage.open(options.checkpoint.sharded)
+        check_keeps_mirror(latest, config, given_now)
+    storage.open(options.checkpoint.sharded, has_time_limit=bool(options.time_limit))
     if options.checkpoint.sharded and start.in_place:
         state.read_own_shards(storage.checkpoints.path)
     cache = folder.cached if folder else None
     training = Training(process, config, state, start, writer=storage.writer, cache=cache)
     progress, early_stopping = training.progress, training.early_stopping
+    if folder and start.resumes:
+        check_same_run(start, config, given_now, is_at_end(options, progress, early_stopping))
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
     _start_metrics_server(process, training, status)
 
     # The run is accepted. Only now are its checkpoints and records changed.
-    storage.accept(start, progress.step, early_stopping.best_step)
+    storage.accept(start, config.state_dict(), progress.step, early_stopping.best_step)
     records = _open_records(process, config, folder, progress.step) if folder else None
     process.watchdog.on_failure.append(lambda _: status.write("failed"))
     if folder and start.in_place:
@@ -86,16 +105,16 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     tasks = training.make_tasks(process.console, records, status, advice.going_back)
     _listen_for_stops(process, training, storage)
     _announce(training, start, status)
-    stopped = _run_to_end(process, training, tasks, status, storage, advice)
-    if folder and not stopped and training.built.requests.agreed is Request.STOP:
+    ending = _run_to_end(process, training, tasks, status, storage, advice)
+    # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
+    if (
+        folder
+        and ending.finished
+        and not ending.unmirrored
+        and training.built.requests.agreed is Request.STOP
+    ):
         folder.append(_STOPS, str(progress.step))
-    return training, stopped
-
-
-def _latest_skips(folder: RunFolder | None, group: Group) -> dict[str, str]:
-    """The last start may have been told to skip steps, and been killed before it wrote a checkpoint."""
-    latest = group.broadcast(folder and folder.read_config().get("skip_steps"))
-    return {"skip_steps": latest} if isinstance(latest, str) else {}
+    return training, ending
 
 
 def _configure(
@@ -110,6 +129,7 @@ def _configure(
     saved = dict(start.options) if start.options.get("name") == function.name else {}
     if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
         saved = {key: value for key, value in saved.items() if key.startswith("job.")}
+    function.refuse_missing_secrets((saved if start.resumes else {}) | given.values(function.keys))
     given_before = start.given or []
     if start.resumes and saved and start.given is None:
         saved, given_before = guess_given(saved, function)
@@ -140,7 +160,6 @@ def _start_metrics_server(process: RankProcess, training: Training, status: Stat
 
 def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, step: int) -> Records:
     values, report = config.state_dict(), config.options.report
-    folder.write_config(values)
     sinks = Sinks(
         folder.path, step, tensorboard=report.tensorboard, wandb=report.wandb, config=values, warn=log.warning
     )
@@ -171,7 +190,9 @@ def _announce(training: Training, start: StartPoint, status: Status) -> None:
         return
     if start.resumes:
         log.info(f"resuming at step {built.progress.step} from {start.path}")
-        log_changes(start.options, config.state_dict(), config.job.defaults, config.given)
+        log_changes(start.options, config)
+        if start.in_place and not options.mirror and (before := start.options.get("mirror")):
+            log.info(f"this run was mirrored to {before}, and in this folder it no longer is")
     elif start.path:
         log.info(f"starting from {start.path}")
     banner.log_devices(
@@ -190,7 +211,7 @@ def _run_to_end(
     status: Status,
     storage: RunStorage,
     advice_for: CommandAdvice,
-) -> Stopped | None:
+) -> Ending:
     options, progress, first_step = training.config.options, training.progress, training.progress.step
     tasks.start()
     process.watchdog.limit_seconds = options.stall_seconds
@@ -207,14 +228,13 @@ def _run_to_end(
         if failure:  # the first error is the one to see
             raise StokerError(f"{failure}\nSaving then failed too: {explain(error)}") from None
         raise
-    limit = training.built.stopper.time_limit
-    storage.finish(min(options.mirror_wait_seconds, limit.seconds_left if limit else math.inf))
-    status.write("stopped" if stopped else "finished")
+    unmirrored = _wait_for_mirror(training, status, storage, stopped)
     where = f"at step {progress.step}; the checkpoint is in {options.out}"
     if failure:
         step = progress.step + 1
         loss_raised = failure.__cause__ and not isinstance(failure.__cause__, StokerError)
         advice = f". {advice_for.going_on((step, step))}" if loss_raised else ""
+        advice += f"\n{unmirrored}" if unmirrored else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
     if stopped and not stopped.signal_number and progress.step == first_step and storage.folder:
         log.warning(
@@ -224,4 +244,20 @@ def _run_to_end(
     if not stopped and 0 < first_step == progress.step:
         log.info("no step was left to train; raise --steps or --epochs, or for a new run give another --out")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
-    return stopped
+    interrupt = signal.SIGINT if unmirrored and training.built.stopper.interrupted else 0
+    return Ending(not stopped, stopped.signal_number if stopped else interrupt, unmirrored)
+
+
+def _wait_for_mirror(
+    training: Training, status: Status, storage: RunStorage, stopped: Stopped | None
+) -> str | None:
+    """Writes the last status, and returns what the mirror lacks."""
+    stopper, seconds = training.built.stopper, training.config.options.mirror_wait_seconds
+    status.stopped_by = str(stopped) if stopped and not stopped.failed else None
+    if status.mirror:
+        status.write("running")  # the launcher may kill this rank before the wait is over
+    seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)
+    has_failed = stopped and stopped.failed  # torchrun should start such a run again, whatever its mirror has
+    unmirrored = storage.finish(seconds, retry=not has_failed, interrupted=lambda: stopper.interrupted)
+    status.write("unmirrored" if unmirrored and not has_failed else "stopped" if stopped else "finished")
+    return unmirrored

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from time import time
@@ -12,7 +13,16 @@ from time import time
 from loader_workers import StokerError
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
 from trainer.storage.files import allocate, checksums, sync, write_files
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, read_manifest, step_name
+from trainer.storage.manifest import (
+    CHECKPOINT_FILE,
+    FROZEN,
+    FROZEN_FILE,
+    MANIFEST,
+    STEP_NAME,
+    Damaged,
+    read_manifest,
+    step_name,
+)
 from trainer.storage.run_folder import local, writing
 
 log = logging.getLogger("stoker")
@@ -20,7 +30,7 @@ log = logging.getLogger("stoker")
 _LINKS = ("latest", "best")
 _TENTATIVE = ".restoring"
 """While this file exists, the checkpoints came from a mirror for a run that may yet be refused."""
-_OURS = re.compile(r"[0-9a-f]{64}\.safetensors|\.partial-[0-9a-f]+")
+_OURS = re.compile(rf"{FROZEN_FILE.pattern}|\.partial-[0-9a-f]+")
 """The names that Stoker gives to files of frozen weights."""
 
 
@@ -59,8 +69,9 @@ def _best_of(checkpoint: Checkpoint, otherwise: str) -> Checkpoint | None:
 
 
 class CheckpointFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, check_owner: Callable[[], None] = lambda: None) -> None:
+        """`check_owner` raises if another run has taken the folder over."""
+        self.path, self.check_owner = path, check_owner
         self.latest: tuple[int, float] | None = None
         """The step and time of the newest checkpoint that is safely on disk."""
         self.recent: list[int] = []
@@ -68,7 +79,7 @@ class CheckpointFolder:
         self._opened: dict[Path, Checkpoint | None] = {}  # by `newest`, with None for the damaged
 
     def steps(self) -> dict[int, Path]:
-        found = (path for path in self.path.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        found = (path for path in self.path.glob("step-*") if STEP_NAME.fullmatch(path.name))
         return dict(sorted((int(path.name[5:]), path) for path in found))
 
     def path_of(self, step: int) -> Path:
@@ -94,19 +105,20 @@ class CheckpointFolder:
 
     def recover(self) -> None:
         """Clear away what a killed writer, or a copy, left. Only the holder of the folder's lock may."""
+        self.check_owner()
         for replaced in self.path.glob(".replaced-*"):
             original = self.path / replaced.name.removeprefix(".replaced-")
             if original.exists() and (replaced / MANIFEST).exists() and not (original / MANIFEST).exists():
-                shutil.rmtree(original)  # in a copy of a mirror that was writing this step again
+                self._delete(original)  # in a copy of a mirror that was writing this step again
             if not original.exists():
                 replaced.rename(original)
         for link in self._copied_links():
-            with suppress(Damaged):  # it may be the only copy of its checkpoint
-                if not (original := self.path / step_name(read_manifest(link)["step"])).exists():
-                    link.rename(original)
-        for pattern in ".replaced-*", ".partial-*", ".pruned-*":
-            for leftover in self.path.glob(pattern):
-                shutil.rmtree(leftover)
+            if not (original := self.path_of(read_manifest(link)["step"])).exists():
+                link.rename(original)  # it is the only copy of its checkpoint
+        for leftover in self.path.glob(".partial-*"):
+            shutil.rmtree(leftover)
+        for leftover in *self.path.glob(".replaced-*"), *self.path.glob(".pruned-*"):
+            self._clear(leftover)
         if (self.path / _TENTATIVE).exists():
             for path in self.steps().values():
                 self._delete(path)
@@ -125,8 +137,7 @@ class CheckpointFolder:
                     sync(self.path / FROZEN)
             checkpoint.path.rename(self.path_of(checkpoint.step))
         for name in _LINKS:
-            if (self.path / name).is_symlink():
-                (self.path / name).unlink()
+            self._link(name, None)
         sync(self.path)
         self._opened = {}
 
@@ -135,8 +146,7 @@ class CheckpointFolder:
         sync(self.path)
 
     def set_aside(self, paths: list[Path]) -> Path:
-        aside = next(path for n in itertools.count(1) if not (path := self.path / f"set-aside-{n}").exists())
-        aside.mkdir()
+        (aside := self._free_name("set-aside")).mkdir()
         for path in reversed(paths):
             path.rename(aside / path.name)
         log.info(f"moved {', '.join(path.name for path in paths)} to {aside}")
@@ -180,6 +190,7 @@ class CheckpointFolder:
 
     def add(self, partial: Path, step: int, best_step: int | None) -> None:
         """Give a complete checkpoint its name."""
+        self.check_owner()
         final, replaced = self.path / step_name(step), self.path / f".replaced-{step_name(step)}"
         if again := final.exists():
             final.rename(replaced)
@@ -190,7 +201,7 @@ class CheckpointFolder:
         sync(self.path)
         self.latest, self.recent = (step, time()), sorted({*self.recent, step})
         if again:
-            shutil.rmtree(replaced)
+            self._clear(replaced)
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
         """Delete all but the latest `keep`, the milestones, and those of the `spared` steps."""
@@ -243,15 +254,38 @@ class CheckpointFolder:
                 file.unlink()
 
     def _copied_links(self) -> list[Path]:
-        """Those that a copy has followed, and so made into folders."""
-        return [path for name in _LINKS if (path := self.path / name).is_dir() and not path.is_symlink()]
+        """`best` and `latest` are symlinks. A copy of a run that follows links makes them folders."""
+        copies = []
+        for path in (self.path / name for name in _LINKS):
+            with suppress(Damaged, OSError):  # then it is the user's
+                if not path.is_symlink() and read_manifest(path):
+                    copies.append(path)
+        return copies
 
     def _delete(self, path: Path) -> None:
-        shutil.rmtree(path.rename(self.path / f".pruned-{path.name}"))  # so that none is found half deleted
+        self._clear(path.rename(self.path / f".pruned-{path.name}"))  # so that none is found half deleted
+
+    def _clear(self, hidden: Path) -> None:
+        """Delete a checkpoint that has been renamed. What the user or the job has put in it is kept."""
+        if hidden.is_symlink():  # the user has moved the checkpoint to another disk
+            return hidden.unlink()
+        for file in hidden.iterdir():
+            if CHECKPOINT_FILE.fullmatch(file.name):
+                file.unlink()
+        if not any(hidden.iterdir()):
+            return hidden.rmdir()
+        name = hidden.name.partition("-")[2]
+        kept = hidden.rename(self._free_name(f"kept-from-{name}"))
+        log.info(f"moved the files in {name} that were no part of the checkpoint to {kept}")
+
+    def _free_name(self, stem: str) -> Path:
+        return next(path for n in itertools.count(1) if not (path := self.path / f"{stem}-{n}").exists())
 
     def _link(self, name: str, step: int | None) -> None:
-        """Links are for people. Stoker does without them where the file system has none."""
-        link, fresh = self.path / name, self.path / f".{name}"
+        """Links are for people. Stoker does without one if the file system has none, or its name is taken."""
+        link, fresh = self.path / name, self.path / f".link-{name}"
+        if os.path.lexists(link) and not _is_our_link(link):
+            return
         fresh.unlink(missing_ok=True)
         with suppress(OSError):
             if step is not None and (self.path / step_name(step)).exists():
@@ -259,3 +293,7 @@ class CheckpointFolder:
                 fresh.replace(link)
                 return
         link.unlink(missing_ok=True)
+
+
+def _is_our_link(path: Path) -> bool:
+    return path.is_symlink() and bool(STEP_NAME.fullmatch(path.readlink().name))

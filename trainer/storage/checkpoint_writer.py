@@ -10,6 +10,7 @@ from typing import Any
 from loader_workers import StokerError
 from trainer.storage.checkpoint import write_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.manifest import FROZEN
 from trainer.storage.run_folder import writing
 from trainer.storage.shared_folder import SharedFolder
 from trainer.storage.snapshot import Files, Snapshot
@@ -35,17 +36,22 @@ class CheckpointWriter:
         self._error: Exception | None = None
         self._held: Mapping[str, Any] | None = None  # the metadata of a snapshot that has not been written
         self._lock, self._failing, self._closed = threading.Lock(), False, False
-        self._assumed_seconds = self._longest_seconds = 0.0
+        self._longest_seconds = 0.0
+        self.size_bytes = 0
+        """Of this rank's files in a checkpoint, once they are known."""
+        self.frozen_bytes = 0
+        """Of the files that the checkpoints share."""
 
     def reserve(self, files: Files) -> None:
         """Before the first copy, allocate the memory for such files in the background."""
         sizes = Snapshot.sizes(files)
-        self._assumed_seconds = sum(sizes.values()) / _SLOW_DISK
+        self.size_bytes = sum(sizes.values())
+        self.frozen_bytes = sum(file.stat().st_size for file in self.folder.path.glob(f"{FROZEN}/[!.]*"))
         self._start(self._snapshot.reserve, sizes)
 
     def seconds_to_write(self) -> float:
         """An estimate for another checkpoint, which must wait for the one under way."""
-        return (self._longest_seconds or self._assumed_seconds) * (1 + self.busy)
+        return (self._longest_seconds or self.size_bytes / _SLOW_DISK) * (1 + self.busy)
 
     def hold(self, files: Files, metadata: Mapping[str, Any]) -> None:
         """Copy a checkpoint's files, for `write_held` or `write_after_failure`."""
@@ -57,7 +63,7 @@ class CheckpointWriter:
         with self._unless_failing():
             self._held = None
         self._snapshot.take(files)
-        self._copies += 1
+        self._copies, self.size_bytes = self._copies + 1, self._snapshot.size_bytes
         self._held = metadata
 
     def write_held(self, keep: int | None, spared: Collection[int | None]) -> None:
@@ -139,7 +145,7 @@ class CheckpointWriter:
             if not (
                 self._shared or self._closed
             ):  # other ranks may still be writing; the next start cleans up
-                with suppress(OSError):
+                with suppress(OSError, StokerError):
                     self.folder.recover()
 
     def _write(self, metadata: Mapping[str, Any]) -> None:
@@ -149,6 +155,7 @@ class CheckpointWriter:
             f".partial-{final.name}" + (f"-{shared.label}-{self._copies}" if shared else "")
         )
         with writing(final):
+            self.folder.check_owner()
             checksums = self._snapshot.write(partial)
             if shared and not self._commits:
                 return shared.report(partial, checksums)

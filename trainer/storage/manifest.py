@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ FORMAT = 2
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
 """The folder beside a run's checkpoints that holds the weights which they share."""
+STEP_NAME = re.compile(r"step-(\d{8,})")
+CHECKPOINT_FILE = re.compile(
+    r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors"
+)
+"""The names that Stoker gives to a checkpoint's files. It deletes no other."""
+FROZEN_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")
 
 
 class Damaged(StokerError):

@@ -1,24 +1,20 @@
 """A run's folder, apart from its checkpoints. Only rank 0 touches it."""
 
-import errno
-import fcntl
 import json
-import logging
 import math
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import yaml
 
 from loader_workers import StokerError
 from loader_workers.protocol import messages, nest
-
-log = logging.getLogger("stoker")
+from trainer.storage.ownership import Ownership
 
 LOSSES = "losses.jsonl"
 
@@ -43,39 +39,21 @@ def local(path: Path) -> Path:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = local(path)
-        self._lock: IO[str] | None = None
+        self.ownership = Ownership(self.path)
 
     @property
     def locked(self) -> bool:
-        return self._lock is not None
+        return self.ownership.locked
 
     def lock(self) -> None:
-        """Make the folder ours until this process ends, however it ends."""
-        if self._lock:
-            return
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, loaders do not inherit this
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                file.close()
-                raise StokerError(
-                    f"another run is using {self.path}; stop it, or give another --out"
-                ) from None
-            log.warning(
-                f"warning: cannot lock {self.path} ({error.strerror}), "
-                "so nothing stops a second run from using it"
-            )
-        self._lock = file
+            self.ownership.lock()
 
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-            self._lock = None
+        self.ownership.unlock()
 
     def append(self, name: str, line: str) -> None:
+        self.ownership.check()
         with (
             writing(self.path / name),
             (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file,
@@ -85,9 +63,10 @@ class RunFolder:
     def replace(self, name: str, content: bytes) -> None:
         """A reader sees the old content or the new, never a part."""
         path = self.path / name
+        self.ownership.check()
         with writing(path):
             path.parent.mkdir(exist_ok=True)
-            partial = path.with_name(f".{path.name}")
+            partial = path.with_name(f".partial-{path.name}")
             partial.write_bytes(content)
             partial.replace(path)
 
@@ -111,6 +90,11 @@ class RunFolder:
                     {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
                 )
         return values
+
+    def read_status(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError):
+            return json.loads((self.path / "status.json").read_bytes())
+        return {}
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self.append("metrics.jsonl", to_json({"step": step, **values}))

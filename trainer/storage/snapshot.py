@@ -23,6 +23,10 @@ class Snapshot:
         self._memory: dict[str, np.ndarray] = {}
         self._contents: dict[str, np.ndarray] = {}
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self._contents.values()))
+
     @staticmethod
     def sizes(files: Files) -> dict[str, int]:
         """The bytes that `take` would need. Raises if something cannot be saved."""

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
+from tests.harness import ROOT
 from trainer import Job, StokerError
 from trainer.config.options import Options, flat
 from trainer.ranks.device import choose
@@ -108,17 +110,21 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("steps: 1\n\tseed: 1", "réglages.yaml, line 2"),
         ("steps: 1\nseed: 2\nsteps: 3", "réglages.yaml, line 3: steps is given twice"),
         (b"steps: 1\n# caf\xe9\n", "réglages.yaml, line 2: not UTF-8"),
+        ("optim.lr: 1\noptim:\n  lr: 2", "optim.lr is given twice"),
         ("- steps", "must hold lines of `option: value`"),
         ("a: " + "[" * 5000, "nested too deep"),
         ("a: &a [*a]", "réglages.yaml"),
         (BOMB, "too many for a config"),
         ("#" * 2_000_000, "too large for a config"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
     with pytest.raises(StokerError, match=message):
         from_file(tmp_path, content)
+
+
+EMPTY = "out mirror resume init keys config metrics.host valid.every job.data job.more"
 
 
 @pytest.mark.parametrize(
@@ -143,12 +149,77 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, message):
         ("--job.kind lockstep --batch.per_step 3", "a multiple of its 2 ranks"),
         ("--job.kind lockstep --parallel exact", "does not support a lockstep job"),
         ("--job.kind lanes --epochs 1", "counts in steps"),
+        ("--mirror false", "--mirror cannot be 'false'; it takes a URL or a path"),
+        ("--mirror 0", "--mirror cannot be '0'"),
+        ("--out None", "--out cannot be 'None'.*./None"),
+        ("--resume true", "--resume cannot be 'true'"),
+        ("--report.wandb false", "--report.wandb cannot be 'false'; it takes a project's name"),
+        ("--report.wandb True", "--report.wandb cannot be 'True'"),
+        ("--mirror s3:/bucket/x", "--mirror has 's3:/' with one slash"),
+        ("--mirror /home/me/gs:/bucket/x", "--mirror has 'gs:/' with one slash"),
+        ("--init s3:/bucket/x", "--init has 's3:/' with one slash"),
+        ("--mirror s3//bucket/x", "neither a plain path nor a URL"),
+        ("--mirror remote:bucket", "neither a plain path nor a URL"),
+        ("--mirror 's3://bucket'", "neither a plain path nor a URL"),
+        ("--mirror ${BUCKET}/a", "neither a plain path nor a URL"),
+        *((f"--{key}=", f"--{key} is empty") for key in EMPTY.split()),
+        ("--config a.yaml --config b.yaml", "--config is given twice"),
         ("--config nowhere.yaml", "nowhere.yaml: No such file"),
     ],
 )
 def test_a_bad_option_is_named(words, message):
     with pytest.raises(StokerError, match=message):
         resolve(*words.split())
+
+
+@pytest.mark.parametrize("key", ["skip_steps", "profile", "batch.per_step", "time_limit"])
+def test_a_space_does_not_join_two_numbers(key):
+    with pytest.raises(StokerError, match=f"--{key} cannot be '12 13"):
+        resolve(f"--{key}", "12 13m" if key == "time_limit" else "12 13")
+
+
+@pytest.mark.parametrize(
+    "options", [{"mirror": Path("s3://bucket/x")}, {"mirror": False}, {"report.wandb": False}, {"out": ""}]
+)
+def test_python_values_that_were_not_meant_are_refused_too(options):
+    with pytest.raises(StokerError, match=f"--{next(iter(options))} "):
+        configure(UserOptions.of(options), JobFunction(f"{__name__}:job"), {}, 1)
+
+
+@pytest.mark.parametrize("mirror", ["./false", "backup", "/mnt/run-10:30", "./remote:bucket", "s3://b/a:/c"])
+def test_an_odd_name_is_obeyed_once_it_is_plainly_meant(mirror):
+    assert resolve("--mirror", mirror)["mirror"] == mirror
+
+
+def test_a_tilde_alone_in_a_file_is_null_and_not_the_home_folder(tmp_path):
+    values = from_file(tmp_path, "mirror: ~\njob:\n  data: ~\n  label: '~'")
+    assert [values[key] for key in ("mirror", "job.data", "job.label")] == [None, None, "~"]
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("STOKER_OPTIM_LR", "STOKER_OPTIM__LR"),
+        ("STOKER_MIROR", "STOKER_MIRROR"),
+        ("STOKER_JOB_RATE", "STOKER_JOB__RATE"),
+        ("STOKER_METRICS_PORT", "STOKER_METRICS__PORT"),
+    ],
+)
+def test_a_mistyped_variable_is_refused(monkeypatch, name, meant):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(StokerError, match=f"{name} names no option.*did you mean {meant}"):
+        resolve()
+
+
+def test_the_variables_of_launch_files_loader_hosts_and_kubernetes_are_no_mistakes(monkeypatch):
+    plain = resolve()
+    files = [*ROOT.glob("docker/compose*.yaml"), ROOT / "launch/slurm.sbatch"]
+    names = set(re.findall(r"STOKER_\w+", "".join(map(Path.read_text, files)))) - {"STOKER_KEYS"}
+    links = "SERVICE_HOST SERVICE_PORT SERVICE_PORT_PERMITS PORT PORT_7700_TCP PORT_7700_TCP_ADDR"
+    names |= {f"{service}_{link}" for service in ("STOKER", "STOKER_LOADER") for link in links.split()}
+    for name in *names, "STOKER_BIND", "STOKER_DATA_PORT":
+        monkeypatch.setenv(name, "1")
+    assert resolve() == plain
 
 
 def test_a_jobs_default_for_another_schedule_is_dropped_not_refused():

@@ -1,5 +1,6 @@
 """A small job to mirror, and ways to look at a mirror and to hold up its requests."""
 
+import json
 import os
 import re
 import threading
@@ -43,6 +44,23 @@ def train(out, *words, **how):
 
 def refusal(out, *words, **how):
     return editable.refusal(best_at_2, out, *words, **how)
+
+
+def unmirrored(run, out, code=1):
+    """The output of a run that has ended without completing its mirror."""
+    result = run.finish()
+    assert result.code == code and result.output.count("error:") == 1, result.output
+    assert status_of(out)["state"] == "unmirrored" and not status_of(out)["mirror"]["complete"]
+    return result.output
+
+
+def status_of(out):
+    return json.loads((out / "status.json").read_bytes())
+
+
+def is_upload(request):
+    """Any write but the one with which a start tries the store."""
+    return request.method == "PUT" and ".upload-" not in request.path
 
 
 def command(*words, **how):

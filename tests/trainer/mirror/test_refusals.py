@@ -8,7 +8,7 @@ from tests import harness
 from tests.harness import same_weights, wait_until
 from tests.jobs.editable import JOB, saved_steps
 from tests.object_store import KEY, STALL
-from tests.trainer.mirror.runs import Gate, files_of, refusal, start, steps_in, stored, train
+from tests.trainer.mirror.runs import Gate, files_of, refusal, start, steps_in, stored, train, unmirrored
 from trainer.mirror import urls
 from trainer.mirror.errors import Refused
 
@@ -37,7 +37,7 @@ def test_of_two_new_runs_only_one_gets_the_mirror_and_half_an_upload_locks_nobod
     store.rule = None
     assert "resuming" not in train(tmp_path / "fast", "--steps", 2, "--mirror", url)
     gate.open()
-    output = slow.finish(check=True).output
+    output = unmirrored(slow, tmp_path / "slow")
     assert "NOT IN THE MIRROR" in output and "holds another run" in output
     assert same_weights(stored(store.download(url, tmp_path / "copy"), "step-00000002"), tmp_path / "fast")
 
@@ -48,7 +48,7 @@ def test_a_run_that_is_started_elsewhere_takes_over_the_mirror(tmp_path):
     wait_until((tmp_path / "mirror/checkpoints/step-00000002/manifest.json").exists)
     train(tmp_path / "new", *words, "--steps", 3)
     (tmp_path / "go").touch()
-    assert "another process has begun to write" in old.finish(check=True).output
+    assert "another process has begun to write" in unmirrored(old, tmp_path / "old")
     assert saved_steps(tmp_path / "mirror") == [2, 3]
 
 
@@ -99,6 +99,11 @@ def test_a_url_that_may_hold_a_secret_is_refused_without_being_quoted(url):
     assert "hu" not in str(refused.value)
 
 
+def test_a_url_whose_bucket_was_a_variable_that_is_not_set_names_no_other_bucket():
+    with pytest.raises(Refused, match="names no bucket"):
+        urls.checked("s3:///runs/a")
+
+
 def test_a_name_before_the_host_is_no_secret():
-    for url in "abfs://container@account/a", "sftp://me@127.0.0.1:22/a", "s3://b/lr@0.1":
+    for url in "abfs://container@account/a", "sftp://me@127.0.0.1:22/a", "s3://b/lr@0.1", "oci://b@space/a":
         assert urls.checked(f"{url}/") == url

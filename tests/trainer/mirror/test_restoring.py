@@ -1,5 +1,6 @@
 """A run whose folder is gone, or out of date, goes on from its mirror."""
 
+import json
 import shutil
 
 import pytest
@@ -18,6 +19,7 @@ from tests.trainer.mirror.runs import (
     store_process_of,
     stored,
     train,
+    unmirrored,
 )
 from tests.trainer.storage.test_resume import FIXTURE
 
@@ -112,10 +114,11 @@ def test_a_damaged_checkpoint_in_the_folder_is_replaced_from_the_mirror(out, mir
 
 
 def test_a_folder_that_is_older_than_its_mirror_takes_the_newer_work(out, mirror, tmp_path):
-    train(tmp_path / "elsewhere", "--steps", 14, "--optim.lr", 0.1, "--mirror", mirror)
+    elsewhere = tmp_path / "another_machine/out"
+    train(elsewhere, "--steps", 14, "--optim.lr", 0.1, "--mirror", mirror)
     train(out, "--steps", 10)
     assert "resuming at step 14" in train(out, "--steps", 14, "--mirror", mirror)
-    assert same_weights(out, tmp_path / "elsewhere") and losses(out) == losses(tmp_path / "elsewhere")
+    assert same_weights(out, elsewhere) and losses(out) == losses(elsewhere)
 
 
 def test_an_old_folder_that_starts_while_the_store_is_dead_overwrites_nothing(store, out, mirror, tmp_path):
@@ -124,7 +127,7 @@ def test_an_old_folder_that_starts_while_the_store_is_dead_overwrites_nothing(st
     run = start(out, "--steps", 10, "--mirror", url)
     run.wait_for("cannot read the mirror")
     store.refusing = False
-    assert "has newer work than this folder, at step 14" in run.finish(check=True).output
+    assert "has newer work than this folder, at step 14" in unmirrored(run, out)
     assert files_of(store.download(url, tmp_path / "after")) == files_of(mirror)
 
 
@@ -133,9 +136,9 @@ def test_steps_that_the_run_went_back_from_while_the_store_was_dead_are_not_rest
 ):
     url, store.refusing = store.upload(mirror), True
     back = ["--resume", out / "checkpoints/step-00000004", "--optim.lr", 0.1, "--steps", 5, "--mirror", url]
-    assert "NOT IN THE MIRROR" in train(out, *back, "--mirror_wait_seconds", 0)
+    assert "NOT IN THE MIRROR" in unmirrored(start(out, *back, "--mirror_wait_seconds", 0), out)
     store.reset()
-    gate = Gate(store, "DELETE", "", drops=True)
+    gate = Gate(store, "DELETE", "step-", drops=True)
     run = start(out, *back)
     gate.wait()
     run.end()
@@ -174,3 +177,29 @@ def test_a_run_of_release_080d4e2_keeps_its_mirror(tmp_path):
     harness.train(*words, "--out", out, "--steps", 3)
     assert "resuming at step 3" in harness.train(*words, "--out", tmp_path / "new", "--steps", 6).output
     assert "resuming at step 6" in harness.train(*words, "--out", out, "--steps", 6).output
+
+
+def test_steps_to_skip_outlive_a_folder_that_is_lost_before_its_next_save(out, mirror, tmp_path):
+    words = ["--steps", 12, "--mirror", mirror, "--checkpoint.every", 0]
+    run = start(out, *words, "--skip_steps", 9, env={"WAIT_AT": 10, "WAIT_FOR": tmp_path / "never"})
+    wait_until(lambda: "skip_steps: '9'" in (mirror / "config.yaml").read_text())
+    run.end()
+    shutil.rmtree(out)
+    assert saved_steps(mirror)[-1] == 8 and "leaving out step 9" in train(out, *words)
+
+
+@pytest.mark.parametrize("marker_tells", [True, False])
+def test_a_mirror_that_has_lost_its_manifests_is_not_taken_for_an_empty_one(
+    out, mirror, tmp_path, marker_tells
+):
+    for manifest in mirror.glob("checkpoints/*/manifest.json"):
+        manifest.unlink()
+    if not marker_tells:  # as release 0e2fe13 wrote it
+        marker = json.loads((mirror / "stoker-mirror.json").read_bytes())
+        del marker["has_saved"]
+        (mirror / "stoker-mirror.json").write_text(json.dumps(marker))
+    before = files_of(mirror)
+    assert "their manifests are gone" in refusal(tmp_path / "new", "--mirror", mirror)
+    assert files_of(mirror) == before
+    train(out, "--mirror", mirror)
+    assert steps_in(sorted(files_of(mirror))) == [2, 4, 6, 8]

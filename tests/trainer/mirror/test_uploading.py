@@ -1,7 +1,6 @@
 """Training goes on whatever the store does, and the mirror is usable after any request."""
 
 import itertools
-import json
 import os
 import re
 import shutil
@@ -9,15 +8,26 @@ import signal
 import threading
 import urllib.request
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from tests import harness
 from tests.harness import same_weights, stoker, wait_until
 from tests.jobs.editable import JOB, saved_steps
-from tests.trainer.mirror.runs import Gate, children, start, steps_in, store_process_of, stored, train
+from tests.trainer.mirror.runs import (
+    Gate,
+    children,
+    is_upload,
+    start,
+    steps_in,
+    store_process_of,
+    stored,
+    train,
+)
 from trainer.mirror import transfer
 from trainer.mirror.contents import Lister, local_checkpoints
+from trainer.mirror.errors import Refused
 from trainer.mirror.history import History
 from trainer.mirror.store import open_store
 from trainer.mirror.update import MirrorUpdater
@@ -28,7 +38,7 @@ from trainer.storage.manifest import Damaged
 
 
 def test_a_dead_store_shows_in_the_metrics_and_the_mirror_catches_up_when_it_is_back(store, url, tmp_path):
-    store.rule = lambda request: 403 if request.method == "PUT" else None
+    store.rule = lambda request: 403 if is_upload(request) else None
     run = start(tmp_path, "--steps", 8, "--mirror", url, env={"WAIT_AT": 8, "WAIT_FOR": tmp_path / "go"})
     address = run.wait_for(re.compile(r"metrics at (\S+)\n"))[1]
 
@@ -49,18 +59,6 @@ def test_a_dead_store_shows_in_the_metrics_and_the_mirror_catches_up_when_it_is_
     (tmp_path / "go").touch()
     assert f"step 8 is in the mirror {url}" in run.finish(check=True).output
     assert f"step 8 in {url}\n" in stoker("status", tmp_path).stdout
-
-
-def test_a_hung_store_costs_only_the_deadline_and_the_same_command_completes_the_mirror(store, url, tmp_path):
-    Gate(store, "PUT", "", drops=True)
-    words = ["--steps", 4, "--mirror", url]
-    assert "NOT IN THE MIRROR" in train(tmp_path, *words, "--mirror_wait_seconds", 0.2)
-    status = json.loads((tmp_path / "status.json").read_bytes())
-    assert status["state"] == "finished" and status["mirror"]["lag_seconds"] > 0
-    assert not status["mirror"]["complete"]
-    store.reset()
-    train(tmp_path, *words)
-    assert steps_in(store.names(url)) == [2, 4]
 
 
 def test_a_slow_store_finishes_a_pruned_checkpoint_and_goes_for_the_best_and_newest(store, url, tmp_path):
@@ -110,13 +108,13 @@ class Killed(BaseException):
     pass
 
 
-def save(out, step, content, best_step=None):
+def save(out, step, content, best_step=None, milestone=False, run="a"):
     (folder := out / f"checkpoints/step-{step:08d}").mkdir(parents=True, exist_ok=True)
     names = ["model.safetensors", "state.bin"]
     for name in names:
         (folder / name).unlink(missing_ok=True)
         (folder / name).write_text(f"{name} {step} {content}")
-    metadata = {"step": step, "milestone": False, "best_step": best_step, "lineage": {"run": "a"}}
+    metadata = {"step": step, "milestone": milestone, "best_step": best_step, "lineage": {"run": run}}
     sha256 = dict(zip(names, checksums(folder / name for name in names), strict=True))
     write_manifest(folder, metadata | {"options": {"checkpoint.keep": 1}}, sha256)
 
@@ -210,3 +208,81 @@ def test_the_mirrors_best_stays_until_a_better_one_has_arrived(tmp_path):
     save(out, 8, "new", best_step=6)
     update(out, mirror)
     assert [one.step for one in local_checkpoints(mirror / "checkpoints")] == [4, 8]
+
+
+def updater_of(out, mirror, run="a"):
+    store = open_store(str(mirror), lambda: None)
+    return store, MirrorUpdater(store, lambda **_: None, out, run, f"start of {run}", in_place=True)
+
+
+def test_catching_up_takes_as_many_listings_for_sixty_milestones_as_for_six(tmp_path):
+    def listings_for(count):
+        for step in range(1, count + 1):
+            save(tmp_path / f"out-{count}", step, "", milestone=True)
+        store, updater = updater_of(tmp_path / f"out-{count}", mirror := tmp_path / f"mirror-{count}")
+        store.files = Mock(wraps=store.files)
+        while not updater.update(has_claimed=False):
+            pass
+        assert len(local_checkpoints(mirror / "checkpoints")) == count
+        return store.files.call_count
+
+    assert listings_for(60) == listings_for(6)
+
+
+def test_a_new_checkpoint_does_not_wait_for_all_the_old_milestones(tmp_path):
+    for step in range(1, 6):
+        save(tmp_path / "out", step, "", milestone=True)
+    (store, updater), paths = updater_of(tmp_path / "out", tmp_path / "mirror"), []
+
+    def upload(file, path, upload=store.upload):
+        paths.append(path)
+        if path.endswith("00003/manifest.json"):
+            save(tmp_path / "out", 6, "")
+        upload(file, path)
+
+    store.upload = upload
+    while not updater.update(has_claimed=False):
+        pass
+    assert steps_in(paths) == [5, 4, 3, 6, 2, 1]
+
+
+def test_another_try_sends_only_the_files_that_have_not_arrived(tmp_path):
+    save(tmp_path / "out", 4, "old")
+    (store, updater), names = updater_of(tmp_path / "out", tmp_path / "mirror"), []
+
+    def upload(file, path, upload=store.upload):
+        names.append(name := Path(path).name)
+        if name == "state.bin" and names.count(name) == 1:
+            raise ConnectionError
+        upload(file, path)
+
+    store.upload = upload
+    with pytest.raises(ConnectionError):
+        updater.update(has_claimed=False)
+    assert updater.update(has_claimed=True) and restored(tmp_path / "mirror", tmp_path / "copy") == "4 old"
+    assert sorted(names) == ["manifest.json", "model.safetensors", "state.bin", "state.bin"]
+
+
+def test_two_new_runs_that_commit_at_once_leave_no_checkpoint_with_the_files_of_both(tmp_path):
+    save(tmp_path / "a", 4, "of a")
+    save(tmp_path / "b", 4, "of b", run="b")
+    (store, first), (its_store, second) = (updater_of(tmp_path / run, tmp_path / "m", run) for run in "ab")
+
+    def before_the_manifest(store, action):
+        def upload(file, path, upload=store.upload):
+            if path.endswith("manifest.json"):
+                store.upload = upload
+                action()
+            upload(file, path)
+
+        store.upload = upload
+
+    def second_replaces_the_files():
+        with pytest.raises(Killed):
+            second.update(has_claimed=False)
+
+    before_the_manifest(store, second_replaces_the_files)
+    before_the_manifest(its_store, Mock(side_effect=Killed))
+    with pytest.raises(Refused, match="another process has begun to write"):
+        first.update(has_claimed=False)
+    assert second.update(has_claimed=True) and restored(tmp_path / "m", tmp_path / "copy") == "4 of b"

@@ -21,8 +21,13 @@ def files_only(call):
     return lambda file, *rest: unsupported() if os.path.isdir(file) else call(file, *rest)
 
 
+def without_locks(call):
+    return lambda file, what, *rest: unsupported() if what == fcntl.F_OFD_SETLK else call(file, what, *rest)
+
+
 def on_a_bucket(words):
-    os.chmod = os.symlink = os.link = fcntl.lockf = unsupported
+    os.chmod = os.symlink = os.link = unsupported
+    fcntl.fcntl = without_locks(fcntl.fcntl)
     os.fsync = files_only(os.fsync)
     if "NO_RENAME" in os.environ:
         os.rename = files_only(os.rename)
@@ -37,7 +42,7 @@ def train_on_a_bucket(out, *words, **env):
 def test_a_run_needs_no_chmod_links_locks_or_directory_sync(tmp_path):
     for steps in 5, 12:
         result = train_on_a_bucket(tmp_path / "bucket", "--steps", steps, "--checkpoint.keep", 1)
-        assert result.code == 0 and result.output.count("nothing stops a second run") == 1, result.output
+        assert result.code == 0 and "warning" not in result.output, result.output
     train(best_at_2, tmp_path / "disk", "--steps", 12)
     assert saved_steps(tmp_path / "bucket") == [2, 12]
     assert same_weights(weights(tmp_path / "bucket", "step-00000012"), tmp_path / "disk")

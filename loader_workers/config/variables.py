@@ -1,0 +1,39 @@
+"""Options from `STOKER_*` environment variables."""
+
+import os
+import re
+from collections.abc import Collection
+
+from loader_workers.errors import StokerError, suggest
+
+_PREFIX = "STOKER_"
+_OF_LAUNCH_FILES = re.compile(
+    r"STOKER_(JOB|OPTIONS|RUN|CODE|DATA|RANKS|WORKERS|KEYS|GPUS_\d|GRAFANA_PORT|PROMETHEUS_PORT)"
+)
+"""The Compose files and the Slurm script read these, from a shell that may also start a run."""
+
+
+def variable_for(key: str) -> str:
+    return _PREFIX + key.upper().replace(".", "__")
+
+
+def from_environment(known: Collection[str]) -> dict[str, str]:
+    given = _variables()
+    return {key: given[name] for key in known if (name := variable_for(key)) in given}
+
+
+def refuse_unknown_variables(known: Collection[str]) -> None:
+    names = list(map(variable_for, known))
+    for name in _variables():
+        if name not in names and not _OF_LAUNCH_FILES.fullmatch(name):
+            raise StokerError(
+                f"the variable {name} names no option, so rename or unset it{suggest(name, names)}"
+            )
+
+
+def _variables() -> dict[str, str]:
+    """Kubernetes describes each Service in variables that begin with its name. Those are left out."""
+    ours = {name: value for name, value in os.environ.items() if name.startswith(_PREFIX)}
+    services = [name.removesuffix("SERVICE_HOST") for name in ours if name.endswith("_SERVICE_HOST")]
+    links = tuple(service + kind for service in services for kind in ("SERVICE_", "PORT"))
+    return {name: value for name, value in ours.items() if not name.startswith(links)}

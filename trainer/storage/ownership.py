@@ -1,0 +1,119 @@
+"""Whose a folder is: a user's, an earlier run's, or this start's. Torch stays out, for `stoker status`."""
+
+import errno
+import fcntl
+import os
+import re
+import secrets
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from loader_workers import StokerError
+
+_LOCK = ".lock"
+_OWNER = ".stoker-run"
+"""Makes a folder a run's. It holds a random name of the latest start, which alone may write."""
+_RECORDS = ("config.yaml", "metrics.jsonl", "losses.jsonl", "status.json", ".stops")
+_CHECKPOINT_NAME = re.compile(r"best|latest|step-\d+")
+
+_open_locks: set[IO[bytes]] = set()
+
+
+class Ownership:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock: IO[bytes] | None = None
+        self._start: str | None = None
+
+    @property
+    def locked(self) -> bool:
+        return self._lock is not None
+
+    def lock(self) -> None:
+        """Keep other runs out until this process ends, however it ends."""
+        if self._lock:
+            return
+        if (name := _in_the_way(self._folder)) and not _is_run(self._folder):
+            raise StokerError(
+                f"{self._folder} is not a run's folder, and a run there could overwrite its {name}; "
+                "give another --out, or move that away"
+            )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = (self._folder / _LOCK).open("ab")
+        try:
+            # This kind belongs to the open file. A plain POSIX lock would end as soon as the job closed
+            # another descriptor of it, as it does when it copies the folder.
+            _set_lock(file, fcntl.F_WRLCK)
+        except OSError as error:  # where the file system has no locks, `check` keeps two runs apart
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.close()
+                raise StokerError(
+                    f"another run is using {self._folder}; stop it, or give another --out"
+                ) from None
+        self._lock = file
+        _open_locks.add(file)
+
+    def unlock(self) -> None:
+        if file := self._lock:
+            self._lock = None
+            _open_locks.discard(file)
+            with suppress(OSError, ValueError), file:
+                _set_lock(file, fcntl.F_UNLCK)  # a child that C code has forked may share the open file
+
+    def claim(self) -> None:
+        """Once the run is accepted, and before it changes anything."""
+        start = secrets.token_hex(8)
+        (self._folder / _OWNER).write_text(start)
+        self._start = start
+
+    def check(self) -> None:
+        """Before each write. The lock may be lacking, or deleted, or unknown to other machines."""
+        if not self._start:
+            return
+        with suppress(OSError):
+            if (self._folder / _OWNER).read_text() not in (self._start, ""):
+                raise StokerError(f"another run has been started in {self._folder}, so this one ends")
+
+
+def is_locked(folder: Path) -> bool:
+    """Test the lock without taking it, since holding it could make a run that is just starting fail."""
+    with suppress(FileNotFoundError, NotADirectoryError), (folder / _LOCK).open() as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
+
+
+def _in_the_way(folder: Path) -> str | None:
+    """A file that a run would replace, add to or move. A start that was refused leaves its lock and log."""
+    names = [name for name in (*_RECORDS, "train.log") if os.path.lexists(folder / name)]
+    if (folder / _LOCK).exists():
+        names = [name for name in names if name != "train.log"]
+    paths = [path for path in folder.glob("checkpoints/*") if _CHECKPOINT_NAME.fullmatch(path.name)]
+    paths += folder.glob(f"pictures/*-{'[0-9]' * 8}.png")
+    return next(iter(names + [str(path.relative_to(folder)) for path in paths]), None)
+
+
+def _is_run(folder: Path) -> bool:
+    """A run of an earlier release has no `_OWNER`, and neither has a copy of a mirror or of checkpoints."""
+    if (folder / _OWNER).exists() or any(folder.glob("checkpoints/*/state.msgpack")):
+        return True
+    with suppress(OSError):
+        return b'"target_steps"' in (folder / "status.json").read_bytes()
+    return False
+
+
+def _set_lock(file: IO[bytes], kind: int) -> None:
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+
+
+def _close_in_child() -> None:
+    """Or a process that the job has forked would keep the folder locked after its rank has died."""
+    while _open_locks:
+        _open_locks.pop().close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
