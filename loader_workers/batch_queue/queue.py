@@ -141,7 +141,6 @@ class BatchQueue:
             )
             # Only now, so that the loaders are forked before this starts CUDA.
             copier = None if device is None else copier_for(device)
-            self._feed.pin = copier.pin if copier else None
             # With no data here to build a batch from, only the function itself can be compared.
             collate = describe_collate(collate_fn) if only_remote and collate_fn else {}
             if not check_batches:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from loader_workers.client.slots import Pin
 from loader_workers.errors import StokerError
 from loader_workers.protocol.nest import map_tensors
 
@@ -17,8 +18,7 @@ SMALL_BATCH_BYTES = 1 << 20
 class Copier:
     """For a device that is not CUDA's."""
 
-    pin: Callable[[np.ndarray], Callable[[], None]] | None = None
-    """As `Feed.pin`."""
+    pin: Pin | None = None
 
     map_tensors = staticmethod(map_tensors)
     """How it finds a batch's tensors."""

@@ -22,6 +22,8 @@ class DeviceQueue(OrderedQueue):
         """With no `copier`, batches stay on the CPU."""
         super().__init__(feed, permits, size)
         self.feed, self._copier = feed, copier
+        if copier:
+            feed.pin = copier.pin
         self._ahead: tuple[Request, Callable[[], Any]] | None = None  # a copy that was started early
 
     def wait_for_next(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.client.ordered_queue import DEEP_QUEUE
-from loader_workers.client.slots import Slots
+from loader_workers.client.slots import Pin, Slots
 from loader_workers.errors import Starved, StokerError
 from loader_workers.fleet.peers import Request
 from loader_workers.protocol import messages, nest
@@ -60,8 +60,8 @@ class Feed:
     def __init__(self) -> None:
         self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
         self.learned_cache = LearnedCache()
-        self.pin: Callable[[np.ndarray], Callable[[], None]] | None = None
-        """Page-locks a new slot, and returns the function that unlocks it."""
+        self.pin: Pin | None = None
+        """A `DeviceQueue` sets it. Slots are page-locked as batches are claimed, so it may be set late."""
         self.on_wait: list[Callable[[], None]] = []
         """Called now and then during a wait for loaders, which they may end by raising."""
         self._arena = Arena()
@@ -124,7 +124,7 @@ class Feed:
 
     def slots(self, stream: str) -> Slots:
         if stream not in self._slots:
-            self._slots[stream] = Slots(self._arena, self.pin)
+            self._slots[stream] = Slots(self._arena)
         return self._slots[stream]
 
     def claim(self, request: Request) -> tuple[bytes, np.ndarray]:
@@ -134,6 +134,8 @@ class Feed:
             raise StokerError(request.answer.error)
         memory, request.memory = request.memory, None
         assert memory is not None, f"{request.permit} was claimed or cancelled before"
+        if self.pin:
+            self.slots(request.permit.stream).page_lock(memory, self.pin)
         return request.answer.tree, memory
 
     def unpack(self, request: Request) -> Any:

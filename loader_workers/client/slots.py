@@ -19,6 +19,9 @@ MAX_HELD = 16
 """Slots of one stream that the user may hold. Further batches are copied out."""
 _FIRST_SLOT_BYTES = 1 << 20
 
+Pin = Callable[[np.ndarray], Callable[[], None]]
+"""Page-locks a slot, and returns the function that unlocks it."""
+
 
 class _Lease(weakref.ref):
     """Refers to the array through which a slot is in use."""
@@ -31,9 +34,9 @@ class _Lease(weakref.ref):
 class Slots:
     """One stream's slots. They grow to fit its largest batch."""
 
-    def __init__(self, arena: Arena, pin: Callable[[np.ndarray], Callable[[], None]] | None = None) -> None:
+    def __init__(self, arena: Arena) -> None:
         self.largest = 0
-        self._arena, self._pin = arena, pin
+        self._arena = arena
         self._slot_bytes = _FIRST_SLOT_BYTES
         self._unused: list[Slot] = []
         self._pinned: set[Slot] = set()
@@ -63,11 +66,7 @@ class Slots:
             self._retire(slot)
         if not self._unused:
             self._unused = self._arena.extend(self._slot_bytes)
-        slot = self._unused.pop()
-        if self._pin:
-            slot.unpin = self._pin(slot.view(slot.size))
-            self._pinned.add(slot)
-        return slot
+        return self._unused.pop()
 
     def free(self, slot: Slot) -> None:
         self._free.append(slot)
@@ -80,6 +79,12 @@ class Slots:
         lease = self._leases[id(memory)] = _Lease(memory, self._end_lease)
         lease.key, lease.slot = id(memory), slot
         return memory
+
+    def page_lock(self, memory: np.ndarray, pin: Pin) -> None:
+        """If these bytes are a slot's, have `pin` page-lock that slot, unless it has done so before."""
+        if (lease := self._leases.get(id(memory))) is not None and (slot := lease.slot) not in self._pinned:
+            slot.unpin = pin(slot.view(slot.size))
+            self._pinned.add(slot)
 
     def hold(self, memory: np.ndarray) -> bool:
         """Count these bytes as the user's. False if they are a slot, and the user already has `MAX_HELD`."""

@@ -72,7 +72,6 @@ class OpenFeed:
             assert isinstance(feed, SocketFeed)
             self.feed = feed
             self.copier = copier_of(loader)
-            feed.pin = self.copier.pin if self.copier else None
             feed.slots(loader._options.stream).fit(self.experience.largest_bytes)
             feed.on_wait.append(self._deadline.check)
             self.close = close_with(owner, stack)

@@ -105,8 +105,6 @@ class Components:
         self.job, self.group, self.data = config.job, group, data
         self.loaders, self.streams = loaders, streams
         self.device = _open_device(process, config)
-        if self.device.copier:
-            loaders.feed.pin = self.device.copier.pin
         self.timer = (
             CudaPhaseTimer(process.watchdog, torch.cuda.current_stream())
             if self.device.cuda
