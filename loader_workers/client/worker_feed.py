@@ -54,7 +54,8 @@ class WorkerFeed(SocketFeed):
 
     def unpack(self, request: Request) -> Any:
         tree, memory = self.claim(request)
-        return pickled.unpack(tree, memory, copy=not self.slots(request.permit.stream).hold(memory))
+        is_held = self.slots(request.permit.stream).hold(memory)
+        return pickled.unpack(tree, memory, copy=not is_held, pinned=self.pin is not None)
 
     def close(self) -> None:
         assert self.local is not None

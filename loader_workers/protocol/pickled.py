@@ -31,7 +31,7 @@ _SCALARS = frozenset({str, int, float, bool, type(None)})
 _PLAIN = _SCALARS | {bytes, np.ndarray}
 _Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
-_block: ContextVar[tuple[np.ndarray, bool]] = ContextVar("block")
+_block: ContextVar[tuple[np.ndarray, bool, bool]] = ContextVar("block")
 _kept: ContextVar[list[Any]] = ContextVar("kept")
 
 
@@ -59,12 +59,17 @@ def pack(batch: Any) -> Packed:
     return packed
 
 
-def unpack(tree: bytes, memory: np.ndarray, copy: bool = False) -> Any:
-    """What `pack` laid out. Its tensors and arrays are views of `memory`, or with `copy` each a copy."""
+def unpack(tree: bytes, memory: np.ndarray, copy: bool = False, pinned: bool = False) -> Any:
+    """What `pack` laid out. Its tensors and arrays are views of `memory`, or with `copy` each a copy.
+
+    With `pinned`, the tensors are on their way from page-locked memory to a GPU, so small ones stay views.
+    """
     if not tree.startswith(_MARK):
         batch = nest.unpack(tree, memory)
-        return nest.map_tensors(torch.clone, batch) if copy else copy_small_tensors(batch, len(memory))
-    token = _block.set((memory, copy))
+        if copy:
+            return nest.map_tensors(torch.clone, batch)
+        return batch if pinned else copy_small_tensors(batch, len(memory))
+    token = _block.set((memory, copy, pinned))
     try:
         return pickle.loads(memory.data[int.from_bytes(tree[1:], "little") :])
     finally:
@@ -251,9 +256,9 @@ def _is_ordinary(kind: Any) -> bool:
 # What follows is called by the pickles.
 
 
-def _bytes(offset: int, size: int) -> np.ndarray:
-    memory, copy = _block.get()
-    if copy or _is_small(size, len(memory)):
+def _bytes(offset: int, size: int, of_tensor: bool = True) -> np.ndarray:
+    memory, copy, pinned = _block.get()
+    if copy or (_is_small(size, len(memory)) and not (pinned and of_tensor)):
         own = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # aligned, and not zeroed first
         own[:] = memory[offset : offset + size]
         return own
@@ -283,7 +288,7 @@ def _view(storage: torch.UntypedStorage, dtype: str, shape: Any, stride: Any, of
 
 
 def _array(dtype: np.dtype, shape: tuple[int, ...], offset: int, transposed: bool) -> np.ndarray:
-    array = np.ndarray(shape, dtype, _bytes(offset, math.prod(shape) * dtype.itemsize))
+    array = np.ndarray(shape, dtype, _bytes(offset, math.prod(shape) * dtype.itemsize, of_tensor=False))
     return array.T if transposed else array
 
 

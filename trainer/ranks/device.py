@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from loader_workers import StokerError
-from loader_workers.client.device_copy import copier_for
+from loader_workers.client.device_copy import copier_for, side_stream
 from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.protocol.nest import map_tensors
 from trainer.config.options import Options
@@ -56,7 +56,7 @@ class Device:
             # remembers each parameter's stream, and cuBLAS allocates a workspace for each.
             torch.cuda.synchronize()
             self._first_stream = torch.cuda.current_stream()
-            torch.cuda.set_stream(torch.cuda.Stream())
+            torch.cuda.set_stream(side_stream(self.torch.index, "graphs"))
         self.copier = copier_for(self.torch)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """`BatchQueue(device=...)`: on the meta device, on simulated CUDA streams, and on a GPU."""
 
 import ctypes
+import math
 from collections import deque
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from loader_workers import BatchQueue, StokerError
-from loader_workers.client.device_copy import SMALL_BATCH_BYTES, CudaCopier
+from loader_workers.client.device_copy import SMALL_BATCH_BYTES, CudaCopier, _report_pageable, side_stream
 from tests.harness import Started
 
 SMALL, LARGE = 100, SMALL_BATCH_BYTES // 4
@@ -66,13 +67,39 @@ class Stream:
         self.launch(event.synchronize)
 
 
+class CudaError(RuntimeError):
+    pass
+
+
 @pytest.fixture
 def cuda(monkeypatch):
-    cuda = SimpleNamespace(stream=Stream(), pinned={}, copied_on=set())
+    """`room` is how many slots CUDA agrees to page-lock. As in CUDA, the next kernel reports a refusal."""
+    cuda = SimpleNamespace(stream=Stream(), pinned={}, copied_on=set(), room=math.inf, refusals=0, error=0)
+    ones = torch.ones
+
+    def register(address, size, flags):
+        if len(cuda.pinned) < cuda.room:
+            cuda.pinned[address] = size
+            return 0
+        cuda.refusals, cuda.error = cuda.refusals + 1, 2
+        return cuda.error
+
+    def check_error(code):
+        if code:
+            raise CudaError("out of memory")
+
+    def kernel(*size, device):
+        code, cuda.error = cuda.error, 0
+        check_error(code)
+        return ones(*size)
 
     def copy(_, tensor):
         """It keeps only the address, so it copies whatever the slot holds by then."""
         source, copy = tensor.data_ptr(), torch.full_like(tensor, -1)
+
+        if not any(start <= source < start + size for start, size in cuda.pinned.items()):
+            assert cuda.refusals, "a copy from pageable memory"
+            return tensor.clone()  # CUDA reads pageable memory before the call returns
 
         def work():
             assert any(start <= source < start + size for start, size in cuda.pinned.items())
@@ -82,10 +109,7 @@ def cuda(monkeypatch):
         cuda.copied_on.add(cuda.stream)
         return copy
 
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: cuda.pinned.update({address: size}) or 0,
-        cudaHostUnregister=cuda.pinned.pop,
-    )
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=cuda.pinned.pop)
     for name, stand_in in {
         "device_count": lambda: 1,
         "current_device": lambda: 0,
@@ -94,12 +118,16 @@ def cuda(monkeypatch):
         "current_stream": lambda index: cuda.stream,
         "set_stream": lambda stream: setattr(cuda, "stream", stream),
         "cudart": lambda: runtime,
-        "check_error": lambda code: None,
+        "check_error": check_error,
+        "CudaError": CudaError,
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     monkeypatch.setattr(CudaCopier, "_copy_tensor", copy)
-    return cuda
+    monkeypatch.setattr(torch, "ones", kernel)
+    yield cuda
+    side_stream.cache_clear()
+    _report_pageable.cache_clear()
 
 
 @pytest.mark.parametrize("loaders", [0, 2])
@@ -119,6 +147,50 @@ def test_a_slot_is_kept_page_locked_and_unchanged_until_a_lagging_gpu_has_copied
     assert seen == [*range(14), *range(60)]
     assert not cuda.pinned and cuda.stream is training
     assert (training in cuda.copied_on) == (width == SMALL)
+
+
+@pytest.mark.parametrize("width", [SMALL, LARGE])
+def test_batches_stay_page_locked_however_far_the_gpu_lags(cuda, width):
+    with BatchQueue(Rows(width), 2, loaders=0, device="cuda") as queue:
+        batches = list(queue)
+    assert [row for batch in batches for row in batch["row"][:, 0].tolist()] == list(range(60))
+
+
+@pytest.mark.parametrize("room", [0, 2])
+def test_batches_come_from_pageable_memory_once_cuda_refuses_to_lock_more(cuda, caplog, room):
+    cuda.room, batches = room, []
+    with BatchQueue(Rows(SMALL), 2, loaders=1, device="cuda") as queue:
+        for batch in queue:
+            torch.ones(1, device="cuda")
+            batches.append(batch)
+    assert [row for batch in batches for row in batch["row"][:, 0].tolist()] == list(range(60))
+    assert cuda.refusals == 1 and not cuda.pinned
+    assert caplog.text.count("from pageable memory, since CUDA cannot lock it: out of memory") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|quantize)")
+def test_nested_and_quantized_copies_are_recorded_on_the_stream_as_plain_tensors(cuda, monkeypatch):
+    recorded, values = [], torch.arange(4.0)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: recorded.append(tensor))
+    monkeypatch.setattr(CudaCopier, "_copy_tensor", lambda _, tensor: tensor.clone())
+    batch = torch.nested.nested_tensor([values]), torch.quantize_per_tensor(values, 1.0, 0, torch.qint8)
+    copies = CudaCopier(torch.device("cuda")).start(batch)()
+    assert [one.data_ptr() for one in recorded] == [one.data_ptr() for one in copies]
+    assert not any(one.is_nested or one.is_quantized for one in recorded)
+
+
+def refused_by_cuda(words):
+    """CUDA refuses to page-lock memory that is locked already."""
+    copier, memory = CudaCopier(torch.device("cuda")), torch.arange(1 << 20).numpy()
+    unpin = copier.pin(memory)
+    copier.pin(memory)()
+    assert (copier.copy(torch.arange(3), 24) + 1).tolist() == [1, 2, 3]
+    unpin()
+
+
+@pytest.mark.gpu
+def test_kernels_run_after_cuda_has_refused_to_lock_a_slot():
+    assert "from pageable memory" in Started(f"{__name__}:refused_by_cuda", []).finish(check=True).output
 
 
 def lagging_gpu(words):

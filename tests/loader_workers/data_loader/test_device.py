@@ -2,12 +2,13 @@
 
 import threading
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from loader_workers import DataLoader, StokerError
+from loader_workers import BatchQueue, DataLoader, StokerError
 from tests.harness import Started
 from tests.loader_workers.client.test_device_copy import LARGE, SMALL, Rows, cuda  # noqa: F401
 
@@ -60,6 +61,25 @@ def test_a_slot_is_kept_page_locked_and_unchanged_until_a_lagging_gpu_has_copied
     training.run_until(training.queued)
     assert seen == [*range(14), *range(60)]
     assert not cuda.pinned and cuda.stream is training
+
+
+def test_all_epochs_and_loaders_copy_on_one_stream(cuda):  # noqa: F811
+    for loader in [DataLoader(Rows(LARGE), 2, sampler=range(4), num_workers=1, device="cuda")] * 2:
+        assert len(list(loader)) == 2
+    with BatchQueue(Rows(LARGE), 2, loaders=0, device="cuda") as queue:
+        next(iter(queue))
+    assert len(cuda.copied_on) == 1 and cuda.stream not in cuda.copied_on
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+def test_a_large_batchs_labels_are_copied_from_its_page_locked_slot_too(cuda, kind):  # noqa: F811
+    def with_labels(examples):
+        rows = torch.stack([example["row"] for example in examples])
+        return kind(rows=rows, labels=rows[:, 0].clone())
+
+    options = {"sampler": range(4), "collate_fn": with_labels, "num_workers": 1, "device": "cuda"}
+    batches = [one if kind is dict else vars(one) for one in DataLoader(Rows(LARGE), 2, **options)]
+    assert [batch["labels"].tolist() for batch in batches] == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize(("workers", "width"), [(0, SMALL), (2, SMALL), (2, LARGE)])
