@@ -21,7 +21,7 @@ from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
 from trainer.parallel.fsdp_precision import exempt_parameters, policy_for, update_gradient_types
 from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
 from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
-from trainer.ranks.group import Group, catch_lost_rank
+from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
 from trainer.ranks.shards import allocate, is_sharded
 
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -40,7 +40,7 @@ class FullySharded(Parallelism):
     shards = True
 
     def configure(self, options: Options) -> None:
-        self._options = options.fsdp
+        self._options, self._over_gloo = options.fsdp, options.backend == "gloo"
         self._mixed = options.precision == "bf16" and options.fsdp.mixed_precision is not False
         self._run: Run | None = None  # while a job's own code runs
         self._whole_model = False
@@ -75,6 +75,11 @@ class FullySharded(Parallelism):
 
         from trainer.parallel.fsdp_job_code import WholeTensors
 
+        if device.type == "cuda" and self._over_gloo:
+            raise StokerError(
+                "--parallel fsdp does not support --backend gloo on GPUs, where torch crashes when it "
+                "gathers a sharded tensor; use --backend nccl with a GPU for each rank, or --parallel ddp"
+            )
         self._model, self._blocks = model, find_blocks(model)
         check_parameters(model, self._blocks)
         if device.type == "cpu":
@@ -200,8 +205,15 @@ def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> A
         )
     with catch_lost_rank():
         if size == group.size:
-            return init_device_mesh(device.type, (size,))
-        return init_device_mesh(device.type, (group.size // size, size), mesh_dim_names=("replica", "shard"))
+            mesh = init_device_mesh(device.type, (size,))
+        else:
+            shape = group.size // size, size
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    # The groups that a mesh makes get torch's default timeout, which a long hook or save would exceed.
+    for made in mesh.get_all_groups():
+        if made is not dist.group.WORLD:  # which may belong to the script that calls `fit`
+            made.set_timeout(NO_TIMEOUT)
+    return mesh
 
 
 @contextmanager
