@@ -16,6 +16,8 @@ RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
 # refuses to start the container if that is older than 580, the first for CUDA 13.
 FROM base AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=13.0"
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # Without libibverbs and the adapters' providers, NCCL falls back from InfiniBand and RoCE to TCP.
 # hadolint ignore=DL3008
 RUN apt-get update && apt-get install --yes --no-install-recommends libibverbs1 ibverbs-providers \

@@ -53,6 +53,12 @@ def test_every_combination_of_compose_files_is_sound(overrides):
         assert all((ROOT / one["source"]).is_dir() for one in service["volumes"] if one["type"] == "bind")
 
 
+def test_the_cuda_image_looks_for_the_driver_where_gke_mounts_it():
+    stage = (ROOT / "docker/Dockerfile").read_text().partition(" AS cuda\n")[2].partition("\nFROM ")[0]
+    settings = [word for line in stage.splitlines() if line.startswith("ENV ") for word in line.split()]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in settings
+
+
 def test_grafana_has_no_admin_and_finds_what_is_provisioned():
     grafana = compose_services()["grafana"]
     assert grafana["environment"]["GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION"] == "true"
