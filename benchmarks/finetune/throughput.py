@@ -68,7 +68,7 @@ def install_trl() -> None:
 
 def _stoker(data: Path, out: Path, pack: bool) -> list[object]:
     job = ["benchmarks.finetune.trainers:stoker", f"--job.data={data}", f"--job.pack={pack}"]
-    options = [f"--batch.tokens={_STEP_TOKENS}", "--device=cpu", "--loaders.local=1", f"--out={out}"]
+    options = [f"--batch.tokens={_STEP_TOKENS}", "--device=cpu", f"--out={out}"]
     return _on_all_cores(sys.executable, "-m", "trainer.main", *job, *options)
 
 

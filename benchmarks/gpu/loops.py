@@ -36,8 +36,7 @@ def resnet(data: Path = Path(), toy: bool = False, decoder: Decoder | None = Non
     """`classify` at the size of ResNet-50, compiled."""
     shape: Any = _TOY_RESNET if toy else _RESNET50
     job = classify.job(data / "images", data / "images", decoder=decoder, **shape)
-    options = {"batch.size": 2 if toy else 128, "compile": not toy, "loaders.local": max(1, cores() - 2)}
-    return timed(job, toy, options)
+    return timed(job, toy, {"batch.size": 2 if toy else 128, "compile": not toy})
 
 
 class _TimingScheduler:
@@ -68,7 +67,7 @@ def plain_gpt(data: Path, toy: bool, rows: str) -> None:
 
 
 def plain_resnet(data: Path, toy: bool, decoder: Any) -> None:
-    """DataLoader with pinned memory, and as many workers as the job has loaders."""
+    """DataLoader with pinned memory, whose workers leave two cores to the loop and the pinning thread."""
     job = resnet(data, toy)
     photos = Photos(
         class_folders(data / "images"), (_TOY_RESNET if toy else _RESNET50)["size"], True, decoder
@@ -77,7 +76,7 @@ def plain_resnet(data: Path, toy: bool, decoder: Any) -> None:
         photos,  # type: ignore[arg-type]
         job.defaults["batch.size"],
         sampler=RandomSampler(photos, replacement=True, num_samples=NEVER),  # no stall between epochs
-        num_workers=job.defaults["loaders.local"],
+        num_workers=max(1, cores() - 2),
         pin_memory=not toy,
     )
     batches = ([tensor.to(job.defaults["device"], non_blocking=True) for tensor in batch] for batch in loader)

@@ -62,11 +62,11 @@ def job(model: str = "mlp", toy: bool = False) -> Job:
         return Loss(F.cross_entropy(model(inputs), labels, reduction="sum"), len(labels))
 
     untimed = Job(model=lambda: _model(model, toy), train=partial(_examples, model, toy), loss=loss)
-    return timed(untimed, toy, {"batch.size": 4 if toy else 256, "loaders.local": 1 if toy else _WORKERS})
+    return timed(untimed, toy, {"batch.size": 4 if toy else 256})
 
 
-def _batches(source: str, examples: TensorDataset, options: Any) -> Iterable[Any]:
-    size, workers, device = options["batch.size"], options["loaders.local"], options["device"]
+def _batches(source: str, examples: TensorDataset, options: Any, workers: int) -> Iterable[Any]:
+    size, device = options["batch.size"], options["device"]
     if source in ("ready", "captured"):
         return itertools.repeat([tensor.to(device) for tensor in examples[:size]])
     if source == "BatchQueue":
@@ -79,7 +79,7 @@ def _batches(source: str, examples: TensorDataset, options: Any) -> Iterable[Any
 
 def main(model: str, source: str, toy: bool) -> None:
     timed_job = job(model, toy)
-    batches = _batches(source, _examples(model, toy), timed_job.defaults)
+    batches = _batches(source, _examples(model, toy), timed_job.defaults, 1 if toy else _WORKERS)
     plain_loop(timed_job, _model(model, toy), batches, captured=source == "captured")
 
 

@@ -18,7 +18,7 @@ def main(words: list[str]) -> int:
         LOCAL_RANK="0",
         LOCAL_WORLD_SIZE="1",
     )
-    return rank.main([*words, "--loaders.local", "1"])
+    return rank.main(words)
 
 
 if __name__ == "__main__":
