@@ -22,7 +22,11 @@ python -m loader_workers JOB [options]                         a loader host
 
 An option is a flag (`--batch.size 64`), a variable (`STOKER_BATCH__SIZE=64`) or a key in the YAML file given
 to `--config`, nested or dotted. Flags beat variables, which beat the file, which beats the job's defaults.
-Unknown flags and keys are errors. The file's key `name` names the job. A run's `config.yaml` is such a file.
+The file's key `name` names the job. A run's `config.yaml` is such a file. `null` unsets an option.
+
+These are errors: an unknown flag, key or `STOKER_*` variable (apart from those of the [launch files](cluster.md) and of
+Kubernetes' Services); an empty value, unless a job's option takes text; a word such as `false` or `None` in place of a path,
+a URL or a project; and a URL that has lost a slash. To name a folder `false`, write `./false`.
 
 `JOB --help` also lists the job's own `--job.*` options. `--hooks.NAME` sets the cadence of a job's hook.
 Reports, validation, hooks and a checkpoint also happen at the end of a run.
@@ -49,7 +53,7 @@ a [mirror's](mirror.md) URL. For a job that is not installed, `replay`, `predict
 | `stoker status [RUN or URL]` | Says how a run is doing and what holds it back. The URL is a rank's, for its metrics. |
 | `stoker keygen [DIR]` | Makes the keys for loader hosts beyond loopback. Keys that exist are kept. |
 
-The exit status is 0 for a run that finished or met its `--time_limit`, 1 after an error, and 128 plus the signal's number for a run that saved
+The exit status is 0 for a run that finished or met its `--time_limit`, 1 after an error or with an [incomplete mirror](mirror.md#ending), and 128 plus the signal's number for a run that saved
 and stopped on SIGINT, SIGTERM or SIGHUP.
 """
 

@@ -15,7 +15,7 @@ import pytest
 from tests.harness import ROOT, reports, stoker, torchrun, train
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.md")]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 

@@ -6,6 +6,7 @@ apt-get install slurmctld slurmd slurm-client munge; pytest tests/cluster/check_
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import psutil
@@ -68,17 +69,27 @@ def slurm(tmp_path):
         yield run
 
 
-def submit(slurm, folder, steps, checkpoint_every, time="24:00:00"):
+def submit(slurm, folder, steps, checkpoint_every, time="24:00:00", **more):
     """The job's id, and a function that reads the run's status."""
     script = (ROOT / "launch/slurm.sbatch").read_text().replace("24:00:00", time)
     (folder / "job.sbatch").write_text(script.replace(" --gpus-per-node=8", "").replace("task=32", "task=2"))
     config, path = folder / "run.yaml", folder / "run/status.json"
     config.write_text(
-        json.dumps({"steps": steps, "report": {"every": 5}, "checkpoint": {"every": checkpoint_every}})
+        json.dumps(
+            {"steps": steps, "report": {"every": 5}, "checkpoint": {"every": checkpoint_every}, **more}
+        )
     )
     options = ["tests.cluster.bottleneck_job:job", "--config", config, "--job.step_seconds", 0.05]
     job = slurm("sbatch", "--parsable", "job.sbatch", path.parent, *options)
     return job, lambda: json.loads(path.read_text()) if path.exists() else {}
+
+
+def has_ended(slurm, job):
+    """Slurm holds a requeued job back for two minutes, so this also lets it start at once."""
+    if slurm("squeue", "--noheader", "--format=%t").split() == ["PD", "PD"]:
+        for part in (0, 1):
+            slurm("scontrol", "update", f"JobId={job}+{part}", "StartTime=now")
+    return not slurm("squeue", "--noheader")
 
 
 @pytest.mark.timeout(600)
@@ -111,16 +122,26 @@ def test_a_job_saves_and_requeues_on_the_signal_on_preemption_and_when_a_node_fa
 @pytest.mark.timeout(600)
 def test_a_job_stops_before_its_time_limit_and_requeues_until_it_has_finished(slurm, tmp_path):
     job, status = submit(slurm, tmp_path, steps=700, checkpoint_every=1000, time="2:00")
-
-    def has_ended():
-        if slurm("squeue", "--noheader", "--format=%t").split() == ["PD", "PD"]:
-            for part in (0, 1):
-                slurm("scontrol", "update", f"JobId={job}+{part}", "StartTime=now")
-        return not slurm("squeue", "--noheader")
-
-    eventually(has_ended)
+    eventually(lambda: has_ended(slurm, job))
     assert (status()["state"], status()["step"]) == ("finished", 700)
     assert "stopped by --time_limit" in (tmp_path / "run/train.log").read_text()
+    assert re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job))[1] == "COMPLETED"
+
+
+@pytest.mark.timeout(600)
+def test_a_job_whose_mirror_is_dead_at_its_time_limit_requeues_and_completes_it(slurm, tmp_path):
+    mirror = tmp_path / "store/mirror"
+    job, status = submit(slurm, tmp_path, steps=700, checkpoint_every=1000, time="2:00", mirror=str(mirror))
+    eventually(lambda: status().get("step"))
+    shutil.rmtree(mirror.parent)
+    mirror.parent.symlink_to(mirror.parent)  # every path through it is an error
+    eventually(lambda: slurm("squeue", "--noheader", "--format=%t").split() == ["PD", "PD"])
+    assert (status()["state"], status()["stopped_by"]) == ("unmirrored", "--time_limit")
+    assert (tmp_path / "run/train.log").read_text().count("NOT IN THE MIRROR") == 1
+
+    mirror.parent.unlink()
+    eventually(lambda: has_ended(slurm, job))
+    assert status()["state"] == "finished" and status()["mirror"]["step"] == 700
     assert re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", job))[1] == "COMPLETED"
 
 

@@ -21,6 +21,7 @@ from trainer.commands.trained_model import load_model
 from trainer.job import Job
 from trainer.startup.configure import load_job
 from trainer.startup.embedded import global_settings_restored, run_embedded
+from trainer.startup.other_runs import UNNAMED_JOB
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.train import train
@@ -89,7 +90,7 @@ def _job_function(job: Any) -> JobFunction:
     if isinstance(job, str):
         return load_job(job)
     if isinstance(job, Job):
-        return load_job("job", lambda: replace(job, data_options=None, free_options=()))  # it has no options
+        return load_job(UNNAMED_JOB, lambda: replace(job, data_options=None, free_options=()))
     if not callable(job) or isinstance(job, nn.Module):
         raise StokerError(
             f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"

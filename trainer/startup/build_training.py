@@ -75,6 +75,8 @@ class Training:
         if start.resumes and start.given is None:
             guess_initial_settings(optimizers, start.options, config, built.model)
         self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)
+        self.changed_settings = sorted({key for one in optimizers.parts.values() for key in one.changed})
+        """Those of the optimizers that differ from the checkpoint's."""
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
         self.early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in format 1
         self._history = state.add("done", TaskHistory(start.in_place))  # likewise

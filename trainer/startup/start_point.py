@@ -11,7 +11,7 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.protocol import messages
 from trainer.mirror.download import CheckpointUrl
-from trainer.mirror.urls import checked, is_url
+from trainer.mirror.urls import checked, is_url, split
 from trainer.ranks.group import Group
 from trainer.startup.configure import Locations
 from trainer.storage.checkpoint import Checkpoint
@@ -52,11 +52,6 @@ class StartPoint:
     @property
     def resumes(self) -> bool:
         return self.purpose is Purpose.RESUME
-
-    @property
-    def step(self) -> int:
-        """Only rank 0 knows it."""
-        return self.checkpoint.step if self.checkpoint else 0
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""
@@ -187,7 +182,9 @@ def _descends_from(newest: Checkpoint, named: NamedCheckpoints, location: str, b
     try:
         return source.is_what_gave(named.sources(location, False, branch)[0])
     except StokerError:  # it has been deleted since
-        return source.name == resume.name and branch in (None, source.branch)
+        is_own = source.run == Lineage.of(newest).run
+        same_run = is_own or _name_same_run(resume, newest.options["resume"])
+        return source.name == resume.name and same_run and branch in (None, source.branch)
 
 
 def _began_from(newest: Checkpoint, named: NamedCheckpoints, init: str) -> bool:
@@ -198,4 +195,10 @@ def _began_from(newest: Checkpoint, named: NamedCheckpoints, init: str) -> bool:
     try:
         return any(source.weights == one.weights for one in named.sources(init, best=True))
     except StokerError:
-        return source.name == _path(init).name
+        return source.name == _path(init).name and _name_same_run(_path(init), newest.options["init"])
+
+
+def _name_same_run(now: Path, before: str | None) -> bool:
+    """Every run has a checkpoint named `best`, so the name of the run's folder must agree too."""
+    one, other = (Path(split(f"/{path}")[0]).name for path in (now, _path(before) if before else now))
+    return one in (other, now.name)  # the latter if the path is itself a run's folder

@@ -17,7 +17,7 @@ from loader_workers.metrics import serve_metrics
 from trainer import loop
 from trainer.config.duration import seconds_in
 from trainer.config.step_ranges import StepRanges
-from trainer.periodic.tasks import PeriodicTasks, is_at_end
+from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.requests import Request
 from trainer.ranks.stop import Stopped
 from trainer.ranks.time_limit import TimeLimit
@@ -91,7 +91,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     training = Training(process, config, state, start, writer=storage.writer, cache=cache)
     progress, early_stopping = training.progress, training.early_stopping
     if folder and start.resumes:
-        check_same_run(start, config, given_now, is_at_end(options, progress, early_stopping))
+        check_same_run(start, training, given_now)
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
     _start_metrics_server(process, training, status)
 

@@ -56,6 +56,8 @@ class OptimizerState(Stateful):
         """What the job made before, for a checkpoint of release 080d4e2, which has no `layout`."""
         self.restores_rate = True
         """False if the saved rate came from a built-in schedule, which works from the initial one."""
+        self.changed: set[str] = set()
+        """The settings that the job makes differently from when the checkpoint was written."""
 
     def state_dict(self) -> dict[str, Any]:
         state, names = self._optimizer.state_dict(), self._names()
@@ -157,7 +159,8 @@ class OptimizerState(Stateful):
                 self._optimizer.add_param_group({**settings, "params": [model[name] for name in members]})
                 continue
             if number < len(initial) and place < len(self._initial):
-                settings |= _new_settings(initial[number], self._initial[place])
+                settings |= (new := _new_settings(initial[number], self._initial[place]))
+                self.changed |= new.keys()
             groups[place].update(settings if self.restores_rate else _without(settings, ["lr"]))
 
     def _read(self, saved: Any, parameter: Tensor | None = None) -> Any:

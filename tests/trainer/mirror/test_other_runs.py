@@ -1,12 +1,15 @@
 """One experiment is never taken for another."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
+import torch
 
 import trainer
 from tests import harness
 from tests.harness import ROOT
+from tests.jobs import editable
 from tests.jobs.editable import JOB, saved_steps
 from tests.trainer.mirror.runs import files_of, refusal, train
 
@@ -29,7 +32,7 @@ def test_a_copied_config_with_another_rate_does_not_resume_as_its_run(first, tmp
 
 @pytest.mark.parametrize("words", [["--job.lr", 0.5, "--steps", 12], ["--steps", 6]])
 def test_a_jobs_own_option_and_an_earlier_end_also_make_another_experiment(mirror, tmp_path, words):
-    assert f"with other options: {words[0]} is" in refusal(tmp_path / "b", "--mirror", mirror, *words)
+    assert f"this is another: {words[0]} is" in refusal(tmp_path / "b", "--mirror", mirror, *words)
 
 
 @pytest.mark.parametrize("form", ["{}", "file://{}"])
@@ -45,7 +48,7 @@ def sweep(_):
             trainer.fit(JOB, options)
 
     trainer.fit(JOB, {"steps": 2, "optim.lr": 0.1, "out": "0.1/run"})
-    refused("with other options: --optim.lr is 0.1", {"steps": 4, "optim.lr": 0.5, "out": "0.5/run"})
+    refused("this is another: --optim.lr is 0.1", {"steps": 4, "optim.lr": 0.5, "out": "0.5/run"})
     refused("--optim.lr is left out", {"steps": 2, "out": "baseline"})
     refused("no step left to train.*--optim.lr is 0.1", {"steps": 2, "optim.lr": 0.5, "out": "0.1/run"})
     assert trainer.fit(JOB, {"steps": 2, "out": "0.1/run"}).finished
@@ -54,6 +57,27 @@ def sweep(_):
 def test_no_run_of_a_sweep_returns_the_weights_of_another(tmp_path):
     env = {"STOKER_MIRROR": tmp_path / "mirror", "PYTHONPATH": ROOT}
     harness.Started(f"{__name__}:sweep", [], env=env, cwd=tmp_path).finish(check=True)
+
+
+def sweep_of_objects(_):
+    def with_rate(rate):
+        return replace(editable.job(), optimizer=lambda model: torch.optim.SGD(model.parameters(), rate))
+
+    for options, cause in ({"out": "named"}, "the optimizer has another lr"), ({}, "given as an object"):
+        trainer.fit(with_rate(0.1), {"steps": 2, **options})
+        with pytest.raises(trainer.StokerError, match=f"no step left to train.*{cause}"):
+            trainer.fit(with_rate(0.2), {"steps": 2, **options})
+    assert trainer.fit(with_rate(0.1), {"steps": 2, "out": "named"}).step == 2
+
+
+def test_nor_does_one_whose_jobs_differ_only_in_their_code(tmp_path):
+    harness.Started(f"{__name__}:sweep_of_objects", [], env={"PYTHONPATH": ROOT}, cwd=tmp_path).finish(True)
+
+
+@pytest.mark.parametrize("option", ["--init", "--resume"])
+def test_a_source_that_is_not_there_is_not_taken_for_another_runs_best(first, tmp_path, option):
+    train(tmp_path / "b", option, first / "out/checkpoints/best", "--steps", 3)
+    assert "other" in refusal(tmp_path / "b", option, first / "other/checkpoints/best", "--steps", 4)
 
 
 def test_a_mirrored_run_does_not_go_on_without_its_mirror_unless_it_is_told_to(tmp_path):
