@@ -40,9 +40,8 @@ class MirrorUpdater:
         self._history = History(self._checkpoints)
         self._damaged: set[str] = set()
         self._records: dict[str, tuple[int, int]] = {}
-        self._sent: dict[
-            str, str
-        ] = {}  # by path, the ids of the unfinished checkpoints whose files are there
+        # The files of unfinished checkpoints that have arrived: each one's checkpoint's id, by its path.
+        self._sent: dict[str, str] = {}
 
     def update(self, has_claimed: bool) -> bool:
         """Copy the newest checkpoint, the best, and others until the run saves. False if more may be due."""

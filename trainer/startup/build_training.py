@@ -210,6 +210,7 @@ def _make_checkpointer(
         metadata={
             "origin": start.origin,
             "given": config.given,
+            "earlier": start.earlier_values(config),
             "ranks": group.size,
         },
     )

@@ -19,7 +19,8 @@ from trainer.stateful import Mismatch, Stateful
 
 FIXED_ON_RESUME = ("seed", "batch.")
 """Prefixes of the options that shape the data, so that a resumed run must keep them."""
-_SIDES = "now", "in the checkpoint"
+TRAINING = (*FIXED_ON_RESUME, "optim.", "average.", "precision", "job.")
+"""Prefixes of the options that tell one experiment from another."""
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,21 @@ class RunConfig(Stateful):
         return {"name": self.named.name, **self.named.options, **ours}
 
     def changes(self, saved: Mapping[str, Any], keys: Collection[str]) -> list[str]:
-        """A phrase for each of these options that differs. One that has been added since cannot differ."""
-        now = self.state_dict()
-        shared = [key for key in keys if key in now and key in saved]
-        ours, theirs = (
-            {f"--{key}": value for key, value in self.named.comparable(side, shared).items()}
-            for side in (now, saved)
-        )
-        return differences(ours, theirs, *_SIDES)
+        """A phrase for each of these options that differs."""
+        before = self.changed(saved, keys)
+        now = self.named.comparable(self.state_dict(), before)
+        return [f"--{key} is {before[key]!r} in the checkpoint but {now[key]!r} now" for key in before]
+
+    def changed(self, saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+        """The saved values of those that differ. An option that has been added since cannot differ."""
+        now, before = (self.named.comparable(side, keys) for side in (self.state_dict(), saved))
+        return {key: value for key, value in before.items() if now.get(key, value) != value}
 
     def check(self, saved: Mapping[str, Any]) -> None:
         fixed = [key for key in saved if key.startswith(FIXED_ON_RESUME)] + self.named.fixed_keys()
-        other_job = differences({"the job": self.named.name}, {"the job": saved["name"]}, *_SIDES)
+        other_job = differences(
+            {"the job": self.named.name}, {"the job": saved["name"]}, "now", "in the checkpoint"
+        )
         if found := other_job or self.changes(saved, fixed):
             raise Mismatch(
                 f"{'; '.join(found)}. For a new run give another --out, "

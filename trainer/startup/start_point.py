@@ -14,6 +14,7 @@ from trainer.mirror.download import CheckpointUrl
 from trainer.mirror.urls import checked, is_url, split
 from trainer.ranks.group import Group
 from trainer.startup.configure import Locations
+from trainer.startup.run_config import TRAINING, RunConfig
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.lineage import Lineage, Source
@@ -52,6 +53,15 @@ class StartPoint:
     @property
     def resumes(self) -> bool:
         return self.purpose is Purpose.RESUME
+
+    def earlier_values(self, config: RunConfig) -> dict[str, list[Any]] | None:
+        """Those that the run's training options had before. None if an earlier release began the run."""
+        if not (self.checkpoint and self.resumes):
+            return {}
+        if (earlier := self.checkpoint.manifest.get("earlier")) is None:
+            return None
+        changed = config.changed(self.options, [key for key in self.options if key.startswith(TRAINING)])
+        return earlier | {key: [*earlier.get(key, ()), value] for key, value in changed.items()}
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""

@@ -107,12 +107,8 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     _announce(training, start, status)
     ending = _run_to_end(process, training, tasks, status, storage, advice)
     # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
-    if (
-        folder
-        and ending.finished
-        and not ending.unmirrored
-        and training.built.requests.agreed is Request.STOP
-    ):
+    is_over = ending.finished and not ending.unmirrored
+    if folder and is_over and training.built.requests.agreed is Request.STOP:
         folder.append(_STOPS, str(progress.step))
     return training, ending
 

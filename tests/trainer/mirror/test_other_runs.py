@@ -32,7 +32,7 @@ def test_a_copied_config_with_another_rate_does_not_resume_as_its_run(first, tmp
 
 @pytest.mark.parametrize("words", [["--job.lr", 0.5, "--steps", 12], ["--steps", 6]])
 def test_a_jobs_own_option_and_an_earlier_end_also_make_another_experiment(mirror, tmp_path, words):
-    assert f"this is another: {words[0]} is" in refusal(tmp_path / "b", "--mirror", mirror, *words)
+    assert f"this is another: {words[0]}" in refusal(tmp_path / "b", "--mirror", mirror, *words)
 
 
 @pytest.mark.parametrize("form", ["{}", "file://{}"])
@@ -57,6 +57,19 @@ def sweep(_):
 def test_no_run_of_a_sweep_returns_the_weights_of_another(tmp_path):
     env = {"STOKER_MIRROR": tmp_path / "mirror", "PYTHONPATH": ROOT}
     harness.Started(f"{__name__}:sweep", [], env=env, cwd=tmp_path).finish(check=True)
+
+
+def stages(_):
+    for _ in range(2):
+        for steps, rate in (2, 0.1), (4, 0.01), (6, 0.001):
+            result = trainer.fit(JOB, {"steps": steps, "optim.lr": rate})
+        assert result.step == 6
+    with pytest.raises(trainer.StokerError, match="this is another"):
+        trainer.fit(JOB, {"steps": 2, "optim.lr": 0.5})
+
+
+def test_a_script_that_trains_in_stages_can_be_run_again(tmp_path):
+    harness.Started(f"{__name__}:stages", [], env={"PYTHONPATH": ROOT}, cwd=tmp_path).finish(check=True)
 
 
 def sweep_of_objects(_):
