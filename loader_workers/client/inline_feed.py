@@ -17,6 +17,7 @@ from loader_workers.protocol.messages import Answer, Permit
 from loader_workers.server.builder import Builder
 from loader_workers.server.marked_children import MarkedChildren, is_marking
 from loader_workers.server.processes import die_with_parent
+from loader_workers.sources import throttling
 from loader_workers.stream import DataSpec
 
 
@@ -44,6 +45,11 @@ class InlineFeed(Feed):
             self._children.close()
         super().close()
 
+    def check(self) -> None:
+        """Raises if there is a reason not to wait any longer for a store."""
+        for callback in self.on_wait:
+            callback()
+
     def describe(self) -> dict[str, Any]:
         return self._builder.hello.streams
 
@@ -54,7 +60,7 @@ class InlineFeed(Feed):
         if request.answer:
             return
         start = perf_counter()
-        with _like_a_loader(), self._marking():
+        with _like_a_loader(), self._marking(), throttling.calling(self.check):
             packed, fields = self._builder.build(
                 request.permit, self.learned_cache.value(request.permit.learned)
             )

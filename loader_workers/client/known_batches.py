@@ -62,7 +62,9 @@ class HostTrials:
     def resend(self, now: float) -> None:
         """A host may drop a message, or fail a batch for a while."""
         for connection, trial in self._trials.items():
-            if now > trial.resend_at:
+            if connection.status and connection.status.throttled:  # it would ask the same store again
+                trial.resend_at = now + trial.wait_seconds
+            elif now > trial.resend_at:
                 trial.wait_seconds *= 2
                 self._ask(connection, trial, now)
 

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 from loader_workers.client.connections import Connections
 from loader_workers.client.feed import Feed
@@ -11,7 +12,9 @@ from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import StreamFeed, WorkerFeed
 from loader_workers.fleet.waiting import Timeouts
+from loader_workers.protocol.arena import Arena
 from loader_workers.protocol.keys import Keys
+from loader_workers.server import counters
 from loader_workers.server.local import LocalLoaders, listen
 from loader_workers.server.spawned import SpawnedLoaders
 from loader_workers.stream import DataSpec
@@ -29,27 +32,33 @@ def open_feed(
     rank: int = 0,
     ranks: int = 1,
     spare: int = 0,
-    exchange: Callable[[list[str]], list[str]] = lambda addresses: addresses,
+    exchange: Callable[[list[Any]], list[Any]] | None = None,
 ) -> Feed:
     """Fork `workers` local loaders, and connect to them and to `hosts`. With neither, build in this process.
 
     Closing `stack` ends it all. `exchange` lets the processes of one machine use the same local loaders:
-    it is given the addresses of those forked here, and returns the addresses to connect to. There are
-    `spare` more addresses, for loaders that may be started later.
+    it is given a list that describes those forked here, or an empty one, and returns their owner's list.
+    There are `spare` more addresses, for loaders that may be started later.
     """
     local: LocalLoaders | SpawnedLoaders | None = None
     listeners = [listen() for _ in range(workers + spare if workers else 0)]
+    arena = stack.enter_context(closing(Arena())) if exchange and workers else None
+    cells: Sequence[memoryview] = ()
     if spec.workers and spec.workers.start_method != "fork":
         local = stack.enter_context(closing(SpawnedLoaders(spec.workers, listeners, timeouts.hang_seconds)))
     elif workers:
-        local = stack.enter_context(closing(LocalLoaders(spec, listeners, timeouts.hang_seconds, workers)))
-    addresses = exchange(local.addresses if local else [])
+        forked = LocalLoaders(spec, listeners, timeouts.hang_seconds, workers, arena)
+        local, cells = stack.enter_context(closing(forked)), forked.worker_counters
+    addresses = local.addresses if local else []
+    if exchange and (owners := exchange([addresses, arena.address] if arena else [])):
+        addresses, arena_address = owners
+        cells = cells or counters.mapped(arena_address, len(addresses))
     if not addresses and not hosts:
         return stack.enter_context(closing(InlineFeed(spec)))
     kind = (StreamFeed if spec.workers.iterable else WorkerFeed) if spec.workers else SocketFeed
     connections = Connections(addresses, hosts, keys, insecure, rank, ranks)
     connections.local_count -= spare
-    feed = kind(spec, connections, timeouts, local, rank)
+    feed = kind(spec, connections, timeouts, local, rank, dict(zip(addresses, cells, strict=False)))
     return stack.enter_context(closing(feed))
 
 

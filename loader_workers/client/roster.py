@@ -13,6 +13,7 @@ from loader_workers.errors import StokerError
 from loader_workers.fleet.permit_scheduler import Attempt, PermitScheduler
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Hello, Permits, Status
+from loader_workers.server import counters
 from loader_workers.stream import DataSpec
 
 log = logging.getLogger("stoker")
@@ -27,8 +28,9 @@ class Roster:
         learned_cache: LearnedCache,
         free_slot: Callable[[Attempt], None],
         run: str,
+        local_counters: Mapping[str, memoryview],
     ) -> None:
-        self._run = run
+        self._run, self._local_counters = run, local_counters
         self.trials = HostTrials(learned_cache)
         self.local = self.remote = 0
         """The loader processes that take permits, on this machine and on the hosts of the subset."""
@@ -69,6 +71,8 @@ class Roster:
             raise StokerError(f"the data on this host differs from the run's: {found}")
         if found or connection.local or self.trials.admits(connection, monotonic()):
             self.admit(connection, found)
+        else:
+            self._subscribe(connection, hello)
 
     def admit(self, connection: Connection, objection: str) -> None:
         """Let a loader join, or refuse it."""
@@ -82,8 +86,7 @@ class Roster:
         connection.refusal = ""
         address = connection.endpoint if connection.local else ""
         self._scheduler.join(connection, connection.hello.workers, connection.hello.session, address)
-        if connection.extended:  # no permits, but the host then reports before this rank first needs it
-            connection.send(Permits(connection.hello.session, [], [], self._run))
+        self._subscribe(connection, connection.hello)
         if connection.status:
             self._scheduler.report(connection, connection.status)
         self._count()
@@ -96,6 +99,15 @@ class Roster:
         self._scheduler.report(connection, status)
         if status.draining:
             self._count()
+
+    def throttled(self) -> list[Connection]:
+        """The local loaders and the hosts that wait for a store's rate limit."""
+        local = {address for address, cells in self._local_counters.items() if counters.is_throttled(cells)}
+        return [
+            one
+            for one in self._connections.by_socket.values()
+            if one.endpoint in local or (one.status and one.status.throttled)
+        ]
 
     def retire(self, connection: Connection) -> None:
         """For a surplus connection: give it no more permits, and close it once it holds none."""
@@ -122,6 +134,10 @@ class Roster:
         self.trials.forget(connection)
         connection.refusal = ""
         self._count()
+
+    def _subscribe(self, connection: Connection, hello: Hello) -> None:
+        if connection.extended:  # no permits, but the host then reports before this rank first needs it
+            connection.send(Permits(hello.session, [], [], self._run))
 
     def _count(self) -> None:
         # By session, since one host may be reached at several addresses.

@@ -48,8 +48,9 @@ class SocketFeed(Feed):
         timeouts: Timeouts,
         local: LocalLoaders | SpawnedLoaders | None = None,
         rank: int = 0,
+        local_counters: Mapping[str, memoryview] | None = None,
     ) -> None:
-        """`local` holds the loaders that this process forked, if any."""
+        """`local` holds the loaders that this process forked, if any. `local_counters` are by address."""
         super().__init__()
         self.connections = connections
         self.local = local
@@ -58,11 +59,19 @@ class SocketFeed(Feed):
         self.on_tick: list[Callable[[float], None]] = []
         """Called with the time, about ten times a second while the feed is in use."""
         self.waited_seconds = 0.0
+        self.throttled = False
+        """Whether some loader waits for a store's rate limit, as of the last tick."""
         self._spec, self._timeouts, self._run = spec, timeouts, _run_name()
         self._secret = spec.workers.secret if spec.workers else ""
         self._scheduler = PermitScheduler(timeouts.reissue_seconds, rank, timeouts.hedge)
         self._roster = Roster(
-            spec, connections, self._scheduler, self.learned_cache, self._free_slot, self._run
+            spec,
+            connections,
+            self._scheduler,
+            self.learned_cache,
+            self._free_slot,
+            self._run,
+            local_counters or {},
         )
         self._last_poll = self._next_tick = 0.0
         self._may_warn = local is not None  # so that the ranks of one host warn once
@@ -205,8 +214,10 @@ class SocketFeed(Feed):
         wait = Wait(what, self._timeouts, before := monotonic())
         while not done():
             self.poll(_TICK_SECONDS)
-            self.waited_seconds, before = self.waited_seconds + self._last_poll - before, self._last_poll
-            if wait.advance(before) >= _TICK_SECONDS and not done():
+            if not self.throttled:  # more loaders would only send the store more requests
+                self.waited_seconds += self._last_poll - before
+            before = self._last_poll
+            if wait.advance(before, self.throttled) >= _TICK_SECONDS and not done():
                 self.check()
                 alone = not self.loaders and not any(one.local for one in self.connections.by_socket.values())
                 wait.check(alone, self._describe_loaders)
@@ -234,7 +245,9 @@ class SocketFeed(Feed):
         self._scheduler.affinity.use_subset(self.connections.subset, self.connections.ranks)
         for connection in [one for one in self.connections.by_socket.values() if one.surplus]:
             self._roster.retire(connection)
-        for attempt in self._scheduler.expire(now):
+        throttled = self._roster.throttled()
+        self.throttled = bool(throttled)
+        for attempt in self._scheduler.expire(now, throttled):
             if attempt.loader.key.extended:
                 attempt.loader.key.send(messages.Cancel([attempt.number]))
         self._roster.trials.resend(now)

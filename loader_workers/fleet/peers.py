@@ -46,6 +46,8 @@ class Attempt:
     overdue: bool = False
     cancelled: bool = False
     slot: Any = None
+    excused: float = 0.0
+    """When its loader was last seen waiting for a store's rate limit. Its timeout counts from then."""
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,7 @@ import bisect
 import itertools
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import NamedTuple
 
 from loader_workers.fleet.affinity import Affinity
@@ -182,10 +182,11 @@ class PermitScheduler:
                 loser.backoff = _MAX_BACKOFF // 4
         return attempt
 
-    def expire(self, now: float) -> list[Attempt]:
+    def expire(self, now: float, throttled: Container[Hashable] = ()) -> list[Attempt]:
         """Queue overdue permits again, and those that soon will be. Returns the attempts to cancel.
 
-        Call it only after reading the answers that have come.
+        Call it only after reading the answers that have come. `throttled` has the loaders that wait for a
+        store's rate limit. They keep their permits, since another loader would ask the same store.
         """
         unwanted = []
         fastest = min((loader.build_seconds for loader in self.loaders.values()), default=0.0)
@@ -194,7 +195,9 @@ class PermitScheduler:
                 loader.build_seconds += 0.1 * (fastest - loader.build_seconds)
                 loader.queued_seconds *= 0.9
             for attempt in reversed(list(loader.attempts.values())):
-                request, age = attempt.request, now - attempt.issued
+                if loader.key in throttled:
+                    attempt.excused = now
+                request, age = attempt.request, now - max(attempt.issued, attempt.excused)
                 if age > attempt.timeout_seconds and not attempt.overdue:
                     attempt.overdue = loader.late = True
                     request.timeouts += 1
@@ -268,7 +271,7 @@ class PermitScheduler:
         return (
             self._hedges
             and attempt.loader.remote
-            and not (request.hedged or request.waiting or attempt.overdue)
+            and not (request.hedged or request.waiting or attempt.overdue or attempt.excused)
             and permit.task == "batch"
             and permit.plan != partitioned.KIND
             and len(self.loaders) > 1

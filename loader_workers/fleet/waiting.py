@@ -46,12 +46,15 @@ class Wait:
         self._what, self._timeouts = what, timeouts
         self._start = self._alone_since = self._now = now
         self._remind = now + timeouts.quiet_seconds
+        self._throttled, self._throttled_seconds = False, 0.0
 
-    def advance(self, now: float) -> float:
-        """Returns the seconds so far."""
+    def advance(self, now: float, throttled: bool = False) -> float:
+        """Returns the seconds so far. A loader's wait for a store's rate limit has a deadline of its own."""
         if (gap := now - self._now) > _SUSPENDED_SECONDS:  # by Ctrl-Z or a scheduler, and so were the loaders
             self._start, self._alone_since = self._start + gap, self._alone_since + gap
-        self._now = now
+        elif throttled:
+            self._throttled_seconds, self._alone_since = self._throttled_seconds + gap, now
+        self._now, self._throttled = now, throttled
         return now - self._start
 
     def check(self, alone: bool, describe_loaders: Callable[[], str]) -> None:
@@ -61,7 +64,7 @@ class Wait:
             self._alone_since = now
         if now - self._alone_since > self._timeouts.wait_seconds:
             limit = "--loaders.wait_seconds"
-        elif seconds > self._timeouts.stall_seconds and not alone:
+        elif seconds - self._throttled_seconds > self._timeouts.stall_seconds and not alone:
             limit = "--stall_timeout_seconds"
         if limit:
             raise Starved(
@@ -69,4 +72,5 @@ class Wait:
             )
         if now >= self._remind:
             self._remind = now + _REMIND_SECONDS
-            log.warning(f"waiting for {self._what} for {seconds:.0f} s: {describe_loaders()}")
+            cause = "a store limits the rate of requests" if self._throttled else describe_loaders()
+            log.warning(f"waiting for {self._what} for {seconds:.0f} s: {cause}")

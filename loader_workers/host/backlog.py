@@ -138,7 +138,7 @@ class Backlog:
             self._close(work)
         return queued
 
-    def statuses(self, now: float) -> dict[Hashable, Status]:
+    def statuses(self, now: float, throttled: bool = False) -> dict[Hashable, Status]:
         """Each run's. It is the same object as last time unless it has changed noticeably."""
         for name in [
             name for name, run in self._runs.items() if not run.open and now - run.active > _IDLE_SECONDS
@@ -150,6 +150,8 @@ class Backlog:
             wait = now - next((one.received for one in run.normal if not one.done), now)
             lasting, run.wait_seconds = min(wait, run.wait_seconds), wait
             status = Status({stream: each for stream, each in seconds.items() if each}, lasting)
+            if throttled:  # the host keeps its times, or ranks would take their requests to another host
+                status = run.status._replace(throttled=True)
             if _differ(status, run.status):
                 run.status = status
         return {name: run.status for name, run in self._runs.items()}
@@ -199,7 +201,7 @@ def _partition_of(work: Work) -> Hashable:
 
 
 def _differ(new: Status, old: Status) -> bool:
-    if new.paces.keys() != old.paces.keys():
+    if new.paces.keys() != old.paces.keys() or new.throttled != old.throttled:
         return True
     pairs = [(new.paces[stream], old.paces[stream]) for stream in new.paces]
     pairs += [(ours + new.wait_seconds, theirs + old.wait_seconds) for ours, theirs in pairs]

@@ -141,7 +141,7 @@ class Host:
         if now > self._next_tick:
             self._next_tick = now + _TICK_SECONDS
             self._feed.check()
-            self._subscribers.publish(self.backlog.statuses(now))
+            self._subscribers.publish(self.backlog.statuses(now, self._feed.throttled))
             self._check_memory()
 
     def _open(self) -> zmq.Socket:

@@ -221,6 +221,8 @@ class Status(NamedTuple):
     wait_seconds: float = 0.0
     """How long the run's permits wait for a worker."""
     draining: bool = False
+    throttled: bool = False
+    """One of its loaders waits for a store's rate limit."""
 
 
 class Cancel(NamedTuple):

@@ -3,10 +3,14 @@
 import mmap
 import time
 from dataclasses import dataclass
+from typing import Any
+
+from loader_workers.protocol.arena import Arena, MappedArenas
 
 # Indices into one loader's counters. SEED identifies the permit that it is working on. PROGRESS changes
 # with each answer and each retry. The owner sets CLOSING to ask a `DataLoader`'s worker to exit.
 STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS, CLOSING = range(10)
+THROTTLED = 10  # when it was last seen waiting for a store's rate limit, by `time.monotonic_ns`
 FAILED_ROUTES = 15  # of a `DataLoader`'s worker, in getting back to its place in a stream
 _CELLS = 16  # two cache lines for each loader
 
@@ -23,12 +27,34 @@ UNTRIED, NO_EXAMPLE = -2, -1
 MAX_CRASHES = 4
 """A permit that has crashed this many loaders ends its run."""
 _CRASHES_KEPT_SECONDS = 600
+_THROTTLED_NS = 2_000_000_000  # many heartbeats, and long enough to bridge a request between two waits
 
 
-def allocate(workers: int) -> list[memoryview]:
-    """Zeroed counters for each loader, shared with every process that is forked later."""
-    cells = memoryview(mmap.mmap(-1, workers * _CELLS * 8)).cast("q")
+def allocate(workers: int, arena: Arena | None = None) -> list[memoryview]:
+    """Zeroed counters for each loader, shared with later forks, and with the ranks that map a new `arena`."""
+    size = workers * _CELLS * 8
+    return _split(arena.extend(size)[0].mapping if arena else mmap.mmap(-1, size), workers)
+
+
+def mapped(address: list, workers: int) -> list[memoryview]:
+    """The counters in another rank's arena. Empty if this process cannot reach them."""
+    memory = MappedArenas().view(address, 0, workers * _CELLS * 8) if address else None
+    return [] if memory is None else _split(memory, workers)
+
+
+def _split(memory: Any, workers: int) -> list[memoryview]:
+    cells = memoryview(memory).cast("q")
     return [cells[worker * _CELLS : (worker + 1) * _CELLS] for worker in range(workers)]
+
+
+def note_throttled(cells: memoryview) -> None:
+    """The heartbeat of a loader that waits for a store's rate limit. It restarts `hang_seconds`."""
+    cells[THROTTLED] = time.monotonic_ns()
+    cells[PROGRESS] += 1
+
+
+def is_throttled(cells: memoryview) -> bool:
+    return time.monotonic_ns() - cells[THROTTLED] < _THROTTLED_NS
 
 
 def start_seed(worker: int) -> int:

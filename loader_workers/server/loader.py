@@ -101,7 +101,7 @@ class Loader:
         permit, mine = assignment.permit, self._counters
         if permit.learned not in self._learned_cache:
             return Answer(assignment.attempt, "unlearned")
-        start, signals = time.perf_counter_ns(), len(stop_signals)
+        start, signals = time.monotonic_ns(), len(stop_signals)
         mine[counters.SEED], mine[counters.EXAMPLE] = permit.seed, counters.UNTRIED
         mine[counters.STATE] = counters.SCANNING if permit.task in messages.SCANS else counters.BUILDING
         try:
@@ -122,7 +122,9 @@ class Loader:
             return self._answer(assignment, arena, frames)
         if failure:
             return Answer(assignment.attempt, "error", **failure)
-        elapsed = time.perf_counter_ns() - start
+        # A wait for a store's rate limit must not pass for a slow batch, which would stretch later deadlines.
+        start = max(start, mine[counters.THROTTLED])
+        elapsed = max(time.monotonic_ns() - start, 1)
         if permit.task == "batch":
             mine[counters.BATCHES] += 1
             mine[counters.BUILD_NS] += elapsed

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from loader_workers.protocol.arena import Arena
 from loader_workers.server import counters
 from loader_workers.server.reaper import Reaper
 from loader_workers.server.supervisor import Supervisor
@@ -24,10 +25,15 @@ class LocalLoaders:
     """
 
     def __init__(
-        self, spec: DataSpec, listeners: Sequence[Listener], hang_seconds: float, count: int | None = None
+        self,
+        spec: DataSpec,
+        listeners: Sequence[Listener],
+        hang_seconds: float,
+        count: int | None = None,
+        arena: Arena | None = None,
     ) -> None:
-        """With a `count`, the further listeners are spare."""
-        self.worker_counters = cells = counters.allocate(len(listeners))
+        """With a `count`, the further listeners are spare. Other ranks can read counters in an `arena`."""
+        self.worker_counters = cells = counters.allocate(len(listeners), arena)
         self.resize(count or len(listeners))
         self._listeners = listeners
         self.addresses = [address for address, _ in listeners]

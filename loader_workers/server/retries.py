@@ -2,15 +2,19 @@
 
 import errno
 import http.client
+import re
 import socket
 import ssl
+import threading
 import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
 from loader_workers.plan.global_rng import restore_states, save_states
+from loader_workers.sources.throttling import Patience, wait_until
 
 PAUSES_SECONDS = (0.1, 0.5, 2.0)
 """Before each further try of one example."""
@@ -35,7 +39,7 @@ _TRANSIENT_ERRNOS = {
     )
     if hasattr(errno, name)
 }
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_NAMES = ("ConnectionError", "Timeout", "TimeoutError")  # HTTP clients have classes of their own
 _Result = TypeVar("_Result")
 
@@ -48,14 +52,19 @@ class Retries:
         """One for each error that was retried."""
         self._on_progress = on_progress
         self._tries = Counter[str]()
+        self._patience = defaultdict[str, Patience](Patience)
 
     def allow(self, error: BaseException, what: str) -> bool:
         """Whether to try `what` again after this error. If so, it has paused."""
+        if asked := asked_seconds(error):
+            if (seconds := self._patience[what].next_pause(asked)) is None:
+                return False
+            self._note(error, what)
+            return wait_until(time.monotonic() + seconds, threading.Event())
         transient = is_transient(error)
         if self._tries[what] == len(PAUSES_SECONDS) or not (transient or _may_be_transient(error)):
             return False
-        self.lines.append(" ".join(f"{what}: {type(error).__name__}: {error}".split())[:300])
-        self._on_progress()
+        self._note(error, what)
         if transient:
             time.sleep(PAUSES_SECONDS[self._tries[what]])
             self._on_progress()
@@ -73,12 +82,16 @@ class Retries:
                     raise
             restore_states(states)
 
+    def _note(self, error: BaseException, what: str) -> None:
+        self.lines.append(" ".join(f"{what}: {type(error).__name__}: {error}".split())[:300])
+        self._on_progress()
+
 
 def is_transient(error: BaseException) -> bool:
     """Whether the error, or one that it wraps, is a fault of a network, a server or a disk."""
     for one in _chain(error):
-        if (status := _http_status(one)) is not None:
-            return status in _TRANSIENT_STATUSES
+        if (status := http_status(one)) is not None:
+            return status in TRANSIENT_STATUSES
         if isinstance(one, socket.gaierror):
             return one.errno == socket.EAI_AGAIN
         if (
@@ -88,6 +101,37 @@ def is_transient(error: BaseException) -> bool:
         ):
             return True
     return False
+
+
+def asked_seconds(error: BaseException) -> float | None:
+    """The wait that a server's rate limit asks for: 0 if it names no time, and None for any other error."""
+    for one in _chain(error):
+        if status := http_status(one):
+            response = vars(one).get("response")
+            if not isinstance(response, dict):
+                return asked_by(status, getattr(one if response is None else response, "headers", None) or {})
+            # S3 calls its limit SlowDown. Its answer to HEAD has no body, so botocore gives the status.
+            is_slow_down = response.get("Error", {}).get("Code") in ("SlowDown", "503")
+            return asked_by(
+                429 if is_slow_down else status, response["ResponseMetadata"].get("HTTPHeaders", {})
+            )
+    return None
+
+
+def asked_by(status: int, headers: Mapping[str, str]) -> float | None:
+    """As `asked_seconds`, for an HTTP response."""
+    if status not in (429, 503):
+        return None
+    fields = {name.lower(): value.strip() for name, value in headers.items()}
+    after = fields.get("retry-after", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    if date := parsedate_tz(after):
+        sent = parsedate_tz(fields.get("date", ""))  # the server's clock may differ from this machine's
+        return max(mktime_tz(date) - (mktime_tz(sent) if sent else time.time()), 0.0)
+    if renewal := re.search(r"\br=0; *t=([0-9]+)", fields.get("ratelimit", "")):  # as the Hub sends it
+        return float(renewal[1])
+    return 0.0 if status == 429 else None
 
 
 def _may_be_transient(error: BaseException) -> bool:
@@ -107,7 +151,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = reason if isinstance(reason, BaseException) else error.__cause__ or error.__context__
 
 
-def _http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     """Where urllib, aiohttp, requests, httpx and botocore keep it."""
     fields = vars(error)
     response = fields.get("response")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import zmq
@@ -18,6 +19,7 @@ from loader_workers.server import counters, files, processes
 from loader_workers.server.builder import Builder
 from loader_workers.server.loader import JobLoader
 from loader_workers.server.worker import StreamWorker, Worker
+from loader_workers.sources import throttling
 from loader_workers.stream import DataSpec, WorkerSetup
 
 TICK_SECONDS = 0.1
@@ -48,6 +50,9 @@ class Supervisor:
         self._crashes: dict[int, counters.Crashes] = {}
         self._children: dict[int, _Child] = {}
         self._reaper, self._checked = os.getppid(), time.monotonic()
+        throttling.heartbeat = partial(
+            counters.note_throttled, worker_counters[0]
+        )  # while the data is opened
         self._source = spec.workers or _open(spec, owners_group)
         self._replaces_soon = bool(spec.workers and not spec.workers.iterable)
         gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share
@@ -110,6 +115,7 @@ class Supervisor:
             router.setsockopt(zmq.IPC_FILTER_UID, os.getuid())
         router.bind(address)
         cells = self._worker_counters[worker]
+        throttling.heartbeat = partial(counters.note_throttled, cells)
         if isinstance(self._source, WorkerSetup):
             kind = StreamWorker if self._source.iterable else Worker
             kind(router, self._source, worker, cells, self._crashes).serve()
