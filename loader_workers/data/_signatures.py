@@ -27,6 +27,7 @@ _SIGNATURES = {
     "an image": (
         rb"\xff\xd8\xff[\xdb\xe0-\xef]|\x89PNG\r\n|GIF8[79]a(?s:.{0,7})[\x00-\x08]"
         rb"|II\*\x00\x08\x00\x00\x00|MM\x00\*\x00|RIFF(?s:.{4})WEBPVP8"
+        rb"|BM(?s:.{4})\x00{4}(?s:.{4})[\x0c\x28\x6c\x7c]\x00{3}"
     ),
 }
 _ANY_SIGNATURE = re.compile(b"(" + b")|(".join(_SIGNATURES.values()) + b")")

@@ -45,6 +45,10 @@ _RARE_UNREADABLE_SUFFIXES = (
     *(".jxl", ".jp2", ".j2k", ".hif", ".tga", ".pcx", ".dib", ".psd", ".svg", ".exr", ".hdr", ".dcm"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", *(f"{one}.gz" for one in (".tar", *SUFFIXES)))
+# These are not opened to look for an image, since a data set may have one beside each of its images.
+_SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".cls", ".csv", ".npy", ".thm", ".db")
+_LEAVE_OUT = "or leave it out by moving it away or starting its name with a dot"
 MAX_FOLDER_DEPTH = 32
 HASHED_BYTES = 64 << 20
 HASHED_FILES = 4096
@@ -193,8 +197,12 @@ def _images_below(folder: str, depth: int = 0) -> Iterator[str]:
             if name.endswith(_RARE_UNREADABLE_SUFFIXES):
                 raise _unreadable(entry)
             yield entry.path
-        elif "." not in name and _starts_as_an_image(entry):
-            raise StokerError(f"{entry.path} is an image without a suffix; add one, such as .jpg")
+        elif name.endswith(_ARCHIVE_SUFFIXES):
+            raise StokerError(f"{entry.path} is an archive, which is not read; unpack it, {_LEAVE_OUT}")
+        elif not name.endswith(_SIDECAR_SUFFIXES) and _starts_as_an_image(entry):
+            raise StokerError(
+                f"{entry.path} is an image without a suffix that says so; add one, such as .jpg, {_LEAVE_OUT}"
+            )
 
 
 def _unreadable(entry: os.DirEntry[str]) -> StokerError:

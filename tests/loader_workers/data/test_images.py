@@ -163,6 +163,7 @@ def test_class_folders_hold_their_images_and_no_strays(tmp_path):
         (["cats/a.jpg", "dogs/notes.txt"], "the class folder .*dogs holds no image"),
         (["cats/a.jpg", "cats/b.HEIC"], r"b\.HEIC is in a format that cannot be read"),
         (["cats/a.jpg", "cats/b.jxl"], r"b\.jxl is in a format that cannot be read"),
+        (["cats/a.jpg", "cats/more.tar.gz"], r"more\.tar\.gz is an archive"),
         (["cats/a.jpg", "cats/b.CR2"], r"b\.CR2 is in a format that cannot be read"),
     ],
 )
@@ -182,6 +183,13 @@ def test_an_image_without_a_suffix_is_not_left_out(tmp_path, kind):
     (tmp_path / "cats/LICENSE").write_text("Free to use.")
     plain("RGB", RED).save(tmp_path / "cats/download", format=kind)
     with pytest.raises(StokerError, match="download is an image without a suffix"):
+        class_folders(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.jpg.1", "JPEG"), ("b.png_large", "PNG"), ("c.2019", "BMP")])
+def test_an_image_with_a_strange_suffix_is_refused_with_a_way_to_leave_it_out(tmp_path, name, kind):
+    plain("RGB", RED).save(make(tmp_path, "cats/a.jpg") / "cats" / name, format=kind)
+    with pytest.raises(StokerError, match=f"{name} is an image without a suffix that says so.*with a dot"):
         class_folders(tmp_path)
 
 
