@@ -9,12 +9,12 @@ from pathlib import Path
 from loader_workers.data.text import is_gzip, read_lines
 from loader_workers.errors import StokerError
 
-__all__ = ["plain_lines"]
+__all__ = ["DOCUMENT_KEY", "plain_lines"]
 
 _CHECKED_LINES = 20
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _DOCUMENT_KEYS = ("text", "content", "body", "document", "prompt", "instruction", "messages", "conversations")
-_DOCUMENT_KEY = re.compile(rf'"(?:{"|".join(_DOCUMENT_KEYS)})"\s*:')
+DOCUMENT_KEY = re.compile(rf'"(?:{"|".join(_DOCUMENT_KEYS)})"\s*:')
 
 
 def plain_lines(paths: Sequence[Path]) -> Iterator[str]:
@@ -44,7 +44,7 @@ def _are_records(lines: list[str], suffix: str, mostly_json: bool) -> bool:
         return any(starts_as_json)  # a comment may come first
     if not lines or not starts_as_json[0]:
         return False
-    if suffix == ".json" and mostly_json and any(map(_DOCUMENT_KEY.search, lines)):
+    if suffix == ".json" and mostly_json and any(map(DOCUMENT_KEY.search, lines)):
         return True
     return len(lines) > 1 and all(_is_record(line, any_keys=suffix == ".json") for line in lines)
 

@@ -46,6 +46,7 @@ def shards_of(source: Any) -> int:
 def without_credentials(url: str) -> str:
     if "://" not in url:
         return url
+    url = re.sub(r"^(https?://[^/?]*/[^?]*)\?[^/@]*=.*", r"\1", url)  # first, since a query may hold an @
     url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
     return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
 

@@ -97,7 +97,7 @@ class Reader:
         if self.closed.is_set():
             raise Closed
         cache = self._cache if file.stat.version else None
-        key = f"{file.url} {file.stat} {start} {stop}"
+        key = f"{file.url} {file.stat} {start} {stop}" + f" {file.twin}" * bool(file.twin)
         if cache and (data := cache.get(key)):
             return data
         data = file.store.fetch(file.path, file.stat, start, stop, self.closed)

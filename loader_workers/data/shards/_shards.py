@@ -2,16 +2,19 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from loader_workers.data.shards._base import Partition, Rows
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
-from loader_workers.data.shards._listing import list_files
+from loader_workers.data.shards._listing import File, list_files
 from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import Grain, Reader, check_compression
+from loader_workers.data.shards._remote.child import at_start
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
 from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
@@ -59,6 +62,12 @@ class Shards(Source):
         self._columns = None if names is None else tuple(dict.fromkeys(names))
         if self._columns == ():
             raise StokerError("columns is empty; name some, or leave it out to read them all")
+        if isinstance(shuffle, str):  # "false" would count as true
+            raise StokerError(f"shuffle must be True or False, not {shuffle!r}")
+        if cache is not None and re.match(r"$|[\w+-]{2,}:/", os.fspath(cache)):
+            raise StokerError(
+                "cache must be a local folder, not an empty name or a URL; leave it out for none"
+            )
         self._seed, self._max_row_bytes, self._cache_bytes = seed, max_row_bytes, cache_bytes
         self._cache = None if cache is None else Path(cache).expanduser().absolute()
         patterns = [files] if isinstance(files, str | os.PathLike) else files
@@ -67,10 +76,7 @@ class Shards(Source):
         first = next((file for file in listed if file.stat.size), listed[0])
         self._reader = _READERS[first.format]
         reader = self._reader(self._columns, max_row_bytes)
-        head = reader.fetch(first, 0, min(first.stat.size, _HEAD_BYTES))
-        if first.compression:
-            check_compression(first, head)
-        grain = Grain(1, 1 << 16) if first.compression else reader.grain(first, head)
+        head, grain = at_start([first.store], partial(_head_and_grain, reader, first))
         self._layout = PieceLayout(listed, grain, window_bytes, shuffle)
 
         options = ORDER_VERSION, self._columns, shuffle, seed, window_bytes, max_row_bytes, tuple(grain)
@@ -100,3 +106,11 @@ class Shards(Source):
     def __repr__(self) -> str:
         first, *others = self._layout.files
         return f"Shards({first.url}{f' and {len(others):,} more' if others else ''})"
+
+
+def _head_and_grain(reader: Reader, file: File) -> tuple[bytes, Grain]:
+    head = reader.fetch(file, 0, min(file.stat.size, _HEAD_BYTES))
+    if not file.compression:
+        return head, reader.grain(file, head)
+    check_compression(file, head)
+    return head, Grain(1, 1 << 16)

@@ -117,3 +117,12 @@ def test_a_draining_host_gets_no_permit_even_if_it_is_the_last():
     assert set(rank.run(20)) == {"d"}
     rank.report("d", 0.2, draining=True)
     assert not rank.issue() and len(rank.scheduler.waiting) == 1
+
+
+def test_a_host_that_waits_for_a_stores_rate_limit_keeps_its_permit_until_that_is_overdue_anew():
+    rank = Rank()
+    (first,) = rank.issue()
+    for seconds in range(1, 300):
+        rank.scheduler.expire(first.issued + seconds, throttled=[first.loader.key])
+    assert not rank.hedges_at(first.issued + 303)
+    assert [one.request for one in rank.hedges_at(first.issued + 305)] == [first.request]

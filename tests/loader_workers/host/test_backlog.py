@@ -158,3 +158,14 @@ def test_a_rank_that_does_not_read_is_sent_few_statuses_and_the_latest_once_it_s
     subscribers.heard_from(b"rank", "run")
     subscribers.announce_drain()
     assert len(sent) < 100 and sent[-2:] == [Status({"train": 999}), Status({}, draining=True)]
+
+
+def test_a_wait_for_a_stores_rate_limit_is_reported_as_such_and_not_as_a_slowdown():
+    backlog = Backlog(4)
+    all(backlog.add(work()) for _ in range(8))
+    for one in started(backlog):
+        backlog.finish(one, 0.2, 0.2)
+    started(backlog, 0.2)
+    usual, waiting = backlog.statuses(0.2)["run"], backlog.statuses(5, throttled=True)["run"]
+    assert waiting == usual._replace(throttled=True) and backlog.statuses(50, True)["run"] is waiting
+    assert not backlog.statuses(51)["run"].throttled

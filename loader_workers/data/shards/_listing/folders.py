@@ -1,0 +1,109 @@
+"""Which files a glob or a folder stands for. Each file in a folder is a shard, a companion or an error."""
+
+import glob
+import os
+import re
+import threading
+
+from loader_workers.data._json_records import DOCUMENT_KEY
+from loader_workers.data._signatures import format_of
+from loader_workers.data.shards._listing import suffixes
+from loader_workers.data.shards._stores import Stat, Store
+from loader_workers.errors import StokerError
+
+_METADATA = r"dataset_(infos?|dict)|state|index|manifest|meta(data)?|config|schema|sizes|(\d+_)?stats"
+_METADATA_JSON = re.compile(rf"/({_METADATA})\.json$")
+_COMPANION = re.compile(
+    r"\.(md|markdown|rst|pdf|html?|bib|cff|docx?"  # documents
+    r"|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|log|out|err|lock|dvc"  # code and its traces
+    r"|md5|sha\d*|(md5|sha\d*)sums?|crc(32c?)?|sig|asc|idx|index|zone\.identifier"  # checksums and indexes
+    r"|jpe?g|png|gif|svg|webp|bmp|tiff?|wav|flac|mp3|ogg|opus|m4a|mp4|webm|mkv)$"  # media that rows may name
+    r"|/(readme|licen[cs]e|copying|notice|citation|changelog|checksums?|(md5|sha\d*)sums?)\b"
+    r"(?![^/]*\.(json|ndjson|tar|parquet))[^/]*$"
+    rf"|/({_METADATA})\.[ct]sv$|/thumbs\.db$|/(@eaDir|lost\+found)/|:zone\.identifier$",
+    re.I,
+)
+_NOTE = re.compile(r"(\.txt|/[^./]*)$", re.I)
+_MAX_NOTE_BYTES = 1 << 20
+_JSON_START = rb"(\xef\xbb\xbf)?\s*"
+_JSON_LINES = re.compile(_JSON_START + rb"\{.*\}[ \t\r]*\n\s*\{")
+_JSON_RECORDS = re.compile(_JSON_START + rb"(\[\s*\{|\{.*\}\s*$)")
+_SHOWN_STRAYS = 3
+
+
+def find(store: Store, path: str, closed: threading.Event) -> dict[str, Stat]:
+    if store.is_pattern(path):
+        if found := _matches(store, path):
+            return found
+        raise StokerError(f"no file matches {store.show(path)}")
+    if stat := store.stat(path):
+        return {path: stat}
+    return _shards_in(store, path, closed)
+
+
+def _matches(store: Store, pattern: str) -> dict[str, Stat]:
+    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    return _visible(store.glob(pattern), folder, r"/(\.|_[^./]*(/|$))")
+
+
+def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat]:
+    """Without what writers leave beside shards, such as _SUCCESS, _temporary/ and .part-0.crc."""
+    return {path: stat for path, stat in found.items() if not re.search(hidden, path[len(folder) :])}
+
+
+def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, Stat]:
+    files = _visible(store.under(folder), folder, "/[._]")
+    # Those with another compression stay in, to be refused by name.
+    named = {one for one in files if suffixes.SHARD.search(one) or suffixes.OTHER_COMPRESSION.search(one)}
+    if any(one.endswith(".arrow") for one in files) and all(map(_METADATA_JSON.search, named)):
+        raise StokerError(f"{store.show(folder)} {suffixes.ARROW}")
+    if not named:
+        raise StokerError(f"{store.show(folder)} has no tar, Parquet or JSONL file; {suffixes.RULE}")
+    certain = {one for one in named if not one.endswith(".json")}
+    formats = {suffixes.format_and_compression(store.show(one))[0] for one in sorted(certain)}
+    shards, strays = certain or named, []
+    stems = {suffixes.SHARD.sub("", one) for one in certain if "JSONL" not in formats}
+    for one in sorted(files.keys() - shards):
+        if (
+            not files[one].size
+            or _METADATA_JSON.search(one)
+            or _COMPANION.search(one[len(folder.rstrip("/")) :])
+        ):
+            continue
+        is_json, is_small = one.endswith(".json"), files[one].size <= _MAX_NOTE_BYTES
+        if is_small and one.removesuffix(".json") in stems:  # it describes the shard that has its name
+            continue
+        if not is_json and not (is_small and _NOTE.search(one)):
+            strays.append(one)
+            continue
+        head = store.fetch(one, files[one], 0, min(files[one].size, _MAX_NOTE_BYTES), closed)
+        if is_json and "JSONL" in formats and _JSON_LINES.match(head):
+            shards.add(one)
+        elif not is_small:
+            raise StokerError(
+                f"{store.show(one)} is too large to be skipped as metadata, and is unlike the shards beside "
+                "it; move it away, or name the shards with a glob that ends in their suffix"
+            )
+        elif _is_data(head):
+            strays.append(one)
+    if strays:
+        raise _left_out(store, folder, strays, shards)
+    return {one: files[one] for one in shards}
+
+
+def _is_data(content: bytes) -> bool:
+    """Whether a small file, whose name would pass for a note's, holds rows."""
+    is_records = _JSON_RECORDS.match(content) and DOCUMENT_KEY.search(content.decode(errors="replace"))
+    return bool(is_records or _JSON_LINES.match(content) or format_of(content) not in (None, "an image"))
+
+
+def _left_out(store: Store, folder: str, strays: list[str], shards: set[str]) -> StokerError:
+    names = ", ".join(one[len(folder) :].lstrip("/") for one in strays[:_SHOWN_STRAYS])
+    more = f" and {len(strays) - _SHOWN_STRAYS:,} more" * (len(strays) > _SHOWN_STRAYS)
+    pattern = f"{glob.escape(folder.rstrip('/'))}/**/*{os.path.splitext(min(shards))[1]}"
+    same = store.show(pattern) if _matches(store, pattern).keys() == shards else "a list of the shards"
+    return StokerError(
+        f"{store.show(folder)} has files that may hold data but would not be read: {names}{more}. To read "
+        f"them, rename or convert them; {suffixes.RULE}. To go on without them, as a run that began without "
+        f"them must, move them away, start their names with '_', or give {same} in place of the folder"
+    )
