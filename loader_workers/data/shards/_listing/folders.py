@@ -27,6 +27,7 @@ _NOTE = re.compile(r"(\.txt|/[^./]*)$", re.I)
 _MAX_NOTE_BYTES = 1 << 20
 _JSON_START = rb"(\xef\xbb\xbf)?\s*"
 _JSON_LINES = re.compile(_JSON_START + rb"\{.*\}[ \t\r]*\n\s*\{")
+_LATER_JSON_LINES = re.compile(rb"\n\{.*\}[ \t\r]*\n\{")  # as below a comment
 _JSON_ARRAY = re.compile(_JSON_START + rb"\[\s*\{")
 _ONE_JSON_LINE = re.compile(_JSON_START + rb"\{.*\}\s*$")
 _SHOWN_STRAYS = 3
@@ -85,19 +86,21 @@ def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, 
                 f"{store.show(one)} is too large to be skipped as metadata, and is unlike the shards beside "
                 "it; move it away, or name the shards with a glob that ends in their suffix"
             )
-        elif _is_data(head) or ("JSONL" in formats and _JSON_ARRAY.match(head)):
+        elif _is_data(head, is_json, "JSONL" in formats):
             strays.append(one)
     if strays:
         raise _left_out(store, folder, strays, shards)
     return {one: files[one] for one in shards}
 
 
-def _is_data(content: bytes) -> bool:
+def _is_data(content: bytes, is_json: bool, beside_jsonl: bool) -> bool:
     """Whether a small file, whose name would pass for a note's, holds rows."""
     if _JSON_LINES.match(content) or format_of(content) not in (None, "an image"):
         return True
-    is_json = _JSON_ARRAY.match(content) or _ONE_JSON_LINE.match(content)
-    return bool(is_json and DOCUMENT_KEY.search(content.decode(errors="replace")))
+    if (is_json and _LATER_JSON_LINES.search(content)) or (beside_jsonl and _JSON_ARRAY.match(content)):
+        return True
+    may_be_rows = _JSON_ARRAY.match(content) or _ONE_JSON_LINE.match(content)
+    return bool(may_be_rows and DOCUMENT_KEY.search(content.decode(errors="replace")))
 
 
 def _left_out(store: Store, folder: str, strays: list[str], shards: set[str]) -> StokerError:

@@ -57,6 +57,7 @@ def test_names_are_never_counted_too_low(parts):
         *((name, b"x") for name in ("f.csv", "g.arrow", "h.zip", "deep/i.tar.aa", "j.gz")),
         ("rest", tar_bytes([("1.txt", b"x")])),
         ("array.json", b'[\n  {"id": 8},\n  {"id": 9}\n]'),
+        ("comment.json", b"# rows\n" + ROWS),
         ("one_row.json", b'{"text": "a"}\n'),
         ("corpus.txt", b"x" * (1 << 20 | 1)),
     ],
