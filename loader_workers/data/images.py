@@ -45,7 +45,7 @@ _RARE_UNREADABLE_SUFFIXES = (
     *(".jxl", ".jp2", ".j2k", ".hif", ".tga", ".pcx", ".dib", ".psd", ".svg", ".exr", ".hdr", ".dcm"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".7z", ".rar", *(f"{one}.gz" for one in (".tar", *SUFFIXES)))
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar", ".jpg.gz", ".jpeg.gz", ".png.gz")
 # These are not opened to look for an image, since a data set may have one beside each of its images.
 _SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".cls", ".csv", ".npy", ".thm", ".db")
 _LEAVE_OUT = "or leave it out by moving it away or starting its name with a dot"
