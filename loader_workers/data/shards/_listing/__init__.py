@@ -1,0 +1,99 @@
+"""From globs, brace patterns, folders and URLs to a list of files with their sizes."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from loader_workers.data.shards._listing import folders
+from loader_workers.data.shards._listing.braces import expand_braces
+from loader_workers.data.shards._listing.suffixes import format_and_compression
+from loader_workers.data.shards._remote import store_at
+from loader_workers.data.shards._remote.child import at_start
+from loader_workers.data.shards._stores import Stat, Store, origin_of
+from loader_workers.errors import StokerError
+
+_THREADS = 16
+_NAMES_AT_ONCE = 1024  # a pool keeps a future for each name that it is given
+
+
+class File(NamedTuple):
+    store: Store
+    path: str
+    """For the store alone, since it may hold credentials."""
+    stat: Stat
+    url: str
+    """In full, without credentials."""
+    name: str
+    """Below the folder that all the files share, so the same wherever they are moved."""
+    format: str
+    compression: str
+    twin: int = 0
+    """How many earlier files have this `url`, as those do that only a query tells apart."""
+
+    def __repr__(self) -> str:
+        return self.url
+
+
+def list_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[File]:
+    """In the order of the patterns, and by name within each."""
+    if "" in patterns:  # it would stand for the working directory
+        raise StokerError("the name of the shards is empty; give a file, a folder, a glob or a URL")
+    urls = expand_braces(patterns)
+    origins = [origin_of(url) for url in urls]
+    stores = {origin: store_at(origin, options) for origin in set(origins)}
+    places = [(stores[origin], stores[origin].path(url)) for origin, url in zip(origins, urls, strict=True)]
+    found = at_start(stores.values(), partial(_find_all, places))
+    return _describe([(stores[origin], path, stat) for origin, path, stat in found])
+
+
+def _find_all(places: list[tuple[Store, str]]) -> list[tuple[str, str, Stat]]:
+    """Each file's origin, path and `Stat`."""
+    named = defaultdict(list)
+    for store, path in places:
+        if not store.is_pattern(path):
+            named[store].append(path)
+    known = {store: store.retry(partial(store.stat_many, paths), paths[0]) for store, paths in named.items()}
+    closed = threading.Event()
+
+    def find(place: tuple[Store, str]) -> list[tuple[str, str, Stat]]:
+        store, path = place
+        stat = known.get(store, {}).get(path)
+        search = partial(folders.find, store, path, closed)
+        found = {path: stat} if stat else store.retry(search, path, closed=closed)
+        return [(store.origin, one, found[one]) for one in sorted(found)]
+
+    if not any(store.origin for store, _ in places):
+        return [one for place in places for one in find(place)]
+    groups = (places[start : start + _NAMES_AT_ONCE] for start in range(0, len(places), _NAMES_AT_ONCE))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            return [one for group in groups for found in pool.map(find, group) for one in found]
+        finally:
+            closed.set()  # or an error or Ctrl-C would wait for the threads that a store has told to pause
+
+
+def _describe(found: list[tuple[Store, str, Stat]]) -> list[File]:
+    if not found:
+        raise StokerError("the list of shards is empty")
+    urls = [store.show(path) for store, path, _ in found]
+    shared = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (commonpath would spoil "s3://")
+    files, earlier = [], Counter[str]()
+    for one, url in zip(found, urls, strict=True):
+        files.append(File(*one, url, url[shared:], *format_and_compression(url), earlier[url]))
+        earlier[url] += 1
+    counts = Counter((file.store, file.path) for file in files)
+    for file in files:
+        if counts[file.store, file.path] > 1:
+            raise StokerError(f"{file.url} is named twice, so its rows would come twice an epoch")
+        if file.format != files[0].format:
+            raise StokerError(
+                f"{files[0].url} is {files[0].format} but {file.url} is {file.format}; "
+                "name shards of one format, as with a glob that ends in their suffix"
+            )
+        if not file.stat.size and (file.compression or file.format != "JSONL"):
+            raise StokerError(f"{file.url} has no bytes, so it was cut short; write or fetch it again")
+    return files
