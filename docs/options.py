@@ -24,7 +24,7 @@ An option is a flag (`--batch.size 64`), a variable (`STOKER_BATCH__SIZE=64`) or
 to `--config`, nested or dotted. Flags beat variables, which beat the file, which beats the job's defaults.
 The file's key `name` names the job. A run's `config.yaml` is such a file. `null` unsets an option.
 
-These are errors: an unknown flag, key or `STOKER_*` variable (apart from those of the [launch files](cluster.md) and of
+These are errors: an unknown flag, key or `STOKER_*` variable (apart from another job's secret, and those of the [launch files](cluster.md) and of
 Kubernetes' Services); an empty value, unless a job's option takes text; a word such as `false` or `None` in place of a path,
 a URL or a project; and a URL that has lost a slash. To name a folder `false`, write `./false`.
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeAlias
-from urllib.parse import unquote
+from urllib.parse import quote, quote_plus, unquote
 
 Secret: TypeAlias = Annotated[str, "Secret"]
 """The type of a job's option that is never stored, logged or compared. It is given at every start."""
@@ -12,22 +12,30 @@ Secret: TypeAlias = Annotated[str, "Secret"]
 HIDDEN = "<secret>"
 """Stands where a secret was."""
 
-_ISSUERS = (
-    "api|access|account|auth|bearer|bot|license|oauth|private|refresh|sas|secret|session|"
+_PURPOSES = (
+    "api|access|account|auth|bearer|bot|client|deploy|download|license|login|oauth|private|read|refresh|sas|"
+    "secret|security|service|session|upload|write|"
     "anthropic|aws|azure|gh|github|gitlab|hf|hub|huggingface|openai|slack|wandb"
 )
 _SECRET_NAME = re.compile(
-    rf"token|(.*_)?(password|passwd|passphrase|secret|credentials?|authorization|({_ISSUERS})_?(key|token))"
+    r"token|(.*_)?(password|passwd|passphrase|db_pass|secret|credentials?|auth|authorization|cookie|jwt|pat"
+    rf"|connection_string|({_PURPOSES})_?(key|token)|api_(keys|tokens))"
 )
-_URL_SECRETS = re.compile(
+_LOGIN = re.compile(
     # A name before the host is a token only in HTTP. Elsewhere it is a user or a container.
-    r"(?:(?<=http://)|(?<=https://))(?P<token>[^\s/]+)(?=@)"
+    r"(?:(?<=http://)|(?<=https://))[^\s/?]+(?=@)"
     # A password may hold an @ or a slash. Digits before a slash are a port.
-    r"|(?:(?<=://)|(?<=\w:/))(?P<login>[^\s/:\[]*:(?:[^\s/]*|(?!\d+/)[^\s@]{0,200}))(?=@)"
-    # A signature comes with other fields that change with it, such as its date.
-    r"|(?<=\?)(?P<query>(?:[^\s?]*[&_-])?(?:sig|signature|token|key|apikey|auth|secret|password)=[^\s'\"]+)",
+    r"|(?:(?<=://)|(?<=\w:/))[^\s/:\[]*:(?:[^\s/]*|(?!\d+/)[^\s@]{0,200})(?=@)",
     re.IGNORECASE,
 )
+_FIELD = re.compile(r"((?<=[?&;])[\w-]{1,40}|\b[Pp]assword)=([^\s&;'\"]+)")
+"""Of a query, or of a database's connection string."""
+_BESIDE_A_SIGNATURE = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|s[eiprstv]|spr|sip|srt|sk(oid|tid|[tesv]))=",
+    re.IGNORECASE,
+)
+"""The fields that change with a signed URL's signature, such as its dates."""
 _SHORTEST_REPLACED = 4
 """Replacing a shorter secret wherever it occurs would garble the log, and so give it away."""
 
@@ -54,12 +62,23 @@ def without_hidden(value: Any) -> Any:
         return {key: without_hidden(one) for key, one in value.items() if one != HIDDEN}
     if isinstance(value, list):
         return [without_hidden(one) for one in value if one != HIDDEN]
-    return value.replace(f"{HIDDEN}@", "").replace(f"?{HIDDEN}", "") if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    start, _, query = value.replace(f"{HIDDEN}@", "").partition("?")
+    if HIDDEN in query:
+        fields = [one for one in query.split("&") if HIDDEN not in one and not _BESIDE_A_SIGNATURE.match(one)]
+        return "?".join(filter(None, [start, "&".join(fields)]))
+    return value.replace(f"{HIDDEN}@", "").replace(HIDDEN, "")
 
 
 def remember(value: Any, is_secret: bool = False) -> None:
     """From now on `hide` knows this value's secrets, which any library's error may quote."""
-    _replace(value, is_secret, lambda secret: _remembered.update(_spellings(secret)))
+
+    def note(secret: str) -> str:
+        _remembered.update(_spellings(secret))
+        return HIDDEN
+
+    _replace(value, is_secret, note)
 
 
 def hide(text: str) -> str:
@@ -74,7 +93,7 @@ class HidingFormatter(logging.Formatter):
         return hide(super().format(record))
 
 
-def _replace(value: Any, is_secret: bool, replacement: Callable[[str], Any]) -> Any:
+def _replace(value: Any, is_secret: bool, replacement: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         # An option such as fsspec's `storage_options` has its `key` beside its `secret`.
         inner = {key: is_secret or names_secret(str(key)) for key in value}
@@ -84,13 +103,23 @@ def _replace(value: Any, is_secret: bool, replacement: Callable[[str], Any]) -> 
         return [_replace(one, is_secret, replacement) for one in value]
     if is_secret and value not in (None, "") and not isinstance(value, bool):
         return replacement(str(value))
-    if isinstance(value, str) and ":/" in value:
-        return _URL_SECRETS.sub(lambda match: replacement(match[0]) or "", value)
-    return value
+    if not isinstance(value, str):
+        return value
+    value = _LOGIN.sub(lambda login: replacement(login[0]), value)
+    return _FIELD.sub(
+        lambda one: f"{one[1]}={replacement(one[2]) if _is_secret_field(one) else one[2]}", value
+    )
+
+
+def _is_secret_field(field: re.Match[str]) -> bool:
+    name, value = field[1].lower(), field[2]
+    is_api_key = name == "key" and not re.search("[./%]", value)  # and not a file's name
+    return is_api_key or names_secret(name) or name.rpartition("-")[2] in ("sig", "signature")
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    password = secret.partition(":")[2]
-    for spelling in secret, secret.strip(), repr(secret)[1:-1], password, unquote(password):
-        if len(spelling) >= _SHORTEST_REPLACED and spelling not in HIDDEN:
-            yield spelling
+    """As it is quoted in Python, or in a URL. Of a URL's `user:password`, also the password alone."""
+    for part in secret, secret.strip(), secret.partition(":")[2]:
+        for spelling in part, repr(part)[1:-1], quote(part), quote_plus(part), unquote(part):
+            if len(spelling) >= _SHORTEST_REPLACED and spelling not in HIDDEN:
+                yield spelling

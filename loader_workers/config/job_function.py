@@ -70,6 +70,8 @@ class JobFunction:
     def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
         self.name = name
         self.function = function or _find(name)
+        self.is_ambiguous = False
+        """Whether its name may stand for other code too, so that its options do not tell two runs apart."""
         self._parser = OptionParser()
         self.keys = self.add_to(self._parser)
         self.secrets = [key for key in self.keys if self._parser.is_secret(key)]

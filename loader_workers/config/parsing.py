@@ -142,7 +142,8 @@ def empty_option(key: str) -> StokerError:
 
 def _wrong_type(key: str, value: Any, kind: Any) -> StokerError:
     expected = inspect.formatannotation(kind).replace("typing.", "")
-    return StokerError(f"--{key} cannot be {value!r}; it takes {expected}")
+    shown = "what was given" if "{" in str(value) else repr(value)  # a dict may hold a secret
+    return StokerError(f"--{key} cannot be {shown}; it takes {expected}")
 
 
 def _prepare(key: str, value: Any, kind: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 
+from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError, suggest
 
 _PREFIX = "STOKER_"
@@ -23,12 +24,14 @@ def from_environment(known: Collection[str]) -> dict[str, str]:
 
 
 def refuse_unknown_variables(known: Collection[str]) -> None:
-    names = list(map(variable_for, known))
-    for name in _variables():
-        if name not in names and not _OF_LAUNCH_FILES.fullmatch(name):
-            raise StokerError(
-                f"the variable {name} names no option, so rename or unset it{suggest(name, names)}"
-            )
+    """A secret is best exported once, so it may be there for a job that does not take it."""
+    names = [variable_for(key).removeprefix(_PREFIX) for key in known]
+    for variable in _variables():
+        name = variable.removeprefix(_PREFIX)
+        is_for_another_job = name.startswith("JOB__") and names_secret(name.removeprefix("JOB__"))
+        if not (name in names or is_for_another_job or _OF_LAUNCH_FILES.fullmatch(variable)):
+            hint = suggest(name.upper(), names).replace("mean ", f"mean {_PREFIX}")
+            raise StokerError(f"the variable {variable} names no option, so rename or unset it{hint}")
 
 
 def _variables() -> dict[str, str]:

@@ -23,6 +23,8 @@ def export_weights(path: str | Path, to: Path, raw: bool) -> str:
     """Write a safetensors file with the plain model's keys. It needs none of the job's code."""
     if CHECKPOINT_FILE.fullmatch(local(to).name) and (to.parent / MANIFEST).exists():
         raise StokerError(f"{to} would be a file of the checkpoint in that folder; give another place")
+    if to.is_file() and to.stat().st_size and not _is_safetensors(to):
+        raise StokerError(f"{to} is not an earlier export, so it is not replaced; give another file")
     with open_checkpoint(path) as checkpoint, writing(to):
         to.parent.mkdir(parents=True, exist_ok=True)
         partial = to.with_name(f".partial-{to.name}")
@@ -78,6 +80,12 @@ def _write_weights(checkpoint: Checkpoint, path: Path, raw: bool) -> None:
         if unknown := sorted(values.keys() - weights.keys()):
             raise StokerError(f"the average has {unknown[0]}, which the weights lack; export with --raw")
         TensorFile(weights).save(path, lambda name: values[name][...])
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Such a file begins with the length of its header, which is JSON."""
+    with path.open("rb") as file:
+        return file.read(9).endswith(b"\0\0\0{")
 
 
 def _describe(checkpoint: Checkpoint, raw: bool) -> str:

@@ -1,9 +1,11 @@
 """`trainer.fit`: training from a script or a notebook."""
 
 import gc
+import inspect
 import json
 import signal
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,11 +23,13 @@ from trainer.commands.trained_model import load_model
 from trainer.job import Job
 from trainer.startup.configure import load_job
 from trainer.startup.embedded import global_settings_restored, run_embedded
-from trainer.startup.other_runs import UNNAMED_JOB
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.train import train
 from trainer.storage.checkpoint_folder import find_checkpoint
+
+_first_functions: dict[str, weakref.ref[Any]] = {}
+"""The first job function of each name that this process has trained."""
 
 
 @dataclass(frozen=True)
@@ -90,14 +94,19 @@ def _job_function(job: Any) -> JobFunction:
     if isinstance(job, str):
         return load_job(job)
     if isinstance(job, Job):
-        return load_job(UNNAMED_JOB, lambda: replace(job, data_options=None, free_options=()))
+        function = load_job("job", lambda: replace(job, data_options=None, free_options=()))
+        function.is_ambiguous = True
+        return function
     if not callable(job) or isinstance(job, nn.Module):
         raise StokerError(
             f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"
         )
     if isinstance(job, partial):
         raise StokerError('give `fit` the function itself, and its arguments as options such as "job.width"')
-    return load_job(_name_of(job), job)
+    function = load_job(_name_of(job), job)
+    if inspect.isfunction(job):  # a loop or a notebook may define it again, with other code or values
+        function.is_ambiguous = _first_functions.setdefault(function.name, weakref.ref(job))() is not job
+    return function
 
 
 def _name_of(function: Any) -> str:

@@ -134,7 +134,8 @@ class MirrorUpdater:
             self._write_marker()
 
     def _has(self, saved: Saved) -> bool:
-        return any((one.folder, one.id) == (saved.folder, saved.id) for one in self._live)
+        is_listed = any(one.folder == saved.folder and one.id == saved.id for one in self._live)
+        return is_listed and all(map(self._has_file, saved.files))
 
     def _copy_newest(self, newest: Saved, best: Saved | None) -> None:
         if self._has(newest):
@@ -167,9 +168,8 @@ class MirrorUpdater:
         When the run saves, its newest checkpoint is due. One that is kept for good still gets a turn first,
         or a slow store would never get any.
         """
-        there = {(one.folder, one.id) for one in self._live}
         local = local_checkpoints(self._checkpoints)
-        missing = [one for one in local if (one.folder, one.id) not in there and one.id not in self._damaged]
+        missing = [one for one in local if not self._has(one) and one.id not in self._damaged]
         lasting = {one.id for one in missing if one.manifest["milestone"] or one.step == newest.went_back_to}
         for turn, saved in enumerate(sorted(missing, key=lambda one: (one.id not in lasting, -one.step))):
             if (turn or not lasting) and not is_newest(newest, self._checkpoints):
@@ -197,11 +197,15 @@ class MirrorUpdater:
             self._write(saved.folder, saved, own)
 
     def _has_shared(self, path: str) -> bool:
-        """Its name is its checksum, but a store without atomic writes may have only its beginning."""
-        with suppress(KeyError, FileNotFoundError):
-            if _SHARED.fullmatch(path):
-                return self._lister.files[path].size == (self._checkpoints / path).stat().st_size
-        return False
+        """Its name is its checksum."""
+        return bool(_SHARED.fullmatch(path)) and self._has_file(path)
+
+    def _has_file(self, path: str) -> bool:
+        """A store without atomic writes may have only a file's beginning."""
+        try:
+            return self._lister.files[path].size == (self._checkpoints / path).stat().st_size
+        except (KeyError, FileNotFoundError):
+            return path in self._lister.files
 
     def _write(self, folder: str, saved: Saved, files: dict[str, Path]) -> None:
         """The files that an earlier try has sent are not sent again."""

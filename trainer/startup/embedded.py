@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from time import monotonic
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from loader_workers import StokerError
+from loader_workers.credentials import hide
 from loader_workers.plan.global_rng import undisturbed
 from trainer.ranks.group import Group, RankLost
 from trainer.ranks.kernels import kernel_settings_restored
@@ -59,11 +61,17 @@ def run_embedded(command: Callable[[RankProcess], Result]) -> Result:
             except BaseException as error:
                 is_first = report_failure(error, info, watchdog)
                 interrupter.disconnect()
-                if is_first and not isinstance(error, RankLost):
+                if is_first and not isinstance(error, RankLost) and not _quotes_a_secret(error):
                     raise
                 raise StokerError("\n".join(watchdog.messages or [str(error)])) from None
             watchdog.close()
             return result
+
+
+def _quotes_a_secret(error: BaseException) -> bool:
+    """Python would print it, with its causes, to a scheduler's log."""
+    messages = "".join(traceback.format_exception(error, limit=0))
+    return hide(messages) != messages
 
 
 class _Interrupter:

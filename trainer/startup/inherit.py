@@ -7,7 +7,7 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.config.parsing import plain
 from trainer.config.step_ranges import StepRanges
-from trainer.startup.run_config import FIXED_ON_RESUME, RunConfig
+from trainer.startup.run_config import FIXED_ON_RESUME, LENGTH, RunConfig
 
 log = logging.getLogger("stoker")
 
@@ -27,7 +27,6 @@ _OF_ONE_START = (
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
 """Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
-_LENGTH = ("steps", "epochs")
 _IN_EARLIER_RELEASES = {"fsdp.mixed_precision": False}
 """What a checkpoint that lacks an option was trained with, so that its run goes on with the same bits."""
 
@@ -42,7 +41,7 @@ def inherited(
     """
     values = {}
     for key, value in {**_IN_EARLIER_RELEASES, **saved}.items():
-        together = _LENGTH if key in _LENGTH else (key,)
+        together = LENGTH if key in LENGTH else (key,)
         from_job = defaults.keys() & together and not set(given).intersection(together)
         if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
             values[key] = value

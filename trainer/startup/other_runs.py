@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.mirror.contents import MARKER
 from trainer.periodic.tasks import is_at_end
 from trainer.startup.build_training import Training
-from trainer.startup.run_config import TRAINING, RunConfig
+from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.startup.start_point import StartPoint
+from trainer.storage.run_folder import RunFolder
 
-UNNAMED_JOB = "job"
-"""The name of every run for which `fit` was given a `Job`, and not a function."""
+_SAME_AS_UNSET = {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip": 0, "optim.floor": 0}
 
 
 def check_same_run(start: StartPoint, training: Training, given: Collection[str]) -> None:
@@ -21,11 +22,7 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
     has_no_step_left = is_at_end(config.options, training.progress, training.early_stopping)
     if start.unasked_mirror and not _same_name(Path(start.options["out"]), config.out):
         changes = _changes(start, training, is_named=False)
-        if has_no_step_left:  # as a sweep's baseline, this command would get the other run's weights
-            left_out = {*(start.given or ())}.intersection(_training_keys(start, config)).difference(given)
-            changes += [f"--{key} is left out" for key in sorted(left_out)]
-        if _is_past_its_end(training):
-            changes.append("--steps or --epochs would end it before that run's checkpoint")
+        changes += [f"--{key} is left out" for key in _left_out(start, training, given, has_no_step_left)]
         if changes:
             raise StokerError(
                 f"the mirror {start.unasked_mirror} holds the run of the folder {start.options['out']}, and "
@@ -36,9 +33,10 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
     is_named = "out" in {*given, *config.job.defaults}
     changes = _changes(start, training, is_named) if has_no_step_left else []
     if changes and not _is_an_earlier_stage(start, training):
+        places = "--out and --mirror" if config.options.mirror else "--out"
         raise StokerError(
             f"the run in {start.path} has no step left to train, and this is another: {'; '.join(changes)}. "
-            "For a new run give another --out, or to go on with that one raise --steps or --epochs"
+            f"For a new run give another {places}, or to go on with that one raise --steps or --epochs"
         )
 
 
@@ -52,27 +50,48 @@ def check_keeps_mirror(latest: Mapping[str, Any], config: RunConfig, given: Coll
         )
 
 
+def check_is_no_mirror(folder: RunFolder) -> None:
+    """A copy of a mirror is a run. The mirror itself is not, since its own run may still write to it."""
+    mirror = (folder.path / MARKER).exists() and folder.read_config().get("mirror")
+    if mirror and Path(mirror.removeprefix("file://")).expanduser().resolve() == folder.path.resolve():
+        raise StokerError(
+            f"{folder.path} is a run's mirror; to go on with that run give it as --mirror, with another --out"
+        )
+
+
 def _changes(start: StartPoint, training: Training, is_named: bool) -> list[str]:
     """`is_named` is whether the user has named this run's own folder."""
-    config = training.config
-    changes = config.changes(start.options, _training_keys(start, config))
+    changes = training.config.changes(start.options, _compared_keys(start, training))
     changes = changes or [f"the optimizer has another {key}" for key in training.changed_settings]
-    if config.named.name == UNNAMED_JOB and not is_named:
-        changes.append("a Job that is given as an object may differ in anything")
+    if training.config.function.is_ambiguous and not is_named:
+        changes.append("a Job object, or a function that has been defined again, may differ in anything")
     return changes
 
 
-def _training_keys(start: StartPoint, config: RunConfig) -> list[str]:
+def _left_out(start: StartPoint, training: Training, given: Collection[str], at_end: bool) -> list[str]:
+    """What a sweep's baseline would inherit: a source of weights, or at the run's end any option."""
+    lineage, options = start.lineage, training.config.options
+    is_branch = lineage.resume and lineage.resume.run != lineage.run
+    source = "resume" if is_branch else "init" if lineage.init else None
+    sources = [source] if source and not (options.resume or options.init) else []
+    inherited = {*(start.given or ())}.intersection(_compared_keys(start, training)).difference(given)
+    return sources + sorted(inherited if at_end else ())
+
+
+def _compared_keys(start: StartPoint, training: Training) -> list[str]:
     """A job's free options include the places of its data, which differ between machines."""
-    free = [f"job.{name}" for name in config.job.free_options]
-    places = [key for key in free if "/" in str(start.options.get(key))]
-    return [key for key in start.options if key.startswith(TRAINING) and key not in places]
+    before, now = start.options, training.config.state_dict()
+    free = [f"job.{name}" for name in training.config.job.free_options]
+    alike = [key for key in free if "/" in str(before.get(key))]
+    alike += [key for key, unset in _SAME_AS_UNSET.items() if {before.get(key), now[key]} == {None, unset}]
+    prefixes = TRAINING + LENGTH if _is_past_its_end(training) else TRAINING
+    return [key for key in before if key.startswith(prefixes) and key not in alike]
 
 
 def _is_an_earlier_stage(start: StartPoint, training: Training) -> bool:
     """A script that trains in stages runs them all again after a crash, and the first have nothing to do."""
     config, earlier = training.config, start.earlier_values(training.config)
-    changed = config.changed(start.options, _training_keys(start, config))
+    changed = config.changed(start.options, _compared_keys(start, training))
     now = config.named.comparable(config.state_dict(), changed)
     had_these = earlier is None or all(now[key] in earlier[key] for key in changed)
     return had_these and _is_past_its_end(training)

@@ -21,6 +21,7 @@ FIXED_ON_RESUME = ("seed", "batch.")
 """Prefixes of the options that shape the data, so that a resumed run must keep them."""
 TRAINING = (*FIXED_ON_RESUME, "optim.", "average.", "precision", "job.")
 """Prefixes of the options that tell one experiment from another."""
+LENGTH = ("steps", "epochs")
 
 
 @dataclass(frozen=True)

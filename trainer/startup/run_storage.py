@@ -19,6 +19,7 @@ from trainer.progress import Progress
 from trainer.ranks.time_limit import command_start, process_start
 from trainer.reporting.status import Status
 from trainer.startup.configure import Locations
+from trainer.startup.other_runs import check_is_no_mirror
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import NamedCheckpoints, StartPoint, find_start_point
 from trainer.storage.checkpoint_folder import CheckpointFolder
@@ -140,6 +141,7 @@ class RunStorage:
         for location in filter(None, (locations.mirror, locations.resume, locations.init)):
             urls.checked(location)
         if folder.path.exists():  # a new folder is made only for a download, or once the options are checked
+            check_is_no_mirror(folder)
             folder.lock()
             self.checkpoints.recover()
             _refuse_restart_after_unmirrored(folder)

@@ -14,7 +14,7 @@ from trainer.mirror.download import CheckpointUrl
 from trainer.mirror.urls import checked, is_url, split
 from trainer.ranks.group import Group
 from trainer.startup.configure import Locations
-from trainer.startup.run_config import TRAINING, RunConfig
+from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.lineage import Lineage, Source
@@ -55,12 +55,14 @@ class StartPoint:
         return self.purpose is Purpose.RESUME
 
     def earlier_values(self, config: RunConfig) -> dict[str, list[Any]] | None:
-        """Those that the run's training options had before. None if an earlier release began the run."""
+        """What the training options and the length were before. None for an earlier release's run."""
         if not (self.checkpoint and self.resumes):
             return {}
         if (earlier := self.checkpoint.manifest.get("earlier")) is None:
             return None
-        changed = config.changed(self.options, [key for key in self.options if key.startswith(TRAINING)])
+        changed = config.changed(
+            self.options, [key for key in self.options if key.startswith(TRAINING + LENGTH)]
+        )
         return earlier | {key: [*earlier.get(key, ()), value] for key, value in changed.items()}
 
     def broadcast(self, group: Group) -> "StartPoint":

@@ -14,7 +14,6 @@ from loader_workers import StokerError
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
 from trainer.storage.files import allocate, checksums, sync, write_files
 from trainer.storage.manifest import (
-    CHECKPOINT_FILE,
     FROZEN,
     FROZEN_FILE,
     MANIFEST,
@@ -269,8 +268,9 @@ class CheckpointFolder:
         """Delete a checkpoint that has been renamed. What the user or the job has put in it is kept."""
         if hidden.is_symlink():  # the user has moved the checkpoint to another disk
             return hidden.unlink()
-        for file in hidden.iterdir():
-            if CHECKPOINT_FILE.fullmatch(file.name):
+        with suppress(Damaged):  # without a manifest, any file may be another's
+            ours = {*read_manifest(hidden)["sha256"]}
+            for file in [*(one for one in hidden.iterdir() if one.name in ours), hidden / MANIFEST]:
                 file.unlink()
         if not any(hidden.iterdir()):
             return hidden.rmdir()

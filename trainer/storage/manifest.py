@@ -17,7 +17,7 @@ STEP_NAME = re.compile(r"step-(\d{8,})")
 CHECKPOINT_FILE = re.compile(
     r"manifest\.json|state\.(bin|msgpack)|(model|average|.+-\d+-of-\d+)\.safetensors"
 )
-"""The names that Stoker gives to a checkpoint's files. It deletes no other."""
+"""The names that Stoker gives to a checkpoint's files."""
 FROZEN_FILE = re.compile(r"[0-9a-f]{64}\.safetensors")
 
 

@@ -217,7 +217,7 @@ def test_the_variables_of_launch_files_loader_hosts_and_kubernetes_are_no_mistak
     names = set(re.findall(r"STOKER_\w+", "".join(map(Path.read_text, files)))) - {"STOKER_KEYS"}
     links = "SERVICE_HOST SERVICE_PORT SERVICE_PORT_PERMITS PORT PORT_7700_TCP PORT_7700_TCP_ADDR"
     names |= {f"{service}_{link}" for service in ("STOKER", "STOKER_LOADER") for link in links.split()}
-    for name in *names, "STOKER_BIND", "STOKER_DATA_PORT":
+    for name in *names, "STOKER_BIND", "STOKER_DATA_PORT", "STOKER_JOB__HF_TOKEN":
         monkeypatch.setenv(name, "1")
     assert resolve() == plain
 

@@ -3,12 +3,14 @@
 import itertools
 import os
 import sys
+import traceback
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from torch.utils.data import default_collate
 
+import trainer
 from loader_workers import credentials
 from loader_workers.config.job_function import JobFunction
 from loader_workers.credentials import hide, names_secret, redact, without_hidden
@@ -104,6 +106,16 @@ def test_a_checkpoint_is_evaluated_without_its_secrets(run):
     assert '"valid/loss"' in stoker("evaluate", run, "--job", JOB).stdout
 
 
+def fits(words):
+    with pytest.raises(StokerError, match="has refused '<secret>'") as raised:
+        trainer.fit(job, {"out": words[0], "steps": 2, "job.api_token": "hush-token"})
+    assert "hush-token" not in "".join(traceback.format_exception(raised.value, limit=0))
+
+
+def test_fit_raises_no_error_that_quotes_a_secret(tmp_path):
+    harness.Started(f"{__name__}:fits", [tmp_path], env={"FAIL": 1}).finish(check=True)
+
+
 def test_a_loader_host_may_have_secrets_of_its_own(tmp_path):
     (flags, env), (its_flags, its_env) = secrets("rank"), secrets("host")
     host = loader_host(JOB, *its_flags, env=its_env)
@@ -118,6 +130,7 @@ def _forget_secrets(monkeypatch):
 
 def test_names_that_plainly_say_so():
     names = "api_key api_token hf_token password client_secret token OPENAI_API_KEY aws_secret_access_key"
+    names += " hf_read_token github_pat Cookie api_tokens"
     assert all(map(names_secret, names.split()))
     assert not any(
         map(names_secret, ["eos_token", "max_tokens", "tokens", "sort_key", "password_file", "keys"])
@@ -154,6 +167,10 @@ def test_only_text_is_secret_by_its_name_and_a_dict_has_secrets_by_its_keys():
         "job.credentials": "a.json",
         "job.storage_options": {"key": "<secret>", "secret": "<secret>", "anon": False},
     }
+    function.call({"job.password": "hush/a+b="})
+    assert hide("GET /?k=hush%2Fa%2Bb%3D") == "GET /?k=<secret>"
+    with pytest.raises(StokerError, match="cannot be what was given"):
+        function.call({"job.storage_options": "{secret: unknown"})
     assert hide("its default is hush-default") == "its default is <secret>"
     with pytest.raises(StokerError, match=r"--job\.api_key had a secret"):
         function.refuse_missing_secrets(function.call({"job.api_key": "hush-given"}).options)
@@ -169,6 +186,8 @@ def test_only_text_is_secret_by_its_name_and_a_dict_has_secrets_by_its_keys():
         ("sftp://me:hu/sh@host/a", "sftp://host/a"),
         ("https://b.example/a.tar?X-Amz-Date=1&X-Amz-Signature=hush", "https://b.example/a.tar"),
         ("az://c/a?sv=1&sig=hush&se=2", "az://c/a"),
+        ("https://host/data?version=2&access_token=hush&key=hush", "https://host/data?version=2"),
+        ("host=db password=hush port=1", "host=db password= port=1"),
         ("a.txt,https://hush@one/a https://me:hush@two/b", "a.txt,https://one/a https://two/b"),
     ],
 )
@@ -185,6 +204,7 @@ def test_a_url_loses_its_secret_and_nothing_else(url, bare):
         "https://host:8080/a@b?version=2",
         "http://[::1]:80/a@b",
         "file:///a:b@c",
+        "https://host/download?key=en.csv&eos_token=x",
         "tcp://a:1,tcp://b:2",
     ],
 )

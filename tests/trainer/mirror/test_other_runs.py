@@ -64,8 +64,10 @@ def stages(_):
         for steps, rate in (2, 0.1), (4, 0.01), (6, 0.001):
             result = trainer.fit(JOB, {"steps": steps, "optim.lr": rate})
         assert result.step == 6
-    with pytest.raises(trainer.StokerError, match="this is another"):
-        trainer.fit(JOB, {"steps": 2, "optim.lr": 0.5})
+    for options in {"steps": 2, "optim.lr": 0.5}, {"steps": 3}:
+        with pytest.raises(trainer.StokerError, match="this is another"):
+            trainer.fit(JOB, options)
+    assert trainer.fit(JOB, {"steps": 6, "optim.schedule": "constant"}).finished
 
 
 def test_a_script_that_trains_in_stages_can_be_run_again(tmp_path):
@@ -76,11 +78,16 @@ def sweep_of_objects(_):
     def with_rate(rate):
         return replace(editable.job(), optimizer=lambda model: torch.optim.SGD(model.parameters(), rate))
 
-    for options, cause in ({"out": "named"}, "the optimizer has another lr"), ({}, "given as an object"):
+    for options, cause in ({"out": "named"}, "the optimizer has another lr"), ({}, "a Job object"):
         trainer.fit(with_rate(0.1), {"steps": 2, **options})
         with pytest.raises(trainer.StokerError, match=f"no step left to train.*{cause}"):
             trainer.fit(with_rate(0.2), {"steps": 2, **options})
     assert trainer.fit(with_rate(0.1), {"steps": 2, "out": "named"}).step == 2
+
+    first, second = (lambda lr=0.0: editable.job() for _ in range(2))
+    assert trainer.fit(first, {"steps": 2}).step == trainer.fit(first, {"steps": 2}).step == 2
+    with pytest.raises(trainer.StokerError, match="defined again"):
+        trainer.fit(second, {"steps": 2})
 
 
 def test_nor_does_one_whose_jobs_differ_only_in_their_code(tmp_path):
@@ -91,6 +98,16 @@ def test_nor_does_one_whose_jobs_differ_only_in_their_code(tmp_path):
 def test_a_source_that_is_not_there_is_not_taken_for_another_runs_best(first, tmp_path, option):
     train(tmp_path / "b", option, first / "out/checkpoints/best", "--steps", 3)
     assert "other" in refusal(tmp_path / "b", option, first / "other/checkpoints/best", "--steps", 4)
+
+
+def test_a_run_from_scratch_does_not_take_a_fine_tunings_mirror(first, tmp_path):
+    train(tmp_path / "tuned", "--init", first / "out", "--steps", 1, "--mirror", tmp_path / "m")
+    assert "--init is left out" in refusal(tmp_path / "scratch", "--steps", 4, "--mirror", tmp_path / "m")
+
+
+def test_a_mirror_is_not_taken_for_a_runs_own_folder(first):
+    before = files_of(first / "mirror")
+    assert "is a run's mirror" in refusal(first / "mirror") and files_of(first / "mirror") == before
 
 
 def test_a_mirrored_run_does_not_go_on_without_its_mirror_unless_it_is_told_to(tmp_path):

@@ -210,6 +210,13 @@ def test_the_mirrors_best_stays_until_a_better_one_has_arrived(tmp_path):
     assert [one.step for one in local_checkpoints(mirror / "checkpoints")] == [4, 8]
 
 
+def test_a_file_that_was_cut_short_in_the_mirror_is_sent_again(tmp_path):
+    save(out := tmp_path / "out", 4, "old")
+    update(out, mirror := tmp_path / "mirror")
+    (mirror / "checkpoints/step-00000004/state.bin").write_text("state")
+    assert update(out, mirror) and restored(mirror, tmp_path / "copy") == "4 old"
+
+
 def updater_of(out, mirror, run="a"):
     store = open_store(str(mirror), lambda: None)
     return store, MirrorUpdater(store, lambda **_: None, out, run, f"start of {run}", in_place=True)

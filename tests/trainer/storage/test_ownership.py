@@ -52,6 +52,8 @@ def test_a_start_that_was_refused_does_not_make_a_folder_a_runs(tmp_path):
 def keeps_its_own(lr):
     def hook(run):
         write(run.out / "checkpoints/best/model.pt")
+        if run.step == 6:  # as `save_pretrained` would, just before that step is saved
+            write(run.out / "checkpoints/step-00000006/model.safetensors")
         if run.step == 3:
             write(run.out / "checkpoints/latest/samples/a.txt")
 
@@ -67,12 +69,14 @@ def test_what_a_user_or_a_job_puts_in_a_runs_folder_outlasts_pruning_and_resumin
     train(keeps_its_own, tmp_path, "--steps", 8)
     mine += ["checkpoints/best/model.pt", "checkpoints/step-5/model.safetensors"]
     mine += ["checkpoints/kept-from-step-00000002-1/samples/a.txt"]
+    mine += ["checkpoints/kept-from-step-00000006-1/model.safetensors"]
     assert {name for name, content in files_of(tmp_path).items() if content == b"mine"} == set(mine)
     assert saved_steps(tmp_path) == [5, 8]
 
     before = weights(tmp_path)
     result = stoker("export", tmp_path, tmp_path / "checkpoints/latest/model.safetensors", check=False)
     assert "would be a file of the checkpoint" in result.output and same_weights(before, tmp_path)
+    assert "not an earlier export" in stoker("export", tmp_path, tmp_path / "notes.txt", check=False).output
 
 
 def copies_forks_and_waits(lr):
