@@ -66,7 +66,7 @@ class OptionParser:
         kinds = {key: self._types.get(key) or self._infer_type(key) for key in values}
         prepared = Namespace()
         for key, value in values.items():
-            prepared[key] = _prepare(key, value, kinds[key])
+            prepared[key] = _prepare(key, _copy_containers(value), kinds[key])
         try:
             parsed = self._parser.parse_object(prepared)
         except argparse.ArgumentError as error:
@@ -106,6 +106,13 @@ def plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     return value if value is None or isinstance(value, bool | int | float) else str(value)
+
+
+def _copy_containers(value: Any) -> Any:
+    """jsonargparse converts a list's or a dict's items in place, and the value may be a manifest's own."""
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
 
 
 def _field_types(options: type, prefix: str = "") -> dict[str, Any]:
