@@ -1,9 +1,11 @@
 """Converts option values from text to their annotated types, with jsonargparse."""
 
 import argparse
+import ast
 import enum
 import inspect
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -105,7 +107,25 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, enum.Enum):
         return value.name
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=str)
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
+        is_importable = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+        return f"{value.__module__}.{value.__name__}" if is_importable else str(value)
     return value if value is None or isinstance(value, bool | int | float) else str(value)
+
+
+def upgraded(value: Any) -> Any:
+    """Up to release 0e2fe13, a set or a class was stored as its `repr`. This gives what `plain` now does."""
+    if not isinstance(value, str):
+        return value
+    if found := re.fullmatch(r"<class '([\w.]+)'>", value):
+        return found[1] if "." in found[1] else f"builtins.{found[1]}"
+    if found := re.fullmatch(r"(?:frozenset\()?(\{.+\}|(?:frozen)?set\(\))\)?", value):
+        with suppress(ValueError, SyntaxError, TypeError):
+            if isinstance(items := ast.literal_eval(found[1].removeprefix("frozen")), set):
+                return plain(items)
+    return value
 
 
 def _copy_containers(value: Any) -> Any:
@@ -145,4 +165,6 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
         return yaml.load(value, TextLoader) if re.fullmatch(r"\[.*\]", value) else [value]
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
         return int(value)
+    if required & {set, frozenset, type, Callable} and str not in required:
+        return upgraded(str(value))
     return Path(value) if required == {Path} else str(value)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers.config.job_function import JobFunction, NamedJob
-from loader_workers.config.parsing import plain
+from loader_workers.config.parsing import plain, upgraded
 from loader_workers.errors import differences
 from trainer.config.cadence import PerStep
 from trainer.config.options import Options, flat
@@ -64,7 +64,9 @@ class RunConfig(Stateful):
         else:
             keys = [key for key in now if key.startswith(FIXED_ON_RESUME)] + list(self.named.fixed_options())
             # An option that the job has gained since then has no saved value to differ from.
-            ours, theirs = ({f"--{key}": side[key] for key in keys if key in saved} for side in (now, saved))
+            ours, theirs = (
+                {f"--{key}": upgraded(side[key]) for key in keys if key in saved} for side in (now, saved)
+            )
         if found := differences(ours, theirs, "now", "in the checkpoint"):
             raise Mismatch(
                 f"{'; '.join(found)}. For a new run give another --out, "
