@@ -6,7 +6,7 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu differential chaos soak
+.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu differential release-check chaos soak
 
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
@@ -40,6 +40,9 @@ bench-gpu: .venv/.dev  ## Measure the GPU path
 
 differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch
 	DIFFERENTIAL_CASES=500 $(BIN)/pytest --numprocesses 2 tests/trainer/differential $(ARGS)
+
+release-check: .venv/.dev  ## Have each release store runs and states, and go on from them with today's code
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/releases/check_*.py $(ARGS)
 
 chaos: .venv/.dev  ## Inject faults into runs on a data set with a length, and on streams
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
