@@ -44,9 +44,10 @@ def test_a_run_on_a_list_of_paths_goes_on_in_another_folder(tmp_path):
     goes_on("080d4e2/resumed", tmp_path, f"{JOBS}:from_files", "--resume", "run", step=4, out="other")
 
 
-def test_a_run_on_a_list_of_paths_predicts():
-    run = STORED / "080d4e2/resumed/run"
-    answer = stoker("predict", run, "--job", f"{JOBS}:from_files", stdin="1\n").stdout
+@pytest.mark.parametrize(("name", "job"), [("resumed", "from_files"), ("lanes", "job")])
+def test_a_run_predicts_with_no_option_given(name, job):
+    run = STORED / "080d4e2" / name / "run"
+    answer = stoker("predict", run, "--job", f"{JOBS}:{job}", stdin="1\n").stdout
     weights = Checkpoint.open(run / "checkpoints/step-00000004").stored_weights(averaged=True)
 
     def layer(number, x):
@@ -55,8 +56,10 @@ def test_a_run_on_a_list_of_paths_predicts():
     assert float(answer) == pytest.approx(layer(4, layer(1, layer(0, torch.ones(4))).tanh()).item(), abs=1e-5)
 
 
-def test_lanes_and_published_values_from_two_ranks_go_on(tmp_path):
+def test_lanes_and_published_values_from_two_ranks_go_on_and_are_evaluated(tmp_path):
     goes_on("080d4e2/lanes", tmp_path, f"{JOBS}:job", step=4)
+    scores = stoker("evaluate", tmp_path / "run", "--job", f"{JOBS}:job", "--loaders.local", 0).stdout
+    assert json.loads(scores)["valid/loss"] == pytest.approx(reports(tmp_path / "run")[-1]["valid/loss"])
 
 
 def test_a_run_that_stored_its_token_goes_on_when_given_it_again(tmp_path):

@@ -101,7 +101,8 @@ def configure(
     chosen = {key for key, value in from_user.items() if value is not None and str(value) != "null"}
     saved = {key: value for key, value in saved.items() if key in known}
     if given_before is None:
-        values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(SHAPE_THE_MODEL)}
+        kept = (*SHAPE_THE_MODEL, "steps", "epochs")  # a job with lanes refuses the default of one epoch
+        values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(kept)}
     else:
         values = dict(job.defaults) | inherited(saved, given_before, job.defaults)
     for pair in ("steps", "epochs"), ("batch.size", "batch.tokens"):
