@@ -12,11 +12,11 @@ from loader_workers import Mix, current
 from trainer import Job, Loss, Stream
 
 
-def example(number):
+def example(number, shift=0):
     """It has the same bits on every CPU, since a checkpoint holds a batch's hash."""
     x = torch.rand(4, generator=torch.Generator().manual_seed(number)) - 0.5
     noisy = x * random.uniform(0.9, 1.1) + 0.1 * torch.rand(4)
-    return noisy, x[0] - x[1] + current().values.get("shift", 0)
+    return noisy, x[0] - x[1] + shift
 
 
 class Dropout(nn.Module):
@@ -34,7 +34,7 @@ class Points:
         return len(self.numbers)
 
     def __getitem__(self, i):
-        return example(self.numbers[i])
+        return example(self.numbers[i], current().values.get("shift", 0))
 
 
 class Shuffled(IterableDataset):

@@ -20,7 +20,7 @@ class Case:
     clips: bool = False
     """Whether gradients are clipped, which release 080d4e2 rounded otherwise."""
     again: str = ""
-    """Options without which release 0e2fe13 cannot `evaluate` or `predict` from its own run."""
+    """Options without which a release cannot `evaluate` or `predict` from its own run."""
 
     @property
     def job(self):
@@ -91,13 +91,14 @@ LAYOUTS = {
     "frozen_once": later(f"{JOB} --checkpoint.frozen_once true --average.decay 0.9", mirrored=True),
     "sharded": later(f"{JOB} --checkpoint.sharded true", ranks=2),
     "sharded_fsdp": later(
-        f"{JOB} --parallel fsdp --checkpoint.sharded true --checkpoint.frozen_once true --average.decay 0.9",
+        f"{JOB} --parallel fsdp --checkpoint.sharded true --checkpoint.frozen_once true --average.decay 0.9"
+        " --optim.clip 0.1",
         ranks=2,
         mirrored=True,
     ),
-    "fsdp": Case(f"{JOB} --parallel fsdp --average.decay 0.9", 2),
+    "fsdp": Case(f"{JOB} --parallel fsdp", 2),
     "exact": Case(f"{JOB} --job.kind no_buffers --parallel exact --batch.per_step 3", 2),
-    "lanes": Case(f"{JOB} --job.kind lanes --batch.per_step 3", 2),
+    "lanes": Case(f"{JOB} --job.kind lanes --batch.per_step 3", 2, again="--steps 10"),
     "mix": Case(f"{JOB} --job.kind mix --batch.per_step 2"),
     "stream": later(f"{JOB} --job.kind stream --batch.partitions 2 --batch.per_step 2 --loaders.local 1"),
     "shards": later(
