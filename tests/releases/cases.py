@@ -44,7 +44,8 @@ FOLDERS = "--job.shards [data/parquet,data/jsonl.gz]"
 PHOTO = "data/photos/red/0.jpg\n"
 
 RECIPES = {
-    "lm": Case(f"{LM} --job.text data/a.de", lines="eins\n", clips=True),
+    # The keys' bias has no gradient but rounding errors, which Adam's default epsilon would blow up.
+    "lm": Case(f"{LM} --job.text data/a.de --optim.eps 1e-4", lines="eins\n", clips=True),
     "lm_tokens_fsdp": Case(
         f"{LM} {UNCLIPPED} --job.tokens data/tokens.bin --job.vocabulary 50 --parallel fsdp --precision bf16",
         2,

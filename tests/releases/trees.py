@@ -21,15 +21,11 @@ RELEASES = [
 """Their commits, oldest first. A new release needs only a line here."""
 PACKAGES = ("launch", "loader_workers", "trainer")
 _LIBRARIES = [
-    *("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "jsonargparse", "zmq"),
-    *(
-        "prometheus_client",
-        "pyarrow.parquet",
-        "sacrebleu",
-        "peft",
-        "transformers.models.llama.modeling_llama",
-    ),
+    *("pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "numpy.ma", "msgpack"),
+    *("jsonargparse", "docstring_parser", "attrs", "zmq.utils.monitor", "prometheus_client.core"),
+    *("pyarrow.parquet", "sacrebleu", "sentencepiece", "peft", "transformers.models.llama.modeling_llama"),
 ]
+"""Imported once, before the processes are forked."""
 
 
 def since(first):
