@@ -38,11 +38,14 @@ class Points:
 
 
 class Shuffled(IterableDataset):
+    def __init__(self, size=50, make=example):
+        self.size, self.make = size, make
+
     def __iter__(self):
         worker = get_worker_info()
-        numbers = list(range(worker.id, 50, worker.num_workers) if worker else range(50))
+        numbers = list(range(worker.id, self.size, worker.num_workers) if worker else range(self.size))
         random.shuffle(numbers)
-        return map(example, numbers)
+        return map(self.make, numbers)
 
 
 def from_shards(folders):

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import ConcatDataset, DistributedSampler, IterableDataset, get_worker_info
 
 import loader_workers
+from tests.jobs.released import Shuffled
 
 TAKEN = 3
 """Batches of the second epoch that are taken before the state is saved."""
@@ -35,14 +36,6 @@ class Numbers:
 
     def __getitem__(self, i):
         return noisy(self.numbers[i]) + (str(self.generator.randrange(10)) if self.generator else "")
-
-
-class Shuffled(IterableDataset):
-    def __iter__(self):
-        worker = get_worker_info()
-        numbers = list(range(worker.id, 23, worker.num_workers) if worker else range(23))
-        random.shuffle(numbers)
-        return map(noisy, numbers)
 
 
 def give_own_generator(_):
@@ -88,7 +81,7 @@ LOADERS = FIRST | {
     "batch_queue_mix": lambda: batch_queue(
         ConcatDataset([Numbers(0, 15), Numbers(15, 23)]), sampler=loader_workers.Mix([1, 0.37])
     ),
-    "batch_queue_iterable": lambda: batch_queue(Shuffled(), partitions=2),
+    "batch_queue_iterable": lambda: batch_queue(Shuffled(23, noisy), partitions=2),
     "batch_queue_shards": lambda: batch_queue(packed_mix(), partitions=2, loaders=1),
     "data_loader": lambda: data_loader(Numbers(), shuffle=True),
     "data_loader_with_workers": lambda: data_loader(
@@ -98,8 +91,8 @@ LOADERS = FIRST | {
         Numbers(), shuffle=True, num_workers=2, persistent_workers=True
     ),
     "data_loader_distributed": lambda: data_loader(Numbers(), sampler=DistributedSampler(Numbers())),
-    "data_loader_iterable": lambda: data_loader(Shuffled(), num_workers=2),
-    "data_loader_iterable_without_workers": lambda: data_loader(Shuffled()),
+    "data_loader_iterable": lambda: data_loader(Shuffled(23, noisy), num_workers=2),
+    "data_loader_iterable_without_workers": lambda: data_loader(Shuffled(23, noisy)),
     "data_loader_shards": lambda: data_loader(shards().map(id_of), num_workers=2),
     "shards_jsonl": lambda: shards().map(id_of),
     "shards_zstd": lambda: shards("jsonl.zst").map(id_of),
