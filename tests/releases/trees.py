@@ -74,6 +74,7 @@ def _enter(words):
     tree, entry, stop_after, *words = words
     assert not sys.modules.keys() & PACKAGES, "run this check apart from the other tests"
     sys.path.insert(0, tree)
+    multiprocessing.set_start_method(None, force=True)  # as in a script, and not the harness's
     sys.pycache_prefix, sys.dont_write_bytecode = os.environ["PYTHONPYCACHEPREFIX"], False
     updates = itertools.count(1)
 
