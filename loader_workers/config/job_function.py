@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
 
-from loader_workers.config.parsing import OptionParser, plain
+from loader_workers.config.parsing import OptionParser, plain, upgraded
 from loader_workers.config.variables import variable_for
 from loader_workers.credentials import HIDDEN, is_redacted, redact, remember, without_hidden
 from loader_workers.errors import StokerError, suggest
@@ -60,7 +60,7 @@ class NamedJob:
     def comparable(self, options: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
         """Some of a run's options without their secrets, which may differ between starts and hosts."""
         return {
-            key: without_hidden(redact(options[key]))
+            key: without_hidden(redact(upgraded(options[key])))
             for key in keys
             if key in options and key not in self.secrets
         }
