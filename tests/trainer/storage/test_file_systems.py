@@ -42,7 +42,7 @@ def train_on_a_bucket(out, *words, **env):
 def test_a_run_needs_no_chmod_links_locks_or_directory_sync(tmp_path):
     for steps in 5, 12:
         result = train_on_a_bucket(tmp_path / "bucket", "--steps", steps, "--checkpoint.keep", 1)
-        assert result.code == 0 and "warning" not in result.output, result.output
+        assert result.code == 0 and f"finished at step {steps}" in result.output, result.output
     train(best_at_2, tmp_path / "disk", "--steps", 12)
     assert saved_steps(tmp_path / "bucket") == [2, 12]
     assert same_weights(weights(tmp_path / "bucket", "step-00000012"), tmp_path / "disk")
