@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import TypeVar
 
+from loader_workers.credentials import hide
 from loader_workers.plan.global_rng import restore_states, save_states
 from loader_workers.sources.throttling import Patience, wait_until
 
@@ -83,7 +84,7 @@ class Retries:
             restore_states(states)
 
     def _note(self, error: BaseException, what: str) -> None:
-        self.lines.append(" ".join(f"{what}: {type(error).__name__}: {error}".split())[:300])
+        self.lines.append(" ".join(hide(f"{what}: {type(error).__name__}: {error}").split())[:300])
         self._on_progress()
 
 

@@ -50,9 +50,8 @@ class Supervisor:
         self._crashes: dict[int, counters.Crashes] = {}
         self._children: dict[int, _Child] = {}
         self._reaper, self._checked = os.getppid(), time.monotonic()
-        throttling.heartbeat = partial(
-            counters.note_throttled, worker_counters[0]
-        )  # while the data is opened
+        # While the data is opened, the first loader's counters tell of a store's rate limit.
+        throttling.heartbeat = partial(counters.note_throttled, worker_counters[0])
         self._source = spec.workers or _open(spec, owners_group)
         self._replaces_soon = bool(spec.workers and not spec.workers.iterable)
         gc.freeze()  # the garbage collector would write to, and so copy, pages that the loaders share

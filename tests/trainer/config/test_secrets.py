@@ -14,6 +14,7 @@ import trainer
 from loader_workers import credentials
 from loader_workers.config.job_function import JobFunction
 from loader_workers.credentials import hide, names_secret, redact, without_hidden
+from loader_workers.server.retries import Retries
 from tests import harness
 from tests.harness import loader_host, stoker, train
 from tests.jobs import editable
@@ -126,6 +127,13 @@ def test_a_loader_host_may_have_secrets_of_its_own(tmp_path):
 @pytest.fixture(autouse=True)
 def _forget_secrets(monkeypatch):
     monkeypatch.setattr(credentials, "_remembered", set())
+
+
+def test_a_loader_hides_its_own_secret_in_the_errors_that_it_has_retried():
+    credentials.remember("hush-of-the-host", is_secret=True)
+    retries = Retries(on_progress=lambda: None)
+    assert retries.allow(OSError("refused hush-of-the-host"), "example 1")
+    assert retries.lines == ["example 1: OSError: refused <secret>"]
 
 
 def test_names_that_plainly_say_so():
