@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from time import time
+from typing import Any
 
 from loader_workers import StokerError
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
@@ -208,12 +209,12 @@ class CheckpointFolder:
             if step not in spared:
                 self.recent = [other for other in self.recent if other != step]
                 try:
-                    milestone = read_manifest(self.path / step_name(step))["milestone"]
+                    manifest = read_manifest(self.path / step_name(step))
                 except StokerError:
                     continue  # it may be a milestone, and someone may be able to repair it
-                if not milestone:
+                if not manifest["milestone"]:
                     with writing(self.path):
-                        self._delete(self.path / step_name(step))
+                        self._delete(self.path / step_name(step), manifest)
                         self._delete_unused_frozen()
 
     def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
@@ -261,15 +262,16 @@ class CheckpointFolder:
                     copies.append(path)
         return copies
 
-    def _delete(self, path: Path) -> None:
-        self._clear(path.rename(self.path / f".pruned-{path.name}"))  # so that none is found half deleted
+    def _delete(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
+        """It is renamed first, so that no checkpoint is found half deleted."""
+        self._clear(path.rename(self.path / f".pruned-{path.name}"), manifest)
 
-    def _clear(self, hidden: Path) -> None:
+    def _clear(self, hidden: Path, manifest: dict[str, Any] | None = None) -> None:
         """Delete a checkpoint that has been renamed. What the user or the job has put in it is kept."""
         if hidden.is_symlink():  # the user has moved the checkpoint to another disk
             return hidden.unlink()
         with suppress(Damaged):  # without a manifest, any file may be another's
-            ours = {*read_manifest(hidden)["sha256"]}
+            ours = (manifest or read_manifest(hidden))["sha256"]
             for file in [*(one for one in hidden.iterdir() if one.name in ours), hidden / MANIFEST]:
                 file.unlink()
         if not any(hidden.iterdir()):
