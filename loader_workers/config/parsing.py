@@ -173,6 +173,14 @@ def _wrong_type(key: str, value: Any, kind: Any) -> StokerError:
     return StokerError(f"--{key} cannot be {shown}; it takes {expected}")
 
 
+def _read_list(key: str, text: str) -> list[Any]:
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.YAMLError:
+        pass  # its message quotes pieces of the text, in which no secret could be recognized
+    raise StokerError(f"--{key} is not a list such as [a, b]; put quotes around items with braces or commas")
+
+
 def _prepare(key: str, value: Any, kind: Any) -> Any:
     """jsonargparse reads text as YAML, which suits neither paths nor numbers with leading zeros."""
     kinds = _members(kind)
@@ -186,7 +194,7 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     if not value and str not in kinds and (Path in kinds or list[Path] in kinds):
         raise empty_option(key)  # as a path, it would be the working directory
     if required == {list}:
-        return yaml.load(value, TextLoader) if re.fullmatch(r"\[.*\]", value) else [value]
+        return _read_list(key, value) if re.fullmatch(r"\[.*\]", value) else [value]
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
         return int(value)
     if required & {set, frozenset, type, Callable} and str not in required:

@@ -163,6 +163,7 @@ EMPTY = "out mirror resume init keys config metrics.host valid.every job.data jo
         ("--mirror 's3://bucket'", "neither a plain path nor a URL"),
         ("--mirror ${BUCKET}/a", "neither a plain path nor a URL"),
         *((f"--{key}=", f"--{key} is empty") for key in EMPTY.split()),
+        ("--job.more [a-{0..3}.txt]", "--job.more is not a list.*put quotes around"),
         ("--config a.yaml --config b.yaml", "--config is given twice"),
         ("--config nowhere.yaml", "nowhere.yaml: No such file"),
     ],

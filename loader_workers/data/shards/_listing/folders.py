@@ -15,7 +15,7 @@ _METADATA = r"dataset_(infos?|dict)|state|index|manifest|meta(data)?|config|sche
 _METADATA_JSON = re.compile(rf"/({_METADATA})\.json$")
 _COMPANION = re.compile(
     r"\.(md|markdown|rst|pdf|html?|bib|cff|docx?"  # documents
-    r"|py|pyc|ipynb|sh|ya?ml|toml|cfg|ini|log|out|err|lock|dvc"  # code and its traces
+    r"|py|pyc|ipynb|sh|sbatch|slurm|sql|r|ya?ml|toml|cfg|ini|log|out|err|lock|dvc"  # code and its traces
     r"|md5|sha\d*|(md5|sha\d*)sums?|crc(32c?)?|sig|asc|idx|index|zone\.identifier"  # checksums and indexes
     r"|jpe?g|png|gif|svg|webp|bmp|tiff?|wav|flac|mp3|ogg|opus|m4a|mp4|webm|mkv)$"  # media that rows may name
     r"|/(readme|licen[cs]e|copying|notice|citation|changelog|checksums?|(md5|sha\d*)sums?)\b"
@@ -29,8 +29,10 @@ _JSON_START = rb"(\xef\xbb\xbf)?\s*"
 _JSON_LINES = re.compile(_JSON_START + rb"\{.*\}[ \t\r]*\n\s*\{")
 _LATER_JSON_LINES = re.compile(rb"\n\{.*\}[ \t\r]*\n\{")  # as below a comment
 _JSON_ARRAY = re.compile(_JSON_START + rb"\[\s*\{")
+_HAS_RECORDS = re.compile(rb'(^(\xef\xbb\xbf)?|":)\s*\[\s*\{')  # an array of objects, also as a value
 _ONE_JSON_LINE = re.compile(_JSON_START + rb"\{.*\}\s*$")
 _SHOWN_STRAYS = 3
+_HIDDEN = "Files and folders whose names start with '.' or '_' are skipped"
 
 
 def find(store: Store, path: str, closed: threading.Event) -> dict[str, Stat]:
@@ -54,23 +56,37 @@ def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat
 
 
 def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, Stat]:
-    files = _visible(store.under(folder), folder, "/[._]")
+    everything = store.under(folder)
+    if any("/_delta_log/" in one[len(folder.rstrip("/")) :] for one in everything):
+        raise StokerError(
+            f"{store.show(folder)} holds a Delta table, whose files include rows that it has replaced; give "
+            "the list of its current files, or to read them all a glob that ends in .parquet"
+        )
+    files = _visible(everything, folder, "/[._]")
     # Those with another compression stay in, to be refused by name.
     named = {one for one in files if suffixes.SHARD.search(one) or suffixes.OTHER_COMPRESSION.search(one)}
     if any(one.endswith(".arrow") for one in files) and all(map(_METADATA_JSON.search, named)):
         raise StokerError(f"{store.show(folder)} {suffixes.ARROW}")
     if not named:
-        raise StokerError(f"{store.show(folder)} has no tar, Parquet or JSONL file; {suffixes.RULE}")
+        raise StokerError(
+            f"{store.show(folder)} has no tar, Parquet or JSONL file; {suffixes.RULE}. {_HIDDEN}"
+        )
     certain = {one for one in named if not one.endswith(".json")}
     formats = {suffixes.format_and_compression(store.show(one))[0] for one in sorted(certain)}
-    shards, strays = certain or named, []
+    shards = certain or {one for one in named if not _METADATA_JSON.search(one)} or named
+    strays: list[str] = []
     stems = {suffixes.SHARD.sub("", one) for one in certain if "JSONL" not in formats}
+
+    def head_of(path: str) -> bytes:
+        return store.fetch(path, files[path], 0, min(files[path].size, _MAX_NOTE_BYTES), closed)
+
     for one in sorted(files.keys() - shards):
-        if (
-            not files[one].size
-            or _METADATA_JSON.search(one)
-            or _COMPANION.search(one[len(folder.rstrip("/")) :])
-        ):
+        if not files[one].size or _COMPANION.search(one[len(folder.rstrip("/")) :]):
+            continue
+        if _METADATA_JSON.search(one):
+            # Beside JSON lines, a file of such lines may be a shard whatever its name.
+            if formats <= {"JSONL"} and _JSON_LINES.match(head_of(one)):
+                (strays.append if certain else shards.add)(one)
             continue
         is_json, is_small = one.endswith(".json"), files[one].size <= _MAX_NOTE_BYTES
         if is_small and one.removesuffix(".json") in stems:  # it describes the shard that has its name
@@ -78,7 +94,7 @@ def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, 
         if not is_json and not (is_small and _NOTE.search(one)):
             strays.append(one)
             continue
-        head = store.fetch(one, files[one], 0, min(files[one].size, _MAX_NOTE_BYTES), closed)
+        head = head_of(one)
         if is_json and "JSONL" in formats and _JSON_LINES.match(head):
             shards.add(one)
         elif not is_small:
@@ -97,7 +113,7 @@ def _is_data(content: bytes, is_json: bool, beside_jsonl: bool) -> bool:
     """Whether a small file, whose name would pass for a note's, holds rows."""
     if _JSON_LINES.match(content) or format_of(content) not in (None, "an image"):
         return True
-    if (is_json and _LATER_JSON_LINES.search(content)) or (beside_jsonl and _JSON_ARRAY.match(content)):
+    if (is_json and _LATER_JSON_LINES.search(content)) or (beside_jsonl and _HAS_RECORDS.search(content)):
         return True
     may_be_rows = _JSON_ARRAY.match(content) or _ONE_JSON_LINE.match(content)
     return bool(may_be_rows and DOCUMENT_KEY.search(content.decode(errors="replace")))

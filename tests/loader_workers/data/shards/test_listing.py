@@ -135,3 +135,25 @@ def test_a_mistyped_argument_is_refused(tmp_path, monkeypatch, arguments, messag
     with pytest.raises(StokerError, match=message) as caught:
         Shards(**{"files": "."} | arguments)
     assert "s3cr3t" not in str(caught.value)
+
+
+def test_metadata_is_no_shard_even_if_every_shard_is_a_json_file(tmp_path):
+    for name, lines in {"part-0.json": 2, "state.json": 3, "stats.json": 1}.items():
+        (tmp_path / name).write_text(f'{{"file": "{name}"}}\n' * lines)
+    assert sorted(row["file"] for row in Shards(tmp_path)) == ["part-0.json"] * 2 + ["state.json"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.json", '{"a": 1}\n{"a": 2}\n', "would not be read: metadata.json"),
+        ("dev.json", '{\n "version": 1,\n "data": [\n  {"a": 1}]}', "would not be read: dev.json"),
+        ("_delta_log/0.json", "{}", "holds a Delta table"),
+    ],
+)
+def test_rows_are_neither_dropped_nor_repeated_for_what_lies_beside_them(tmp_path, name, content, message):
+    (tmp_path / "a.jsonl").write_text('{"a": 0}\n')
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(StokerError, match=message):
+        Shards(tmp_path)
