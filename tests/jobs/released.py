@@ -119,7 +119,7 @@ def from_files(train: Path | list[Path], weights: list[float]):
 
 def with_token(api_token: str = ""):
     def download():
-        assert api_token == "dummy-token"
+        assert api_token in ("dummy-token", "new-token")
         return Points(0, 24)
 
     return replace(job("no_buffers"), train=download)

@@ -4,6 +4,7 @@ A release wrote its own folder there, and then went on by itself to give the exp
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -62,8 +63,11 @@ def test_lanes_and_published_values_from_two_ranks_go_on_and_are_evaluated(tmp_p
     assert json.loads(scores)["valid/loss"] == pytest.approx(reports(tmp_path / "run")[-1]["valid/loss"])
 
 
-def test_a_run_that_stored_its_token_goes_on_when_given_it_again(tmp_path):
-    goes_on("0e2fe13/token", tmp_path, f"{JOBS}:with_token", "--job.api_token", "dummy-token", step=4)
+@pytest.mark.parametrize("words", [["--job.api_token", "dummy-token"], ["--job.api_token", "new-token"], []])
+def test_a_run_that_stored_its_token_goes_on_and_stores_it_no_more(tmp_path, words):
+    goes_on("0e2fe13/token", tmp_path, f"{JOBS}:with_token", *words, step=4)
+    for name in "config.yaml", "train.log", "checkpoints/latest/manifest.json":
+        assert not re.search("(dummy|new)-token", (tmp_path / "run" / name).read_text())
 
 
 def test_a_mirror_restores_its_run_and_goes_on_mirroring_it(tmp_path):
