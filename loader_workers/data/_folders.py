@@ -1,20 +1,26 @@
 """Folder listings in which whatever cannot be reached is an error, so that no data is silently left out."""
 
 import os
+import re
 from pathlib import Path
 
 from loader_workers.errors import StokerError
 
-__all__ = ["visible_entries"]
+__all__ = ["SYSTEM_FOLDER", "visible_entries"]
 
-_HIDDEN = (".", "__MACOSX", "@eaDir")
+SYSTEM_FOLDER = (
+    r"__MACOSX|lost\+found|\$RECYCLE\.BIN|RECYCLER|System Volume Information"
+    r"|@eaDir|#recycle|#snapshot|@__thumb|@Recycle|@Recently-Snapshot"  # Synology's and QNAP's
+)
+"""Where file systems and file servers keep thumbnails, deleted files and old copies."""
+_HIDDEN = re.compile(rf"\.|({SYSTEM_FOLDER})$", re.I)
 
 
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """The entries that are not hidden, in no fixed order. Every link among them leads somewhere."""
     try:
         with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
+            visible = [entry for entry in entries if not _HIDDEN.match(entry.name)]
     except OSError as error:
         raise StokerError(f"{folder}: {error.strerror}") from None
     for link in filter(os.DirEntry.is_symlink, visible):

@@ -151,6 +151,7 @@ def test_class_folders_hold_their_images_and_no_strays(tmp_path):
     make(tmp_path, "NA/b.JPG", "NA/a.jpeg", "007/more/c.png", "cafe\u0301/d.jpg")
     make(tmp_path, ".DS_Store", "cover.jpg", "NA/.DS_Store", "NA/._b.JPG", "NA/Thumbs.db", "NA/notes.txt")
     make(tmp_path, "__MACOSX/NA/e.jpg", ".ipynb_checkpoints/f.jpg", "NA/@eaDir/g.jpg")
+    make(tmp_path, "$Recycle.Bin/S-1/h.jpg", "#recycle/NA/i.jpg", "NA/@__thumb/j.jpg")
     found = [(name, [Path(path).name for path in paths]) for name, paths in class_folders(tmp_path).items()]
     assert found == [("007", ["c.png"]), ("NA", ["a.jpeg", "b.JPG"]), ("café", ["d.jpg"])]
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 
+from loader_workers.data._folders import SYSTEM_FOLDER
 from loader_workers.data._json_records import DOCUMENT_KEY
 from loader_workers.data._signatures import format_of
 from loader_workers.data.shards._listing import suffixes
@@ -20,7 +21,7 @@ _COMPANION = re.compile(
     r"|jpe?g|png|gif|svg|webp|bmp|tiff?|wav|flac|mp3|ogg|opus|m4a|mp4|webm|mkv)$"  # media that rows may name
     r"|/(readme|licen[cs]e|copying|notice|citation|changelog|checksums?|(md5|sha\d*)sums?)\b"
     r"(?![^/]*\.(json|ndjson|tar|parquet))[^/]*$"
-    rf"|/({_METADATA})\.[ct]sv$|/thumbs\.db$|/(@eaDir|lost\+found)/|:zone\.identifier$",
+    rf"|/({_METADATA})\.[ct]sv$|/thumbs\.db$|:zone\.identifier$",
     re.I,
 )
 _NOTE = re.compile(r"(\.txt|/[^./]*)$", re.I)
@@ -52,7 +53,8 @@ def _matches(store: Store, pattern: str) -> dict[str, Stat]:
 
 def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat]:
     """Without what writers leave beside shards, such as _SUCCESS, _temporary/ and .part-0.crc."""
-    return {path: stat for path, stat in found.items() if not re.search(hidden, path[len(folder) :])}
+    skipped = re.compile(f"{hidden}|/({SYSTEM_FOLDER})/", re.I)
+    return {path: stat for path, stat in found.items() if not skipped.search(path[len(folder) :])}
 
 
 def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, Stat]:

@@ -267,6 +267,7 @@ def test_files_can_be_named_in_many_ways(tmp_path, monkeypatch):
     names = ["*", "00?.jsonl", "{000..002}.jsonl", ["000.jsonl", "00[12].jsonl"], folder, f"file://{folder}"]
     sources = [Shards(files, shuffle=False) for files in names]
     (folder / "stats.json").write_text("{}")
+    write_shards(folder / "#recycle", "jsonl", [2])
     monkeypatch.chdir(tmp_path)
     for shards in [*sources, Shards(folder, shuffle=False)]:
         assert ids(shards) == list(range(6))
