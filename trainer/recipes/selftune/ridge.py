@@ -69,7 +69,6 @@ def job(start: float = 0.1) -> Job:
     """
     if not 0 < start < HIGHEST_PENALTY:
         raise StokerError(f"--job.start must lie between 0 and {HIGHEST_PENALTY}, not {start}")
-    every = method.TRAINING_STEPS_PER_TUNING
     return Job(
         model=lambda: Ridge(start),
         train=lambda: problem(0),
@@ -77,10 +76,7 @@ def job(start: float = 0.1) -> Job:
         streams={"tune": lambda: problem(1)},
         learn=best_penalty,
         optimizer=partial(method.optimizers, lr=0.02, hyper_lr=0.05),
-        scheduler={
-            "weights": lambda optimizer, steps: CosineAnnealingLR(optimizer, steps),
-            "hyper": lambda optimizer, steps: CosineAnnealingLR(optimizer, steps // every + 1),
-        },
+        scheduler=lambda optimizer, steps: CosineAnnealingLR(optimizer, steps),
         step=lambda run: method.step(run, training_loss, held_out_loss, warmup_epochs=50),
         loss=held_out_loss,
         validate=validate,
