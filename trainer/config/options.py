@@ -174,7 +174,8 @@ class Options:
         mirror: Copy each checkpoint to this fsspec URL, such as s3://bucket/runs/a, in the background. A run
             whose folder is gone resumes from there.
         mirror_wait_seconds: How long the end of a run waits for its last checkpoint to reach the mirror.
-        steps: Total steps to train for. Raise it to continue a finished run.
+        steps: Total steps to train for. Raise it to continue a finished run, unless its schedule has
+            fallen to zero.
         epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
         time_limit: Save and exit within this time of the command's start, such as 3h50m, 90m or 20s.
         skip_steps: Steps that use up their batches and change no weight, such as 5:8,20. A range has both

@@ -30,6 +30,7 @@ from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
+from trainer.step.horizon import check_enough_rates
 from trainer.step.loss_scale import LossScale
 from trainer.step.optimizer_state import OptimizerStates
 from trainer.step.optimizers import make_optimizers
@@ -72,6 +73,9 @@ class Training:
         if self.target_steps is None and not progress.horizon:
             refuse_horizon(config.job, options.optim)
         self.updaters, optimizers = _make_updaters(config, built, make_updater)
+        self.schedules = [updater.schedule for updater in self.updaters.values()]
+        if self.target_steps and not config.job.step and not horizon:  # the default step updates once
+            check_enough_rates(self.schedules, self.target_steps)
         if start.resumes and start.given is None:
             guess_initial_settings(optimizers, start.options, config, built.model)
         self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)

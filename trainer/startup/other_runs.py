@@ -11,6 +11,7 @@ from trainer.periodic.tasks import is_at_end
 from trainer.startup.build_training import Training
 from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.startup.start_point import StartPoint
+from trainer.step.horizon import PLANNED_WITH, check_keeps_horizon, how_to_train_further
 from trainer.storage.run_folder import RunFolder
 
 _SAME_AS_UNSET = {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip": 0, "optim.floor": 0}
@@ -18,7 +19,7 @@ _SAME_AS_UNSET = {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip":
 
 def check_same_run(start: StartPoint, training: Training, given: Collection[str]) -> None:
     """For a run that resumes. `given` lists the options of this command."""
-    config = training.config
+    config, schedules = training.config, training.schedules
     has_no_step_left = is_at_end(config.options, training.progress, training.early_stopping)
     if start.unasked_mirror and not _same_name(Path(start.options["out"]), config.out):
         changes = _changes(start, training, is_named=False)
@@ -36,8 +37,13 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
         places = "--out and --mirror" if config.options.mirror else "--out"
         raise StokerError(
             f"the run in {start.path} has no step left to train, and this is another: {'; '.join(changes)}. "
-            f"For a new run give another {places}, or to go on with that one raise --steps or --epochs"
+            f"For a new run give another {places}. To train that one further, "
+            f"{how_to_train_further(schedules)}"
         )
+    if not has_no_step_left:
+        assert start.checkpoint  # its own options, since going back takes the latest length
+        changed = config.changed(start.checkpoint.options, PLANNED_WITH)
+        check_keeps_horizon(schedules, training.progress, training.target_steps, changed)
 
 
 def check_keeps_mirror(latest: Mapping[str, Any], config: RunConfig, given: Collection[str]) -> None:

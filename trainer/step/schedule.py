@@ -22,6 +22,8 @@ from trainer.step.optimizers import changed_settings, settings_of
 log = logging.getLogger("stoker")
 
 _TO_THE_HORIZON = ("linear", "cosine", "one_cycle")
+_LOWEST_FLOOR = 1e-3
+"""A scheduler that ends below this share of its peak ends at zero. OneCycleLR's default is 4e-6."""
 
 
 def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, drops: int = 0) -> float:
@@ -55,6 +57,8 @@ class Schedule(Stateful):
     """
 
     kind = "a built-in one"
+    most_updates = math.inf
+    """The schedule has no rate for a later update."""
 
     def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: Progress) -> None:
         self.position = 0
@@ -63,8 +67,16 @@ class Schedule(Stateful):
         self._held = self._advanced = False  # in this step
         self._optimizer, self._options, self._progress = optimizer, options, progress
         self._peaks: list[Any] = [group.get("lr") for group in optimizer.param_groups]
-        self._ends_at_horizon = options.schedule in _TO_THE_HORIZON
+        self.ends_at_horizon = options.schedule in _TO_THE_HORIZON
         self._drops = self._bad_validations = 0
+
+    @property
+    def name(self) -> str:
+        return f"the {self._options.schedule} schedule"
+
+    def has_floor(self) -> bool:
+        """For a schedule that ends at the horizon: whether a longer run would still learn."""
+        return bool(self._options.floor)
 
     def apply(self) -> None:
         """Set the rates for the coming update."""
@@ -113,7 +125,7 @@ class Schedule(Stateful):
         self._peaks += [self._peaks[0] if peak == peaks[0] else peak for peak in peaks[len(self._peaks) :]]
 
     def _count(self) -> int:
-        return self._steps if self._ends_at_horizon and self._steps is not None else self.position
+        return self._steps if self.ends_at_horizon and self._steps is not None else self.position
 
 
 class JobSchedule(Schedule):
@@ -122,17 +134,38 @@ class JobSchedule(Schedule):
 
     def __init__(self, optimizer: Optimizer, make: Callable[..., Any], progress: Progress) -> None:
         super().__init__(optimizer, OptimOptions(), progress)
-        self._ends_at_horizon = bounded = needs_arguments(make, 2)
+        self.ends_at_horizon = bounded = needs_arguments(make, 2)
         self._given_groups = settings_of(optimizer)
         self._scheduler = make(optimizer, progress.horizon) if bounded else make(optimizer)
         self.kind = type(self._scheduler).__name__
-        self._end = progress.horizon if bounded else getattr(self._scheduler, "total_steps", math.inf)
+        self._make, self._end = make, progress.horizon if bounded else math.inf
+        if not bounded:  # OneCycleLR raises when it is stepped more often
+            self.most_updates = getattr(self._scheduler, "total_steps", math.inf)
         self._on_plateaus = isinstance(self._scheduler, ReduceLROnPlateau)
         self._stepped = 0
         self._initial = _copy(self._scheduler.state_dict(), self.kind)
         self._initial_groups = settings_of(optimizer)
         # Some schedulers, such as OneCycleLR, keep their settings in the parameter groups.
         self._rates = [_rates_in(group) for group in (*self._given_groups, *self._initial_groups)]
+
+    @property
+    def name(self) -> str:
+        return f"the job's {self.kind}"
+
+    def has_floor(self) -> bool:
+        """A scheduler cannot tell its last rate, so another is run to the horizon on a copy of the groups."""
+        optimizer, horizon = copy.copy(self._optimizer), self._progress.horizon
+        optimizer.param_groups = [
+            {"params": group["params"], **copy.deepcopy(given)}
+            for group, given in zip(self._optimizer.param_groups, self._given_groups, strict=False)
+        ]
+        scheduler, rates = self._make(optimizer, horizon), []
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            for position in range(horizon + 1):
+                if position:
+                    scheduler.step()
+                rates.append(max(float(group["lr"]) for group in optimizer.param_groups))
+        return min(rates[-2:]) >= _LOWEST_FLOOR * max(rates)  # OneCycleLR rises again at the horizon
 
     def advance(self) -> None:
         super().advance()

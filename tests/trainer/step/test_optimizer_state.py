@@ -280,9 +280,10 @@ OLD = Path(__file__).parents[1] / "storage/format-1"
 def test_a_run_of_the_first_release_keeps_counting_updates(tmp_path):
     """It stopped at step 2 of 20, after 10 updates."""
     out = shutil.copytree(OLD / "five-updates", tmp_path / "run")
-    for steps in 3, 4:
-        train(five_updates, out, "--steps", steps, *EACH_STEP)
-    assert curve(out, "train/lr") == pytest.approx([0.01 * 6 / 20, 0.01 * 1 / 20])
+    train(five_updates, out, "--steps", 20, "--checkpoint.every", 3, "--checkpoint.keep", 9, *EACH_STEP)
+    assert curve(out, "train/lr")[:2] == pytest.approx([0.01 * 6 / 20, 0.01 * 1 / 20])
+    train(five_updates, out, "--resume", out / "checkpoints/step-00000003", "--optim.lr", 0.1)
+    assert curve(out, "train/lr")[1] == pytest.approx(0.1 * 1 / 20)
 
 
 @pytest.mark.parametrize(("options", "rate"), [([], 0.01), (["--job.lr", 1e-5], 1e-5)])

@@ -80,21 +80,11 @@ def test_resuming_reads_no_earlier_example_not_even_for_its_length(tmp_path):
     assert len(second) == 16 and not set(second) & set(first[-80:])
 
 
-def test_the_horizon_and_the_micro_batches_per_step_are_those_of_the_first_start(tmp_path):
+def test_the_micro_batches_per_step_are_those_of_the_first_start(tmp_path):
     options = [NOISY, "--out", tmp_path, "--report.every", 1]
-    train(*options, "--steps", 4, "--optim.schedule", "linear", ranks=2)
+    train(*options, "--steps", 4, ranks=2)
     train(*options, "--steps", 12)
-    assert [rate for _, rate in curve(tmp_path, "train/lr")] == pytest.approx(
-        [0.01, 0.0075, 0.005] + [0.0025] * 9
-    )
     assert curve(tmp_path, "train/epoch")[-2:] == [(11, 0), (12, 1)]
-
-
-def test_a_jobs_scheduler_holds_its_last_rate_past_the_horizon(tmp_path):
-    for steps in 5, 8:
-        train(NOISY, "--job.own_scheduler", "--out", tmp_path, "--steps", steps, "--report.every", 1)
-    rates = [rate for _, rate in curve(tmp_path, "train/lr")]
-    assert len(set(rates[:5])) == 5 and rates[4:] == [rates[4]] * 4
 
 
 @pytest.fixture(scope="module")

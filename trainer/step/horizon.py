@@ -1,0 +1,56 @@
+"""Refuses a run whose length does not suit its schedule. The horizon is the length at the first start."""
+
+from collections.abc import Collection, Iterable
+
+from loader_workers import StokerError
+from trainer.progress import Progress
+from trainer.step.schedule import Schedule
+
+_SHAPE = ("optim.schedule", "optim.floor")
+PLANNED_WITH = ("steps", "epochs", *_SHAPE)
+"""The options that decide where a schedule ends, and at what rate."""
+
+
+def check_enough_rates(schedules: Iterable[Schedule], updates: int) -> None:
+    for schedule in schedules:
+        if updates > schedule.most_updates:
+            raise StokerError(
+                f"{schedule.name} has total_steps={schedule.most_updates}, but the run has {updates} steps. "
+                "For a new run, make it from the horizon: `scheduler(optimizer, horizon)`. To train a "
+                "finished run further, give another --out, with --init to start from its weights"
+            )
+
+
+def check_keeps_horizon(
+    schedules: Iterable[Schedule], progress: Progress, end: int | None, changed: Collection[str]
+) -> None:
+    """For a run that resumes. It will stop at step `end`, if that is known.
+
+    `changed` lists those of `PLANNED_WITH` that differ from the checkpoint's.
+    """
+    horizon = progress.horizon
+    if not changed or end == horizon:
+        return
+    reaches_horizon = (end or progress.step) >= horizon
+    is_reshaped = any(key in changed for key in _SHAPE)
+    for schedule in schedules:
+        if not schedule.ends_at_horizon or (reaches_horizon and not is_reshaped and schedule.has_floor()):
+            continue
+        if not reaches_horizon:
+            result = f"a run that ends {f'at step {end}' if end else 'with an epoch'} may not reach its floor"
+        elif is_reshaped:
+            result = "from there on the learning rate would be flat"
+        else:
+            result = "from there on the learning rate would be nearly zero"
+        keep = f"Give --steps {horizon}; or for" if progress.step < horizon else "For"
+        raise StokerError(
+            f"{schedule.name} ends at step {horizon}, the run's length at its first start, so {result}. "
+            f"{keep} a new schedule, give another --out, with --init to start from this run's weights"
+        )
+
+
+def how_to_train_further(schedules: Iterable[Schedule]) -> str:
+    """For a finished run."""
+    if all(schedule.has_floor() for schedule in schedules if schedule.ends_at_horizon):
+        return "raise --steps or --epochs"
+    return "start a new run from its weights with --init, since its schedule has ended"
