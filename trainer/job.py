@@ -111,7 +111,10 @@ class Job:
     free_options: Collection[str] = ()
     """The job's options that may change when a run resumes, such as a beam width or a path."""
     lockstep: bool = False
-    """Every rank runs equally many micro-batches, for layers with collectives, such as SyncBatchNorm."""
+    """For a model or a loss that calls collectives, such as SyncBatchNorm or a gathered contrastive loss.
+
+    All ranks run equally many micro-batches, of equal sizes. Examples that cannot be divided so are left out.
+    """
     lanes: bool = False
     """The step reads `train` through `Run.lanes`, not through `Run.batches`."""
     publish_delay: int | None = None

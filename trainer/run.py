@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from loader_workers import StokerError
 from loader_workers.protocol.nest import map_tensors
 from trainer.data.inputs import Inputs
-from trainer.data.padding import HiddenPadding, Padding
+from trainer.data.padding import HiddenPadding
 from trainer.data.published import to_number
 from trainer.graphs.graph import refuse_in_capture
 from trainer.job import Data, Job, Lane, Loss
@@ -76,8 +76,7 @@ class JobRun:
         self._inputs, self._updaters, self._evaluator = inputs, updaters, evaluator
         self._parallelism, self._seeds, self._timer = parallelism, seeds, timer
         self._requests = requests
-        self._padding = Padding() if job.lockstep else None
-        self._hidden = HiddenPadding() if inputs.lockstep and not job.lockstep else None
+        self._hidden = HiddenPadding() if inputs.pads else None
 
     @property
     def state(self) -> dict[str, Any]:
@@ -107,14 +106,10 @@ class JobRun:
         self._parallelism.wait_for_job_code()
         with self._timer.during("data"):
             batches = self._inputs.reader(stream).take()
-        if self._padding:
-            self._padding.note(batches, self.step)
         return self._hidden.hide(batches, self.step) if self._hidden else batches
 
     def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
-        padding = self._padding.positions_in(batches, self.step) if self._padding else ()
-        if self._hidden:
-            batches, padding = self._hidden.restore(batches)
+        batches, padding = self._hidden.restore(batches) if self._hidden else (batches, ())
         with self._parallelism.trainer_code(optimizer):
             self._updaters.of(optimizer).update(loss, batches, self._seeds.draw(), padding)
         if self._job.step:

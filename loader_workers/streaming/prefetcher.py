@@ -92,18 +92,24 @@ class Prefetcher:
 
     def forget(self, batch: BatchId) -> None:
         """Ask for a partition's latest batch again."""
-        self._cancel(batch)
+        self.cancel(batch)
         self._next[batch.epoch, batch.partition] = batch.number
         self._sort()
 
+    def cancel(self, batch: BatchId) -> None:
+        """Free a batch that no step will take. It may be another rank's."""
+        self._awaited.pop(batch, None)
+        if request := self.requests.pop(batch, None):
+            request.open, request.memory = False, None
+
     def end_epoch(self, epoch: int) -> None:
         for batch in [batch for batch in self.requests if batch.epoch == epoch]:
-            self._cancel(batch)
+            self.cancel(batch)
         self._bookmarks = {key: data for key, data in self._bookmarks.items() if key[0] != epoch}
 
     def close(self) -> None:
         for batch in list(self.requests):
-            self._cancel(batch)
+            self.cancel(batch)
 
     def _begin(self, epoch: int) -> None:
         self._epoch, self._next = epoch, {(epoch, partition): 0 for partition in self._partitions}
@@ -140,9 +146,4 @@ class Prefetcher:
             first_lacking = batch.number + bool(report.rows)
             for other in list(self.requests):
                 if (other.epoch, other.partition) == key and other.number >= first_lacking:
-                    self._cancel(other)
-
-    def _cancel(self, batch: BatchId) -> None:
-        self._awaited.pop(batch, None)
-        if request := self.requests.pop(batch, None):
-            request.open, request.memory = False, None
+                    self.cancel(other)

@@ -33,7 +33,11 @@ class Dealing:
     usual_count: int
     """Partitions are given to the ranks that have their places in a step of this size."""
     tail: str = "short"
-    """An epoch's last step is `short`; or has `padding`; or is cut to be `even`; or is `dropped` if short."""
+    """An epoch's last step is `short`; or has `padding`; or is cut to be `even`; or is `dropped` if short.
+
+    With `full`, a short step is dropped and so is every short batch. If that shows only once the step
+    before has been dealt, the epoch ends with a step that has no batches.
+    """
     one_epoch: bool = False
     lane: tuple[int, int] = (0, 1)
     """The first partition to read, and the distance to each next one."""
@@ -59,6 +63,8 @@ class Step(NamedTuple):
     skipped: list[str]
     permits: int
     """How many of this rank's permits it holds."""
+    left_out: int = 0
+    """The rows before `after` that a `full` tail gives to no rank."""
 
 
 class _Arrived(NamedTuple):
@@ -94,6 +100,7 @@ class StreamQueue(DeviceQueue):
         self._position, self._first_epoch, self._dealt, self._held = start, start.epoch, 0, 0
         self._arrived: dict[BatchId, _Arrived] = {}
         self._outcomes: dict[BatchId, Outcome] = {}
+        self._fewest_rows = permits.size if dealing.tail == "full" else 0
         self._unreported: list[str] = []  # bad rows of partitions that had no other row left
 
     @property
@@ -157,6 +164,8 @@ class StreamQueue(DeviceQueue):
     def _next(self) -> partitioned.Taken:
         """The next step's batches, or all of an even tail's."""
         position, partitions, count = self._position, len(self._partitions), self._dealing.count(self._dealt)
+        if self._dealing.tail == "full":
+            return self._next_full(count)
         if self._dealing.tail in ("even", "dropped"):  # either depends on the step after
             both = partitioned.take(position, partitions, 2 * count, self._outcomes)
             if both.missing and not self._failure_in(both.batches[:count]):
@@ -166,6 +175,18 @@ class StreamQueue(DeviceQueue):
                     return both._replace(batches=both.batches[: len(both.batches) // count * count])
                 tail = partitioned.even_tail(both.batches, count, self._outcomes)
                 return both._replace(batches=tail, missing=[one for one in tail if one not in self._outcomes])
+        return partitioned.take(position, partitions, count, self._outcomes)
+
+    def _next_full(self, count: int) -> partitioned.Taken:
+        """The step is its epoch's last if the step after it would be short."""
+        position, partitions = self._position, len(self._partitions)
+        # With `delayed`, the step after cannot be read yet, since its batches need values of their own.
+        wanted = count + (0 if self._dealing.delayed else self._dealing.count(self._dealt + 1))
+        both = partitioned.take(position, partitions, wanted, self._outcomes)
+        if both.missing and not self._failure_in(both.batches[:count]):
+            return both
+        if len(both.batches) < wanted:
+            return both._replace(batches=both.batches[:count] if len(both.batches) >= count else [])
         return partitioned.take(position, partitions, count, self._outcomes)
 
     def _require_next_step(self) -> list[BatchId]:
@@ -198,7 +219,10 @@ class StreamQueue(DeviceQueue):
                 batch = BatchId(epoch, number, partition, rows)
                 report = Report(1, False) if error_text else decode_record(Report, data)
                 self._arrived[batch] = _Arrived(report, tree_size, size, error_text)
-                self._outcomes[batch] = Outcome(report.rows, report.last)
+                is_left_out = not error_text and report.rows < self._fewest_rows
+                self._outcomes[batch] = Outcome(0 if is_left_out else report.rows, report.last)
+                if is_left_out:
+                    self._prefetcher.cancel(batch)
                 if not report.rows:
                     self._unreported += report.skipped
         if trouble := next((trouble for _, trouble, _ in gathered if trouble), None):
@@ -217,12 +241,14 @@ class StreamQueue(DeviceQueue):
             self.failure = self._why_empty()
         if taken.missing or self.failure:
             return False
+        left_out = self._leave_out(taken) if self._dealing.tail == "full" else 0
         if len(taken.batches) > count:
             if not before.within_tail:
                 self._add_step(taken.batches[:count], before._replace(within_tail=True), arranged=False)
             self._add_step(taken.batches[count:], taken.after, arranged=False)
-        elif taken.batches:
-            self._add_step(taken.batches, taken.after, arranged=len(set(taken.batches)) == len(taken.batches))
+        elif taken.batches or left_out:
+            arranged = len(set(taken.batches)) == len(taken.batches)
+            self._add_step(taken.batches, taken.after, arranged, left_out)
         self._position = taken.after
         spent = set(taken.batches)
         for batch in spent:  # their requests are now in this queue, or have been sent on
@@ -238,15 +264,29 @@ class StreamQueue(DeviceQueue):
             del self._arrived[batch], self._outcomes[batch]
         return True
 
+    def _leave_out(self, taken: partitioned.Taken) -> int:
+        """Forget the batches that a step passes over. Returns their rows."""
+        after, used = taken.after, set(taken.batches)
+        place = BatchId(after.epoch, after.round, after.turn)
+        passed = [batch for batch in self._arrived if batch < place and batch not in used]
+        for batch in passed:
+            del self._outcomes[batch]
+        return sum(self._arrived.pop(batch).report.rows for batch in passed)
+
     def _why_empty(self) -> str:
         name, total = self._partition_permits.stream, self._partition_permits.layout.partitions
         if len(self._partitions) < total:
             return f"partitions {list(self._partitions)} of {name} are all empty, which leaves a lane no rows"
+        if self._dealing.tail == "full":
+            return (
+                f"{name} has too few rows for one step in lockstep, which takes "
+                f"{self._dealing.count(self._dealt)} full batches of {self._fewest_rows}; use smaller batches"
+            )
         if self._partition_permits.drop_last:
             return f"drop_last leaves no batch of {name}: its {total} partitions have too few rows"
         return f"the {name} data set is empty"
 
-    def _add_step(self, batches: list[BatchId], after: Position, arranged: bool) -> None:
+    def _add_step(self, batches: list[BatchId], after: Position, arranged: bool, left_out: int = 0) -> None:
         rank, ranks, count = self._peers.rank, self._peers.size, self._dealing.count(self._dealt)
         numbers = {batch: number for number, batch in enumerate(batches, self._position.taken)}
         places = partitioned.arrange(batches, count) if arranged else batches
@@ -264,6 +304,7 @@ class StreamQueue(DeviceQueue):
             {batch.partition: one.bookmark for batch, one in reports.items() if one.bookmark},
             [*self._unreported, *(name for report in reports.values() for name in report.skipped)],
             sum(batch.partition in self._own for batch in numbers),
+            left_out,
         )
         self.steps.append(step)
         self._dealt, self._held, self._unreported = self._dealt + 1, self._held + step.permits, []

@@ -116,7 +116,7 @@ def test_a_stalled_run_says_what_each_rank_does_with_stacks(injector):
         _, waiting, stuck, silent = text.partition("stalled")[2].split("\nrank ")
         assert waiting.startswith("0 is waiting for the other ranks") and "buckets.py" in waiting
         assert stuck.startswith("1 is in the forward pass") and "in loss" in stuck and "in reach" in stuck
-        assert silent.startswith("2 is frozen or cut off")
+        assert silent.startswith("2 is frozen or cut off") and "lockstep=True" in silent
     injector.await_empty()
 
 

@@ -128,7 +128,6 @@ def job(source: str = "files", valid: str = "", mode: str = "", partitions: int 
         "lanes": {"lanes": True, "step": lanes},
         "two_streams": {"streams": {"more": lambda: Whole("more", [9])}, "step": two_streams},
         "publishes": {"publish_delay": 2, "step": publishes},
-        "lockstep": {"lockstep": True},
     }
     return replace(
         plain,

@@ -1,12 +1,8 @@
 """Dataclasses and sparse tensors in a job's batches and in its state."""
 
 import pytest
-import torch
 
 from tests.harness import loader_host, same_weights, stoker, train
-from tests.jobs.graphs import Graph
-from trainer.data.padding import Padding
-from trainer.data.reader import Batches
 
 JOB = "tests.jobs.graphs:job"
 
@@ -42,10 +38,3 @@ def test_what_does_not_read_the_state_does_not_need_its_class(tmp_path):
     assert "finished" in stoker("status", out).stdout
     assert stoker("predict", out, "--job", JOB, stdin="line\n").stdout == "line\n"
     run(tmp_path / "next", 1, "--init", out, env={"CLASS": "Other"})
-
-
-def test_lockstep_padding_is_known_by_the_tensors_in_a_dataclass():
-    batches = Batches(Graph(torch.eye(2).to_sparse(), torch.ones(2), torch.ones(2)) for _ in range(2))
-    batches.real = 1
-    (padding := Padding()).note(batches, 0)
-    assert list(padding.positions_in([batches[1].edges, batches[0]], 0)) == [0]

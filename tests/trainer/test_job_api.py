@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.nn.functional import all_reduce
 
 from loader_workers import current
 from tests.harness import reports, same_weights, stoker, train, weights
@@ -191,26 +189,6 @@ def test_the_bound_holds_within_a_step_of_many_micro_batches(tmp_path, per_step)
     options = ["--steps", 4, "--batch.per_step", per_step, "--queue.size", 2, "--loaders.local", 2]
     train(f"{HERE}:counting", "--out", tmp_path / "run", "--job.folder", folder, *options)
     assert 4 * per_step <= len(list(folder.iterdir())) <= 4 * per_step + 2
-
-
-def in_lockstep():
-    def loss(model, x):
-        talked = all_reduce(model(x).sum()) / dist.get_world_size()  # forward and backward both talk
-        return Loss(model(x).sum() + 0 * talked, len(x))
-
-    data = lambda: torch.arange(7.0).view(7, 1)  # noqa: E731
-    optimizer = lambda model: torch.optim.SGD(model.parameters(), 0.1)  # noqa: E731
-    return Job(
-        model=lambda: nn.Linear(1, 1), train=data, valid=data, loss=loss, optimizer=optimizer, lockstep=True
-    )
-
-
-def test_in_lockstep_a_rank_without_a_micro_batch_runs_one_that_counts_for_nothing(tmp_path):
-    for ranks in 1, 3:
-        options = ["--epochs", 2, "--batch.size", 2, "--batch.per_step", 3]
-        train(f"{HERE}:in_lockstep", "--out", tmp_path / str(ranks), *options, ranks=ranks)
-    torch.testing.assert_close(weights(tmp_path / "1"), weights(tmp_path / "3"))
-    assert column(tmp_path / "1", "valid/loss") == pytest.approx(column(tmp_path / "3", "valid/loss"))
 
 
 def learning(words: str = "b a c a", held_out: str = "a"):

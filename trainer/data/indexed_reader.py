@@ -8,11 +8,12 @@ from typing import Any
 from loader_workers.errors import Starved
 from loader_workers.fleet.peers import Request
 from loader_workers.plan.base import Cursor, Plan
+from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
 from trainer.data.published import PublishedValues
 from trainer.data.rank_queue import RankQueue
 from trainer.data.reader import Reader
-from trainer.data.shares import Share
+from trainer.data.shares import Piece, Share, Split
 from trainer.data.streams import Streams
 
 
@@ -21,13 +22,13 @@ class IndexedReader(Reader):
         self,
         streams: Streams,
         stream: str,
-        split: Callable[[Plan, Cursor, int], Share],
+        plan: Plan,
+        split: Split,
         make_queue: Callable[[Iterator[Permit | None]], RankQueue],
         published: PublishedValues,
         delay: int | None,
     ) -> None:
-        """`split(plan, cursor, shares_taken)` gives the next share."""
-        self._streams, self._split, self._plan = streams, split, streams.plan(stream, training=True)
+        self._streams, self._split, self._plan = streams, split, plan
         super().__init__(stream, self._plan.kind, self._plan.start(), published, delay)
         self._requested: deque[Share] = deque()  # shares whose permits are released, and not yet taken
         self._queue = make_queue(self._permits())
@@ -72,9 +73,9 @@ class IndexedReader(Reader):
         else:
             self._queue.fill()
 
-    def _end_share(self) -> tuple[Cursor, int]:
+    def _end_share(self) -> tuple[Share, int]:
         share = self._requested.popleft()
-        return share.after, sum(len(batch.ids) for batch in share.batches[: share.real])
+        return share, sum(len(batch.ids) for batch in share.batches[: share.real])
 
     def _dump_cursor(self) -> Any:
         return self._plan.dump_cursor(self._cursor)
@@ -107,8 +108,11 @@ class IndexedReader(Reader):
             ):
                 yield None
             values = self._delayed_values[len(self._requested)] if self._delay else {}
-            share = self._split(self._plan, cursor, shares)
+            share = self._split(cursor, shares)
             self._requested.append(share)
             shares, cursor = shares + 1, share.after
             for batch in share.batches:
-                yield self._streams.permit(self.stream, batch, values)
+                permit = self._streams.permit(self.stream, batch, values)
+                if isinstance(batch, Piece):
+                    permit = permit._replace(seed=derive(permit.seed, "piece", batch.epoch))
+                yield permit

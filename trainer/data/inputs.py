@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.plan.base import Cursor, Plan
+from loader_workers.plan.base import Plan
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
 from loader_workers.streaming.cursor import StreamCursor
@@ -16,11 +16,12 @@ from loader_workers.streaming.queue import Dealing, StreamQueue
 from trainer.config.cadence import PerStep
 from trainer.data.indexed_reader import IndexedReader
 from trainer.data.loaders import Loaders
+from trainer.data.lockstep import Lockstep
 from trainer.data.partitioned_reader import PartitionedReader
 from trainer.data.published import PublishedValues
 from trainer.data.rank_queue import RankQueue
 from trainer.data.reader import Reader
-from trainer.data.shares import Share, lane_share, rank_share
+from trainer.data.shares import Split, lane_share, rank_share
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams
 from trainer.ranks.device import Device
@@ -54,13 +55,16 @@ class Inputs(Stateful):
         stopper: Stopper,
         *,
         per_step: PerStep,
-        lockstep: bool,
+        lockstep: Lockstep | None,
+        pads: bool,
         publish_delay: int | None,
         on_device: Callable[[Any], Any] | None,
     ) -> None:
         self.published = PublishedValues()
         self.lanes: list[RankLane] = []
         self.lockstep = lockstep
+        self.pads = pads and not lockstep
+        """A rank with too few micro-batches runs copies that count for nothing, as FSDP needs."""
         self._loaders, self._streams, self._skipped = loaders, streams, skipped
         self._device, self._group, self._stopper = device, group, stopper
         self._per_step, self._publish_delay = per_step, publish_delay
@@ -91,28 +95,45 @@ class Inputs(Stateful):
     def reader(self, stream: str) -> Reader:
         """This rank's reader of a stream, which is opened at its first use."""
         if stream not in self._stream_readers:
-            per_step, rank, ranks = self._per_step, self._group.rank, self._group.size
-            at_once = math.ceil(per_step.largest / ranks)
+            per_step = self._per_step
+            at_once = math.ceil(per_step.largest / self._group.size)
             self._stream_readers[stream] = self._open_reader(
                 stream,
-                lambda plan, cursor, step: rank_share(
-                    plan, cursor, per_step.at(step), rank, ranks, self.lockstep
-                ),
-                Dealing(per_step.at, per_step.largest, "padding" if self.lockstep else "short"),
+                partial(self.shares_of, stream, True, per_step.at),
+                Dealing(per_step.at, per_step.largest, self.tail_of(stream, training=True)),
                 self._group,
                 lambda: self._loaders.queue_size(stream, at_once),
             )
         return self._stream_readers[stream]
+
+    def shares_of(self, stream: str, training: bool, count: Callable[[int], int]) -> tuple[Plan, Split]:
+        """The plan of a data set with a length, and this rank's shares of `count(step)` micro-batches."""
+        rank, ranks = self._group.rank, self._group.size
+        if self.lockstep:
+            rounds = self.lockstep.rounds(stream, training)
+            return rounds.plan, lambda cursor, step: rounds.share(cursor, count(step), rank, ranks)
+        plan = self._streams.plan(stream, training)
+        return plan, lambda cursor, step: rank_share(plan, cursor, count(step), rank, ranks, self.pads)
+
+    def tail_of(self, stream: str, training: bool) -> str:
+        """`Dealing.tail`, if the stream has no length."""
+        if self.lockstep and stream in self._streams.layouts:
+            return self.lockstep.tail(stream, training)
+        return "padding" if self.pads else "short"
 
     def open_lanes(self, timer: PhaseTimer) -> None:
         """Give `train` a lane for each micro-batch of a step, and open those of this rank."""
         self._has_lanes, lanes = True, self._per_step.at(0)
         positions = range(self._group.rank, lanes, self._group.size)
 
+        def shares_of(position: int) -> tuple[Plan, Split]:
+            plan = self._streams.plan("train", training=True)
+            return plan, lambda cursor, _: lane_share(plan, cursor, position, lanes)
+
         def open_lane(position: int) -> Reader:
             return self._open_reader(
                 "train",
-                lambda plan, cursor, _: lane_share(plan, cursor, position, lanes),
+                partial(shares_of, position),
                 Dealing(lambda _: 1, 1, lane=(position, lanes)),
                 Alone(),
                 lambda: max(1, self._loaders.queue_size("train", len(positions)) // len(positions)),
@@ -185,12 +206,12 @@ class Inputs(Stateful):
     def _open_reader(
         self,
         stream: str,
-        split: Callable[[Plan, Cursor, int], Share],
+        shares: Callable[[], tuple[Plan, Split]],
         dealing: Dealing,
         peers: Peers,
         size: Callable[[], int],
     ) -> Reader:
-        """`split` is for a data set with a length, and `dealing` and `peers` for a stream with none."""
+        """`shares` is for a data set with a length, and `dealing` and `peers` for a stream with none."""
         reader: Reader
         published, delay = self.published, self._publish_delay
         if stream in self._streams.layouts:
@@ -200,7 +221,7 @@ class Inputs(Stateful):
             )
         else:
             reader = IndexedReader(
-                self._streams, stream, split, partial(self.queue, size=size), published, delay
+                self._streams, stream, *shares(), partial(self.queue, size=size), published, delay
             )
         self.readers = [*self.readers, reader]
         return reader

@@ -69,7 +69,7 @@ class PartitionedReader(Reader):
                 raise StokerError(queue.failure)
         step = queue.steps[0]
         after = Cursor(cast(StreamCursor, self._cursor).moved(step.after, step.bookmarks))
-        self._share = Share(step.numbers, step.real, step.rounds, after)
+        self._share = Share(step.numbers, step.real, step.rounds, after, step.left_out)
         return self._share
 
     def next_batch(self) -> Any:
@@ -94,11 +94,11 @@ class PartitionedReader(Reader):
         if self._delay or not self._queue.steps:
             self._queue.fill()
 
-    def _end_share(self) -> tuple[Cursor, int]:
+    def _end_share(self) -> tuple[Share, int]:
         assert self._share is not None
         if skipped := self._queue.steps[0].skipped:
             self._skipped.add((self.stream, name) for name in skipped)
-        return self._share.after, self._queue.end_step().rows
+        return self._share, self._queue.end_step().rows
 
     def _dump_cursor(self) -> Any:
         return cast(StreamCursor, self._cursor).dump()

@@ -1,5 +1,6 @@
 """Reads one rank's, or one lane's, shares of a training stream, and keeps its cursor."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,8 @@ from loader_workers.plan.base import Cursor
 from trainer.data.published import PublishedValues
 from trainer.data.shares import Share
 from trainer.stateful import Mismatch, Stateful
+
+log = logging.getLogger("stoker")
 
 
 class Batches(list):
@@ -94,8 +97,13 @@ class Reader(Stateful, ABC):
     def advance(self) -> None:
         """Move the cursor past the share that was taken."""
         before = self._cursor, self._shares_taken, list(self._delayed_values)
-        self._cursor, examples = self._end_share()
-        self._before = before
+        share, examples = self._end_share()
+        if share.left_out:
+            log.info(
+                f"left out {share.left_out} of {self.stream}'s examples in epoch {self.epoch + 1}, "
+                "to keep the ranks in lockstep"
+            )
+        self._cursor, self._before = share.after, before
         if self._delay:
             self._delayed_values.popleft()
         self._shares_this_step += 1
@@ -136,8 +144,8 @@ class Reader(Stateful, ABC):
     def _release_permits(self) -> None: ...
 
     @abstractmethod
-    def _end_share(self) -> tuple[Cursor, int]:
-        """The cursor after the share that was taken, and its examples on this rank."""
+    def _end_share(self) -> tuple[Share, int]:
+        """The share that was taken, and its examples on this rank."""
 
     @abstractmethod
     def _dump_cursor(self) -> Any: ...

@@ -21,7 +21,6 @@ from loader_workers.streaming.cursor import StreamCursor
 from loader_workers.streaming.queue import Dealing
 from trainer.data.inputs import Inputs
 from trainer.data.loaders import Loaders
-from trainer.data.shares import rank_share
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams
 from trainer.job import Loss
@@ -61,6 +60,7 @@ class Evaluator:
         """Undo what a pass does to the model's buffers."""
         self._parallelism, self._skipped = parallelism, skipped
         self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
+        self._left_out = 0  # in the pass under way
 
     def means(
         self, stream: str, loss: Callable[[Any, Any], Loss], derived: Mapping[str, Callable[..., float]]
@@ -77,7 +77,7 @@ class Evaluator:
 
         self._run_pass(stream, function, limit, keep)
         results = {number: result for part in self._group.all_gather(mine) for number, result in part.items()}
-        return [results[number] for number in sorted(results)]
+        return [results[number] for number in sorted(results)[:limit]]
 
     def _run_pass(
         self,
@@ -87,10 +87,19 @@ class Evaluator:
         use: Callable[[int, Any], object],
     ) -> None:
         """Call `use(number, function(model, batch))` for each of this rank's batches."""
+        lockstep = self._inputs.lockstep
+        ranks = lockstep.ranks if lockstep else self._group.size
+        if lockstep and limit is None:
+            lockstep.require_whole_evaluation(stream)
+
+        def count(round_: int) -> int:
+            """The batches of a round over all ranks. Under lockstep, the last round may pass the limit."""
+            wanted = ranks if limit is None else max(0, min(ranks, limit - round_ * ranks))
+            return ranks if lockstep and wanted else wanted
 
         def work() -> None:
             batches_of = self._streamed if stream in self._streams.layouts else self._indexed
-            with closing(batches_of(stream, limit)) as batches:
+            with closing(batches_of(stream, count)) as batches:
                 for number, seed, batch, real in batches:
                     if batch is not None:
                         self._device.seed(derive(seed, "model"))
@@ -101,15 +110,18 @@ class Evaluator:
                         self._parallelism.end_evaluation_batch()
 
         buffers = BufferSnapshot(self._model) if self.restores_buffers and not self._model.training else None
+        self._left_out = 0
         self._stopper.wait_together(work)
+        if self._left_out:
+            log.info(f"left out {self._left_out} of {stream}'s examples, to keep the ranks in lockstep")
         if buffers:
             buffers.restore()
 
-    def _indexed(self, stream: str, limit: int | None) -> _Batches:
+    def _indexed(self, stream: str, count: Callable[[int], int]) -> _Batches:
         is_real: deque[bool] = deque()
 
         def permits() -> Iterator[Permit]:
-            for planned, real in self._planned(stream, limit):
+            for planned, real in self._planned(stream, count):
                 is_real.append(real)
                 yield self._streams.permit(stream, planned, self._inputs.published.current, training=False)
 
@@ -117,19 +129,20 @@ class Evaluator:
             queue.fill()
             while queue.requests:
                 self._timer.enter("validate")
-                if self._inputs.lockstep:  # a rank that stopped alone would hang the others' collectives
+                # A rank that stopped alone would hang the others' collectives.
+                if self._inputs.lockstep or self._inputs.pads:
                     self._stopper.wait_together(queue.wait_for_next)
                 else:
                     self._stopper.check()
                 permit, batch = queue.take()
                 yield permit.number, permit.seed, batch, is_real.popleft()
 
-    def _streamed(self, stream: str, limit: int | None) -> _Batches:
+    def _streamed(self, stream: str, count: Callable[[int], int]) -> _Batches:
         ranks = self._group.size
         dealing = Dealing(
-            lambda step: ranks if limit is None else min(ranks, limit - step * ranks),
+            count,
             ranks,
-            "padding" if self._inputs.lockstep else "short",
+            self._inputs.tail_of(stream, training=False),
             one_epoch=True,
             published=dict(self._inputs.published.current),
         )
@@ -150,6 +163,7 @@ class Evaluator:
                 if not queue.steps:
                     break
                 step = queue.steps[0]
+                self._left_out += step.left_out
                 if step.skipped:
                     self._skipped.add((stream, name) for name in step.skipped)
                 for number in step.numbers:
@@ -159,13 +173,13 @@ class Evaluator:
             if queue.failure:
                 raise StokerError(queue.failure)
 
-    def _planned(self, stream: str, limit: int | None) -> Iterator[tuple[PlannedBatch, bool]]:
-        """This rank's batches of one epoch, each with whether it is real or is padding for lockstep."""
-        plan, rank, ranks = self._streams.plan(stream, training=False), self._group.rank, self._group.size
-        cursor, taken = plan.start(), 0
-        while not plan.epoch_at(cursor) and (limit is None or taken < limit):
-            count = ranks if limit is None else min(ranks, limit - taken)
-            share = rank_share(plan, cursor, count, rank, ranks, self._inputs.lockstep)
-            cursor, taken = share.after, taken + count
+    def _planned(self, stream: str, count: Callable[[int], int]) -> Iterator[tuple[PlannedBatch, bool]]:
+        """This rank's batches of one epoch, each with whether it is real or is padding."""
+        plan, split = self._inputs.shares_of(stream, False, count)
+        cursor, round_ = plan.start(), 0
+        while not plan.epoch_at(cursor) and count(round_):
+            share = split(cursor, round_)
+            cursor, round_ = share.after, round_ + 1
+            self._left_out += share.left_out
             for planned in share.batches:
                 yield planned, bool(share.real)

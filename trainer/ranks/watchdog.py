@@ -20,6 +20,8 @@ from trainer.ranks.rendezvous import RankInfo, Rendezvous
 STARTUP_SECONDS = 600.0
 _TICK_SECONDS = 0.5
 _STACK_FRAMES = 12
+_MISMATCH_SIGNS = ("the run stalled", "/gloo/transport/", "Timed out waiting")
+"""Parts of the messages that ranks end with when their collectives do not match."""
 _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS Code
 
 
@@ -31,6 +33,8 @@ class Watchdog:
     ) -> None:
         """With `interrupt`, it calls that in place of exiting, and leaves it to others to show `messages`."""
         self.limit_seconds = STARTUP_SECONDS
+        self.advice = ""
+        """A likely cause, for the report of a stall or of a collective that gloo gave up."""
         self.messages: list[str] | None = None
         """Why the run has failed, if it has."""
         self.on_failure: list[Callable[[list[str]], None]] = []
@@ -67,6 +71,8 @@ class Watchdog:
             if self.messages is not None:
                 return False
             self._closed.set()
+            if message and self.advice and any(sign in message for sign in _MISMATCH_SIGNS):
+                message += f"\n{self.advice}"
             first, messages = True, [message] if message else []
             with suppress(RuntimeError):  # the store may have died with its host
                 first = self._store.add("failures", 1) == 1

@@ -1,5 +1,6 @@
 """Builds the components that training and evaluation share, and adds those with state to the `TrainState`."""
 
+import logging
 import os
 from collections.abc import Callable, Collection
 from typing import Any
@@ -14,6 +15,7 @@ from loader_workers.protocol import nest
 from trainer.data.inputs import Inputs
 from trainer.data.learned import Learned
 from trainer.data.loaders import Loaders
+from trainer.data.lockstep import Lockstep
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams, sizes_of
 from trainer.job import Data, Job, needs_arguments
@@ -39,6 +41,8 @@ from trainer.startup.run_config import RunConfig
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
 from trainer.train_state import Purpose, TrainState
+
+log = logging.getLogger("stoker")
 
 
 def open_streams(
@@ -100,8 +104,11 @@ class Components:
         loaders: Loaders,
         streams: Streams,
         data: Data,
+        ranks: int | None = None,
     ) -> None:
+        """`ranks` is given if this one process stands in for a run's ranks."""
         options, group = config.options, process.group
+        lockstep = _keep_in_lockstep(process, config.job, streams, ranks or group.size)
         self.job, self.group, self.data = config.job, group, data
         self.loaders, self.streams = loaders, streams
         self.device = _open_device(process, config)
@@ -135,7 +142,8 @@ class Components:
             group,
             self.stopper,
             per_step=config.per_step,
-            lockstep=config.lockstep,
+            lockstep=lockstep,
+            pads=config.parallelism.lockstep,
             publish_delay=config.job.publish_delay,
             on_device=config.job.on_device,
         )
@@ -184,6 +192,24 @@ class Components:
             group=self.group,
             timer=self.timer,
         )
+
+
+def _keep_in_lockstep(process: RankProcess, job: Job, streams: Streams, ranks: int) -> Lockstep | None:
+    settings = job.all_streams()
+    evaluated = [name for name in ("valid", "test") if name in settings]
+    if job.lockstep:
+        lockstep = Lockstep(streams, settings, ranks)
+        for name in evaluated:
+            lockstep.require_whole_evaluation(name)
+        return lockstep
+    for name in evaluated:
+        if settings[name].drop_last:
+            log.info(f"all of {name} is evaluated: only a lockstep job's evaluation obeys drop_last")
+    if process.group.size > 1:
+        process.watchdog.advice = (
+            "If the model or the loss calls a collective, as SyncBatchNorm does, give the Job lockstep=True."
+        )
+    return None
 
 
 def _open_device(process: RankProcess, config: RunConfig) -> Device:

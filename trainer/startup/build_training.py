@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from loader_workers import StokerError
 from loader_workers.protocol.messages import Permit
 from trainer.config.step_ranges import StepRanges
+from trainer.data.lockstep import Lockstep
 from trainer.data.streams import ArrayCache, Streams, sizes_of
 from trainer.job import Data
 from trainer.model.flags import ModelFlags
@@ -16,6 +18,7 @@ from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.spikes import Advice
 from trainer.periodic.tasks import PeriodicTasks, TaskHistory
+from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
 from trainer.reporting.console import Console
 from trainer.reporting.loss_log import LossLog
@@ -57,17 +60,23 @@ class Training:
         make_updater: Callable[..., Updater] = Updater,
         on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
+        ranks: int | None = None,
     ) -> None:
-        """The last three are for a replay. `horizon` counts only where no checkpoint has one."""
+        """The last four are for a replay. `horizon` counts only where no checkpoint has one."""
         self.config, options = config, config.options
+        if config.job.lockstep and start.resumes and not ranks:
+            _require_same_ranks(start, process.group)
         loaders, streams, learned = open_streams(process, config, state)
         state.add("streams", streams).open(cache)
         data = Data(sizes_of(streams.descriptions), learned.value)
-        built = self.built = Components(process, config, state, loaders, streams, data)
+        built = self.built = Components(process, config, state, loaders, streams, data, ranks)
+        lockstep = built.inputs.lockstep
+        if lockstep and not start.resumes and not ranks:
+            lockstep.require_equal_batches(config.job.lanes)
         built.inputs.on_batch = on_batch
         self.checkpointer = _make_checkpointer(config, built, state, start, writer)
         progress = self.progress = built.progress
-        self.target_steps = _target_steps(config, streams)
+        self.target_steps = _target_steps(config, streams, lockstep)
         progress.horizon = progress.horizon or horizon or self.target_steps or 0
         if self.target_steps is None and not progress.horizon:
             refuse_horizon(config.job, options.optim)
@@ -105,13 +114,27 @@ class Training:
         )
 
 
-def _target_steps(config: RunConfig, streams: Streams) -> int | None:
+def _require_same_ranks(start: StartPoint, group: Group) -> None:
+    """Release 080d4e2 did not record the number of ranks."""
+    before = group.broadcast(start.checkpoint.manifest.get("ranks") if start.checkpoint else None)
+    if before not in (None, group.size):
+        raise StokerError(
+            f"cannot resume from {start.path}: a lockstep job's loss depends on the number of ranks, which "
+            f"is {before} in the checkpoint but {group.size} now. Resume on {before}, or for a new run give "
+            "another --out, with --init to start from these weights"
+        )
+
+
+def _target_steps(config: RunConfig, streams: Streams, lockstep: Lockstep | None) -> int | None:
     """The step at which the run should end. For epochs of token batches it is an estimate."""
     if "train" in streams.layouts:  # its epochs have no known length
         return config.options.steps
     limits = [config.options.steps]
     if config.options.epochs is not None:
-        batches = streams.plan("train", training=True).batches_in(0)
+        if lockstep:
+            batches = lockstep.rounds("train", training=True).batches
+        else:
+            batches = streams.plan("train", training=True).batches_in(0)
         limits.append(config.per_step.steps_for(batches, config.options.epochs))
     return min(limit for limit in limits if limit is not None)
 

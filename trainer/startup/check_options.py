@@ -74,7 +74,8 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
         and (options.epochs is not None or any(in_epochs)),
         "a job with lanes needs a --batch.per_step that does not change": job.lanes
         and len(per_step.changes) > 1,
-        f"a lockstep job needs a --batch.per_step that is a multiple of its {ranks} ranks": job.lockstep
+        f"a lockstep job needs a --batch.per_step that is a multiple of its {ranks} ranks. A run that "
+        "has begun keeps both numbers; to change them, start a new one with --init": job.lockstep
         and any(count % ranks for _, count in per_step.changes),
         "--loaders.skip_examples does not support a lockstep job": skips and job.lockstep,
         f"--parallel {options.parallel} does not support --loaders.skip_examples": skips

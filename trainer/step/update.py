@@ -96,7 +96,7 @@ class Updater(Stateful):
         padding: Collection[int] = (),
         before_reducing: Callable[[], object] | None = None,
     ) -> None:
-        """Batches at the positions in `padding` are run, to keep the ranks in lockstep, but do not count.
+        """Batches at the positions in `padding` are run, for FSDP's collectives, but do not count.
 
         `before_reducing` is called after the last backward pass, while `add_vote` can still be.
         """

@@ -1,4 +1,4 @@
-"""Ranks that do different things in a step: other routes under fsdp, and padding under lockstep."""
+"""Ranks that do different things in a step: other routes under fsdp."""
 
 import os
 
@@ -105,35 +105,3 @@ def test_what_fsdp_cannot_do_is_refused_by_name(tmp_path, edit, message):
     assert message in refusal(
         edit, tmp_path, "--parallel", "fsdp", ranks=2, env={"ROUTE": "reentrant experts"}
     )
-
-
-FORMS = {
-    "as given": lambda batches: batches,
-    "copied": list,
-    "reversed": lambda batches: batches[::-1],
-    "repacked and reversed": lambda batches: [(x * 1, y) for x, y in reversed(batches)],
-    "made anew": lambda batches: [(x * 1, y * 1) for x, y in batches],
-}
-
-
-def lockstep(lr):
-    def step(run):
-        run.update(run.optimizer, squares, FORMS[os.environ["FORM"]](run.batches()))
-
-    return {"train": lambda: pairs(24), "step": step, "lockstep": True, "optimizer": sgd}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_padding_never_counts_whatever_list_the_job_makes(tmp_path, form):
-    for ranks in 1, 2:
-        train(
-            lockstep,
-            tmp_path / str(ranks),
-            "--steps",
-            2,
-            "--batch.per_step",
-            4,
-            ranks=ranks,
-            env={"FORM": form},
-        )
-    torch.testing.assert_close(weights(tmp_path / "2"), weights(tmp_path / "1"), rtol=0, atol=1e-6)

@@ -1,0 +1,116 @@
+"""Batches for `Job(lockstep=True)`, whose loss sees the other ranks' examples, and so must see no copy.
+
+A round is one micro-batch on each rank. Every round has the same number of examples on all ranks, since
+`all_gather` needs equal shapes. Examples that fit in no such round are left out.
+"""
+
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+
+from loader_workers import StokerError, Stream
+from loader_workers.plan.base import Cursor, PlannedBatch
+from loader_workers.plan.indexed import IndexedPlan, TokenPlan
+from trainer.data.shares import Piece, Share
+from trainer.data.streams import Streams
+
+
+class EvenRounds:
+    """A plan in rounds. Only an epoch's last round can be uneven, and it is divided again or left out."""
+
+    def __init__(self, plan: IndexedPlan, ranks: int, drop_last: bool) -> None:
+        self.plan, self._ranks = plan, ranks
+        self.size = None if isinstance(plan, TokenPlan) else len(plan.take(plan.start(), 1)[0][0].ids)
+        """The examples in a full micro-batch. None for token batches, which differ."""
+        self._divides = bool(self.size) and not drop_last
+        if self.size:
+            rounds, rest = divmod(plan.examples, self.size * ranks)
+        else:
+            rounds, rest = divmod(plan.batches_in(0), ranks)
+        self.batches = ranks * (rounds + (self._divides and rest >= ranks))
+        """In an epoch, over all ranks."""
+        self.leaves_out = bool(rest % ranks if self._divides else rest)
+
+    def share(self, cursor: Cursor, count: int, rank: int, processes: int) -> Share:
+        """Of the next `count` micro-batches, a multiple of the ranks. A replay has one process for all."""
+        plan, ranks = self.plan, self._ranks
+        planned, after = plan.take(cursor, count)
+        if plan.epoch_at(after) == plan.epoch_at(cursor):
+            following, end = plan.take(after, ranks)
+            if not self._even(following):  # so this step is the epoch's last
+                planned, after = planned + following, end
+        batches = [
+            one for at in range(0, len(planned), ranks) for one in self._even(planned[at : at + ranks])
+        ]
+        left_out = sum(len(one.ids) for one in planned) - sum(len(one.ids) for one in batches)
+        mine = batches[rank::processes]
+        return Share(mine, len(mine), len(mine), after, left_out)
+
+    def _even(self, round_: list[PlannedBatch]) -> list[PlannedBatch]:
+        if len(round_) == self._ranks and self.size in (None, len(round_[-1].ids)):
+            return round_
+        ids, first = np.concatenate([batch.ids for batch in round_]), round_[0]
+        if not self._divides or len(ids) < self._ranks:
+            return []
+        if self._ranks == 1:
+            return round_
+        pieces = ids[: len(ids) - len(ids) % self._ranks].reshape(self._ranks, -1)
+        return [Piece(number, first.epoch, piece) for number, piece in enumerate(pieces, first.number)]
+
+
+class Lockstep:
+    """How each of a job's streams is kept even, or why it cannot be."""
+
+    def __init__(self, streams: Streams, settings: Mapping[str, Stream], ranks: int) -> None:
+        self.ranks = ranks
+        self._streams, self._settings = streams, settings
+
+    def rounds(self, name: str, training: bool) -> EvenRounds:
+        """For a data set with a length."""
+        rounds = self._rounds(name, training)
+        if not rounds.batches:
+            what = "a full micro-batch" if self._settings[name].drop_last else "an example"
+            raise StokerError(
+                f"a lockstep job needs {what} for each of its {self.ranks} ranks, but {name} has only "
+                f"{rounds.plan.examples} examples; use fewer ranks or more data"
+            )
+        return rounds
+
+    def tail(self, name: str, training: bool) -> str:
+        """`Dealing.tail` for a stream with no length. One rank alone has nothing to keep even."""
+        return "full" if self.ranks > 1 or (self._settings[name].drop_last and not training) else "short"
+
+    def require_whole_evaluation(self, name: str) -> None:
+        """A score leaves examples out only if the job has said that it may."""
+        if name in self._streams.layouts:
+            uneven, cause = self.ranks > 1, "a stream with no length may not divide"
+        else:
+            rounds = self.rounds(name, training=False)
+            uneven, cause = rounds.leaves_out, f"its {rounds.plan.examples} examples do not divide"
+        if uneven and not self._settings[name].drop_last:
+            raise StokerError(
+                f"a lockstep job cannot evaluate all of {name}: {cause} evenly among {self.ranks} ranks. "
+                f"To evaluate only full batches, give {name} as Stream(..., drop_last=True)"
+            )
+
+    def require_equal_batches(self, lanes: bool) -> None:
+        """For a new run. One that an earlier release began has shown that its loss takes unequal batches."""
+        for name, stream in self._settings.items() if self.ranks > 1 else ():
+            rounds = None if name in self._streams.layouts else self._rounds(name, training=False)
+            if rounds and not rounds.size:
+                raise StokerError(
+                    "a lockstep job needs equally many examples on every rank, which --batch.tokens does "
+                    f"not give for {name}; use --batch.size"
+                )
+            if lanes and name == "train" and not stream.drop_last:
+                rounds = rounds and self._rounds(name, training=True)
+                if not rounds or rounds.plan.examples % cast(int, rounds.size):
+                    raise StokerError(
+                        "a lockstep job needs equally many examples on every rank, but one lane would get "
+                        "an epoch's short last batch; give train as Stream(..., drop_last=True)"
+                    )
+
+    def _rounds(self, name: str, training: bool) -> EvenRounds:
+        plan = cast(IndexedPlan, self._streams.plan(name, training))
+        return EvenRounds(plan, self.ranks, self._settings[name].drop_last)
