@@ -93,7 +93,8 @@ class GraphedUpdater(Updater):
         with as_if_capturing():
             loss = self._forward(self._loss, batch)
             if loss.total.requires_grad:
-                self._loss_scale.apply(loss.total).backward(inputs=self._inputs or None)
+                with self._hooks.seeing_means(loss.count, loss.count):
+                    self._loss_scale.apply(loss.total).backward(inputs=self._inputs or None)
         gradients = [None if one.grad is None else one.grad.to_dense() for one in self._parameters]
         for parameter, total in zip(self._parameters, sums, strict=True):
             parameter.grad = total

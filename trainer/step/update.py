@@ -21,6 +21,7 @@ from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import Stateful
+from trainer.step.gradient_hooks import GradientHooks
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import Sums, checked
 from trainer.step.optimizers import step_unless
@@ -86,7 +87,7 @@ class Updater(Stateful):
         self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
         self._progress, self._discarding = progress, False
         self._parameters: list[Tensor] = []
-        self._reducer = Reducer()
+        self._reducer, self._hooks = Reducer(), GradientHooks((), loss_scale)
 
     def update(
         self,
@@ -101,6 +102,7 @@ class Updater(Stateful):
         `before_reducing` is called after the last backward pass, while `add_vote` can still be.
         """
         self._track_parameters()
+        self._hooks = GradientHooks(self._parameters, self._loss_scale)
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
             self._buffers.begin()
@@ -213,7 +215,8 @@ class Updater(Stateful):
         self._timer.enter("backward")
         if real:
             self._reducer.totals.add(*self.sums.add(loss))
-        self._reducer.backward(self._loss_scale.apply(loss.total if real else loss.total * 0), last)
+        with self._hooks.seeing_means(loss.count, self._reducer.totals.count):
+            self._reducer.backward(self._loss_scale.apply(loss.total if real else loss.total * 0), last)
 
     def _forward(self, function: Callable[[Any, Any], Loss], batch: Any) -> Loss:
         with self._device.autocast():

@@ -1,0 +1,72 @@
+"""Shows a job's hooks on parameters the gradient of the mean loss, as a plain loop would.
+
+The backward pass runs on the summed loss. A hook that clamps a gradient, or adds a term to it, would
+otherwise be wrong by a factor of the count.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from trainer.parallel.reducer import Reducer
+from trainer.step.loss_scale import LossScale
+from trainer.step.metric_sums import scalar
+from trainer.step.scaling import Number
+
+
+class GradientHooks:
+    """The hooks that the job has on these parameters now."""
+
+    def __init__(self, parameters: Sequence[Tensor], loss_scale: LossScale) -> None:
+        self._loss_scale = loss_scale
+        self._on_gradient = _jobs_hooks([one._backward_hooks for one in parameters])
+        self._on_sum = _jobs_hooks([one._post_accumulate_grad_hooks for one in parameters])
+
+    @contextmanager
+    def seeing_means(self, count: Number, accumulated: Number) -> Iterator[None]:
+        """Around the backward pass of a micro-batch with this `count`. `accumulated` is that of `.grad`."""
+        kinds = (self._on_gradient, _call_with_mean, count), (self._on_sum, _call_on_mean, accumulated)
+        wrapped = []
+        for hooks, call, number in kinds:
+            if hooks:
+                divisor = self._loss_scale.apply(scalar(number) + (scalar(number) == 0))
+                wrapped += [(table, key, table[key], call, divisor) for table, key in hooks if key in table]
+        for table, key, hook, call, divisor in wrapped:
+            table[key] = partial(call, hook, divisor)
+        try:
+            yield
+        finally:
+            for table, key, hook, *_ in wrapped:
+                if key in table:  # a hook may remove itself
+                    table[key] = hook
+
+
+def _jobs_hooks(tables: Sequence[Any]) -> list[tuple[dict[int, Any], int]]:
+    return [
+        (table, key)
+        for table in tables
+        if table
+        for key, hook in table.items()
+        if not isinstance(getattr(hook, "__self__", None), Reducer)
+    ]
+
+
+def _call_with_mean(hook: Callable[[Any], Any], divisor: Number, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:  # a custom autograd function may give none
+        return hook(None)
+    mean = (gradient / divisor).to(gradient.dtype)
+    version, result = mean._version, hook(mean)
+    if result is None and mean._version == version:  # a hook that only looks must not change the rounding
+        return None
+    return ((mean if result is None else result) * divisor).to(gradient.dtype)
+
+
+def _call_on_mean(hook: Callable[[Any], Any], divisor: Number, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        parameter.grad.div_(divisor)
+    hook(parameter)
+    if parameter.grad is not None:
+        parameter.grad.mul_(divisor)
