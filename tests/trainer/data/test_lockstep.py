@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader_workers import InOrder, Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import SizePlan, TokenPlan
 from tests.harness import reports, stoker, train, weights
 from trainer import Job, Loss, Stream
 from trainer.config.cadence import PerStep
@@ -182,3 +183,13 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
         assert lost == examples % (size * ranks if drop_last else ranks) and rounds.leaves_out == bool(lost)
         assert len(seen) == len(set(seen)) == examples - lost
         assert steps == per_step.steps_for(rounds.batches, 1)
+
+
+def test_positions_and_token_batches_that_an_earlier_release_stored_go_on():
+    plan = SizePlan([9], InOrder(), 0, 2, drop_last=False)
+    share = EvenRounds(plan, 2, False).share(plan.load_cursor([0, 0, 4, 4]), 2, 0, 2)
+    assert not share.batches and share.left_out == 1 and plan.epoch_at(share.after) == 1
+
+    plan = TokenPlan([5], InOrder(), 0, 3, np.array([[1], [1], [1], [3], [3]]), 16)
+    share = EvenRounds(plan, 2, False).share(plan.start(), 2, 0, 1)
+    assert [batch.ids.tolist() for batch in share.batches] == [[0, 1, 2], [3]] and share.left_out == 1
