@@ -111,7 +111,7 @@ class Inputs(Stateful):
         rank, ranks = self._group.rank, self._group.size
         if self.lockstep:
             rounds = self.lockstep.rounds(stream, training)
-            return rounds.plan, lambda cursor, step: rounds.share(cursor, count(step), rank, ranks)
+            return rounds.plan, lambda cursor, step: rounds.share(cursor, count(step), rank)
         plan = self._streams.plan(stream, training)
         return plan, lambda cursor, step: rank_share(plan, cursor, count(step), rank, ranks, self.pads)
 

@@ -32,8 +32,8 @@ class EvenRounds:
         """In an epoch, over all ranks."""
         self.leaves_out = bool(rest % ranks if self._divides else rest)
 
-    def share(self, cursor: Cursor, count: int, rank: int, processes: int) -> Share:
-        """Of the next `count` micro-batches, a multiple of the ranks. A replay has one process for all."""
+    def share(self, cursor: Cursor, count: int, rank: int) -> Share:
+        """A rank's share of the next `count` micro-batches, which is a multiple of the ranks."""
         plan, ranks = self.plan, self._ranks
         planned, after = plan.take(cursor, count)
         if plan.epoch_at(after) == plan.epoch_at(cursor):
@@ -44,7 +44,7 @@ class EvenRounds:
             one for at in range(0, len(planned), ranks) for one in self._even(planned[at : at + ranks])
         ]
         left_out = sum(len(one.ids) for one in planned) - sum(len(one.ids) for one in batches)
-        mine = batches[rank::processes]
+        mine = batches[rank::ranks]
         return Share(mine, len(mine), len(mine), after, left_out)
 
     def _even(self, round_: list[PlannedBatch]) -> list[PlannedBatch]:
@@ -63,7 +63,7 @@ class Lockstep:
     """How each of a job's streams is kept even, or why it cannot be."""
 
     def __init__(self, streams: Streams, settings: Mapping[str, Stream], ranks: int) -> None:
-        self.ranks = ranks
+        self._ranks = ranks
         self._streams, self._settings = streams, settings
 
     def rounds(self, name: str, training: bool) -> EvenRounds:
@@ -72,31 +72,31 @@ class Lockstep:
         if not rounds.batches:
             what = "a full micro-batch" if self._settings[name].drop_last else "an example"
             raise StokerError(
-                f"a lockstep job needs {what} for each of its {self.ranks} ranks, but {name} has only "
+                f"a lockstep job needs {what} for each of its {self._ranks} ranks, but {name} has only "
                 f"{rounds.plan.examples} examples; use fewer ranks or more data"
             )
         return rounds
 
     def tail(self, name: str, training: bool) -> str:
         """`Dealing.tail` for a stream with no length. One rank alone has nothing to keep even."""
-        return "full" if self.ranks > 1 or (self._settings[name].drop_last and not training) else "short"
+        return "full" if self._ranks > 1 or (self._settings[name].drop_last and not training) else "short"
 
     def require_whole_evaluation(self, name: str) -> None:
         """A score leaves examples out only if the job has said that it may."""
         if name in self._streams.layouts:
-            uneven, cause = self.ranks > 1, "a stream with no length may not divide"
+            uneven, cause = self._ranks > 1, "a stream with no length may not divide"
         else:
             rounds = self.rounds(name, training=False)
             uneven, cause = rounds.leaves_out, f"its {rounds.plan.examples} examples do not divide"
         if uneven and not self._settings[name].drop_last:
             raise StokerError(
-                f"a lockstep job cannot evaluate all of {name}: {cause} evenly among {self.ranks} ranks. "
+                f"a lockstep job cannot evaluate all of {name}: {cause} evenly among {self._ranks} ranks. "
                 f"To evaluate only full batches, give {name} as Stream(..., drop_last=True)"
             )
 
     def require_equal_batches(self, lanes: bool) -> None:
         """For a new run. One that an earlier release began has shown that its loss takes unequal batches."""
-        for name, stream in self._settings.items() if self.ranks > 1 else ():
+        for name, stream in self._settings.items() if self._ranks > 1 else ():
             rounds = None if name in self._streams.layouts else self._rounds(name, training=False)
             if rounds and not rounds.size:
                 raise StokerError(
@@ -113,4 +113,4 @@ class Lockstep:
 
     def _rounds(self, name: str, training: bool) -> EvenRounds:
         plan = cast(IndexedPlan, self._streams.plan(name, training))
-        return EvenRounds(plan, self.ranks, self._settings[name].drop_last)
+        return EvenRounds(plan, self._ranks, self._settings[name].drop_last)

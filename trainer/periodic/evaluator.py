@@ -87,8 +87,7 @@ class Evaluator:
         use: Callable[[int, Any], object],
     ) -> None:
         """Call `use(number, function(model, batch))` for each of this rank's batches."""
-        lockstep = self._inputs.lockstep
-        ranks = lockstep.ranks if lockstep else self._group.size
+        lockstep, ranks = self._inputs.lockstep, self._group.size
         if lockstep and limit is None:
             lockstep.require_whole_evaluation(stream)
 

@@ -104,11 +104,9 @@ class Components:
         loaders: Loaders,
         streams: Streams,
         data: Data,
-        ranks: int | None = None,
     ) -> None:
-        """`ranks` is given if this one process stands in for a run's ranks."""
         options, group = config.options, process.group
-        lockstep = _keep_in_lockstep(process, config.job, streams, ranks or group.size)
+        lockstep = _keep_in_lockstep(process, config.job, streams)
         self.job, self.group, self.data = config.job, group, data
         self.loaders, self.streams = loaders, streams
         self.device = _open_device(process, config)
@@ -194,11 +192,11 @@ class Components:
         )
 
 
-def _keep_in_lockstep(process: RankProcess, job: Job, streams: Streams, ranks: int) -> Lockstep | None:
+def _keep_in_lockstep(process: RankProcess, job: Job, streams: Streams) -> Lockstep | None:
     settings = job.all_streams()
     evaluated = [name for name in ("valid", "test") if name in settings]
     if job.lockstep:
-        lockstep = Lockstep(streams, settings, ranks)
+        lockstep = Lockstep(streams, settings, process.group.size)
         for name in evaluated:
             lockstep.require_whole_evaluation(name)
         return lockstep

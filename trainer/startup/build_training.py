@@ -60,18 +60,17 @@ class Training:
         make_updater: Callable[..., Updater] = Updater,
         on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
-        ranks: int | None = None,
     ) -> None:
-        """The last four are for a replay. `horizon` counts only where no checkpoint has one."""
+        """The last three are for a replay. `horizon` counts only where no checkpoint has one."""
         self.config, options = config, config.options
-        if config.job.lockstep and start.resumes and not ranks:
+        if config.job.lockstep and start.resumes:
             _require_same_ranks(start, process.group)
         loaders, streams, learned = open_streams(process, config, state)
         state.add("streams", streams).open(cache)
         data = Data(sizes_of(streams.descriptions), learned.value)
-        built = self.built = Components(process, config, state, loaders, streams, data, ranks)
+        built = self.built = Components(process, config, state, loaders, streams, data)
         lockstep = built.inputs.lockstep
-        if lockstep and not start.resumes and not ranks:
+        if lockstep and not start.resumes:
             lockstep.require_equal_batches(config.job.lanes)
         built.inputs.on_batch = on_batch
         self.checkpointer = _make_checkpointer(config, built, state, start, writer)

@@ -175,7 +175,7 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
         rounds, per_step = EvenRounds(plan, ranks, drop_last), PerStep(f"{ranks},2:{2 * ranks}")
         cursor, steps, seen, lost = plan.start(), 0, [], 0
         while not plan.epoch_at(cursor):
-            shares = [rounds.share(cursor, per_step.at(steps), rank, ranks) for rank in range(ranks)]
+            shares = [rounds.share(cursor, per_step.at(steps), rank) for rank in range(ranks)]
             (sizes,) = {tuple(len(batch.ids) for batch in share.batches) for share in shares}
             assert sizes and min(sizes) >= (size if drop_last else 1) and max(sizes) <= size
             seen += [one for share in shares for batch in share.batches for one in batch.ids]
@@ -187,9 +187,9 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
 
 def test_positions_and_token_batches_that_an_earlier_release_stored_go_on():
     plan = SizePlan([9], InOrder(), 0, 2, drop_last=False)
-    share = EvenRounds(plan, 2, False).share(plan.load_cursor([0, 0, 4, 4]), 2, 0, 2)
+    share = EvenRounds(plan, 2, False).share(plan.load_cursor([0, 0, 4, 4]), 2, 0)
     assert not share.batches and share.left_out == 1 and plan.epoch_at(share.after) == 1
 
     plan = TokenPlan([5], InOrder(), 0, 3, np.array([[1], [1], [1], [3], [3]]), 16)
-    share = EvenRounds(plan, 2, False).share(plan.start(), 2, 0, 1)
-    assert [batch.ids.tolist() for batch in share.batches] == [[0, 1, 2], [3]] and share.left_out == 1
+    share = EvenRounds(plan, 2, False).share(plan.start(), 2, 1)
+    assert [batch.ids.tolist() for batch in share.batches] == [[3]] and share.left_out == 1
