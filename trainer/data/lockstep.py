@@ -1,7 +1,8 @@
 """Batches for `Job(lockstep=True)`, whose loss sees the other ranks' examples, and so must see no copy.
 
 A round is one micro-batch on each rank. Every round has the same number of examples on all ranks, since
-`all_gather` needs equal shapes. Examples that fit in no such round are left out.
+`all_gather` needs equal shapes. Examples that fit in no such round are left out. Token batches keep their
+own sizes, so only their number is made even.
 """
 
 from collections.abc import Mapping
@@ -94,22 +95,16 @@ class Lockstep:
                 f"To evaluate only full batches, give {name} as Stream(..., drop_last=True)"
             )
 
-    def require_equal_batches(self, lanes: bool) -> None:
+    def require_full_lanes(self) -> None:
         """For a new run. One that an earlier release began has shown that its loss takes unequal batches."""
-        for name, stream in self._settings.items() if self._ranks > 1 else ():
-            rounds = None if name in self._streams.layouts else self._rounds(name, training=False)
-            if rounds and not rounds.size:
-                raise StokerError(
-                    "a lockstep job needs equally many examples on every rank, which --batch.tokens does "
-                    f"not give for {name}; use --batch.size"
-                )
-            if lanes and name == "train" and not stream.drop_last:
-                rounds = rounds and self._rounds(name, training=True)
-                if not rounds or rounds.plan.examples % cast(int, rounds.size):
-                    raise StokerError(
-                        "a lockstep job needs equally many examples on every rank, but one lane would get "
-                        "an epoch's short last batch; give train as Stream(..., drop_last=True)"
-                    )
+        if self._ranks == 1 or self._settings["train"].drop_last:
+            return
+        rounds = None if "train" in self._streams.layouts else self._rounds("train", training=True)
+        if not rounds or (rounds.size and rounds.plan.examples % rounds.size):
+            raise StokerError(
+                "a lockstep job needs equally many examples on every rank, but one lane would get "
+                "an epoch's short last batch; give train as Stream(..., drop_last=True)"
+            )
 
     def _rounds(self, name: str, training: bool) -> EvenRounds:
         plan = cast(IndexedPlan, self._streams.plan(name, training))

@@ -4,10 +4,6 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
-from loader_workers.protocol import data_classes
 from trainer.data.reader import Batches
 
 
@@ -30,13 +26,3 @@ class HiddenPadding:
             if batches is real and len(real) == padded.real and all(map(operator.is_, real, padded)):
                 return padded, range(padded.real, len(padded))
         return batches, ()
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    tensors = []
-    for leaf in tree_leaves(batch):
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf)
-        elif data_classes.is_instance(leaf):
-            tensors += tensors_in(data_classes.attributes_of(leaf))
-    return tensors

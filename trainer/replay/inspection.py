@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
+from torch.utils._pytree import tree_leaves
 
+from loader_workers.protocol import data_classes
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import map_tensors
-from trainer.data.padding import tensors_in
 from trainer.step.metric_sums import Totals
 from trainer.storage.run_folder import writing
 
@@ -123,3 +124,13 @@ def watching_gradients(parameters: list[Tensor]) -> Iterator[list[float]]:
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    tensors = []
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif data_classes.is_instance(leaf):
+            tensors += tensors_in(data_classes.attributes_of(leaf))
+    return tensors

@@ -71,8 +71,8 @@ class Training:
         data = Data(sizes_of(streams.descriptions), learned.value)
         built = self.built = Components(process, config, state, loaders, streams, data)
         lockstep = built.inputs.lockstep
-        if lockstep and not start.resumes:
-            lockstep.require_equal_batches(config.job.lanes)
+        if lockstep and config.job.lanes and not start.resumes:
+            lockstep.require_full_lanes()
         built.inputs.on_batch = on_batch
         self.checkpointer = _make_checkpointer(config, built, state, start, writer)
         progress = self.progress = built.progress

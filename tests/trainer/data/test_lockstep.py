@@ -77,8 +77,7 @@ def job(rows: str = "13", valid: str = "9", drops: str = "", mode: str = ""):
         sizes, drop_last = [int(size) for size in text.split(",") if size], name in drops
         if "," in text:
             return Stream(lambda: Files(sizes), drop_last=drop_last, partitions=len(sizes), split="source")
-        lengths = lambda data: [1 + number % 3 for number in data]  # noqa: E731
-        return Stream(lambda: range(sizes[0]), drop_last=drop_last, sampler=InOrder(), lengths=lengths)
+        return Stream(lambda: range(sizes[0]), drop_last=drop_last, sampler=InOrder())
 
     def own_step(run):
         run.update(run.optimizer, gathered_loss, [ids.clone() for ids in reversed(run.batches())])
@@ -158,7 +157,6 @@ def test_a_stream_leaves_out_its_short_batches_and_its_short_step(tmp_path, mode
         (["--job.valid", "8,"], "cannot evaluate all of valid: a stream with no length"),
         (["--job.rows", 1], "an example for each of its 2 ranks, but train has only 1"),
         (["--job.rows", "3,"], "train has too few rows for one step in lockstep"),
-        (["--batch.tokens", 3, "--job.drops", "valid"], "which --batch.tokens does not give"),
         (["--job.mode", "lanes", "--steps", 2], "give train as Stream(..., drop_last=True)"),
     ],
 )
@@ -185,7 +183,7 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
         assert steps == per_step.steps_for(rounds.batches, 1)
 
 
-def test_positions_and_token_batches_that_an_earlier_release_stored_go_on():
+def test_a_stored_position_before_a_remainder_and_token_batches_have_even_rounds():
     plan = SizePlan([9], InOrder(), 0, 2, drop_last=False)
     share = EvenRounds(plan, 2, False).share(plan.load_cursor([0, 0, 4, 4]), 2, 0)
     assert not share.batches and share.left_out == 1 and plan.epoch_at(share.after) == 1
