@@ -41,10 +41,13 @@ class Stream:
     sampler: Sampler | None = None
     """The order of examples in training. Default: `Shuffle()`. Evaluation goes through each once."""
     partitions: int | None = None
-    """How many parts of an `IterableDataset` are read side by side, in place of `--batch.partitions`."""
+    """How many parts of an `IterableDataset` are read side by side, in place of `--batch.partitions`.
+
+    Default: one, unless the source declares its shards or `split` is given.
+    """
     split: Literal["source", "stride"] | None = None
     """Whether an `IterableDataset` splits itself among workers, or each partition must read all of it and
-    keep its own batches. Default: found by reading its first rows."""
+    keep its own batches. Default: with several partitions, found by reading its first rows."""
 
 
 @dataclass(frozen=True)

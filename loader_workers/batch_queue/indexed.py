@@ -8,13 +8,12 @@ from typing import Any
 
 from loader_workers.batch_queue.epochs import CURE, Setup, require_same, require_same_batch
 from loader_workers.client.device_queue import DeviceQueue
-from loader_workers.client.handshake import has_fingerprint
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import StokerError
 from loader_workers.plan.base import Cursor
 from loader_workers.plan.indexed import SizePlan
-from loader_workers.plan.record import sampler_changes
+from loader_workers.plan.record import UNREPEATED_ORDER, sampler_changes
 from loader_workers.plan.samplers import InOrder, Shuffle
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
@@ -89,10 +88,7 @@ class IndexedEpochs:
             if setup.checks:
                 raise StokerError(f"{changes}. Change it back, or go on in the new order with {CURE}")
             warnings.warn(f"{changes}, so this epoch may repeat or miss some examples", stacklevel=3)
-        digests = state.get("first_batch") if setup.checks else None
-        if digests and has_fingerprint(setup.description) and not setup.has_hosts:
-            self._digests = self._digests or digests
-        elif digests:
+        if setup.checks and (digests := state.get("first_batch")):
             self._compare(digests, is_open)
         self.pause()
         self._taken = state["taken"]
@@ -100,12 +96,9 @@ class IndexedEpochs:
     def _record(self, settings: Mapping[str, str]) -> dict[str, Any]:
         """What tells this sampler from another of its class. The order is left out if it does not repeat."""
         if (order := self._plan.order()) != self._plan.order():
+            if self._setup.checks:
+                raise StokerError(f"the sampler {UNREPEATED_ORDER} {CURE}")
             order = ""
-            warnings.warn(
-                "the sampler gave other ids when it was asked again, so ranks may take the same examples and "
-                "a saved position will not be exact; draw only from its `seed`",
-                stacklevel=4,
-            )
         return {"settings": settings, "order": order}
 
     def _start(self) -> DeviceQueue:

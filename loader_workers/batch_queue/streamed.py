@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from loader_workers.batch_queue.epochs import CURE, Setup, require_same, require_same_batch
-from loader_workers.client.handshake import has_fingerprint
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import StokerError
 from loader_workers.plan.partitioned import KIND, Layout, Position, cuttable_rows, default_partitions
 from loader_workers.plan.seeds import derive
+from loader_workers.sources.batches import SEED_CURE
 from loader_workers.streaming.cursor import StreamCursor
 from loader_workers.streaming.peers import Peers
 from loader_workers.streaming.permits import PartitionPermits, check_settings
@@ -124,10 +124,12 @@ class StreamedEpochs:
 
     def _examine(self) -> tuple[PartitionPermits, Mapping[str, str]]:
         setup, layout, feed = self._setup, self._layout, self._setup.feed
-        shards = 0 if self._split == "stride" else setup.description["shards"]
+        partitions = self._partitions or default_partitions(
+            setup.ranks, setup.description["shards"], self._split
+        )
         permits = PartitionPermits(
             setup.stream,
-            layout or Layout(self._partitions or default_partitions(setup.ranks, shards), "source"),
+            layout or Layout(partitions, "source"),
             setup.batch_size,
             setup.drop_last,
             derive(setup.seed, setup.stream),
@@ -135,14 +137,17 @@ class StreamedEpochs:
             kept_rows=cuttable_rows(setup.ranks) if setup.ranks > 1 and not setup.drop_last else 0,
         )
         feed.describe()
-        if not layout or not layout.repeats or not setup.checks:
+        if not layout or not setup.checks:
             split = layout.split if layout else self._split
-            layout, note, warning = probe(feed, permits, {}, split, bool(layout or self._partitions))
+            layout, note, warning, _ = probe(feed, permits, {}, split, bool(layout or self._partitions))
             permits = replace(permits, layout=layout)
             if note:
                 log.info(note)
-            if warning and setup.ranks > 1:
-                warning += ". Nor can it be checked that every rank has the whole stream, as it must"
+            if warning and setup.ranks > 1 and setup.checks:
+                raise StokerError(
+                    f"the {setup.stream} data gave other rows when it was read again, so it cannot be "
+                    f"checked that every rank has the whole stream. If each has, give {CURE}; or {SEED_CURE}"
+                )
             if warning:
                 warnings.warn(warning, stacklevel=6)
         return permits, self._first_batch(permits) if layout.repeats else {}
@@ -150,12 +155,10 @@ class StreamedEpochs:
     def _first_batch(self, permits: PartitionPermits) -> Mapping[str, str]:
         """Its digests. The data set here comes before the hosts'."""
         setup, saved, known = self._setup, self._digests, None
-        if saved and has_fingerprint(setup.description) and not setup.has_hosts and setup.ranks == 1:
-            return saved
         if setup.has_hosts and setup.own_spec and setup.checks:
             with suppress(StokerError), closing(InlineFeed(setup.own_spec)) as here:
                 known = here.known_batch(permits.first({}))
-        known = known or setup.feed.known_batch(permits.first({}), may_fail=True)
-        if saved and known:
-            require_same_batch(known.digests, saved)
+        known = known or setup.feed.known_batch(permits.first({}), may_fail=not saved)
+        if saved:
+            require_same_batch(known.digests if known else {}, saved)
         return known.digests if known else {}

@@ -21,12 +21,6 @@ def comparable(streams: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, 
     }
 
 
-def has_fingerprint(description: Mapping[str, Any]) -> bool:
-    """For every part, if it is a `ConcatDataset`. Other data then shows without reading any example."""
-    fingerprint = description["fingerprint"]
-    return bool(fingerprint) and fingerprint.count("+") + 1 >= len(description["parts"])
-
-
 def mismatches(hello: Hello, spec: DataSpec, expected: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Why a loader's batches would not be the ones that this run needs."""
     here, there = _HERE, _THERE

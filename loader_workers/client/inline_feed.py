@@ -33,7 +33,7 @@ class InlineFeed(Feed):
             _end_marked_forks_with_their_parent()
         try:
             with _like_a_loader(), self._marking():
-                self._builder = Builder(spec)
+                self._builder = Builder(spec, in_a_loader=False)
         except BaseException:
             self.close()
             raise

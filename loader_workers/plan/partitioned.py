@@ -29,10 +29,15 @@ class Layout(NamedTuple):
     """Whether its `state_dict` led back to the same rows."""
 
 
-def default_partitions(per_step: int, shards: int) -> int:
-    """A multiple of `per_step` keeps each partition on one rank. `shards` is 0 if it is not known."""
-    wanted = per_step * math.ceil(_BUSY_LOADERS / per_step)
-    return min(wanted, shards or wanted, MAX_PARTITIONS)
+def default_partitions(per_step: int, shards: int, split: str | None = None) -> int:
+    """A multiple of `per_step` keeps each partition on one rank. `shards` is 0 if the source declares none.
+
+    Such a source may be right only as a whole, so it is not cut up unless the user has said how.
+    """
+    if not shards and not split:
+        return 1
+    wanted = min(per_step * math.ceil(_BUSY_LOADERS / per_step), MAX_PARTITIONS)
+    return wanted if split == "stride" else min(wanted, shards or wanted)
 
 
 class BatchId(NamedTuple):

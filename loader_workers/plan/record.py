@@ -15,6 +15,10 @@ from loader_workers.stream import Stream
 log = logging.getLogger("stoker")
 
 CURE = "--loaders.check_batches false"
+UNREPEATED_ORDER = (
+    "gave other ids when it was asked again, so an epoch may repeat or miss examples. Draw only from its "
+    "`seed`; or to go on regardless, give"
+)
 _NEW_RUN = "start a new run from these weights with --init"
 
 
@@ -60,11 +64,9 @@ class PlanRecord:
         """Record the plan, and compare what only the plan itself shows."""
         order, saved = plan.order(), self.saved
         if order != plan.order():
+            if self._checks:
+                raise StokerError(f"the sampler of {self._name} {UNREPEATED_ORDER} {CURE}")
             order = ""
-            log.warning(
-                f"warning: the sampler of {self._name} gave other ids when it was asked again, so ranks may "
-                "take the same examples and a resumed run will not be exact; draw only from its `seed`"
-            )
         if isinstance(self.sampler, Mix) and self.version == 1:
             for number in self.sampler.lost_in_version_1(plan.examples):
                 log.warning(

@@ -64,6 +64,8 @@ class Reading(NamedTuple):
     """Use partition 0's seeds, and give a bookmark with every batch."""
     then_close: bool = False
     """No later batch will be asked for."""
+    evaluates: bool = False
+    """Each row must come once, so a `mix` repeats no source."""
 
 
 class Bookmark(NamedTuple):
@@ -88,7 +90,8 @@ class Report(NamedTuple):
     jumped: bool = False
     """The partition was opened from a bookmark's state."""
     knows_worker: bool = False
-    """For a probe: the source has asked which worker it is."""
+    draws: bool = False
+    """For a probe: the source has asked which worker it is, and has drawn from the global generators."""
 
 
 class Permit(NamedTuple):
@@ -97,7 +100,7 @@ class Permit(NamedTuple):
     task: str
     """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts.
 
-    `repeatable` builds a batch twice, and gives False if the two differ, or else their `batch_digests`.
+    `repeatable` gives the `batch_digests` of a batch that is built twice, or False; or a probe's findings.
     `examples` gives a dict for each row of a partition's batch, which says where the row is from.
     """
     stream: str

@@ -1,12 +1,13 @@
 """Builds the batch that a permit describes."""
 
+import math
 import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_convert
@@ -29,11 +30,18 @@ from loader_workers.server.collate import (
     pick_rows,
 )
 from loader_workers.server.fetcher import read_examples
+from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
+from loader_workers.server.probing.traits import FirstRows
 from loader_workers.server.retries import Retries, is_transient
 from loader_workers.sources.batches import PartitionBatches
 from loader_workers.sources.examples import PartitionExamples
-from loader_workers.sources.source import has_other_ranks, is_iterable, own_copy, seen_as, shards_of
+from loader_workers.sources.libraries import doubt_about_shards, library_of, shards_of
+from loader_workers.sources.source import has_other_ranks, is_iterable, own_copy, seen_as, skip_exit_delays
 from loader_workers.stream import DataSpec, Stream
+
+_INLINE_FORK_SECONDS = 30.0
+"""Where no supervisor watches, a fork that makes no progress for this long counts as hung."""
+_Result = TypeVar("_Result")
 
 
 def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
@@ -84,12 +92,13 @@ def _open(stream: Stream) -> Any:
 
 
 class Builder:
-    def __init__(self, spec: DataSpec) -> None:
+    def __init__(self, spec: DataSpec, in_a_loader: bool = True) -> None:
         self.process = os.getpid()
         """The one that builds. A fork that a data set makes must be free to exit."""
         self.on_progress: Callable[[], object] = lambda: None
         """Called within one permit's work, each time that a batch is begun again."""
-        self._spec = spec
+        self._spec, self._in_a_loader = spec, in_a_loader
+        self._can_fork = True
         self._retries: Retries | None = None  # made at a permit's first error
         self._datasets, streams = {}, {}
         for name, stream in spec.streams.items():
@@ -171,9 +180,9 @@ class Builder:
 
     def _task(self, permit: Permit) -> Any:
         if permit.task == "repeatable":
-            first = packed_digests(self._batch(permit)[0])
-            self.on_progress()
-            return first == packed_digests(self._batch(permit)[0]) and first
+            if permit.plan == partitioned.KIND and permit.reading.probes:
+                return self._probe(permit)
+            return self._without_a_trace(partial(self._build_twice, permit))
         seed_everything(permit.seed)
         try:
             return self._retrying().call(partial(self._scan, permit), str(permit))
@@ -181,6 +190,57 @@ class Builder:
             if isinstance(error, Exception) or not self._is_failure(error):
                 raise
             raise StokerError(f"{permit} failed: {explain(error)}") from None
+
+    def _build_twice(self, permit: Permit) -> dict[str, str] | bool:
+        def digests() -> dict[str, str]:
+            self.on_progress()
+            if permit.plan != partitioned.KIND:
+                return packed_digests(self._batch(permit)[0])
+            with closing(self._new_partitions(PartitionBatches, permit.stream)) as partitions:
+                return packed_digests(self._read(partitions, permit)[0])
+
+        return (first := digests()) == digests() and first
+
+    def _probe(self, permit: Permit) -> list[Any]:
+        """The source's `Traits`, its library, and any doubt about its shards."""
+        partitions = self._new_partitions(PartitionBatches, permit.stream)
+
+        def read(one: Permit) -> messages.Report:
+            self.on_progress()
+            return self._read(partitions, one)[1]
+
+        rows, source = FirstRows(permit, read), self._datasets[permit.stream]
+        traits, digests = self._without_a_trace(rows.examine)
+        if not traits.repeats:
+            traits = traits._replace(remembers=self._without_a_trace(rows.digests) == digests)
+            if not self._can_fork:  # the rows that were just read may never come again
+                raise StokerError(
+                    f"the {permit.stream} data gave other rows when it was read again, and it hangs or fails "
+                    "in a fork; make its threads, connections and generators in `__iter__`"
+                )
+        return [list(traits), library_of(source), doubt_about_shards(source)]
+
+    def _without_a_trace(self, work: Callable[[], _Result]) -> _Result:
+        """In a fork, so that a data set that remembers its rows has not seen these when training begins."""
+
+        def forked(on_progress: Callable[[], object]) -> tuple[_Result, list[str]]:
+            self.process, self.on_progress = os.getpid(), on_progress
+            skip_exit_delays()
+            return work(), self._retrying().lines
+
+        if self._can_fork:
+            try:
+                hang_seconds = math.inf if self._in_a_loader else _INLINE_FORK_SECONDS
+                result, self._retrying().lines = in_a_fork(forked, self.on_progress, hang_seconds)
+                return result
+            except ForkLost as lost:
+                if self._in_a_loader:  # the supervisor knows what to do about a batch that kills loaders
+                    lost.die_alike()
+            except StokerError as error:
+                if self._in_a_loader or "fork" not in str(error):  # as CUDA and fsspec say it
+                    raise
+        self._can_fork = False  # which may be why the user has asked for no loaders
+        return work()
 
     def _scan(self, permit: Permit) -> Any:
         dataset, lengths = self._datasets[permit.stream], self._spec.streams[permit.stream].lengths

@@ -45,7 +45,7 @@ def fork(name: str, work: Callable[[], object]) -> int:
 
     The child starts with every signal blocked, so that no handler of its parent's runs in it.
     """
-    _flush()
+    flush_output()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     child = -1
     try:
@@ -107,7 +107,7 @@ def _run_and_exit(work: Callable[[], object]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        _flush()
+        flush_output()
         os._exit(status)
 
 
@@ -159,7 +159,7 @@ def _prctl(option: int, value: int | bytes) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def _flush() -> None:
+def flush_output() -> None:
     for stream in sys.stdout, sys.stderr:
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()

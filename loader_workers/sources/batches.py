@@ -20,10 +20,16 @@ from loader_workers.sources.partition import OpenPartition, RawBatch
 
 _BOOKMARK_SHARE = 0.03
 """Of a loader's time, at most. Bookmarks only shorten the way back, so their timing changes no batch."""
-_IDLE_SECONDS = {True: 300.0, False: 3600.0}
-"""Until an unused partition is closed, by whether its source can jump back. Its run has probably ended."""
+_IDLE_SECONDS = {"jumps": 300.0, "repeats": 3600.0, "lost": 86_400.0}
+"""Until an unused partition is closed, by its way back. Its run has probably ended."""
 _MAX_BAD_ROWS = 10_000
 """In one batch. Reading a source that has only bad rows must end."""
+
+SEED_CURE = (
+    "give its shuffle a seed: `get_worker_info().seed`, less the worker's `id` if it comes before the split; "
+    "in WebDataset, `detshuffle=True, seed=0` and `.shuffle(n, rng=random)`"
+)
+UNCHECKED = "turn check_batches off (--loaders.check_batches false)"
 
 Key = tuple[int, int, int]
 """A reader, a partition, and whether the epoch is odd: a rank reads at most one epoch ahead."""
@@ -31,6 +37,10 @@ Key = tuple[int, int, int]
 
 class Changed(StokerError):
     """A partition was read again, and gave other rows."""
+
+
+class _NoWayBack(StokerError):
+    """A partition that does not repeat itself would have to be read again."""
 
 
 @dataclass
@@ -95,6 +105,11 @@ class PartitionBatches:
         entry = self._seek(key, permit, learned)
         partition, worker = entry.partition, entry.partition.worker
         batch, rows_after = self._take(partition, permit)
+        if not (batch.rows or permit.number or reading.repeats) and reading.partitions == 1:
+            raise StokerError(
+                "the source has no rows this time. If it remembers the rows that it has given, as to drop "
+                "duplicates, have it start afresh in the `__iter__` of an IterableDataset"
+            )
         if rows_after < reading.kept_rows and batch.rows:
             entry.kept[permit.number] = copy.deepcopy(batch.rows)  # the collate function may change them
         if not rows_after:
@@ -109,6 +124,7 @@ class PartitionBatches:
             self._bookmark(partition, permit, packed, batch) if has_bookmark else b"",
             partition.jumped,
             bool(reading.probes and worker and worker.id_was_read),
+            partition.has_drawn,
         )
 
     def _take(self, partition: OpenPartition, permit: Permit) -> tuple[RawBatch, int]:
@@ -133,7 +149,10 @@ class PartitionBatches:
         if entry and entry.partition.number == permit.number:
             entry.used = monotonic()
             return entry
-        data = permit.reading.bookmark
+        reading, data = permit.reading, permit.reading.bookmark
+        is_midway = (permit.number or reading.rows) and not (entry and entry.partition.is_finished)
+        if is_midway and reading.strict and not reading.repeats:
+            raise _NoWayBack
         bookmark = messages.decode_record(Bookmark, data) if data else None
         if bookmark and not (entry.partition.number if entry else 0) <= bookmark.number < permit.number:
             bookmark = None
@@ -141,7 +160,7 @@ class PartitionBatches:
             entry = self._jump(key, permit, learned, bookmark)
             bookmark = None if entry else bookmark
         entry = entry or self._reopen(key, permit, learned, None)
-        self._read_up_to(permit.number, entry, permit, learned, bookmark if permit.reading.strict else None)
+        self._read_up_to(permit.number, entry, permit, learned, bookmark if reading.strict else None)
         return entry
 
     def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
@@ -181,7 +200,8 @@ class PartitionBatches:
         for unwanted in key, *idle:
             self._close(unwanted)
         partition = self._open_partition(self._copy_source(), permit.reading, permit.epoch, learned, start)
-        self._open[key] = _Entry(partition, now, _IDLE_SECONDS[permit.reading.jumps])
+        way_back = "jumps" if permit.reading.jumps else "repeats" if permit.reading.repeats else "lost"
+        self._open[key] = _Entry(partition, now, _IDLE_SECONDS[way_back])
         return self._open[key]
 
     def _close(self, key: Key) -> None:
@@ -236,8 +256,13 @@ def _failure(permit: Permit, error: Exception) -> str:
         return (
             f"partition {reading.partition} of {permit.stream} was read again to get back to its batch "
             f"{permit.number}, and {error}. Either the data or its code has changed, or the source does not "
-            "repeat itself and needs a seed. To go on regardless, turn check_batches off "
-            "(--loaders.check_batches false)"
+            f"repeat itself and needs a seed. To go on regardless, {UNCHECKED}"
+        )
+    if isinstance(error, _NoWayBack):
+        return (
+            f"there is no way back to {permit} after a resume, a loader's death or an I/O error, since the "
+            "source gave other rows when it was read again. To go on, though this epoch may then repeat or "
+            f"miss rows, {UNCHECKED}. To make such stops exact, {SEED_CURE}"
         )
     failure = f"{permit} failed: {explain(error)}"
     if "init_process_group" in str(error):

@@ -20,7 +20,15 @@ from loader_workers.plan.global_rng import States, restore_states, save_states, 
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Reading
-from loader_workers.sources.source import Origin, WatchedWorker, own_states, seen_as, set_epoch, worker_info
+from loader_workers.sources.source import (
+    Origin,
+    WatchedWorker,
+    evaluating,
+    own_states,
+    seen_as,
+    set_epoch,
+    worker_info,
+)
 
 MAX_STATE_BYTES = 16 << 10
 """A larger `state_dict` is not used, since every permit would carry it."""
@@ -60,6 +68,8 @@ class OpenPartition:
         """Of the next batch."""
         self.bookmark_at = math.inf if start else 0.0
         """The first batch that is begun after this time gets a bookmark."""
+        self.has_drawn = False
+        """For a probe: whether the source has drawn from the global generators."""
         self._source, self._reading, self._learned = source, reading, learned
         number, count = (0, 1) if reading.stride else (reading.partition, reading.partitions)
         seeded_as = 0 if reading.probes else number
@@ -74,6 +84,10 @@ class OpenPartition:
         self._seeded_states: dict[str, bytes] = {}
         self._ended = False
         self._ahead: deque[RawBatch] = deque()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._ended and not self._ahead
 
     def take(self, rows_ahead: int, max_bad: int) -> tuple[RawBatch, int]:
         """The next batch, which is empty after the last, and how many rows follow, up to `rows_ahead`."""
@@ -98,6 +112,7 @@ class OpenPartition:
 
     def _read(self, count: int, max_bad: int) -> None:
         size, token = self._reading.size, context.active.set(self._context(0))
+        purpose = evaluating.set(self._reading.evaluates)
         try:
             with seen_as(self.worker):
                 if self._generators:
@@ -115,7 +130,9 @@ class OpenPartition:
                     if size == 1:  # a source that makes whole batches may fill the same buffer again
                         batch.rows = copy.deepcopy(batch.rows)
             self._generators = save_states()
+            self.has_drawn = self._reading.probes and _generator_states() != self._seeded_states
         finally:
+            evaluating.reset(purpose)
             context.active.reset(token)
 
     def _begin_batch(self, max_bad: int) -> None:

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -16,12 +17,16 @@ from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
 from loader_workers.errors import StokerError
+from loader_workers.sources.libraries import webdataset_stages
 
 if has_distributed():
     from torch.distributed.distributed_c10d import _world
 
 Origin = Callable[[], dict[str, Any]] | list["Origin"]
 """A function that finds a row's file and its place there, which may be slow. A packed row has a list."""
+
+evaluating = ContextVar("evaluating", default=False)
+"""Whether the rows that are being read are for an evaluation, in which each must come once."""
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # `deepcopy` would read a whole memory-mapped file into memory, and refuses the others.
@@ -33,14 +38,6 @@ def is_iterable(dataset: Any) -> bool:
     if isinstance(dataset, IterableDataset):
         return True
     return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
-
-
-def shards_of(source: Any) -> int:
-    """The most workers that the source can split itself among, or 0 if it does not tell."""
-    if stages := _webdataset_stages(source):
-        return len(stages[0].urls) if type(stages[0]).__name__ == "SimpleShardList" else 0
-    shards = getattr(source, "num_shards", None)  # Hugging Face's name
-    return shards if type(shards) is int and shards > 0 else 0
 
 
 def without_credentials(url: str) -> str:
@@ -65,14 +62,9 @@ def set_epoch(source: Any, epoch: int) -> None:
     """On a fresh copy. WebDataset's stages count their own passes, and would shuffle alike each time."""
     if hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
-    for stage in _webdataset_stages(source):
+    for stage in webdataset_stages(source):
         if type(getattr(stage, "epoch", None)) is int:
             stage.epoch += epoch
-
-
-def _webdataset_stages(source: Any) -> list[Any]:
-    is_theirs = any(kind.__module__.startswith("webdataset.") for kind in type(source).__mro__)
-    return getattr(source, "pipeline", []) if is_theirs else []
 
 
 def skip_exit_delays() -> None:

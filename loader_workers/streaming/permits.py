@@ -24,6 +24,7 @@ class PartitionPermits:
     may_skip: bool = False
     strict: bool = True
     kept_rows: int = 0
+    evaluates: bool = False
 
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
         """`fields` are further ones of its `Reading`."""
@@ -59,6 +60,7 @@ class PartitionPermits:
             layout.jumps,
             strict=bool(self.strict),
             kept_rows=self.kept_rows,
+            evaluates=self.evaluates,
         )
 
 

@@ -89,6 +89,8 @@ def test_data_with_randomness_of_its_own_resumes_and_takes_any_host(injector):
     job = f"{__name__}:unseeded"
     assert "randomness of its own" in injector.train("--steps", 1, job=job).output
     injector.train("--steps", 2, "--loaders.connect", injector.host(job=job).address, job=job)
+    result = injector.train("--steps", 1, "--deterministic", "true", "--out", "exact", job=job, check=False)
+    assert result.code == 1 and "--deterministic do not allow" in result.output
 
 
 def test_a_host_with_an_older_collate_is_refused_by_a_new_run_and_by_a_resumed_one(injector, out):

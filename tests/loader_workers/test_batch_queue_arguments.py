@@ -143,13 +143,15 @@ def test_other_settings_are_refused_unless_they_are_intended(before, now, messag
         queue_of(sampler=now, check_batches=False).load_state_dict(state)
 
 
-def test_a_sampler_that_does_not_repeat_gets_a_warning():
+def test_a_sampler_that_does_not_repeat_is_refused():
     class Unseeded(Stride):
         def ids(self, positions, parts, epoch, seed):
             return np.random.default_rng().permutation(positions)
 
-    with pytest.warns(UserWarning, match="gave other ids"):
-        queue_of(sampler=Unseeded(1)).load_state_dict(queue_of(sampler=Unseeded(1)).state_dict())
+    with pytest.raises(StokerError, match=r"gave other ids.*check_batches=False"):
+        queue_of(sampler=Unseeded(1))
+    state = queue_of(sampler=Unseeded(1), check_batches=False).state_dict()
+    queue_of(sampler=Unseeded(1), check_batches=False).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from loader_workers import StokerError, Stream
@@ -11,8 +12,10 @@ from loader_workers.client.feed import Feed
 from loader_workers.errors import Starved, differences
 from loader_workers.plan.partitioned import Layout, default_partitions
 from loader_workers.plan.seeds import derive
+from loader_workers.protocol.messages import Reading
+from loader_workers.sources.batches import SEED_CURE
 from loader_workers.streaming.permits import PartitionPermits, check_settings
-from loader_workers.streaming.probe import SEED_CURE, probe
+from loader_workers.streaming.probe import probe
 from trainer.config.cadence import PerStep
 from trainer.config.options import Options
 from trainer.ranks.group import Group
@@ -46,21 +49,20 @@ class StreamLayout:
         self._batching = {"batch": size, "drop_last": bool(stream.drop_last)}
         self.layout: Layout | None = None
         """None until `settle` has found it."""
-        self._is_trained_on, self._exact = False, exact
+        self._is_trained_on, self._exact, self._ends = False, exact, False
         self._reader = group.broadcast(secrets.randbits(48))
         per_step = PerStep(options.batch.per_step or 1).largest
         self._given = stream.partitions or options.batch.partitions
         self._split: str | None = stream.split
         if not stream.partitions and self._given and name != "train":
             self._given = min(self._given, shards or self._given)
-        if lanes:  # each lane has partitions of its own
-            self._given = self._given or per_step * max(1, default_partitions(per_step, shards) // per_step)
-            self._split = self._split or ("stride" if 0 < shards < self._given else None)
-            if self._given % per_step:
+        self._partitions = self._given or default_partitions(per_step, shards, self._split)
+        self._lanes = per_step if lanes else 1
+        if lanes and (self._given or shards or self._split):  # each lane has partitions of its own
+            self._partitions = self._given or per_step * max(1, self._partitions // per_step)
+            self._split = self._split or ("stride" if 0 < shards < self._partitions else None)
+            if self._partitions % per_step:
                 raise StokerError(f"a job with {per_step} lanes needs a multiple of {per_step} partitions")
-        self._partitions = self._given or default_partitions(
-            per_step, 0 if self._split == "stride" else shards
-        )
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         layout, stream = Layout(**saved["layout"]), self._stream
@@ -75,8 +77,12 @@ class StreamLayout:
             )
         self._partitions, self._given, self._split = layout.partitions, layout.partitions, layout.split
         self._is_trained_on = True
-        # A source may have been given a seed since, or with `check_batches` off, other code.
-        self.layout = layout if layout.repeats and self._options.loaders.check_batches else None
+        # With `check_batches` off, the source may have other code, or have been given a seed.
+        self.layout = layout if self._options.loaders.check_batches else None
+
+    def keep_partitions_of(self, reading: Reading) -> None:
+        """For a stream that is only evaluated. Its known batch is all that a checkpoint has of its layout."""
+        self._given = self._partitions = self._given or reading.partitions
 
     def state_dict(self) -> dict[str, Any]:
         if not self._is_trained_on or not self.layout:
@@ -87,35 +93,12 @@ class StreamLayout:
         self, feed: Feed, learned: str, published: Mapping[str, float], may_fail: bool = False
     ) -> None:
         """A collective, until it has succeeded. Rank 0 reads the source's first rows."""
-        if self.layout:
-            return
-        found: Any = None
-        error, starved = "", False
-        if self._group.rank == 0:
-            permits = self._permits(
-                Layout(self._partitions, "source"), learned, training=self._name == "train"
-            )
-            try:
-                layout, note, warning = probe(feed, permits, dict(published), self._split, bool(self._given))
-                found = tuple(layout), note, warning
-            except StokerError as failure:
-                error, starved = str(failure), isinstance(failure, Starved)
-        found, error, starved = self._group.broadcast((found, error, starved))
-        if error and (starved or not may_fail):
-            raise (Starved if starved else StokerError)(error)
-        if not found:
-            return
-        fields, note, warning = found
-        if warning and self._exact:
+        self.layout = self.layout or self._find(feed, learned, published, may_fail)
+        if self.layout and not self.layout.repeats and self._exact:
             raise StokerError(
                 f"the {self._name} data gave other rows when it was read again, which --parallel exact and "
                 f"--deterministic do not allow; {SEED_CURE}"
             )
-        if note:
-            log.info(note)
-        if warning and self._group.rank == 0:
-            log.warning(f"warning: {warning}")
-        self.layout = Layout(*fields)
 
     def permits(self, learned: str, training: bool) -> PartitionPermits:
         assert self.layout is not None
@@ -123,6 +106,51 @@ class StreamLayout:
 
     def mark_trained_on(self) -> None:
         self._is_trained_on = True
+
+    def pass_timer(self) -> Callable[[], None]:
+        """For one evaluation. The result raises `Starved` once a stream that may be endless seems to be."""
+        start, limit = monotonic(), self._options.stall_seconds
+
+        def check() -> None:
+            if not self._ends and monotonic() - start > limit:
+                raise Starved(
+                    f"evaluating {self._name} has not reached the stream's end in {limit:g} s. If it is "
+                    "endless, give it an end; if it is only long, raise --stall_timeout_seconds"
+                )
+
+        return check
+
+    def _find(
+        self, feed: Feed, learned: str, published: Mapping[str, float], may_fail: bool
+    ) -> Layout | None:
+        found: Any = None
+        error, starved = "", False
+        if self._group.rank == 0:
+            permits = self._permits(
+                Layout(self._partitions, "source"), learned, training=self._name == "train"
+            )
+            try:
+                layout, *rest = probe(feed, permits, dict(published), self._split, bool(self._given))
+                found = tuple(layout), *rest
+            except StokerError as failure:
+                error, starved = str(failure), isinstance(failure, Starved)
+        found, error, starved = self._group.broadcast((found, error, starved))
+        if error and (starved or not may_fail):
+            raise (Starved if starved else StokerError)(error)
+        if not found:
+            return None
+        fields, note, warning, self._ends = found
+        if note:
+            log.info(note)
+        if Layout(*fields).partitions % self._lanes:
+            raise StokerError(
+                f"each of the job's {self._lanes} lanes needs a partition, and {self._name} has only one by "
+                f"default. Give --batch.partitions {self._lanes} or a multiple of it, if the source splits "
+                "its rows by `get_worker_info()` or ignores that"
+            )
+        if warning and self._group.rank == 0 and not self._exact:
+            log.warning(f"warning: {warning}")
+        return Layout(*fields)
 
     def _permits(self, layout: Layout, learned: str, training: bool) -> PartitionPermits:
         options = self._options
@@ -139,6 +167,5 @@ class StreamLayout:
         )
         if training:
             return permits
-        return replace(
-            permits, drop_last=False, seed=derive(permits.seed, "evaluate"), reader=self._reader + 1
-        )
+        seed = derive(permits.seed, "evaluate")
+        return replace(permits, drop_last=False, seed=seed, reader=self._reader + 1, evaluates=True)

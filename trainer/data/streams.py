@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from loader_workers import InOrder, StokerError
-from loader_workers.client.handshake import comparable, has_fingerprint
+from loader_workers.client.feed import Feed
+from loader_workers.client.handshake import comparable
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
-from loader_workers.errors import differences
+from loader_workers.errors import Starved, differences
 from loader_workers.plan.base import Plan, PlannedBatch
 from loader_workers.plan.checked_sampler import require_sampler
 from loader_workers.plan.indexed import IndexedPlan, SizePlan, TokenPlan
 from loader_workers.plan.record import CURE, PlanChanged, PlanRecord
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, nest
-from loader_workers.protocol.digests import batch_digests, differing_fields
+from loader_workers.protocol.digests import differing_fields
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.builder import describe_collate
 from loader_workers.stream import DataSpec
@@ -37,6 +38,10 @@ ArrayCache = Callable[[str, Callable[[], np.ndarray], bool], np.ndarray]
 """As `RunFolder.cached`."""
 
 _WHOLE_PASS_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
+_DRAW_CURE = (
+    "draw from `random`, `numpy.random` or `torch`, or seed your generator with "
+    "`loader_workers.current().seed`"
+)
 
 
 def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
@@ -53,7 +58,7 @@ class Streams(Stateful):
     def __init__(
         self, loaders: Loaders, learned: Learned, options: Options, group: Group, *, lanes: bool, exact: bool
     ) -> None:
-        """If `exact`, a stream with no length must repeat itself."""
+        """If `exact`, the data must repeat itself."""
         self.layouts: dict[str, StreamLayout] = {}
         """Of the streams with no length."""
         self._saved_layouts: dict[str, Any] = {}
@@ -148,11 +153,12 @@ class Streams(Stateful):
                 self._require_whole_stream(name)
         if group.rank and not group.info.local_rank and self._builds_here:
             self._feed.require(None)
-            for permit, digests in self._known_batches():
-                if fields := differing_fields(digests, batch_digests(self._feed.call(permit))):
+            for known in self._known_batches():
+                if fields := _differing_from(known, self._feed):
                     raise StokerError(
-                        f"{permit} on rank {group.rank}'s host differs from rank 0's in {fields}. Give every "
-                        f"host the same data and code; or if the difference is only rounding, give {CURE}"
+                        f"{known.permit} on rank {group.rank}'s host differs from rank 0's in {fields}. "
+                        "Give every host the same data and code; or if the difference is only rounding, "
+                        f"give {CURE}"
                     )
         self._feed.require(self._known_batches(), CURE)
         self._feed.describe()
@@ -212,7 +218,7 @@ class Streams(Stateful):
         with closing(InlineFeed(DataSpec({name: self._spec.streams[name]}, self._spec.job))) as here:
             here.learned_cache = self._feed.learned_cache
             differs = _identity(here.describe()[name]) != _identity(description)
-            if differs or (known and batch_digests(here.call(known.permit)) != known.digests):
+            if differs or (known and _differing_from(known, here)):
                 raise StokerError(
                     f"rank 1's {name} data is not rank 0's. Give every rank the whole stream, not split by "
                     f"rank: the trainer shares it out. If the difference is only rounding, give {CURE}"
@@ -230,6 +236,8 @@ class Streams(Stateful):
                 self.layouts[name].resume(self._saved_layouts[name])
             except Mismatch as error:
                 raise StokerError(f"cannot resume from the checkpoint: {error}") from None
+        elif known := self._known.get(name):
+            self.layouts[name].keep_partitions_of(known.permit.reading)
 
     def _make_plan(self, name: str, training: bool) -> IndexedPlan:
         if name not in self.descriptions:
@@ -260,13 +268,11 @@ class Streams(Stateful):
         return [known for known in self._known.values() if known]
 
     def _find_known_batches(self, values: Mapping[str, float]) -> None:
-        others_build = self._has_hosts or self._group.size > self._group.info.local_size
-        for name, description in self.descriptions.items():
-            wanted = others_build or not has_fingerprint(description)
-            if name not in self._known and (wanted or name == "train"):
+        for name in self.descriptions:
+            if name not in self._known or (self._exact and not self._known[name]):
                 self._known[name] = self._first_known_batch(name, values)
-            elif (saved := self._known.get(name)) and wanted and self._builds_here:
-                self._known[name] = self._same_known_batch(saved)
+            elif (saved := self._known[name]) and self._builds_here:
+                self._require_same_batch(saved)
         if not self._checks:
             self._feed.require(())
 
@@ -281,31 +287,38 @@ class Streams(Stateful):
         plan = self.plan(name, training)
         (batch,), _ = plan.take(plan.start(), 1)
         permit = self.permit(name, batch, dict(values), training)
-        if self._resumed or not training:  # it may need a value that is not published yet
-            return self._feed.known_batch(permit, may_fail=True)
-        known = self._feed.known_batch(permit)
-        if not known:
+        try:
+            known = self._feed.known_batch(permit)
+        except StokerError as error:
+            if isinstance(error, Starved) or (training and not self._resumed):
+                raise
+            return None  # it may need a value that is not published yet
+        if not known and self._exact:
+            raise StokerError(
+                f"{permit} came out different when it was built twice, which --parallel exact and "
+                f"--deterministic do not allow; {_DRAW_CURE}"
+            )
+        if not known and training and not self._resumed:
             log.warning(
                 "warning: one batch built twice came out different, so the data has randomness of its own "
-                "and a resumed run will not be exact; draw from `random`, `numpy.random` or `torch`, or "
-                "seed your generator with `loader_workers.current().seed`"
+                f"and a resumed run will not be exact; {_DRAW_CURE}"
             )
         return known
 
-    def _same_known_batch(self, saved: KnownBatch) -> KnownBatch | None:
-        permit, name = saved.permit, saved.permit.stream
-        now = self._feed.known_batch(permit, may_fail=True)
-        if not now:
-            log.warning(f"warning: {permit} now fails or does not repeat, so other data would go unnoticed")
-        elif fields := differing_fields(saved.digests, now.digests):
-            change = f"the {name} data or its code has changed: {permit} now differs in {fields}"
-            if not has_fingerprint(self.descriptions[name]):
-                raise StokerError(
-                    f"cannot resume from the checkpoint: {change}. Change it back; or if that is intended, "
-                    f"or is only another processor's rounding, give {CURE} for this start"
-                )
-            log.warning(f"warning: {change}")
-        return now
+    def _require_same_batch(self, saved: KnownBatch) -> None:
+        try:
+            fields = _differing_from(saved, self._feed)
+            change = fields and f"now differs in {fields}"
+        except Starved:
+            raise
+        except StokerError as error:
+            change = f"now fails ({error})"
+        if change:
+            raise StokerError(
+                f"cannot resume from the checkpoint: the {saved.permit.stream} data or its code has changed: "
+                f"{saved.permit} {change}. Change it back; or if that is intended, or is only another "
+                f"processor's rounding, give {CURE} for this start"
+            )
 
     def _run_task(self, task: str, name: str) -> Any:
         seed = derive(self._options.seed, task, name)
@@ -333,6 +346,12 @@ class Streams(Stateful):
                 f"example {example} of {name} has {longest} tokens, more than --batch.tokens {budget}"
             )
         return lengths
+
+
+def _differing_from(known: KnownBatch, feed: Feed) -> str:
+    """The fields in which this feed's batch differs, as text. All do if it does not repeat itself."""
+    now = feed.known_batch(known.permit)
+    return differing_fields(known.digests, now.digests if now else {})
 
 
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:

@@ -196,7 +196,7 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
             "partitions",
             f"{opening}; the data has {partitions} partition{'s' * (partitions > 1)} left, each read by one "
             "loader, so more loaders would not help. A new run can have more: raise --batch.partitions, with "
-            "a source that has as many shards and splits itself by `get_worker_info()`",
+            "a source that splits its rows by `get_worker_info()`",
             wait,
         )
 

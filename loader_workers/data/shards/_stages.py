@@ -9,7 +9,7 @@ from loader_workers.data.shards._base import Partition, Resumable, Rows
 from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.plan.seeds import derive
 from loader_workers.server.retries import is_transient
-from loader_workers.sources.source import Origin
+from loader_workers.sources.source import Origin, evaluating
 
 Epoch = Literal["at_least_once", "exactly_once", "endless"]
 
@@ -162,7 +162,7 @@ class _Passes:
 
 
 class MixedRows:
-    """Decides which source gives the next row, and when the epoch ends."""
+    """Decides which source gives the next row, and when the epoch ends. An evaluation repeats no source."""
 
     def __init__(
         self,
@@ -172,7 +172,7 @@ class MixedRows:
         partition: Partition,
         cursor: Any,
     ) -> None:
-        self._weights, self._epoch = weights, epoch
+        self._weights, self._epoch = weights, "exactly_once" if evaluating.get() else epoch
         self._first_point = 2 * derive(partition.seed, "mix", partition.number)
         self._given, *cursors = cursor or [0, *[None] * len(sources)]
         self._sources = [_Passes(one, index, partition, cursors[index]) for index, one in enumerate(sources)]

@@ -36,8 +36,8 @@ def test_steps_take_the_live_partitions_in_turn_and_only_the_last_is_short(lengt
 
 @given(st.integers(1, 12))
 def test_by_default_a_partition_keeps_its_place_in_every_step(count):
-    partitions = default_partitions(count, shards=0)
-    assert partitions >= 8 and default_partitions(count, shards=3) == 3
+    partitions = default_partitions(count, shards=100)
+    assert partitions >= 8 and default_partitions(count, shards=3) == 3 and default_partitions(count, 0) == 1
     for step in steps_of([3] * partitions, count):
         assert [batch.partition % count for batch in arrange(step[::-1], count)] == list(range(count))
 

@@ -67,7 +67,10 @@ def always_bookmark(monkeypatch):
 
 @pytest.mark.parametrize("source", [Files, Whole, Counting])
 def test_epochs_hold_each_row_once_and_do_not_depend_on_the_loaders(source):
-    with BatchQueue(source(), 4, loaders=0) as here, BatchQueue(source(), 4, loaders=3) as queue:
+    with (
+        BatchQueue(source(), 4, loaders=0, partitions=8) as here,
+        BatchQueue(source(), 4, loaders=3, partitions=8) as queue,
+    ):
         epochs = [contents(here), contents(here)]
         first = contents(itertools.islice(loop := iter(queue), 9))
         for cells in queue._feed.local.worker_counters:
@@ -95,7 +98,7 @@ def test_a_split_by_stride_changes_no_row_and_no_random_number():
     for partitions in None, 2, 5:
         with BatchQueue(Whole(), 4, loaders=0, partitions=partitions) as queue:
             results.append(contents(queue))
-            assert queue.state_dict()["layout"]["split"] == "stride"
+            assert queue.state_dict()["layout"]["split"] == ("stride" if partitions else "source")
     assert results[0] == results[1] == results[2]
 
 
@@ -105,7 +108,11 @@ def test_a_saved_position_goes_on_with_the_same_batches(source, taken, always_bo
     def forever(queue):
         return itertools.chain.from_iterable(itertools.repeat(queue))
 
-    with BatchQueue(source(), 4, loaders=0) as queue, BatchQueue(source(), 4, loaders=0) as resumed:
+    # The second has the default, as when it is given a position from before that was one partition.
+    with (
+        BatchQueue(source(), 4, loaders=0, partitions=8) as queue,
+        BatchQueue(source(), 4, loaders=0) as resumed,
+    ):
         contents(loop := forever(queue), taken)
         resumed.load_state_dict(json.loads(json.dumps(queue.state_dict())))
         assert contents(forever(resumed), 50) == contents(loop, 50)
@@ -139,7 +146,7 @@ def test_a_position_is_refused_in_other_data(monkeypatch, always_bookmark):
         contents(queue)
     with BatchQueue(Files(), 4, loaders=0, check_batches=False) as queue:
         queue.load_state_dict(state)
-        assert len(contents(queue)) == 22
+        assert len(contents(queue)) == 20
 
 
 def test_a_partition_sees_itself_as_a_worker_with_its_own_copy_and_no_rank(monkeypatch, tmp_path):
@@ -194,17 +201,29 @@ def test_an_io_error_is_retried_and_any_other_comes_in_its_turn(monkeypatch):
     assert seen == list(range(44)) and not errors
 
 
-def test_an_unseeded_source_gives_each_row_once_with_a_warning():
-    class WholeUnseeded(Whole, Unseeded):
-        pass
+class WholeUnseeded(Whole, Unseeded):
+    pass
 
-    for source in Unseeded(), WholeUnseeded():
-        with (
-            BatchQueue(source, 4, loaders=2) as queue,
-            pytest.warns(match="give its shuffle a seed") as caught,
-        ):
+
+@pytest.mark.parametrize(("source", "partitions"), [(Unseeded, 3), (WholeUnseeded, None)])
+def test_an_unseeded_source_gives_each_row_once_but_has_no_way_back(source, partitions):
+    with BatchQueue(source(), 4, loaders=1, partitions=partitions, queue_size=2) as queue:
+        with pytest.warns(match="give its shuffle a seed") as caught:
             assert numbers_in(contents(queue)) == list(range(ROWS))
         assert caught[0].filename == __file__
+        queue.load_state_dict(queue.state_dict())  # from an epoch's end, nothing is read again
+        assert numbers_in(contents(queue)) == list(range(ROWS))
+        contents(loop := iter(queue), 1)
+        os.kill(queue._feed.local.worker_counters[0][counters.PROCESS], signal.SIGKILL)
+        with pytest.raises(StokerError, match=r"no way back .* check_batches"):
+            contents(loop)
+        state = queue.state_dict()
+    with BatchQueue(Files(), 4, loaders=0) as seeded, pytest.raises(StokerError, match="no way back"):
+        seeded.load_state_dict(state)
+        contents(seeded)
+    with BatchQueue(Files(), 4, loaders=0, check_batches=False) as seeded:
+        seeded.load_state_dict(state)
+        assert contents(seeded) and seeded.state_dict()["layout"]["repeats"]
 
 
 @pytest.mark.gpu
@@ -238,7 +257,9 @@ def test_a_source_may_seed_a_global_generator_itself(generator):
         (torch.manual_seed if generator is torch else generator.seed)(0)
         return (row for row in range(300) if int(draw() * worker.num_workers) == worker.id)
 
-    with BatchQueue(Source(rows), 4, loaders=0, collate_fn=lambda rows: [draw(), rows][1]) as queue:
+    with BatchQueue(
+        Source(rows), 4, loaders=0, partitions=3, collate_fn=lambda rows: [draw(), rows][1]
+    ) as queue:
         assert sorted(itertools.chain(*queue)) == list(range(300))
 
 
@@ -253,9 +274,9 @@ def test_copies_that_share_a_file_are_refused_unless_one_partition_will_do():
         worker = get_worker_info()
         return itertools.islice(lines(source), worker.id, None, worker.num_workers)
 
-    with BatchQueue(Source(lines), 4, loaders=1) as queue:
+    with BatchQueue(Source(own_lines, num_shards=2), 4, loaders=1) as queue:
         assert torch.cat(list(queue)).tolist() == list(range(1, 201))
-    with BatchQueue(Source(own_lines), 4, loaders=2) as queue, pytest.raises(StokerError, match="disturb"):
+    with BatchQueue(Source(own_lines), 4, partitions=2) as queue, pytest.raises(StokerError, match="disturb"):
         list(queue)
 
 
@@ -278,6 +299,7 @@ def nothing_to_copy():
         (Files(), {"partitions": 0}, "a whole number from 1"),
         (Files(), {"split": "rank"}, "'source' or 'stride'"),
         (Unseeded(), {"split": "stride"}, "cannot be split by stride"),
+        (WholeUnseeded(), {"partitions": 2}, "cannot be split by stride"),
         (range(9), {"partitions": 2}, "are for an IterableDataset"),
         (iter(range(9)), {}, "can be read only once"),
         (DataLoader(Files()), {}, "give its `dataset`"),
@@ -319,7 +341,7 @@ def share(words):
     dist.init_process_group("gloo")
     results = []
     for sizes, drop_last in CASES[:1] + CASES[2:]:
-        with BatchQueue(Files(sizes=sizes), 4, loaders=1, drop_last=drop_last) as queue:
+        with BatchQueue(Files(sizes=sizes), 4, loaders=1, drop_last=drop_last, partitions=9) as queue:
             epoch, states = [], []
             for batch in queue:
                 epoch, states = epoch + contents([batch]), [*states, queue.state_dict()]
@@ -332,6 +354,8 @@ def share(words):
         assert len(list(queue)) == 101 and len(reads) < 1400  # cutting the tail reads nothing again
     queue = BatchQueue(Files(sizes=[9 + dist.get_rank()]), 4, loaders=0)
     with queue, pytest.raises(StokerError, match="not split by rank"):
+        list(queue)
+    with BatchQueue(Unseeded(), 4, loaders=0) as queue, pytest.raises(StokerError, match="cannot be checked"):
         list(queue)
     with open(f"{words[0]}/{dist.get_rank()}.json", "w") as file:
         json.dump(results, file)

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from loader_workers import BatchQueue, StokerError
+from loader_workers.sources.libraries import shards_of
 from tests.jobs.streamed import ROWS, Files
 from tests.shard_files import ids, write_shard
 
@@ -43,6 +44,7 @@ def test_each_row_comes_once_and_a_position_is_exact(folder, make, monkeypatch):
     with BatchQueue(source, 4, collate_fn=ids) as queue:
         first = list(itertools.islice(loop := iter(queue), 25))
         state, rest = json.dumps(queue.state_dict()), list(loop)
+    assert json.loads(state)["layout"]["partitions"] == min(8, shards_of(source))
     assert sorted(itertools.chain(*first, *rest)) == list(range(ROWS))
     with BatchQueue(source, 4, collate_fn=ids, loaders=1) as queue:
         queue.load_state_dict(json.loads(state))
@@ -57,8 +59,28 @@ def test_webdataset_shuffles_its_shards_anew_each_epoch(folder):
 
 def test_a_shuffle_with_no_seed_gets_a_warning(folder):
     source = wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False).compose(wds.shuffle(50, initial=50))
-    with BatchQueue(source, 4, collate_fn=ids, partitions=2) as queue, pytest.warns(match="a seed"):
+    with BatchQueue(source, 4, collate_fn=ids) as queue, pytest.warns(match="a seed"):
         assert sorted(itertools.chain(*queue)) == list(range(ROWS))
+    assert queue.state_dict()["layout"]["partitions"] == 8
+
+
+def shuffled_then_split(folder):
+    shards = wds.SimpleShardList(f"{folder}/{{0..7}}.tar")
+    return wds.DataPipeline(shards, wds.shuffle(8, rng=random), wds.split_by_worker, wds.tarfile_to_samples())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        shuffled_then_split,
+        lambda folder: wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False).with_epoch(20),
+        lambda folder: wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False).slice(20),
+        lambda folder: hugging_face(folder, shuffle=False).skip(40),
+    ],
+)
+def test_a_stream_that_several_workers_would_change_gives_the_rows_of_a_plain_loop(folder, make):
+    with BatchQueue(make(folder), 4, collate_fn=ids, loaders=0) as queue:
+        assert sorted(itertools.chain(*queue)) == sorted(ids(list(make(folder))))
 
 
 def test_more_partitions_than_shards_name_the_option(folder):

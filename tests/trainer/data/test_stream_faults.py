@@ -49,7 +49,7 @@ def check_against_faults(injector, *source, env=None):
 
 @pytest.mark.parametrize("source", ["files", "whole"])
 def test_a_hand_written_stream_with_no_state(injector, source):
-    check_against_faults(injector, "--job.source", source)
+    check_against_faults(injector, "--job.source", source, *["--batch.partitions", 12] * (source == "files"))
 
 
 @pytest.mark.parametrize("suffix", ["tar", "parquet", "jsonl", "jsonl.zst"])

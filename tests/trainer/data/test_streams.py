@@ -34,7 +34,7 @@ def each(rows, times):
     ("source", "ranks", "words"),
     [
         ("files", 1, ["--loaders.local", 0]),
-        ("files", 3, ["--batch.per_step", "2,4:5", "--queue.size", 1]),
+        ("files", 3, ["--batch.per_step", "2,4:5", "--queue.size", 1, "--batch.partitions", 8]),
         ("whole", 2, []),
         ("ranked", 2, []),
         ("whole", 1, ["--batch.partitions", 3]),
@@ -45,7 +45,8 @@ def test_two_epochs_give_each_row_twice_and_validation_each_once(injector, sourc
     result, trained, validated = train(injector, *words, ranks=ranks)
     assert trained == each(ROWS, 2) and validated == each(VALID_ROWS, 1)
     assert reports(injector.out)[-1]["valid/number"] == pytest.approx((VALID_ROWS - 1) / 2)
-    assert ("split by stride" in result.output) == (source == "whole")
+    assert ("split by stride" in result.output) == (source == "whole" and "--batch.partitions" in words)
+    assert ("To read it in parallel" in result.output) == ("--batch.partitions" not in words)
     assert re.search(r"step \d+  epoch 2", result.output) and "a stream in" in result.output
     assert re.search(r"finished at step \d+, epoch 2", stoker("status", injector.out).stdout)
 
@@ -82,18 +83,24 @@ def test_an_endless_stream_trains_for_its_steps_and_can_be_evaluated(injector):
     assert last["step"] == 20 and scores["valid/loss"] == pytest.approx(last["valid/loss"])
 
 
-def test_an_unseeded_stream_trains_with_a_warning(injector):
-    result, trained, _ = train(injector, "--job.source", "unseeded", "--epochs", 1)
-    assert "gave other rows when it was read again" in result.output and trained == each(ROWS, 1)
+def test_an_unseeded_stream_trains_but_resumes_within_an_epoch_only_when_told_to(injector):
+    words = "--job.source", "unseeded", "--loaders.local", 0
+    result, trained, _ = train(injector, *words, "--steps", 2)
+    assert "gave other rows when it was read again" in result.output and set(trained.values()) == {1}
+    saved = weights(injector.out)
+    result, trained, _ = train(injector, *words, "--steps", 3, check=False)
+    assert result.code == 1 and "--loaders.check_batches false" in result.output and not trained
+    assert same_weights(injector.out, saved)
+    assert train(injector, *words, "--steps", 3, "--loaders.check_batches", "false")[1]
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--job.source", "unseeded", "--parallel", "exact"], "do not allow; give its shuffle a seed"),
-        (["--job.source", "unseeded", "--deterministic", "true"], "do not allow; give its shuffle a seed"),
         (["--epochs", 1, "--optim.schedule", "cosine"], "cosine schedule needs the run's length"),
         (["--batch.tokens", 64], "--batch.tokens needs the lengths"),
+        (["--job.mode", "lanes"], "Give --batch.partitions 6"),
         (["--job.mode", "lanes", "--job.partitions", 8], "6 lanes needs a multiple of 6 partitions"),
         (["--job.mode", "lanes", "--job.partitions", 12], "leaves a lane no rows"),
     ],
@@ -133,7 +140,7 @@ def test_a_resume_refuses_other_partitions_and_other_rows(injector):
     def resume(*words, env=None):
         return injector.train("--steps", 6, *words, job=JOB, env=env, check=False)
 
-    injector.train("--steps", 4, job=JOB)
+    injector.train("--steps", 4, "--job.partitions", 12, job=JOB)
     saved = weights(injector.out)
     assert "--batch.partitions is None in the checkpoint but 3" in resume("--batch.partitions", 3).output
     assert "partitions is 12 in the checkpoint but 3 now" in resume("--job.partitions", 3).output
@@ -143,10 +150,11 @@ def test_a_resume_refuses_other_partitions_and_other_rows(injector):
 
 
 def test_a_failing_row_stops_all_ranks_with_a_checkpoint_from_which_the_run_goes_on(injector):
-    failed, before, _ = train(injector, "--epochs", 1, env={"FAULT_ROW": 33}, ranks=2, check=False)
+    words = "--epochs", 1, "--batch.partitions", 12
+    failed, before, _ = train(injector, *words, env={"FAULT_ROW": 33}, ranks=2, check=False)
     assert failed.code == 1 and "a torn page" in failed.output and "Stopped at step" in failed.output
     assert re.search(r"batch \d+ in partition 1 of train failed", failed.output)
-    assert before + train(injector, "--epochs", 1, ranks=2)[1] == each(ROWS, 1)
+    assert before + train(injector, *words, ranks=2)[1] == each(ROWS, 1)
 
 
 def test_skip_examples_covers_bad_lines_and_rows_that_cannot_be_collated(injector):
