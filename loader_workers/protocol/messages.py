@@ -37,7 +37,7 @@ SCANS = frozenset({"learn", "lengths"})
 
 
 class Reading(NamedTuple):
-    """What a permit says of its partition, for a stream with no length."""
+    """What a permit says of its partition. Checkpoints hold it by its fields, so it can have no more."""
 
     reader: int
     """Tells one run's open iterators from another's on a loader host. It has no effect on the batch."""
@@ -64,8 +64,6 @@ class Reading(NamedTuple):
     """Use partition 0's seeds, and give a bookmark with every batch."""
     then_close: bool = False
     """No later batch will be asked for."""
-    evaluates: bool = False
-    """Each row must come once, so a `mix` repeats no source."""
 
 
 class Bookmark(NamedTuple):

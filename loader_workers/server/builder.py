@@ -31,7 +31,7 @@ from loader_workers.server.collate import (
 )
 from loader_workers.server.fetcher import read_examples
 from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
-from loader_workers.server.probing.traits import FirstRows
+from loader_workers.server.probing.traits import CHANCES, FirstRows
 from loader_workers.server.retries import Retries, is_transient
 from loader_workers.sources.batches import PartitionBatches
 from loader_workers.sources.examples import PartitionExamples
@@ -210,15 +210,18 @@ class Builder:
             return self._read(partitions, one)[1]
 
         rows, source = FirstRows(permit, read), self._datasets[permit.stream]
-        traits, digests = self._without_a_trace(rows.examine)
+        library = library_of(source)
+        tries = 1 if library in ("loader_workers", "datasets") else CHANCES  # these two seed their shuffles
+        traits, digests = self._without_a_trace(partial(rows.examine, tries))
         if not traits.repeats:
-            traits = traits._replace(remembers=self._without_a_trace(rows.digests) == digests)
             if not self._can_fork:  # the rows that were just read may never come again
                 raise StokerError(
                     f"the {permit.stream} data gave other rows when it was read again, and it hangs or fails "
                     "in a fork; make its threads, connections and generators in `__iter__`"
                 )
-        return [list(traits), library_of(source), doubt_about_shards(source)]
+            afresh = (self._without_a_trace(rows.digests) for _ in range(CHANCES))
+            traits = traits._replace(remembers=all(one == digests for one in afresh))
+        return [list(traits), library, doubt_about_shards(source)]
 
     def _without_a_trace(self, work: Callable[[], _Result]) -> _Result:
         """In a fork, so that a data set that remembers its rows has not seen these when training begins."""

@@ -17,6 +17,7 @@ from loader_workers.protocol.digests import packed_digests
 from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
 from loader_workers.sources.partition import OpenPartition, RawBatch
+from loader_workers.sources.source import evaluating
 
 _BOOKMARK_SHARE = 0.03
 """Of a loader's time, at most. Bookmarks only shorten the way back, so their timing changes no batch."""
@@ -78,6 +79,7 @@ class PartitionBatches:
             raise StokerError(failure)
         self._failed.pop(key, None)
         while True:
+            token = evaluating.set("evaluates" in permit.values)
             try:
                 result = self._build(key, permit, learned)
             except BaseException as error:
@@ -91,6 +93,8 @@ class PartitionBatches:
                 if permit.reading.then_close:
                     self._close(key)
                 return result
+            finally:
+                evaluating.reset(token)
 
     def close(self) -> None:
         for key in list(self._open):

@@ -23,7 +23,6 @@ from loader_workers.protocol.messages import Bookmark, Reading
 from loader_workers.sources.source import (
     Origin,
     WatchedWorker,
-    evaluating,
     own_states,
     seen_as,
     set_epoch,
@@ -112,7 +111,6 @@ class OpenPartition:
 
     def _read(self, count: int, max_bad: int) -> None:
         size, token = self._reading.size, context.active.set(self._context(0))
-        purpose = evaluating.set(self._reading.evaluates)
         try:
             with seen_as(self.worker):
                 if self._generators:
@@ -132,7 +130,6 @@ class OpenPartition:
             self._generators = save_states()
             self.has_drawn = self._reading.probes and _generator_states() != self._seeded_states
         finally:
-            evaluating.reset(purpose)
             context.active.reset(token)
 
     def _begin_batch(self, max_bad: int) -> None:

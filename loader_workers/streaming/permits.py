@@ -25,17 +25,19 @@ class PartitionPermits:
     strict: bool = True
     kept_rows: int = 0
     evaluates: bool = False
+    """Each row must come once, so a `mix` repeats no source."""
 
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
         """`fields` are further ones of its `Reading`."""
         reading = self._reading._replace(partition=batch.partition, **fields)
+        purpose = {"evaluates": True} if self.evaluates else {}
         return Permit(
             "batch",
             self.stream,
             batch.number,
             batch.epoch,
             partition_seed(reading, batch.epoch, batch.number),
-            values={"reading": reading, "published": published},
+            values={"reading": reading, "published": published} | purpose,
             learned=self.learned,
             may_skip=self.may_skip,
             plan=KIND,
@@ -60,7 +62,6 @@ class PartitionPermits:
             layout.jumps,
             strict=bool(self.strict),
             kept_rows=self.kept_rows,
-            evaluates=self.evaluates,
         )
 
 

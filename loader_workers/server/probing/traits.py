@@ -10,6 +10,8 @@ from loader_workers.protocol.messages import Bookmark, Permit, Report, decode_re
 
 _ROWS = 16
 """At least, so that two shuffles do not agree by chance."""
+CHANCES = 8
+"""A shuffle of a few shards may well begin alike twice, so a likeness is tried this often."""
 
 
 class Traits(NamedTuple):
@@ -37,15 +39,27 @@ class FirstRows:
         self._batches = max(3, math.ceil(_ROWS / permit.reading.size))
         self._readers = itertools.count(1)
 
-    def examine(self) -> tuple[Traits, list[str]]:
-        """All but `remembers`, for which the caller compares the hashes with `digests` in another fork."""
+    def examine(self, tries: int) -> tuple[Traits, list[str]]:
+        """All but `remembers`, for which the caller compares the hashes with `digests` in other forks.
+
+        The source repeats itself if it begins alike in `tries` more readings.
+        """
         partitions = self._permit.reading.partitions
         partition, first = self._first_with_rows()
         # Two copies take turns, as two partitions in one loader would.
         pair = range(partition, min(partition + 2, partitions))
-        again, *other = map(_digests, self._reports(pair))
-        repeats = _digests(first) == again
-        interferes = not repeats and bool(other) and _digests(self._alone(partition)) == _digests(first)
+        again, *other = map(_digests, self._reports(pair, range(self._batches)))
+
+        def begins_alike(times: int) -> bool:
+            return all(_digests(self._alone(partition, stop=1)) == _digests(first[:1]) for _ in range(times))
+
+        repeats = _digests(first) == again and begins_alike(tries - 1)
+        interferes = (
+            _digests(first) != again
+            and bool(other)
+            and _digests(self._alone(partition)) == _digests(first)
+            and begins_alike(CHANCES)
+        )
         if other and repeats and not partition:
             splits = other != [again]
         else:
@@ -69,25 +83,27 @@ class FirstRows:
         marked = [report.bookmark for report in reports[1 : self._batches - 1] if report.bookmark]
         if not marked or not (bookmark := decode_record(Bookmark, marked[-1])).state:
             return False
-        after = self._alone(partition, bookmark.number + 1, marked[-1])
+        after = self._alone(partition, bookmark.number + 1, bookmark=marked[-1])
         return bool(after) and after[0].jumped and _digests(after) == _digests(reports[bookmark.number + 1 :])
 
-    def _alone(self, partition: int, start: int = 0, bookmark: bytes = b"") -> list[Report]:
-        return self._reports(range(partition, partition + 1), start, bookmark)[0]
+    def _alone(self, partition: int, start: int = 0, stop: int = 0, bookmark: bytes = b"") -> list[Report]:
+        return self._reports(range(partition, partition + 1), range(start, stop or self._batches), bookmark)[
+            0
+        ]
 
-    def _reports(self, partitions: range, start: int = 0, bookmark: bytes = b"") -> list[list[Report]]:
+    def _reports(self, partitions: range, numbers: range, bookmark: bytes = b"") -> list[list[Report]]:
         """Up to the first batch that fails. Training will meet that in its turn, unless it is the first."""
         permit, reader = self._permit, next(self._readers)
         reports: list[list[Report]] = [[] for _ in partitions]
-        for number in range(start, self._batches):
+        for number in numbers:
             for partition, some in zip(partitions, reports, strict=True):
-                if len(some) < number - start:
+                if len(some) < number - numbers.start:
                     continue
                 reading = permit.reading._replace(
                     reader=reader,
                     partition=partition,
                     bookmark=bookmark,
-                    then_close=number == self._batches - 1,
+                    then_close=number == numbers[-1],
                 )
                 seed, values = partition_seed(reading, 0, number), permit.values | {"reading": reading}
                 try:

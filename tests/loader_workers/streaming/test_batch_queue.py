@@ -108,11 +108,9 @@ def test_a_saved_position_goes_on_with_the_same_batches(source, taken, always_bo
     def forever(queue):
         return itertools.chain.from_iterable(itertools.repeat(queue))
 
-    # The second has the default, as when it is given a position from before that was one partition.
-    with (
-        BatchQueue(source(), 4, loaders=0, partitions=8) as queue,
-        BatchQueue(source(), 4, loaders=0) as resumed,
-    ):
+    # A position has its partitions, once there has been a batch.
+    resumed = BatchQueue(source(), 4, loaders=0, partitions=None if taken else 8)
+    with BatchQueue(source(), 4, loaders=0, partitions=8) as queue, resumed:
         contents(loop := forever(queue), taken)
         resumed.load_state_dict(json.loads(json.dumps(queue.state_dict())))
         assert contents(forever(resumed), 50) == contents(loop, 50)

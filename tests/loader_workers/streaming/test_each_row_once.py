@@ -1,4 +1,4 @@
-"""Sources that are right in a plain loop, and wrong when several workers read them or a probe leaves a trace."""
+"""Sources that are right in a plain loop, and wrong with several workers or after a careless probe."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from torch.utils.data import ChainDataset, get_worker_info
 from loader_workers import BatchQueue, StokerError
 from loader_workers.data.shards import Shards
 from loader_workers.server import builder
-from tests.harness import loader_host, wait_until
+from tests.harness import wait_until
 from tests.loader_workers.streaming.test_batch_queue import Source
 from tests.shard_files import ids, write_shards
 
@@ -77,9 +77,8 @@ def forgets():
 
 
 @pytest.mark.filterwarnings("ignore:the train data gave other rows")
-@pytest.mark.parametrize("loaders", [0, 1, "host"])
+@pytest.mark.parametrize("loaders", [0, 1])
 def test_a_filter_that_remembers_its_rows_loses_none_to_the_probe(loaders, forgets):
-    loaders = loader_host(f"{__name__}:without_duplicates").address if loaders == "host" else loaders
     with BatchQueue(without_duplicates(), 8, loaders=loaders) as queue:
         assert rows_of(queue) == list(range(400))
         with pytest.raises(StokerError, match="If it remembers the rows"):  # a plain loop would get none

@@ -1,6 +1,7 @@
 """What was stored of a stream goes on with the same rows. `partitioned-1` must never be regenerated."""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -12,8 +13,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from loader_workers import BatchQueue
 from loader_workers.data.shards import Shards
 from tests.harness import ROOT, train
+from tests.jobs import editable
 from tests.shard_files import ids, write_shards
-from trainer import Job, Loss
+from trainer import Job, Loss, Stream
 
 FIXTURE = Path(__file__).parent / "partitioned-1"
 JOB = "tests.trainer.data.test_stored_streams:job"
@@ -53,6 +55,17 @@ def trained_on(folder, *words):
 def test_a_checkpoint_goes_on_with_the_same_rows(tmp_path):
     shutil.copytree(FIXTURE / "step-00000006", tmp_path / "run/checkpoints/step-00000006")
     assert trained_on(tmp_path, "--steps", 24) == (FIXTURE / "steps-7-to-24.txt").read_text().splitlines()
+
+
+def validated(_):
+    stream = Stream(Draws, ids, partitions=int(os.environ["PARTITIONS"]) or None)
+    return {"valid": stream, "validate": lambda run: {"loss": len(run.collect("valid", lambda *_: 0))}}
+
+
+def test_a_validation_stream_keeps_the_partitions_of_its_known_batch(tmp_path):
+    for steps, partitions in (1, 8), (2, 0):  # the default was 8
+        output = editable.train(validated, tmp_path, "--steps", steps, env={"PARTITIONS": partitions}).output
+        assert "valid a stream in 8 partitions" in output
 
 
 def test_a_batch_queues_state_goes_on_with_the_same_rows(tmp_path):

@@ -66,11 +66,12 @@ def test_shards_on_s3_with_broken_connections(injector):
 
 
 def test_a_loader_host_that_dies_leaves_its_partitions_to_another(injector):
-    injector.train(*EXACT, "--out", "calm", "--loaders.local", 0, job=JOB)
+    words = *EXACT, "--batch.partitions", 12
+    injector.train(*words, "--out", "calm", "--loaders.local", 0, job=JOB)
     hosts = [injector.host(job=JOB, workers=workers) for workers in (1, 2)]
     injector.arm("step-4-rank-0")
     run = injector.start(
-        *EXACT, "--loaders.connect", ",".join(one.address for one in hosts), job=JOB, ranks=2
+        *words, "--loaders.connect", ",".join(one.address for one in hosts), job=JOB, ranks=2
     )
     injector.held("step-4-rank-0")
     hosts[1].kill(0, signal.SIGKILL)

@@ -69,7 +69,7 @@ def test_every_kind_of_step_resumes_on_other_ranks_to_the_same_bits(injector, mo
 
 def test_lockstep_pads_an_epochs_last_step_and_validation_without_counting_it(injector):
     words = "--epochs", 1, "--batch.per_step", 4, "--optim.lr", 0, "--report.every", 1000, "--valid.every", 0
-    _, trained, _ = train(injector, *words, "--job.mode", "lockstep", ranks=4)
+    _, trained, _ = train(injector, *words, "--job.mode", "lockstep", "--batch.partitions", 8, ranks=4)
     assert trained.total() > ROWS
     merged = {key: value for report in reports(injector.out) for key, value in report.items()}
     assert merged["train/number"] == pytest.approx((ROWS - 1) / 2)
