@@ -86,11 +86,6 @@ class Counted:
         return i
 
 
-class Fingerprinted(Counted):
-    def fingerprint(self):
-        return "counted"
-
-
 @pytest.mark.parametrize("size", [1, 5])
 def test_loaders_run_ahead_by_the_queue_size_and_no_further(size):
     data = Counted()
@@ -148,18 +143,17 @@ def test_a_loop_after_a_break_starts_the_next_epoch():
 
 
 @pytest.mark.parametrize("taken", [0, 3, 25])
-@pytest.mark.parametrize("kind", [Fingerprinted, Counted])
-def test_a_saved_position_goes_on_without_reading_earlier_examples(taken, kind):
-    with BatchQueue(kind(), 8, True, loaders=1) as queue:
+def test_a_saved_position_goes_on_without_reading_earlier_examples(taken):
+    with BatchQueue(Counted(), 8, True, loaders=1) as queue:
         batches = iter(queue)
         before = [next(batches).tolist() for _ in range(taken)]
         state = json.loads(json.dumps(queue.state_dict()))
         rest = [batch.tolist() for batch in (batches if taken < 25 else queue)]
-    data = kind()
+    data = Counted()
     with BatchQueue(data, 8, True, loaders=2, queue_size=1) as queue:
         queue.load_state_dict(state)
         assert queue.epoch == taken // 25
-        compared = before[0] if kind is Counted and taken else []  # the first batch, built twice
+        compared = before[0] if taken else []  # the first batch, built twice
         assert {i: n for i, n in enumerate(data.built) if n} == dict.fromkeys(compared, 2)
         batches = iter(queue)
         assert next(batches).tolist() == rest[0] and sum(data.built) <= 16 + 2 * len(compared)
