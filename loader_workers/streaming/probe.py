@@ -37,8 +37,8 @@ def probe(
         doubt = "it declares no shards" if partitions == 1 else doubt or _doubt(traits, bool(library))
         if doubt and (partitions > 1 or not library):
             note = (
-                f"{name} is read by one loader, since {doubt}. To read it in parallel, have it split its "
-                f"rows by `get_worker_info()`, and give {_OPTION}"
+                f"{name} is read by one loader, since {doubt}. To read it in parallel, make it right for "
+                f"several workers (see `get_worker_info`), and give {_OPTION}"
             )
         partitions = 1 if doubt else partitions
     if partitions > 1:
