@@ -37,7 +37,7 @@ SCANS = frozenset({"learn", "lengths"})
 
 
 class Reading(NamedTuple):
-    """What a permit says of its partition, for a stream with no length."""
+    """What a permit says of its partition. Checkpoints hold it by its fields, so it can have no more."""
 
     reader: int
     """Tells one run's open iterators from another's on a loader host. It has no effect on the batch."""
@@ -88,7 +88,8 @@ class Report(NamedTuple):
     jumped: bool = False
     """The partition was opened from a bookmark's state."""
     knows_worker: bool = False
-    """For a probe: the source has asked which worker it is."""
+    draws: bool = False
+    """For a probe: the source has asked which worker it is, and has drawn from the global generators."""
 
 
 class Permit(NamedTuple):
@@ -97,7 +98,7 @@ class Permit(NamedTuple):
     task: str
     """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts.
 
-    `repeatable` builds a batch twice, and gives False if the two differ, or else their `batch_digests`.
+    `repeatable` gives the `batch_digests` of a batch that is built twice, or False; or a probe's findings.
     `examples` gives a dict for each row of a partition's batch, which says where the row is from.
     """
     stream: str

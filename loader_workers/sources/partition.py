@@ -20,7 +20,14 @@ from loader_workers.plan.global_rng import States, restore_states, save_states, 
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Reading
-from loader_workers.sources.source import Origin, WatchedWorker, own_states, seen_as, set_epoch, worker_info
+from loader_workers.sources.source import (
+    Origin,
+    WatchedWorker,
+    own_states,
+    seen_as,
+    set_epoch,
+    worker_info,
+)
 
 MAX_STATE_BYTES = 16 << 10
 """A larger `state_dict` is not used, since every permit would carry it."""
@@ -60,6 +67,8 @@ class OpenPartition:
         """Of the next batch."""
         self.bookmark_at = math.inf if start else 0.0
         """The first batch that is begun after this time gets a bookmark."""
+        self.has_drawn = False
+        """For a probe: whether the source has drawn from the global generators."""
         self._source, self._reading, self._learned = source, reading, learned
         number, count = (0, 1) if reading.stride else (reading.partition, reading.partitions)
         seeded_as = 0 if reading.probes else number
@@ -74,6 +83,10 @@ class OpenPartition:
         self._seeded_states: dict[str, bytes] = {}
         self._ended = False
         self._ahead: deque[RawBatch] = deque()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._ended and not self._ahead
 
     def take(self, rows_ahead: int, max_bad: int) -> tuple[RawBatch, int]:
         """The next batch, which is empty after the last, and how many rows follow, up to `rows_ahead`."""
@@ -115,6 +128,7 @@ class OpenPartition:
                     if size == 1:  # a source that makes whole batches may fill the same buffer again
                         batch.rows = copy.deepcopy(batch.rows)
             self._generators = save_states()
+            self.has_drawn = self._reading.probes and _generator_states() != self._seeded_states
         finally:
             context.active.reset(token)
 
