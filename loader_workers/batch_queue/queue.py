@@ -2,7 +2,7 @@
 
 import inspect
 import os
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -25,6 +25,7 @@ from loader_workers.plan.checked_sampler import sampler_for_queue
 from loader_workers.plan.identity import settings_of
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
+from loader_workers.replay import lightning
 from loader_workers.server.builder import describe, describe_collate
 from loader_workers.stream import DataSpec, Sampler, Stream
 from loader_workers.streaming.peers import Alone, GlooPeers
@@ -49,8 +50,8 @@ class BatchQueue:
     """Iterates over a data set as `DataLoader` does, one epoch for each `for` loop.
 
     The batches depend only on the data, the seed and the number of ranks. Under torch.distributed
-    each rank gets its share, in equally many batches, provided that the process group exists when the
-    queue is made. For torch's own arguments and samplers, use `loader_workers.DataLoader`.
+    each rank gets its share, in equally many batches, so make the queue after the process group.
+    For torch's own arguments and samplers, use `loader_workers.DataLoader`.
 
     Args:
         dataset: An `IterableDataset`, or anything with `__len__` and `__getitem__`. With loader hosts it is
@@ -178,6 +179,8 @@ class BatchQueue:
             self._close = close_with(self, stack)
         self._begun = False  # a loop has taken a part of this epoch
         self._loop: object = None  # identifies the newest loop, the only one that may take batches
+        self._earlier: deque[dict[str, Any]] = deque(maxlen=lightning.MAX_UNTRAINED)
+        """The state before each of the last batches, which Lightning takes before it trains on them."""
 
     @property
     def epoch(self) -> int:
@@ -191,11 +194,18 @@ class BatchQueue:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        self._loop = object()
-        return self._batches(self._loop)
+        fit_loop = lightning.lightning_setup()
+        if fit_loop and lightning.restores_later(fit_loop):
+            return self._begin_late(fit_loop)
+        return lightning.with_late_refusal(partial(self._begin, fit_loop, lightning.lightning_iterates()))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch taken, as plain data. It is the same on every rank."""
+        save = lightning.lightning_save()
+        if save and save.untrained and self._earlier:
+            return self._earlier[-min(save.untrained, len(self._earlier))]
+        if save and save.ends_epoch:  # `limit_train_batches` may have ended it early
+            self._end_begun_epoch()
         return self._epochs.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -205,6 +215,7 @@ class BatchQueue:
         """
         self._epochs.load_state_dict(state, self._close.alive)
         self._loop, self._begun = None, False
+        self._earlier.clear()
 
     def close(self) -> None:
         """End the loaders. Batches that were taken stay valid."""
@@ -218,11 +229,27 @@ class BatchQueue:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _batches(self, loop: object) -> Iterator[Any]:
-        epochs = self._epochs
-        if self._begun and loop is self._loop:
-            epochs.end_epoch()
+    def _begin(self, fit_loop: Any, keeps_earlier: bool) -> Iterator[Any]:
+        if resume := fit_loop and lightning.lightning_resume(self, fit_loop):
+            if "plan" in resume.unloaded:
+                self.load_state_dict(resume.unloaded)
+            if resume.epoch_is_over:
+                return iter(())
+        self._loop = object()
+        return self._batches(self._loop, keeps_earlier)
+
+    def _begin_late(self, fit_loop: Any) -> Iterator[Any]:
+        yield from self._begin(fit_loop, keeps_earlier=True)
+
+    def _end_begun_epoch(self) -> None:
+        if self._begun:
+            self._epochs.end_epoch()
             self._begun = False
+
+    def _batches(self, loop: object, keeps_earlier: bool) -> Iterator[Any]:
+        epochs = self._epochs
+        if loop is self._loop:
+            self._end_begun_epoch()
         epoch = self.epoch
         try:
             while epochs.epoch <= epoch:
@@ -231,9 +258,12 @@ class BatchQueue:
                 if loop is not self._loop:
                     raise StokerError("a BatchQueue serves one loop at a time, and a newer one has begun")
                 if self._made_before_group and _is_distributed():
+                    _refuse_unshared_data()
                     self._made_before_group = False
-                    _warn_of_unshared_data()
+                before = epochs.state_dict() if keeps_earlier else None
                 batch = epochs.take()
+                if before:
+                    self._earlier.append(before)
                 self._begun = epochs.epoch <= epoch
                 yield batch
                 del batch  # so that its slot is free while the next is awaited
@@ -269,13 +299,12 @@ def _place_in(group: Any) -> tuple[int, int]:
     )
 
 
-def _warn_of_unshared_data() -> None:
+def _refuse_unshared_data() -> None:
     if (ranks := dist.get_world_size()) > 1:
-        warnings.warn(
-            f"this BatchQueue was made before the process group, so all {ranks} ranks get the same data; "
-            "make it after the group (under Lightning, in `train_dataloader`), "
-            "or use loader_workers.DataLoader",
-            stacklevel=3,
+        raise StokerError(
+            f"this BatchQueue was made before the process group, so all {ranks} ranks would get the same "
+            "data. Make it after the group (under Lightning, in `train_dataloader`). If each rank should get "
+            "all the data, give it a group= of that rank alone"
         )
 
 

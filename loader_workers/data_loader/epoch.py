@@ -59,7 +59,11 @@ class Work(NamedTuple):
 
 
 class Epoch:
-    def __init__(self, position: Position, keys: Iterator[Any], snapshot: Callable[[], str]) -> None:
+    def __init__(
+        self, position: Position, keys: Iterator[Any], snapshot: Callable[[], str], seeded_rank: int
+    ) -> None:
+        """`seeded_rank` goes into each batch's seed, unless it is 0."""
+        self._seed = derive(position.seed, "rank", seeded_rank) if seeded_rank else position.seed
         self.position = position
         self.waiting: deque[Work] = deque()
         """Drawn again on resuming, and not yet given out."""
@@ -84,7 +88,7 @@ class Epoch:
         position.drawn = number + 1
         position.checksum = zlib.crc32(digest.to_bytes(4, "little"), position.checksum)
         # With the keys in it, the seed differs between ranks exactly if their examples do.
-        return Work(number, keys, ids, derive(position.seed, position.skipped + number, digest))
+        return Work(number, keys, ids, derive(self._seed, position.skipped + number, digest))
 
 
 def _as_ids(keys: Any) -> bytes:

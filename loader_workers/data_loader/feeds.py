@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import secrets
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from loader_workers.data_loader.delivery import copier_of
 from loader_workers.errors import StokerError, TimedOut
 from loader_workers.fleet.peers import Request
 from loader_workers.fleet.waiting import Timeouts
+from loader_workers.plan.global_rng import undisturbed
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import Answer
 from loader_workers.server.builder import describe
@@ -110,8 +111,11 @@ class OpenFeed:
 
     def _fork(self, stack: ExitStack, loader: Any, base_seed: int) -> Any:
         iterable = isinstance(loader.dataset, IterableDataset)
+        init = loader.worker_init_fn
+        if init and not iterable and not loader._progress.keeps_worker_seeds(loader):
+            init = partial(_without_seeding, init)
         setup = WorkerSetup(
-            parts=partial(tuple, (loader.dataset, loader.collate_fn, loader.worker_init_fn)),
+            parts=partial(tuple, (loader.dataset, loader.collate_fn, init)),
             count=loader.num_workers,
             base_seed=base_seed,
             batch_size=(loader.batch_size or 1) if loader._auto_collation else None,
@@ -157,6 +161,11 @@ class _Deadline:
     def check(self) -> None:
         if monotonic() > self._end:
             raise TimedOut(f"DataLoader timed out after {self._seconds} seconds")
+
+
+def _without_seeding(worker_init_fn: Callable[[int], None], worker: int) -> None:
+    with undisturbed():
+        worker_init_fn(worker)
 
 
 def _start_method(context: Any) -> str:

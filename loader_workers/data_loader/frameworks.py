@@ -1,105 +1,42 @@
-"""What a `DataLoader` must know of Lightning and Accelerate. It imports neither."""
+"""What a `DataLoader` must know of the frameworks that rebuild it or seed its workers. It imports none."""
 
-import math
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from loader_workers.errors import StokerError
+from loader_workers.replay.loop import launched_rank_and_count, sources_in
 
-_LIGHTNING_FRAMES = 16
+_WORKER_SEEDERS = {
+    ("lightning.fabric.utilities.seed", "pl_worker_init_function"),
+    ("lightning_fabric.utilities.seed", "pl_worker_init_function"),
+    ("transformers.trainer_utils", "seed_worker"),
+}
 
 
-class LightningSave(NamedTuple):
-    ends_epoch: bool
-    untrained: int
-    """Batches that Lightning has taken from the loader, and will ask for again when it resumes."""
+def is_frameworks_seeder(worker_init_fn: Any) -> bool:
+    """Whether Lightning or transformers has put it in, only to give each rank's workers seeds of their own.
 
-
-def lightning_save() -> LightningSave | None:
-    """Where training is, if the caller's state is for a Lightning checkpoint.
-
-    Lightning ends an epoch by counting batches, and never tells the loader. Only the trainer knows that a
-    position is an epoch's end, and resuming there with no batch left would skip the next epoch.
+    Seeding each batch by the rank does that too. It also resumes with no state of the rank's own workers,
+    which neither framework saves.
     """
-    if (loop := _calling_fit_loop("on_save_checkpoint")) is None:
-        return None
-    progress = loop.epoch_loop.batch_progress
-    untrained = progress.current.ready - progress.current.completed - _at_batch_end(progress)
-    if progress.is_last_batch:
-        return LightningSave(not untrained, untrained)
-    # Without a length, Lightning holds one batch in advance. It drops its fetcher when `fit` ends.
-    fetcher = loop._data_fetcher
-    held = len(getattr(fetcher, "batches", ())) if fetcher else loop.max_batches == math.inf
-    return LightningSave(False, untrained + held)
+    function = getattr(worker_init_fn, "func", worker_init_fn)
+    return (getattr(function, "__module__", ""), getattr(function, "__name__", "")) in _WORKER_SEEDERS
 
 
-class LightningResume(NamedTuple):
-    """What Lightning will do with the first iterator of a resumed run."""
-
-    epoch: int
-    trained: int
-    """The batches of that epoch that it will not ask for."""
-    epoch_is_over: bool
-    """It only runs the hooks of the epoch's end, and makes another iterator for the next epoch."""
-    unloaded: Mapping[str, Any]
-    """The loader's state, if the checkpoint has one that Lightning does not load, as at an epoch's end."""
+def accelerate_options() -> Mapping[str, Any] | None:
+    """What `use_in_accelerate` was given, or None if it was not called."""
+    return getattr(getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None), "keywords", None)
 
 
-def lightning_resume(loader: Any) -> LightningResume | None:
-    """None, unless Lightning is calling `iter(loader)` to resume from a checkpoint."""
-    loop = _calling_fit_loop("setup_data")
-    if loop is None or loop._combined_loader is None:
-        return None
-    states = getattr(loop, "_combined_loader_states_to_load", [])
-    if not getattr(loop, "is_resuming", loop.restarting or states):  # older versions lack that flag
-        return None
-    stateful = [id(one) for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
-    if id(loader) not in stateful:
-        return None
-    epochs, batches = loop.epoch_progress.current, loop.epoch_loop.batch_progress
-    if not loop.restarting:
-        unloaded = states[stateful.index(id(loader))] if len(states) == len(stateful) else {}
-        return LightningResume(epochs.processed, 0, False, unloaded)
-    if batches.is_last_batch and _at_batch_end(batches):
-        if not hasattr(loop, "restarted_mid_epoch"):
-            warnings.warn(
-                "this version of Lightning trains one step too many after a checkpoint from an epoch's last "
-                "batch, so the next epoch's order will not be that of an unbroken run; upgrade it",
-                stacklevel=3,
-            )
-        return LightningResume(epochs.started, 0, False, {})
-    is_over = batches.is_last_batch and batches.current.ready == batches.current.completed
-    return LightningResume(epochs.processed, batches.current.completed + _at_batch_end(batches), is_over, {})
-
-
-def lightning_is_loading() -> bool:
-    """Whether the caller's state comes from a Lightning checkpoint, which holds only that of rank 0."""
-    return _calling_fit_loop("_load_combined_loader_states") is not None
-
-
-def set_epoch_as_lightning_does(loader: Any, epoch: int) -> None:
-    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    for sampler in {id(one): one for one in samplers}.values():
-        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-            set_epoch(epoch)
-
-
-def _at_batch_end(progress: Any) -> bool:
-    """Lightning's own test for a checkpoint from `on_train_batch_end`, whose batch it counts as done."""
-    total = progress.total
-    return total.ready == total.started == total.processed == total.completed + 1
-
-
-def _calling_fit_loop(method: str) -> Any:
-    frame: Any = sys._getframe()
-    for _ in range(_LIGHTNING_FRAMES):
-        if (frame := frame.f_back) is None:
-            break
-        if frame.f_code.co_name == method and frame.f_globals["__name__"].endswith(".loops.fit_loop"):
-            return frame.f_locals["self"]
-    return None
+def check_not_split(dataset: Any) -> None:
+    """For a data set that Accelerate is about to share out."""
+    if launched_rank_and_count()[1] > 1 and any(one._split_by_rank for one in sources_in(dataset).values()):
+        raise StokerError(
+            "Accelerate shares the rows among the ranks itself, so with split_by_rank=True most of them "
+            "would be left out; give Shards split_by_rank=False"
+        )
 
 
 def check_before_accelerate(options: Mapping[str, Any]) -> None:
@@ -109,7 +46,7 @@ def check_before_accelerate(options: Mapping[str, Any]) -> None:
             "Accelerate's prepare would drop hosts=; give this DataLoader a DistributedSampler and device=, "
             "and leave it out of prepare"
         )
-    kept = getattr(getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None), "keywords", None)
+    kept = accelerate_options()
     if kept is None:
         message = "rebuilds this DataLoader as torch's own; call loader_workers.use_in_accelerate() before it"
     elif lost := [name for name, value in options.items() if kept.get(name) != value]:

@@ -19,6 +19,7 @@ from loader_workers.data_loader.progress import FORMAT, Progress
 from loader_workers.data_loader.queue_iterators import MapIterator
 from loader_workers.data_loader.stream_iterators import iterate_stream
 from loader_workers.errors import StokerError
+from loader_workers.replay import lightning
 
 _Example = TypeVar("_Example", covariant=True)
 
@@ -43,6 +44,8 @@ class DataLoader(data.DataLoader[_Example]):
     """
 
     _prepared = False
+    _replaced = ""
+    """If a framework has built another loader in this one's place: how to save and load the position."""
 
     def __init__(
         self,
@@ -94,8 +97,12 @@ class DataLoader(data.DataLoader[_Example]):
         if prefetch_factor is None and self.prefetch_factor:
             self.prefetch_factor = DefaultPrefetch(self.prefetch_factor)
         self._options = Options(device, hosts, keys, insecure, stream, hang_seconds, check_batches)
-        if hosts and (self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__")):
-            raise StokerError("hosts= needs a data set with __len__ and __getitem__")
+        self._check_for_hosts()
+        if original := lightning.replaced_by_fabric():
+            original._note_replacement(
+                "Fabric's setup_dataloaders has replaced this DataLoader with one that has a "
+                "DistributedSampler. Give it your own DistributedSampler, and Fabric keeps it"
+            )
         # Frameworks rebuild a loader from the attributes that are named like its arguments.
         vars(self).update(self._options.given())
         self._progress, self._experience = Progress(self), Experience()
@@ -103,24 +110,38 @@ class DataLoader(data.DataLoader[_Example]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the newest iterator gave, as data that JSON can hold."""
+        self._check_not_replaced()
         return self._progress.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop give the rest of the saved epoch, or a new epoch if that loop had ended."""
+        self._check_not_replaced()
         self._progress.load(self, state)
         self._iterator = None  # persistent workers were started with other seeds
 
     def __iter__(self) -> Any:
-        if isinstance(self._iterator, BaseIterator) and not self._iterator.is_usable():
-            self._iterator = None
-        resume = frameworks.lightning_resume(self)
-        return super().__iter__() if resume is None else self._resume_under_lightning(resume)
+        return lightning.with_late_refusal(self._begin_loop)
 
-    def _resume_under_lightning(self, resume: frameworks.LightningResume) -> Any:
+    def _begin_loop(self) -> Any:
+        self._replaced = ""
+        if self._progress.reload_if_unused(self) or (
+            isinstance(self._iterator, BaseIterator) and not self._iterator.is_usable()
+        ):
+            self._iterator = None
+        if (fit_loop := lightning.lightning_setup()) is None:
+            return super().__iter__()
+        if lightning.restores_later(fit_loop):
+            return LateIterator(self, partial(self._begin_under_lightning, fit_loop))
+        return self._begin_under_lightning(fit_loop)
+
+    def _begin_under_lightning(self, fit_loop: Any) -> Any:
+        if (resume := lightning.lightning_resume(self, fit_loop)) is None:
+            return super().__iter__()
+        if resume.unloaded.get("format") == FORMAT:
+            finished = resume.ends_epoch or resume.unloaded["finished"]
+            self.load_state_dict({**resume.unloaded, "finished": finished})
         if resume.epoch_is_over:
             return iter(())
-        if resume.unloaded.get("format") == FORMAT:
-            self.load_state_dict({**resume.unloaded, "finished": True})
         loaded = self._progress.loaded
         if loaded and not loaded["finished"]:
             return super().__iter__()
@@ -128,19 +149,18 @@ class DataLoader(data.DataLoader[_Example]):
             warnings.warn(
                 "DataLoader: the checkpoint has no state of this loader, so this epoch starts again from "
                 f"its first batch, not after {resume.trained}",
-                stacklevel=3,
+                stacklevel=6,
             )
         # On resuming, Lightning calls `iter` before `set_epoch` and the hooks of the epoch's start. From a
         # loader with no length, it also takes a batch before them.
-        frameworks.set_epoch_as_lightning_does(self, resume.epoch)
+        lightning.set_epoch_as_lightning_does(self, resume.epoch)
         return LateIterator(self, super().__iter__)
 
     def _get_iterator(self) -> Any:
         if self._is_pipe():
             return TorchIterator(self, super()._get_iterator())
         if self._options.hosts:
-            if self.worker_init_fn:
-                warnings.warn("DataLoader: worker_init_fn does not run on loader hosts", stacklevel=4)
+            self._check_for_hosts()
         elif not self.num_workers:
             if self.timeout:
                 raise AssertionError("a timeout needs num_workers > 0")
@@ -156,11 +176,36 @@ class DataLoader(data.DataLoader[_Example]):
         """Accelerate asks this just before it builds another loader in this one's place."""
         if not self._prepared:
             frameworks.check_before_accelerate(self._options.given())
+            frameworks.check_not_split(self.dataset)
+            self._note_replacement(
+                "Accelerate's prepare has replaced this DataLoader. Call loader_workers.use_in_accelerate() "
+                "first, and save and load the state of the loader that prepare returns"
+            )
         return self._prepared
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, prepared: bool) -> None:
         self._prepared = prepared
+
+    def _note_replacement(self, message: str) -> None:
+        self._replaced = message
+        if self._progress.loaded:
+            self._check_not_replaced()
+
+    def _check_not_replaced(self) -> None:
+        if self._replaced:
+            raise StokerError(f"this loader's state is not that of the loop, since {self._replaced}")
+
+    def _check_for_hosts(self) -> None:
+        if not self._options.hosts:
+            return
+        if self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__"):
+            raise StokerError("hosts= needs a data set with __len__ and __getitem__")
+        if self.worker_init_fn and not frameworks.is_frameworks_seeder(self.worker_init_fn):
+            raise StokerError(
+                "worker_init_fn does not run on loader hosts, so a seed or anything else that it sets would "
+                "be lost. With hosts=, leave it out: each batch is seeded from the loader's generator="
+            )
 
     def _is_iterable(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
@@ -179,9 +224,14 @@ def use_in_accelerate(
     """From now on, Accelerate's `prepare` and transformers' `Trainer` build `DataLoader`s.
 
     They otherwise rebuild any loader as torch's own. They pass on only torch's arguments,
-    so give the others here.
+    so give the others here. Accelerate shares the rows among the ranks, so `Shards` needs no `split_by_rank`.
     """
     import accelerate.data_loader
 
     options = Options(device, hang_seconds=hang_seconds, check_batches=check_batches)
-    accelerate.data_loader.DataLoader = partial(DataLoader, **options.given())
+    accelerate.data_loader.DataLoader = partial(_build_for_accelerate, **options.given())
+
+
+def _build_for_accelerate(dataset: Any, *arguments: Any, **options: Any) -> DataLoader:
+    frameworks.check_not_split(dataset)
+    return DataLoader(dataset, *arguments, **options)

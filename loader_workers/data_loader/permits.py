@@ -75,6 +75,7 @@ class StreamPermits(Iterator[Permit | None]):
         self._epoch, self._feed, self._has_ended = position.epoch, feed, position.has_ended
         self._depth = loader.prefetch_factor * loader.num_workers
         self._asked, self._turn = position.asked, position.turn
+        self._loop = position.loop
 
     def queue_size(self) -> int:
         return self._depth
@@ -87,7 +88,8 @@ class StreamPermits(Iterator[Permit | None]):
         number, self._turn = self._asked[worker], worker + 1
         self._asked[worker] += 1
         seed = derive(self._epoch, worker, number)  # it only tells one permit from another
-        return Permit("batch", self._stream, number, self._epoch, seed, values={"worker": worker})
+        values = {"worker": worker} if number else {"worker": worker, "loop": self._loop}
+        return Permit("batch", self._stream, number, self._epoch, seed, values=values)
 
 
 def _in_turn(first: int, workers: int) -> Iterator[int]:

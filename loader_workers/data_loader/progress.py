@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
@@ -9,20 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils import data
 
 from loader_workers.data_loader import frameworks
 from loader_workers.data_loader.epoch import Epoch, Position
-from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode, fingerprint
+from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode
+from loader_workers.data_loader.stream_progress import epoch_of, loop_of, why_not_provable, why_not_resumable
 from loader_workers.errors import StokerError, differences
 from loader_workers.plan.generators import GLOBALS, set_state, state_of
 from loader_workers.plan.seeds import derive
+from loader_workers.replay.checksum import fingerprint, global_fingerprints
+from loader_workers.replay.lightning import MAX_UNTRAINED, lightning_save
+from loader_workers.replay.loop import Loop, rank_and_count
 from loader_workers.replay.place import NOWHERE, Place
 from loader_workers.replay.position import StreamPosition, saved_places
 from loader_workers.replay.reader import WHY_STREAMS_DIFFER
 
 FORMAT = 1
+_SEEDING = 2
+"""Under 1, which a state without this key keeps, seeds from `worker_init_fn` and the epoch's number count
+neither for a batch's draws nor for the order of `Shards`."""
 _POSITION = [one.name for one in fields(Position)]
 _CURE = "To go on regardless, give the DataLoader check_batches=False"
 
@@ -35,6 +42,8 @@ class Progress:
         """Of the newest iterator."""
         self.worker_states: dict[int, bytes] = {}
         """Of the data set's own generators, after the last batch that was taken from each worker."""
+        self.earlier_states: deque[dict[int, bytes]] = deque(maxlen=MAX_UNTRAINED)
+        """The same before each of the last batches."""
         self.stream = StreamPosition(-1, [])
         """Of the newest iterator, if the data set is an `IterableDataset`."""
         self._dataset_epoch: int | None = None
@@ -42,10 +51,32 @@ class Progress:
         """A state that the next iterator starts from."""
         self._snapshots = Snapshots(Samplers(loader))
         self._foreign, self._unshared = False, set[str]()
+        self._seeding = _SEEDING
+        self._unused: tuple[dict[str, Any], str, int] | None = None
+        """The state that the newest iterator started from, and the generators and `taken` at that time."""
+
+    def keeps_worker_seeds(self, loader: data.DataLoader) -> bool:
+        """Whether global generators that `worker_init_fn` has seeded go on from there, as under torch."""
+        return self._seeding > 1 and not frameworks.is_frameworks_seeder(loader.worker_init_fn)
+
+    def reload_if_unused(self, loader: data.DataLoader) -> bool:
+        """An iterator that gave no batch has not used up the state that it started from."""
+        unused, self._unused, position = self._unused, None, self.position
+        if not unused or not position or position.finished:
+            return False
+        loaded, generators, taken = unused
+        if position.taken + len(position.taken_early) > taken:
+            return False
+        self._restore(Samplers(loader), generators)
+        self._start_from(loader, loaded)
+        return True
 
     def begin(self, loader: data.DataLoader, workers_persist: bool = False) -> Epoch:
         """Use the sampler and the generators just as torch's iterator does, unless an epoch is resumed."""
         samplers, loaded = Samplers(loader), self.loaded
+        if loaded:
+            taken = 0 if loaded["finished"] else loaded["taken"] + len(loaded["taken_early"])
+            self._unused = loaded, self._snapshots.of_generators(samplers), taken
         if loaded and not loaded["finished"]:
             epoch, keeps_states = self._resume(loader, samplers, loaded), True
         else:
@@ -58,21 +89,18 @@ class Progress:
             keeps_states = False
         self.position, self.loaded = epoch.position, None
         self.worker_states = dict(self.worker_states) if keeps_states else {}
+        self.earlier_states.clear()
         return epoch
 
     def give_up_places(self, loader: Any, saved: dict[str, Any]) -> None:
         """The stream did not repeat itself. Get ready to begin the loaded epoch without the saved places."""
-        # Were this rank alone to start again, it would have more batches than the others, and wait for ever.
-        skips = not loader._options.check_batches or _rank_and_count()[1] > 1
-        outcome = (
-            f"{saved['taken']} batches are skipped, and rows may be repeated and missed"
-            if skips
-            else f"this epoch starts again from its first batch, not after {saved['taken']}"
+        self.loaded = saved
+        _refuse(
+            loader,
+            "the IterableDataset does not give the saved batches again, so rows may be repeated and missed "
+            f"once {saved['taken']} batches are skipped. {WHY_STREAMS_DIFFER}",
         )
-        _warn(
-            f"the IterableDataset does not give the saved batches again, so {outcome}. {WHY_STREAMS_DIFFER}"
-        )
-        self.loaded = saved | {"finished": not skips, "stream": saved["stream"] | {"places": []}}
+        self.loaded = saved | {"stream": saved["stream"] | {"places": []}}
 
     def follow(self) -> Position:
         """Begin an epoch that torch's own iterator runs."""
@@ -84,22 +112,26 @@ class Progress:
         if self.loaded:
             return dict(self.loaded)
         position = self.position or Position(0, 0, -1, finished=True)
-        lightning = frameworks.lightning_save()
+        lightning, worker_states = lightning_save(), self.worker_states
         if lightning and lightning.ends_epoch:
             position = replace(position, finished=True)
         elif lightning and lightning.untrained:
             position = replace(position, taken=max(0, position.taken - lightning.untrained), finished=False)
-        samplers, (rank, ranks) = Samplers(loader), _rank_and_count()
+            if self.earlier_states:
+                worker_states = self.earlier_states[-min(lightning.untrained, len(self.earlier_states))]
+        samplers, (rank, ranks) = Samplers(loader), rank_and_count()
         if position.finished:
             position = Position(position.base_seed, position.repeats, position.epoch, finished=True)
             now = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
         else:
             now = self._snapshots.of_generators(samplers)
             if not position.before_first:  # with no workers, the sampler starts only with the first batch
-                first = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
+                has_keys = not isinstance(loader.dataset, data.IterableDataset)
+                first = self._snapshots.take(samplers, with_globals=has_keys, with_containers=ranks == 1)
                 position = replace(position, before_first=first)
         return {
             "format": FORMAT,
+            "seeding": self._seeding,
             **_identity(loader),
             **{name: getattr(position, name) for name in _POSITION},
             "taken_early": list(position.taken_early),
@@ -109,7 +141,7 @@ class Progress:
             "origins": self._snapshots.origins(),
             "workers": loader.num_workers,
             "persistent": bool(loader.persistent_workers and self.position),
-            "worker_states": {str(worker): encode(state) for worker, state in self.worker_states.items()},
+            "worker_states": {str(worker): encode(state) for worker, state in worker_states.items()},
             "stream": self._save_stream(loader, position),
         }
 
@@ -120,8 +152,8 @@ class Progress:
                 if "now" in state and "format" in state
                 else f"this is not a state of loader_workers.DataLoader; it has the keys {list(state)}"
             )
-        loaded, (rank, ranks) = dict(state), _rank_and_count()
-        foreign = loaded["rank"] != rank
+        loaded, (rank, ranks) = dict(state), rank_and_count()
+        foreign, seeding = loaded["rank"] != rank, loaded.get("seeding", 1)
         if not loaded["finished"]:
             identity = _identity(loader)
             if foreign:  # the rank that saved it compares the keys instead
@@ -130,19 +162,26 @@ class Progress:
             if found := differences(identity, saved, "in this loader", "in the saved state"):
                 _refuse(loader, f"the saved position is in other batches: {'; '.join(found)}")
                 loaded["checksum"] = None
-            if (loader._is_iterable() or loader._is_pipe()) and (cause := _cannot_replay(loader, loaded)):
-                loaded |= {"finished": True, "stream": None}
-                if loaded["taken"]:
-                    _warn(
-                        f"this epoch starts again from its first batch, not after {loaded['taken']}: {cause}"
-                    )
-        self._foreign = foreign
+            if loader._is_iterable() or loader._is_pipe():
+                loaded = _checked_stream_state(loader, loaded, seeding > 1)
+        self._foreign, self._seeding, self._unused = foreign, seeding, None
         origins = self._snapshots.origins() if self._foreign else {}
         self._unshared = {
             path for path, origin in origins.items() if loaded["origins"].get(path, origin) != origin
         }
         self._restore(Samplers(loader), loaded["now"])
-        self._load_worker_states(loader, loaded)
+        self._start_from(loader, loaded)
+        if loaded["worker_states"] and not self.worker_states and not loaded["finished"]:
+            _warn(
+                "the data set's own random generators, and seeds from worker_init_fn, resume only on the "
+                f"same rank and with num_workers={loaded['workers']}; the draws will not be those of an "
+                "unbroken run"
+            )
+
+    def _start_from(self, loader: data.DataLoader, loaded: dict[str, Any]) -> None:
+        usable = loaded["workers"] == loader.num_workers and not self._foreign
+        states = loaded["worker_states"] if usable else {}
+        self.worker_states = {int(worker): decode(text) for worker, text in states.items()}
         self.position = Position(loaded["base_seed"], loaded["repeats"], loaded["epoch"], finished=True)
         self.loaded = loaded
 
@@ -152,13 +191,13 @@ class Progress:
         ):
             return None
         saved = self.stream.save(None if position.finished else position.taken)
-        in_process = {} if loader.num_workers else GLOBALS
-        drawn = {name: fingerprint(generator) for name, generator in in_process.items()}
-        return saved and saved | {"dataset_epoch": self._dataset_epoch, "globals": drawn}
+        epochs = {"dataset_epoch": self._dataset_epoch, "set_epochs": Loop.load(self.stream.loop).set_epochs}
+        return saved and saved | epochs | {"globals": {} if loader.num_workers else global_fingerprints()}
 
     def _begin_stream(self, loader: Any, position: Position, keeps_places: bool) -> None:
         loaded, count = self.loaded, max(loader.num_workers, 1)
         saved = loaded.get("stream") if loaded else None
+        loop = loop_of(loader, position, reshuffles=self._seeding > 1)
         places = [] if loaded else self.stream.places
         if (
             loaded
@@ -170,28 +209,21 @@ class Progress:
             places = saved_places(saved, loaded["epoch"] if loaded["finished"] else None)
         elif loaded and self.worker_states:  # an older state, which holds only the data set's generators
             places = [Place(end=self.worker_states.get(worker, b"")) for worker in range(count)]
-        has_places = keeps_places and len(places) == count
+        # Ranks that have no process group are told apart only here.
+        is_own = all(Loop.load(place.loop).rank == loop.rank for place in places if place.loop)
+        has_places = keeps_places and len(places) == count and is_own
         self.stream = StreamPosition(position.epoch, places if has_places else [NOWHERE] * count)
         if loaded and saved and not loaded["finished"]:
-            if saved["dataset_epoch"] not in (None, _epoch_of(loader.dataset)):
+            if saved["dataset_epoch"] not in (None, epoch_of(loader.dataset)):
                 loader.dataset.set_epoch(saved["dataset_epoch"])
+            loop = loop._replace(set_epochs=saved.get("set_epochs", {}))
             if has_places:
                 self.stream = StreamPosition(position.epoch, places, position.taken, saved["turn"])
             else:
                 self.stream.to_skip, position.taken = position.taken, 0
             if self._foreign and self._seeds_workers_apart(loader):  # or all ranks might read the same rows
                 position.base_seed = _draw_base_seed(loader)
-        self._dataset_epoch = _epoch_of(loader.dataset)
-
-    def _load_worker_states(self, loader: data.DataLoader, loaded: Mapping[str, Any]) -> None:
-        states = {int(worker): decode(text) for worker, text in loaded["worker_states"].items()}
-        usable = loaded["workers"] == loader.num_workers and not self._foreign
-        if states and not usable and not loaded["finished"]:
-            _warn(
-                "the data set has a random generator of its own, which resumes only on the same rank "
-                f"and with num_workers={loaded['workers']}; its draws will not be those of an unbroken run"
-            )
-        self.worker_states = states if usable else {}
+        self.stream.loop, self._dataset_epoch = loop.dump(), epoch_of(loader.dataset)
 
     def _begin_anew(self, loader: data.DataLoader, samplers: Samplers, workers_persist: bool) -> Epoch:
         before = self.position
@@ -206,7 +238,12 @@ class Progress:
                 keys = self._iterate(samplers, position)
         seed = frameworks.accelerate_seed(samplers.parts) or (position.base_seed, position.repeats)
         position.seed, position.skipped = derive(*seed), frameworks.skipped_by_accelerate(samplers.parts)
-        return Epoch(position, keys, partial(_snapshot, self._snapshots, samplers))
+        return self._epoch(loader, samplers, position, keys)
+
+    def _epoch(self, loader: Any, samplers: Samplers, position: Position, keys: Iterator[Any]) -> Epoch:
+        by_rank = self._seeding > 1 and frameworks.is_frameworks_seeder(loader.worker_init_fn)
+        snapshot = partial(_snapshot, self._snapshots, samplers)
+        return Epoch(position, keys, snapshot, rank_and_count()[0] if by_rank else 0)
 
     def _iterate(self, samplers: Samplers, position: Position) -> Iterator[Any]:
         if not inspect.isgeneratorfunction(getattr(samplers.outermost, "__iter__", None)):
@@ -218,31 +255,29 @@ class Progress:
         generators = samplers.generators() | dict(GLOBALS)
         current = {path: state_of(generator) for path, generator in generators.items()}
         at_start = {path: fingerprint(generators[path]) for path in self._unshared & generators.keys()}
+        drawn = saved["drawn"] + saved["exhausted"]
+        is_stream = isinstance(loader.dataset, data.IterableDataset)
         position = Position(**{name: saved[name] for name in _POSITION})
         position = replace(
             position, drawn=0, exhausted=False, checksum=0, taken_early=list(position.taken_early)
         )
         try:
             self._restore(samplers, position.before_iter)
-            epoch = Epoch(position, iter(samplers.outermost), partial(_snapshot, self._snapshots, samplers))
+            epoch = self._epoch(loader, samplers, position, iter(samplers.outermost))
             self._restore(samplers, position.before_first)
             position.before_first = ""  # it is taken again
-            still_drawing = _replay(epoch, saved["drawn"] + saved["exhausted"])
+            still_drawing = _replay(epoch, drawn) if drawn or is_stream else _draw_first(epoch, generators)
             used = [path for path, before in at_start.items() if fingerprint(generators[path]) != before]
             for path in *still_drawing, *used:
                 current.pop(path, None)
         finally:
             for path, state in current.items():
                 set_state(generators[path], state)
-        if self._foreign and position.taken and isinstance(loader.dataset, data.IterableDataset):
-            _warn(
-                f"rank {_rank_and_count()[0]} was given the state of rank {saved['rank']}, so it skips "
-                f"{position.taken} batches of its IterableDataset, and cannot check that they are the ones "
-                "that it had taken. Have each rank save its own state"
-            )
-        elif self._foreign:
+        if is_stream:
+            return epoch
+        if self._foreign:
             self._warn_of_other_seeds(loader, saved["rank"], used)
-        elif saved["checksum"] not in (None, position.checksum):
+        elif drawn and saved["checksum"] not in (None, position.checksum):
             _refuse(
                 loader,
                 "the sampler does not give the saved epoch's keys again, so examples would be repeated and "
@@ -262,45 +297,22 @@ class Progress:
         if used or self._seeds_workers_apart(loader):
             what = "its order" if used else "the random numbers in its examples"
             _warn(
-                f"rank {_rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
+                f"rank {rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
                 f"differently, so {what} in this epoch will not be as in an unbroken run. Seed the ranks "
                 "alike, or have each save its own state"
             )
 
 
-def _cannot_replay(loader: Any, saved: Mapping[str, Any]) -> str:
-    """Why a stream's epoch must start again, if it must. Lightning's runs are never refused for that."""
-    if loader._is_pipe():
-        return "the position in a DataPipe is not saved"
-    if not saved.get("stream"):
-        return "the state does not hold the position in the IterableDataset"
-    lightning, checks = frameworks.lightning_is_loading(), loader._options.check_batches
-    if saved["workers"] != loader.num_workers:
-        cause = (
-            f"the position in the IterableDataset was saved with num_workers={saved['workers']}, and this "
-            f"loader has {loader.num_workers}, which gives other batches"
-        )
-        if checks and saved["taken"] and not lightning:
-            raise StokerError(
-                f"{cause}. Use the same number, or check_batches=False to start the epoch again"
-            )
-        return cause
-    if saved["ranks"] != _rank_and_count()[1]:
-        return f"the position in the IterableDataset was saved with {saved['ranks']} ranks"
-    if lightning and checks and saved["ranks"] > 1:
-        return (
-            "Lightning saves only rank 0's position in the IterableDataset, so the others cannot prove "
-            "theirs. If the stream repeats itself, check_batches=False makes them skip as many batches"
-        )
-    return ""
-
-
-def _epoch_of(dataset: Any) -> int | None:
-    """What was given to its `set_epoch`."""
-    if not hasattr(dataset, "set_epoch"):
-        return None
-    values = (getattr(dataset, name, None) for name in ("epoch", "_epoch"))
-    return next((value for value in values if type(value) is int), None)
+def _checked_stream_state(loader: Any, saved: dict[str, Any], reshuffles: bool) -> dict[str, Any]:
+    """The state to go on from, in the middle of a stream's epoch."""
+    taken = saved["taken"]
+    if cause := why_not_resumable(loader, saved):
+        if taken:
+            _refuse(loader, f"{cause}, so this epoch starts again from its first batch, not after {taken}")
+        return saved | {"finished": True, "stream": None}
+    if taken and (cause := why_not_provable(loader, saved, reshuffles)):
+        _refuse(loader, f"{cause}. Skipping {taken} batches is right only if the stream repeats itself")
+    return saved
 
 
 def _draw_base_seed(loader: data.DataLoader) -> int:
@@ -316,8 +328,15 @@ def _replay(epoch: Epoch, count: int) -> list[str]:
         if number >= position.taken and number not in position.taken_early:
             epoch.waiting.append(work._replace(keys=_own_copy(work.keys)))
         if not number:
-            after_first = {name: fingerprint(generator) for name, generator in GLOBALS.items()}
+            after_first = global_fingerprints()
     return [name for name, before in after_first.items() if fingerprint(GLOBALS[name]) != before]
+
+
+def _draw_first(epoch: Epoch, generators: Mapping[str, Any]) -> list[str]:
+    """For a state from before the first keys. Returns the generators that the sampler draws those from."""
+    before = {path: fingerprint(generator) for path, generator in generators.items()}
+    _replay(epoch, 1)
+    return [path for path, generator in generators.items() if fingerprint(generator) != before[path]]
 
 
 def _own_copy(keys: Any) -> Any:
@@ -328,18 +347,12 @@ def _own_copy(keys: Any) -> Any:
 
 
 def _snapshot(snapshots: Snapshots, samplers: Samplers) -> str:
-    return snapshots.take(samplers, with_globals=True, with_containers=_rank_and_count()[1] == 1)
+    return snapshots.take(samplers, with_globals=True, with_containers=rank_and_count()[1] == 1)
 
 
 def _identity(loader: data.DataLoader) -> dict[str, Any]:
     sized = hasattr(loader.dataset, "__len__") and not isinstance(loader.dataset, data.IterableDataset)
     return {"length": len(loader.dataset) if sized else None, "batch_size": loader.batch_size}  # type: ignore[arg-type]
-
-
-def _rank_and_count() -> tuple[int, int]:
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
 
 
 def _refuse(loader: Any, message: str) -> None:

@@ -121,7 +121,7 @@ class MapIterator(QueueIterator):
         loader._progress.worker_states = self._open.feed.states()
 
     def _make_queue(self, loader: Any) -> DeviceQueue:
-        self._states = loader._progress.worker_states
+        self._states, self._earlier_states = loader._progress.worker_states, loader._progress.earlier_states
         self._handled: list[int] = []
         permits = KeyPermits(loader, self._epoch, self._open.feed, self._states)
         queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
@@ -133,6 +133,7 @@ class MapIterator(QueueIterator):
         request = self._queue.get()
         batch, answer = self._deliver(request), request.answer
         if answer and answer.worker_state and (worker := self._open.worker_of(request)) is not None:
+            self._earlier_states.append(dict(self._states))
             self._states[worker] = answer.worker_state
         self._epoch.position.take(self._handled)
         return batch

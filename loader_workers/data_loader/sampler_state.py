@@ -2,7 +2,6 @@
 
 import base64
 import math
-import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import repeat
@@ -16,6 +15,7 @@ from loader_workers.data_loader.samplers import parts_of
 from loader_workers.errors import StokerError
 from loader_workers.plan.generators import GLOBALS, is_own_generator, set_state, state_of
 from loader_workers.protocol import nest
+from loader_workers.replay.checksum import fingerprint
 
 _NUMBERS = (int, float, bool, np.integer, np.floating)
 _CONTAINERS = (list, dict, np.ndarray, torch.Tensor)
@@ -131,10 +131,6 @@ class Snapshots:
         for path, generator in samplers.generators().items():
             if path not in self._origins:
                 self._origins[path] = _origin(generator)
-
-
-def fingerprint(generator: Any) -> int:
-    return zlib.crc32(nest.dumps(state_of(generator)))
 
 
 def _origin(generator: Any) -> int:

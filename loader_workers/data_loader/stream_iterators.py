@@ -1,6 +1,7 @@
 """The iterators of an `IterableDataset`, and how they get back to a saved position."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from loader_workers.client.device_queue import DeviceQueue
@@ -9,9 +10,9 @@ from loader_workers.data_loader.delivery import copier_of
 from loader_workers.data_loader.iterators import BaseIterator
 from loader_workers.data_loader.permits import StreamPermits
 from loader_workers.data_loader.queue_iterators import QueueIterator
-from loader_workers.data_loader.sampler_state import fingerprint
 from loader_workers.errors import NotRepeated, WorkerError
 from loader_workers.plan.generators import GLOBALS, set_state, state_of
+from loader_workers.replay.checksum import fingerprint, global_fingerprints
 from loader_workers.replay.reader import Route, StreamReader
 
 
@@ -19,9 +20,10 @@ def iterate_stream(loader: Any) -> BaseIterator:
     """From the position that was loaded, if there is one."""
     kind = StreamIterator if loader.num_workers else InProcessStreamIterator
     progress, loaded = loader._progress, loader._progress.loaded
-    try:
+    iterator = None
+    with suppress(NotRepeated):
         iterator = kind(loader)
-    except NotRepeated:
+    if iterator is None:
         progress.give_up_places(loader, loaded)
         iterator = kind(loader)
     for _ in range(progress.stream.to_skip):
@@ -90,14 +92,19 @@ class InProcessStreamIterator(BaseIterator):
         self._reader = StreamReader(
             loader.dataset, loader.collate_fn, size, loader.drop_last, persistent=True
         )
+        self._borrowed: dict[str, tuple[int, Any]] = {}
         self._reader.place = place = stream.places[0]
         if stream.asked[0]:
             self._resume(loaded["stream"]["globals"])
             return
-        if loaded:
+        if loaded and place.epoch == stream.epoch:  # the state is from before the first batch
+            self._borrow_generators(place.start)
+        elif loaded:
             self._reader.restore_generators(place.end, with_globals=False)
-        self._reader.begin(self._position.epoch)
+        self._reader.begin(self._position.epoch, stream.loop)
         self._reader.open()
+        stream.places[0] = self._reader.place
+        stream.mark(0, turn=0)
 
     def _next(self) -> Any:
         position = self._position
@@ -108,6 +115,7 @@ class InProcessStreamIterator(BaseIterator):
             raise
         finally:
             self._stream.places[0] = self._reader.place
+            self._return_generators()
         if self._copier:
             batch = self._copier.copy(batch, 0)
         position.taken += 1
@@ -115,18 +123,30 @@ class InProcessStreamIterator(BaseIterator):
         _check_length(self._reported_length, position.taken)
         return batch
 
+    def _borrow_generators(self, states: bytes) -> None:
+        own = {name: state_of(generator) for name, generator in GLOBALS.items()}
+        self._reader.restore_generators(states)
+        self._borrowed = {name: (saved, own[name]) for name, saved in global_fingerprints().items()}
+
+    def _return_generators(self) -> None:
+        """The program gets back each global generator that the first batch has not drawn from."""
+        while self._borrowed:
+            name, (saved, own) = self._borrowed.popitem()
+            if fingerprint(GLOBALS[name]) == saved:
+                set_state(GLOBALS[name], own)
+
     def _resume(self, when_saved: dict[str, int]) -> None:
         """A global generator is left where the replay took it only if the stream draws from it."""
         reader, place = self._reader, self._reader.place
         before = {name: state_of(generator) for name, generator in GLOBALS.items()}
-        own = _fingerprints()
+        own = global_fingerprints()
         after_first: dict[str, int] = {}
-        reader.after_replayed = lambda: None if after_first else after_first.update(_fingerprints())
+        reader.after_replayed = lambda: None if after_first else after_first.update(global_fingerprints())
         # This copy of the data set cannot be made anew. If it counts its epochs, each try moves it one on.
         routes = [Route.SHORTCUT] * bool(place.shortcut) + [Route.THIS_EPOCH] * (1 + len(place.earlier))
         try:
             reader.restore_generators(place.start)
-            at_start = _fingerprints()
+            at_start = global_fingerprints()
             for route in routes:
                 after_first.clear()
                 if reader.go_to(place._replace(earlier=()), route):
@@ -136,7 +156,7 @@ class InProcessStreamIterator(BaseIterator):
             else:
                 raise NotRepeated
             reader.place = place
-            for name, now in _fingerprints().items():
+            for name, now in global_fingerprints().items():
                 is_alone = now == when_saved[name]  # nothing but the stream had drawn from it
                 # One batch cannot show whether the stream draws only as it starts.
                 may_go_on = place.number == 1 and own[name] != when_saved[name]
@@ -145,10 +165,6 @@ class InProcessStreamIterator(BaseIterator):
         finally:
             for name, state in before.items():
                 set_state(GLOBALS[name], state)
-
-
-def _fingerprints() -> dict[str, int]:
-    return {name: fingerprint(generator) for name, generator in GLOBALS.items()}
 
 
 def _check_length(reported: int | None, taken: int) -> None:

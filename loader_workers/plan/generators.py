@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -56,7 +56,12 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators within reach of these objects, by a path such as `dataset.transform.rng`.
+    """The generators within reach of these objects, by a path such as `dataset.transform.rng`."""
+    return find(roots, is_own_generator)
+
+
+def find(roots: Mapping[str, Any], is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """The wanted objects within reach of these, by their paths. It does not look inside a wanted one.
 
     It searches attributes, short containers, and the variables that functions name, breadth first.
     """
@@ -66,7 +71,7 @@ def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if is_own_generator(value):
+        if is_wanted(value):
             found[path] = value
         else:
             members = _members(value, seen)

@@ -1,7 +1,7 @@
 """A checksum of a batch of any class, cheap enough to take of every batch.
 
 It reads all of what is small, and evenly spread samples of what is large. It is the same in every process.
-Saved states hold it, so after a change here they would start their epochs again.
+Saved states hold it, so after a change here they would be refused.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from zlib import crc32
 import numpy as np
 import torch
 
-from loader_workers.protocol.nest import Stack
+from loader_workers.plan.generators import GLOBALS, state_of
+from loader_workers.protocol.nest import Stack, dumps
 
 _WHOLE_BYTES = 16 << 10
 _SAMPLED_VALUES = 512
@@ -26,6 +27,15 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def extend(checksum: int, batch: Any, reads_devices: bool = True) -> int:
     """The checksum of the batches so far and this one. Reading a tensor on a GPU waits for the GPU."""
     return crc32(_Walk(reads_devices).of(batch, 0).to_bytes(4, "little"), checksum)
+
+
+def fingerprint(generator: Any) -> int:
+    """Of a random generator's state."""
+    return crc32(dumps(state_of(generator)))
+
+
+def global_fingerprints() -> dict[str, int]:
+    return {name: fingerprint(generator) for name, generator in GLOBALS.items()}
 
 
 class _Walk:

@@ -27,6 +27,8 @@ class Place(NamedTuple):
     """Reads beyond `number` that a loop left behind when it stopped early."""
     doubt: str = ""
     """Why this epoch may not be that of an unbroken run."""
+    loop: bytes = b""
+    """This epoch's `Loop`."""
 
     def changes_since(self, before: "Place") -> bytes:
         """For most batches, a dozen bytes."""

@@ -17,6 +17,8 @@ class StreamPosition:
         """After what the loop has taken from each worker. Until then, a place is of the epoch before."""
         self.asked = [place.number if place.epoch == epoch else 0 for place in places]
         """How many of each worker's batches have a permit."""
+        self.loop = b""
+        """The `Loop` that each worker begins this epoch with."""
         self.to_skip = 0
         """Batches to read and drop, where the saved places are of no use."""
         self._marks = deque([(taken, turn, tuple(places))], _MARKS)

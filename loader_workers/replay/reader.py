@@ -13,6 +13,7 @@ from torch.utils.data._utils.fetch import _IterableDatasetFetcher
 from loader_workers.plan.generators import GLOBALS, find_generators, set_state, state_of
 from loader_workers.protocol import nest
 from loader_workers.replay.checksum import extend
+from loader_workers.replay.loop import Loop, active_loop, sources_in
 from loader_workers.replay.place import NOWHERE, Place
 from loader_workers.sources.source import own_states
 
@@ -59,22 +60,31 @@ class StreamReader:
         self._keys = [None] * batch_size if batch_size else None
         self._proving_batches = max(2, -(-_PROVING_ROWS // (batch_size or 1)))
         self._generators = find_generators({"dataset": dataset, "collate_fn": collate}) | dict(GLOBALS)
+        self._sources, self._loop = sources_in(dataset), Loop()
         self._fetcher: Any
         self._close()
 
-    def begin(self, epoch: int) -> None:
+    def begin(self, epoch: int, loop: bytes) -> None:
         """Leave the stream where it is, for a new epoch."""
         before = self.place
         earlier = (*before.earlier, before.number) if before.number else before.earlier
         origin = before.origin if before.earlier else before.first
         self._close()
-        self.place = Place(epoch, start=self._generator_states(), earlier=earlier, origin=origin)
+        self.place = Place(epoch, start=self._generator_states(), earlier=earlier, origin=origin, loop=loop)
+        self._loop = Loop.load(loop)
 
     def open(self) -> None:
         """`read` does this if need be."""
-        self._fetcher = _IterableDatasetFetcher(
-            self._dataset, bool(self._keys), self._collate, self._drop_last
-        )
+        self._loop = self._loop._replace()  # by a new object, a source tells this pass from the one before
+        for path in self._sources.keys() & self._loop.set_epochs.keys():
+            self._sources[path].set_epoch(self._loop.set_epochs[path])
+        token = active_loop.set(self._loop)
+        try:
+            self._fetcher = _IterableDatasetFetcher(
+                self._dataset, bool(self._keys), self._collate, self._drop_last
+            )
+        finally:
+            active_loop.reset(token)
 
     def read(self) -> Any:
         """The next batch. Raises `StopIteration` at the end."""
@@ -92,7 +102,7 @@ class StreamReader:
             return False
         for epoch, count in enumerate(place.earlier):
             self._close()
-            self.place = NOWHERE
+            self.place, self._loop = NOWHERE, Loop.load(place.loop).earlier(len(place.earlier) - epoch)
             self._skip(1)
             if route is Route.ALL_EPOCHS:
                 if not epoch and self.place.first != place.origin:
@@ -125,7 +135,7 @@ class StreamReader:
         try:
             if not self._fetcher:
                 self.open()
-            batch = self._fetcher.fetch(self._keys)
+            batch = self._fetch()
         except BaseException as error:
             self._count(type(error).__name__)
             if isinstance(error, StopIteration):
@@ -133,6 +143,13 @@ class StreamReader:
             raise
         self._count(batch)
         return batch
+
+    def _fetch(self) -> Any:
+        token = active_loop.set(self._loop)
+        try:
+            return self._fetcher.fetch(self._keys)
+        finally:
+            active_loop.reset(token)
 
     def _count(self, outcome: Any) -> None:
         place = self.place
@@ -150,9 +167,13 @@ class StreamReader:
                 self._read()
             self.after_replayed()
 
-    def _replay(self, place: Place) -> bool:
+    def _go_to_start(self, place: Place) -> None:
         self._close()
         self.restore_generators(place.start)
+        self._loop = Loop.load(place.loop)
+
+    def _replay(self, place: Place) -> bool:
+        self._go_to_start(place)
         self.place = NOWHERE
         self._skip(1)
         return self.place.first == place.first and self._arrives_at(place)
@@ -163,8 +184,7 @@ class StreamReader:
 
     def _jump(self, place: Place, loads: bool = True) -> bool:
         number, checksum, generators, (of_dataset, of_iterator) = nest.loads(place.shortcut)
-        self._close()
-        self.restore_generators(place.start)
+        self._go_to_start(place)
         try:
             if loads and of_dataset is not None:
                 self._dataset.load_state_dict(of_dataset)

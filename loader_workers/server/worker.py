@@ -14,11 +14,13 @@ import zmq
 from torch.utils.data import _utils as torch_data
 
 from loader_workers.errors import NotRepeated, WorkerError, type_name
+from loader_workers.plan.generators import GLOBALS
 from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
+from loader_workers.replay.checksum import global_fingerprints
 from loader_workers.replay.place import NOWHERE, Place
 from loader_workers.replay.reader import WHY_STREAMS_DIFFER, Route, StreamReader, routes_to
 from loader_workers.server import collate, counters
@@ -48,6 +50,7 @@ class Worker(Loader):
         self._start_error: BaseException | None = None
         self._state = self._state_before = b""  # of the data set's own generators, around the last batch
         self._unseeded: dict[str, bytes] = {}  # those that `worker_init_fn` left as they were
+        self._seeds_batches = True  # unless `worker_init_fn` seeds the global generators
 
     def serve(self) -> None:
         """Until the owner asks it to exit. It says hello first, so `iter` need not wait for its start."""
@@ -88,9 +91,13 @@ class Worker(Loader):
         self._generators = OwnGenerators(dataset, collate_fn)
         self._unseeded = inherited = self._generators.each()
         if init:
+            before = global_fingerprints()
             init(number)
             self._generators = OwnGenerators(dataset, collate_fn)
             self._unseeded = dict(self._generators.each().items() & inherited.items())
+            if not setup.iterable and global_fingerprints() != before:
+                self._seeds_batches = False
+                self._generators.by_path |= GLOBALS
         if setup.persistent and setup.count == 1:  # no other worker, and no later epoch, repeats its draws
             self._unseeded = {}
         self._state = self._generators.dump()
@@ -139,7 +146,8 @@ class Worker(Loader):
             )
         if self._picks_rows and permit.ids and max(keys) < len(self._fetcher.dataset):
             return collate.pick_rows(self._fetcher.dataset, keys)
-        seed_everything(permit.seed)
+        if self._seeds_batches:
+            seed_everything(permit.seed)
         return self._fetcher.fetch(keys, permit.seed, permit.epoch)
 
     def _check_usable(self) -> None:
@@ -240,7 +248,7 @@ class StreamWorker(Worker):
         if place:
             reader.restore_generators(place.end)
         self._destination = None
-        reader.begin(permit.epoch)
+        reader.begin(permit.epoch, permit.values["loop"])
         reader.place = reader.place._replace(doubt=doubt)
 
     def _catch_up(self, reader: StreamReader, permit: Permit) -> None:

@@ -1,14 +1,16 @@
 """Short Lightning runs that record their batches, and save checkpoints at given places."""
 
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest import mock
 
 import lightning
 import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from loader_workers import BatchQueue
+from loader_workers import BatchQueue, StokerError
 from tests.examples.noisy_data import LOADERS, Noisy, plain
 from tests.examples.ranks import RANKS, on_ranks, outcome, run_example, warnings_into
 from tests.examples.test_lightning import PLACES
@@ -22,6 +24,7 @@ class Recorder(lightning.LightningModule):
         self.weight = torch.nn.Parameter(torch.zeros(()))
         self.make_loader, self.folder, self.places = make_loader, folder, places
         self.batches, self.saved_after = [], {}
+        self.estimates = False
 
     def save(self, place, unfinished=0):
         name = f"{place} {self.current_epoch}.{self.trainer.fit_loop.batch_idx}"
@@ -52,6 +55,8 @@ class Recorder(lightning.LightningModule):
         self.save("epoch end")
 
     def configure_optimizers(self):
+        if self.estimates:
+            assert self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
@@ -68,6 +73,8 @@ class Case:
     validates: bool = False
     seeded: bool = True
     """Whether the loader is given a generator."""
+    estimates: bool = False
+    """Whether the model asks for `estimated_stepping_batches`, as for `OneCycleLR`."""
 
     def fit(self, kind, ranks, save_in=None, places=(), resume=None):
         def make_loader():
@@ -77,6 +84,7 @@ class Case:
 
         lightning.seed_everything(0, workers=True, verbose=False)
         model = Recorder(make_loader, save_in, places)
+        model.estimates = self.estimates
         validation = LOADERS[kind](Noisy(ranks)) if self.validates else None
         loader = None if self.in_hook else make_loader()
         trainer_of(ranks, **self.trainer).fit(model, loader, validation, ckpt_path=resume, weights_only=True)
@@ -170,6 +178,52 @@ CASES = {
 }
 
 
+def queued(kind, examples, **_):
+    return BatchQueue(examples, BATCH_SIZE, shuffle=True, loaders=0)
+
+
+def queued_stream(kind, examples, **_):
+    return BatchQueue(Streamed(examples, random.shuffle), BATCH_SIZE, loaders=0, partitions=1)
+
+
+def same_keys(kind, examples, **options):
+    return kind(examples, BATCH_SIZE, sampler=range(2), **options)
+
+
+def seeded_workers(kind, examples, **options):
+    return shuffled(kind, examples, worker_init_fn=random.seed, **options)
+
+
+EVERYWHERE = ["batch end 0.1", "in step 1.1", "batch end 1.2", "batch end 1.3", "epoch end 1.3"]
+ON_ONE_DEVICE = {
+    "estimating": (Case(loader=NO_WORKERS, estimates=True), EVERYWHERE),
+    "estimating, no length": (Case(unsized, NO_WORKERS, estimates=True), ["batch end 1.1"]),
+    "estimating, two loaders": (Case(long_and_short, NO_WORKERS, estimates=True), ["batch end 1.1"]),
+    "seeded workers": (Case(seeded_workers, {"num_workers": 1}, {"max_epochs": 1}), ["in step 0.2"]),
+    "queue": (Case(queued), ["in step 1.1", "epoch end 1.3"]),
+    "queue, limited": (Case(queued, trainer={"limit_train_batches": 3}), ["batch end 1.2", "epoch end 1.2"]),
+    "queue of a stream": (Case(queued_stream), EVERYWHERE),
+    "queue of a stream, estimating": (Case(queued_stream, estimates=True), ["batch end 1.1"]),
+}
+
+
+@contextmanager
+def refusal_into(results, name):
+    results[name] = ""
+    try:
+        yield
+    except StokerError as error:
+        results[name] = str(error)
+
+
+def resumed_and_unbroken(case, places, folder):
+    unbroken = case.fit("stoker", 1, folder, places)
+    return {
+        at: [case.fit("stoker", 1, resume=folder / at).batches, unbroken.batches[unbroken.saved_after[at] :]]
+        for at in places
+    }
+
+
 def compare(case, places, folder):
     unbroken = case.fit("stoker", RANKS, folder / "stoker", places)
     return {
@@ -204,7 +258,7 @@ def resume_a_stream(folder):
     results, middle = {}, "batch end 1.1"
     results["stream"] = Case(streamed, {"num_workers": 1}).fit("stoker", RANKS, folder, [middle]).batches
     for checks in True, False:
-        with warnings_into(results, f"stream's warnings, {checks}"):
+        with refusal_into(results, f"stream's refusal, {checks}"):
             case = Case(streamed, {"num_workers": 1, "check_batches": checks}, {"max_epochs": 2})
             results[f"stream, {checks}"] = case.fit("stoker", RANKS, resume=folder / middle).batches
     return results
@@ -216,16 +270,18 @@ def on_one_device(folder):
         "persistent workers": {"persistent_workers": True},
         "no workers": NO_WORKERS,
     }.items():
-        case = Case(streamed, options)
-        unbroken = case.fit("stoker", 1, folder / name, places)
-        results[name] = {
-            at: [case.fit("stoker", 1, resume=folder / name / at).batches, unbroken.batches[count:]]
-            for at, count in unbroken.saved_after.items()
-        }
+        results[name] = resumed_and_unbroken(Case(streamed, options), places, folder / name)
+    results["others"] = {
+        name: resumed_and_unbroken(*how, folder / name) for name, how in ON_ONE_DEVICE.items()
+    }
+    with mock.patch.object(lightning.pytorch.strategies.Strategy, "restore_checkpoint_after_setup", True):
+        for name, build in {"restored late, as by FSDP": shuffled, "queue, restored late": queued}.items():
+            case = Case(build, NO_WORKERS, estimates=True)
+            results["others"][name] = resumed_and_unbroken(case, places[:1], folder / name)
     middle = folder / "no workers" / places[0]
     for name, options in {"unseeded": NO_WORKERS | {"shuffle": never_the_same}, "other workers": {}}.items():
-        with warnings_into(results, f"warnings, {name}"):
-            results[name] = Case(streamed, options, {"max_epochs": 2}).fit("stoker", 1, resume=middle).batches
+        with refusal_into(results, name):
+            Case(streamed, options, {"max_epochs": 2}).fit("stoker", 1, resume=middle)
     return results
 
 
@@ -239,10 +295,12 @@ def main(folder):
 
 def on_each_rank(folder):
     results, middle = {}, "batch end 1.1"
-    with warnings_into(results, "warnings of BatchQueue"):  # first, since the group lasts for the process
-        queue = BatchQueue(Noisy(4), batch_size=BATCH_SIZE, loaders=1)
+    # This comes first, since the group lasts for the process.
+    with refusal_into(results, "early BatchQueue"), BatchQueue(Noisy(4), loaders=0) as queue:
         trainer_of(RANKS, max_epochs=1).fit(Recorder(None), queue)
-        queue.close()
+
+    case = Case(same_keys, NO_WORKERS, {"max_epochs": 1, "use_distributed_sampler": False})
+    results["same keys"] = case.fit("stoker", RANKS).batches
 
     for name, places in PLACES.items():
         results[name] = compare(CASES[name], places, folder / name)
@@ -264,6 +322,12 @@ def on_each_rank(folder):
 
     torch.manual_seed(dist.get_rank())
     results |= resume_with_global_seeds_apart()
+
+    fabric, loader = lightning.Fabric(accelerator="cpu", devices=RANKS), LOADERS["stoker"](Noisy(4))
+    fabric.launch()
+    fabric.setup_dataloaders(loader)
+    with refusal_into(results, "Fabric"):
+        loader.state_dict()
 
     # The first run's newest checkpoint is from step 20, four batches into its third epoch.
     results["example"] = [example_outcome(folder / "example", resumes) for resumes in (False, True)]

@@ -93,9 +93,26 @@ def test_ranks_with_other_global_seeds_warn_only_if_the_loader_draws_from_them(r
     assert not ranks[1]["warnings with a generator"]
 
 
-def test_a_batch_queue_that_was_made_before_the_group_warns(ranks):
+def test_a_batch_queue_that_was_made_before_the_group_is_refused(ranks):
     for rank in ranks:
-        assert "made before the process group" in rank["warnings of BatchQueue"]
+        assert "made before the process group" in rank["early BatchQueue"]
+
+
+def test_lightnings_seeding_of_workers_gives_ranks_other_draws_for_the_same_keys(ranks):
+    (one,), (other,) = (rank["same keys"] for rank in ranks)
+    assert one["ids"] == other["ids"] and one["draws"] != other["draws"]
+
+
+def test_a_loader_that_fabric_has_replaced_refuses_to_give_a_state(ranks):
+    assert all("your own DistributedSampler" in rank["Fabric"] for rank in ranks)
+
+
+def test_a_run_resumes_after_estimating_its_steps_and_with_a_batch_queue(alone):
+    for case, places in alone["others"].items():
+        for place, (resumed, unbroken) in places.items():
+            # After a checkpoint from a stream's last batch, Lightning's own numbers go on from that epoch.
+            one, other = ([batch | {"number": 0} for batch in run] for run in (resumed, unbroken))
+            assert one == other != [], (case, place)
 
 
 def test_the_example_learns_and_resumes_to_the_same_weights(ranks):
@@ -105,10 +122,9 @@ def test_the_example_learns_and_resumes_to_the_same_weights(ranks):
         assert resumed == unbroken
 
 
-def test_on_several_ranks_a_stream_starts_its_epoch_again_unless_it_may_skip_unchecked(ranks):
+def test_on_several_ranks_a_stream_is_refused_unless_it_may_skip_unchecked(ranks):
     for rank in ranks:
-        assert len(rank["stream, True"]) == 4
-        assert "Lightning saves only rank 0's position" in rank["stream's warnings, True"]
+        assert "Lightning saves only rank 0's position" in rank["stream's refusal, True"]
         assert len(rank["stream, False"]) == 2
     assert ranks[0]["stream, False"] == ranks[0]["stream"][6:8]
 
@@ -125,6 +141,5 @@ def test_on_one_device_a_stream_resumes_with_the_batches_and_draws_of_the_unbrok
 
 
 @pytest.mark.parametrize("case", ["unseeded", "other workers"])
-def test_a_stream_that_cannot_resume_starts_its_epoch_again_with_a_warning(alone, case):
-    assert len(alone[case]) == 4
-    assert "starts again from its first batch, not after 2" in alone[f"warnings, {case}"]
+def test_a_stream_that_cannot_resume_is_refused(alone, case):
+    assert "check_batches=False" in alone[case]

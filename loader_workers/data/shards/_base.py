@@ -1,13 +1,17 @@
 """What `Shards` and its stages share: a sequence of rows for each partition, and a small cursor in it."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, Protocol, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from loader_workers import context
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
+from loader_workers.replay.loop import Loop, LoopSource, active_loop, launched_rank_and_count
 from loader_workers.sources.source import Origin
 
 
@@ -41,15 +45,19 @@ class Rows(Protocol):
     def close(self) -> None: ...
 
 
-class Resumable(IterableDataset):
+class Resumable(LoopSource, IterableDataset):
     """An `IterableDataset` that splits itself among workers, and saves its position."""
 
     _seed: int | None = None
     """If set, it takes the place of the DataLoader's seed."""
+    _passes = 0
+    """The iterators that it has begun since `set_epoch`, in the process and the loop of `_counted_in`."""
+    _counted_in: tuple[int, Loop | None] = 0, None
+    _spawned_by: tuple[int, int] | None = None
+    """In a spawned process, which has no process group: its parent's rank, and the number of ranks."""
 
     def __init__(self) -> None:
-        self._epoch = 0
-        self._reading: tuple[Partition, Rows] | None = None
+        self._reading: tuple[dict[str, Any], Rows] | None = None
         self._loaded: Mapping[str, Any] | None = None
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
@@ -66,42 +74,93 @@ class Resumable(IterableDataset):
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        """Choose the order of the passes from now on. Without it, each pass has another order."""
+        super().set_epoch(epoch)
+        self._passes = 0
 
     def state_dict(self) -> dict[str, Any]:
         """The position of the newest iterator."""
         if self._loaded or not self._reading:
             return dict(self._loaded or {})
-        partition, rows = self._reading
-        return {"partition": list(partition), "cursor": rows.cursor()}
+        state, rows = self._reading
+        return copy.deepcopy(state) | {"cursor": rows.cursor()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved position."""
         self._loaded = state
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        number, count, seed = (
-            (worker.id, worker.num_workers, worker.seed - worker.id) if worker else (0, 1, 0)
-        )
-        seed = seed if self._seed is None else self._seed
-        partition, cursor = Partition(number, count, derive(seed, self._epoch)), None
-        if self._loaded:
-            partition, cursor = Partition(*self._loaded["partition"]), self._loaded["cursor"]
-            if partition[:2] != (number, count):
-                raise StokerError(
-                    f"the saved position is that of worker {partition.number} of {partition.of}, "
-                    f"and this is worker {number} of {count}"
-                )
-        self._loaded, self._reading = None, (partition, self.open(partition, cursor))
-        return _Iterator(self._reading[1])
+        worker, loaded = get_worker_info(), self._loaded
+        number, count = (worker.id, worker.num_workers) if worker else (0, 1)
+        rank, ranks = self._rank_and_count()
+        seed = self._begin_pass(worker.seed - worker.id if worker else None)
+        partition = Partition(number, count, derive(seed, "rank", rank) if ranks > 1 else seed)
+        if loaded:
+            partition, self._passes = Partition(*loaded["partition"]), loaded.get("passes", 0)
+            _require_same_share("worker", partition[:2], (number, count))
+            _require_same_share("rank", tuple(loaded.get("rank", (0, 1))), (rank, ranks))
+        state: dict[str, Any] = {"partition": list(partition)}
+        if self._passes:
+            state["passes"] = self._passes
+        if ranks > 1:
+            state["rank"] = [rank, ranks]
+        share = self._share(rank, ranks) if ranks > 1 else self
+        rows = share.open(partition, loaded["cursor"] if loaded else None)
+        self._loaded, self._reading = None, (state, rows)
+        return _Iterator(rows)
+
+    def _share(self, rank: int, ranks: int) -> Self:
+        """A source of one rank's rows. No seed, epoch or number of workers changes which rows those are."""
+        return self
+
+    def _rank_and_count(self) -> tuple[int, int]:
+        """Among the ranks that divide the rows."""
+        if loop := active_loop.get():
+            self._check_split(loop.ranks)
+            return (loop.rank, loop.ranks) if self._split_by_rank else (0, 1)
+        if not self._split_by_rank or _is_planned():
+            return 0, 1
+        return self._spawned_by or launched_rank_and_count()
+
+    def _begin_pass(self, worker_seed: int | None) -> int:
+        """Count a pass over the rows, and return its seed, which is the same in all workers."""
+        loop = active_loop.get()
+        if os.getpid() != self._counted_in[0] or loop is not self._counted_in[1]:
+            self._counted_in, self._passes = (os.getpid(), loop), 0
+        if self._seed is not None or (loop and loop.ignores_worker_seed):
+            seed, worker_seed = self._seed or 0, None
+        else:
+            seed = worker_seed or 0
+        passes, epoch = self._passes, self._epoch
+        if loop:
+            self._passes += loop.reshuffles
+            if epoch is None:
+                epoch = loop.epoch if worker_seed is None else loop.repeats
+            return derive(seed, epoch, passes) if passes else derive(seed, epoch)
+        # Under torch's loader a persistent worker counts on, since later calls of `set_epoch` miss its copy.
+        self._passes += not _is_planned() and (epoch is None or get_worker_info() is not None)
+        return derive(seed, (epoch or 0) + passes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reading": None}
+        spawned_by = launched_rank_and_count() if get_spawning_popen() else self._spawned_by
+        return vars(self) | {"_reading": None, "_passes": 0, "_spawned_by": spawned_by}
 
     def __deepcopy__(self, memo: dict) -> Self:
         """Copies share everything but their position, since reading changes nothing else."""
         return copy.copy(self)
+
+
+def _is_planned() -> bool:
+    """Whether a job or a `BatchQueue` is reading. Its plan seeds each epoch, and deals rows to the ranks."""
+    return context.active.get(None) is not None
+
+
+def _require_same_share(reader: str, saved: tuple[int, ...], own: tuple[int, int]) -> None:
+    if saved != own:
+        raise StokerError(
+            f"the saved position is that of {reader} {saved[0]} of {saved[1]}, "
+            f"and this is {reader} {own[0]} of {own[1]}"
+        )
 
 
 class _Iterator:

@@ -1,25 +1,28 @@
 """The source that reads tar, Parquet and JSONL files as they are."""
 
+import copy
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from loader_workers.data.shards._base import Partition, Rows
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
 from loader_workers.data.shards._listing import File, list_files
 from loader_workers.data.shards._parquet import ParquetReader
-from loader_workers.data.shards._reader import Grain, Reader, check_compression
+from loader_workers.data.shards._reader import Grain, Reader, StridedReader, check_compression
 from loader_workers.data.shards._remote.child import at_start
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
 from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
 from loader_workers.errors import StokerError
-from loader_workers.plan.seeds import derive
+from loader_workers.plan.seeds import derive, permute
 
 _READERS: dict[str, type[Reader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
 _HEAD_BYTES = 1 << 18
@@ -33,12 +36,17 @@ class Shards(Source):
         columns: The columns, JSON keys or tar suffixes to read. All by default.
         shuffle: Whether to shuffle, differently in each epoch. Otherwise rows come in file order.
         seed: Takes the place of the seed of the run, or of the DataLoader.
+        split_by_rank: Whether each rank reads only a share of the rows. A `DataLoader` on several ranks
+            needs to be told. Jobs and `BatchQueue` share the rows out themselves, and ignore it.
         window_bytes: How much data each partition shuffles at a time.
         max_row_bytes: A larger row is a `BadRow`.
         storage_options: For the fsspec file system, such as `endpoint_url`, `key` and `secret`.
         cache: A folder that keeps what was downloaded, for later epochs.
         cache_bytes: The most that the cache holds.
     """
+
+    _stride: tuple[int, int] | None = None
+    """The rank and the number of ranks, if the ranks take each piece's rows in turn."""
 
     def __init__(
         self,
@@ -47,6 +55,7 @@ class Shards(Source):
         columns: Sequence[str] | None = None,
         shuffle: bool = True,
         seed: int | None = None,
+        split_by_rank: bool | None = None,
         window_bytes: int = 16 << 20,
         max_row_bytes: int = 64 << 20,
         storage_options: Mapping[str, Any] | None = None,
@@ -62,8 +71,10 @@ class Shards(Source):
         self._columns = None if names is None else tuple(dict.fromkeys(names))
         if self._columns == ():
             raise StokerError("columns is empty; name some, or leave it out to read them all")
-        if isinstance(shuffle, str):  # "false" would count as true
-            raise StokerError(f"shuffle must be True or False, not {shuffle!r}")
+        for name, flag in {"shuffle": shuffle, "split_by_rank": split_by_rank}.items():
+            if isinstance(flag, str):  # "false" would count as true
+                raise StokerError(f"{name} must be True or False, not {flag!r}")
+        self._split_by_rank = None if split_by_rank is None else bool(split_by_rank)
         if cache is not None and re.match(r"$|[\w+-]{2,}:/", os.fspath(cache)):
             raise StokerError(
                 "cache must be a local folder, not an empty name or a URL; leave it out for none"
@@ -94,7 +105,17 @@ class Shards(Source):
             ranges = self._versions, self._columns, layout.piece_bytes(partition.of), layout.request_bytes
             cache = Cache(self._cache, self._cache_bytes, repr(ranges))
         reader = self._reader(self._columns, self._max_row_bytes, layout.request_bytes, cache)
+        if self._stride:
+            reader = StridedReader(reader, *self._stride)
         return Windows(reader, layout, partition, cursor)
+
+    def _share(self, rank: int, ranks: int) -> Self:
+        share = copy.copy(self)
+        if self._split_by_rank and self.num_shards < ranks:
+            share._stride = rank, ranks
+        elif self._split_by_rank:
+            share._layout = _RankLayout(self._layout, rank, ranks)
+        return share
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -106,6 +127,38 @@ class Shards(Source):
     def __repr__(self) -> str:
         first, *others = self._layout.files
         return f"Shards({first.url}{f' and {len(others):,} more' if others else ''})"
+
+
+class _RankLayout(PieceLayout):
+    """The pieces of one rank, which are the same in every epoch.
+
+    So no row is repeated or lost if ranks differ in their seeds or their workers, or if one has begun a loop
+    more than the others, as to look at a batch.
+    """
+
+    def __init__(self, whole: PieceLayout, rank: int, ranks: int) -> None:
+        vars(self).update(vars(whole))
+        self._own = [pieces for pieces, _ in whole.strands(Partition(rank, ranks, 0))]
+        self._piece_bytes = whole.piece_bytes(ranks)
+        self._shards = min(whole.shards() // ranks, sum(map(len, self._own)))
+
+    def piece_bytes(self, partitions: int) -> int:
+        return self._piece_bytes
+
+    def shards(self) -> int:
+        return self._shards
+
+    def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
+        """The rank's workers take its pieces in turn."""
+        strands, dealt = [], 0
+        for number, pieces in enumerate(self._own):
+            order = np.arange(len(pieces))
+            if self.shuffle:
+                order = permute(order, len(order), derive(partition.seed, "strand", number))
+            strands.append(pieces[order[(partition.number - dealt) % partition.of :: partition.of]])
+            dealt += len(pieces)
+        total = sum(map(len, strands))
+        return [(pieces, self.window_bytes * len(pieces) // total) for pieces in strands if len(pieces)]
 
 
 def _head_and_grain(reader: Reader, file: File) -> tuple[bytes, Grain]:

@@ -8,7 +8,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from loader_workers.data.shards._base import Partition, Resumable, Rows
 from loader_workers.data.shards._packing import PackedRows
@@ -100,6 +100,7 @@ class _Stage(Source):
         super().__init__()
         self._upstream, self._settings = upstream, settings
         self._seed, self._calls_user_code = upstream._seed, upstream._calls_user_code
+        self._split_by_rank = upstream._split_by_rank
 
     def fingerprint(self) -> str:
         return _digest(self._upstream.fingerprint(), self._settings)
@@ -113,6 +114,11 @@ class _Stage(Source):
         spread = copy.copy(self)
         spread._upstream = self._upstream._spread()
         return spread
+
+    def _share(self, rank: int, ranks: int) -> Self:
+        share = copy.copy(self)
+        share._upstream = self._upstream._share(rank, ranks)
+        return share
 
 
 class _Each(_Stage):
@@ -137,6 +143,12 @@ class _Take(_Stage):
         before, given = cursor or (None, 0)
         limit = len(range(partition.number, self._count, partition.of))
         return FirstRows(self._upstream.open(partition, before), limit, given)
+
+    def _share(self, rank: int, ranks: int) -> Self:
+        share = super()._share(rank, ranks)
+        if self._split_by_rank:
+            share._count = len(range(rank, self._count, ranks))
+        return share
 
 
 class _Pack(_Stage):
@@ -168,6 +180,8 @@ class _Mix(Source):
         self._calls_user_code = any(source._calls_user_code for source in sources)
         if all(source._seed is not None for source in sources):
             self._seed = 0  # each source adds its own
+        splits = {source._split_by_rank for source in sources}
+        self._split_by_rank = None if None in splits else True in splits
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         return MixedRows(self._sources, self._weights, self._ending, partition, cursor)
@@ -181,6 +195,11 @@ class _Mix(Source):
 
     def _spread(self) -> Source:
         return self
+
+    def _share(self, rank: int, ranks: int) -> Self:
+        share = copy.copy(self)
+        share._sources = [source._share(rank, ranks) for source in self._sources]
+        return share
 
 
 def _digest(*parts: Any) -> str:

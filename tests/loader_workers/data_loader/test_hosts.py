@@ -121,6 +121,12 @@ def test_accelerate_says_what_it_would_drop(monkeypatch):
     assert accelerator.prepare(DataLoader(dataset(), hang_seconds=99)).hang_seconds == 99
     with pytest.warns(UserWarning, match="drops this DataLoader's check_batches="):
         accelerator.prepare(DataLoader(dataset(), check_batches=False))
+    replaced, loaded = DataLoader(dataset()), DataLoader(dataset())
+    loaded.load_state_dict(replaced.state_dict())
+    accelerator.prepare(replaced)
+    for call in replaced.state_dict, lambda: accelerator.prepare(loaded):
+        with pytest.raises(StokerError, match="state of the loader that prepare returns"):
+            call()
     with pytest.raises(StokerError, match="would drop hosts="):
         accelerator.prepare(DataLoader(dataset(), hosts="tcp://127.0.0.1:1"))
 
@@ -139,7 +145,7 @@ def test_a_bad_address_is_refused_at_once(hosts, message):
 
 
 def test_what_hosts_cannot_do_is_said(host):
-    with pytest.warns(UserWarning, match="worker_init_fn does not run"):
-        iter(DataLoader(dataset(), hosts=host, worker_init_fn=print))
+    with pytest.raises(StokerError, match="worker_init_fn does not run"):
+        DataLoader(dataset(), hosts=host, worker_init_fn=torch.manual_seed)
     with pytest.raises(StokerError, match="needs a data set with __len__"):
         DataLoader(torch.utils.data.ChainDataset([]), hosts=host)

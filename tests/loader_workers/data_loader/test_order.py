@@ -293,7 +293,7 @@ def test_draws_in_examples_follow_from_the_seed_and_not_from_the_workers():
 
     alone = epochs(DataLoader)
     assert len(np.unique(alone)) == alone.size
-    assert (alone == epochs(DataLoader, num_workers=3, worker_init_fn=seed_globals)).all()
+    assert (alone == epochs(DataLoader, num_workers=3, worker_init_fn=unchanged)).all()
     assert (alone != epochs(DataLoader, seed=1)).all()
     assert len(np.unique(epochs(DataLoader, num_workers=1, persistent_workers=True))) == alone.size
     assert (epochs(TorchLoader) != epochs(TorchLoader, num_workers=1, multiprocessing_context="fork")).any()

@@ -174,6 +174,28 @@ def test_a_resumed_epoch_can_be_saved_again_even_before_its_first_batch():
         state = loader.state_dict()
 
 
+@pytest.mark.parametrize("restores", [False, True])
+def test_with_no_workers_a_state_from_before_the_first_batch_has_the_epochs_order(restores):
+    first, second = make(generator=None), make(generator=None)
+    batches = iter(first)
+    state, generator = first.state_dict(), torch.get_rng_state()
+    expected = rows(batches), torch.rand(())
+    second.load_state_dict(state)
+    if restores:
+        torch.set_rng_state(generator)
+    assert (rows(second), torch.rand(())) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_an_iterator_that_gives_no_batch_leaves_the_loaded_position(options):
+    batches, states = unbroken(make(**options), epochs=2)
+    for taken, expected in (3, batches[0][3:]), (-1, batches[1]):
+        loader = make(**options)
+        loader.load_state_dict(states[0][taken])
+        iter(loader)
+        assert rows(loader) == expected
+
+
 def test_later_epochs_follow_a_global_generator_that_the_caller_restores():
     def train(loader, stop=None):
         return [(batch.tolist(), torch.rand(()).item()) for batch in islice(loader, stop)]

@@ -3,11 +3,13 @@
 import itertools
 import random
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils import data
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 from loader_workers import DataLoader, StokerError
 from loader_workers.data.shards._base import Resumable
@@ -212,14 +214,17 @@ def test_an_iterators_state_is_used_too():
 
 
 @WORKERS
-def test_a_stream_that_does_not_repeat_itself_starts_its_epoch_again_and_says_why(workers, persistent):
+def test_a_stream_that_does_not_repeat_itself_is_refused_unless_it_may_skip(workers, persistent):
     def make(**options):
         return DataLoader(Unseeded(), 8, num_workers=workers, persistent_workers=persistent, **options)
 
     state, whole = state_after(make(), 3), 8 * max(workers, 1)
-    with pytest.warns(UserWarning, match="starts again from its first batch, not after 3.* a seed"):
-        assert len(resumed(make(), state)[0][1]) == whole
-    with pytest.warns(UserWarning, match="3 batches are skipped, and rows may be repeated"):
+    loader = make()
+    loader.load_state_dict(state)
+    for _ in range(2):
+        with pytest.raises(StokerError, match=r"does not give the saved batches.* seed.*check_batches=False"):
+            iter(loader)
+    with pytest.warns(UserWarning, match="repeated and missed once 3 batches are skipped"):
         assert len(resumed(make(check_batches=False), state)[0][1]) == whole - 3
 
 
@@ -236,21 +241,35 @@ def test_another_number_of_workers_is_refused_in_the_middle_of_an_epoch():
     assert resumed(numbers(1), state_after(numbers(), None)) == epochs(numbers())
 
 
-def test_a_state_from_before_streams_had_a_position_starts_its_epoch_again():
-    state = state_after(numbers(), 1)
-    del state["stream"]
+def test_a_data_pipe_starts_its_epoch_again_only_if_it_may():
+    def make(**options):
+        return DataLoader(IterableWrapper(range(4)), **options)
+
+    state = state_after(make(), 1)
+    with pytest.raises(StokerError, match=r"DataPipe is not saved.*check_batches=False"):
+        make().load_state_dict(state)
     with pytest.warns(UserWarning, match="starts again from its first batch, not after 1"):
-        assert resumed(numbers(), state) == epochs(numbers())
+        assert resumed(make(check_batches=False), state) == epochs(make())
+
+
+def test_with_no_workers_a_state_from_before_the_first_batch_has_the_epochs_order():
+    first, second = (DataLoader(Stream(lambda _: torch.randperm(12).tolist()), None) for _ in range(2))
+    batches = iter(first)
+    second.load_state_dict(first.state_dict())
+    expected = list(batches)
+    seed_globals(7)
+    assert list(second) == expected and random.random() == random.Random(7).random()
 
 
 def on_two_ranks(words):
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 
-    def run(stream, shares_state):
+    def run(stream, shares_state, checks=False):
         seed_globals(rank)
         first, second = (
-            DataLoader(stream, None, num_workers=1, multiprocessing_context="fork") for _ in range(2)
+            DataLoader(stream, None, num_workers=1, multiprocessing_context="fork", check_batches=checks)
+            for _ in range(2)
         )
         next(iter(first))
         states = [first.state_dict()]
@@ -264,7 +283,9 @@ def on_two_ranks(words):
             )
 
     own_rows = Stream(lambda _: range(rank, 6, 2))
-    assert run(own_rows, False) == ([2 + rank, 4 + rank], "")
+    assert run(own_rows, False, checks=True) == ([2 + rank, 4 + rank], "")
+    with pytest.raises(StokerError, match="each rank save its own") if rank else nullcontext():
+        run(own_rows, True, checks=True)
     rows, warning = run(own_rows, True)
     assert rows == [2 + rank, 4 + rank] and ("cannot check" in warning) == (rank == 1)
     rows, warning = run(Stream(lambda _: [random.SystemRandom().random()] * 3), True)
