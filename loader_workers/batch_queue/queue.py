@@ -195,9 +195,10 @@ class BatchQueue:
 
     def __iter__(self) -> Iterator[Any]:
         fit_loop = lightning.lightning_setup()
+        begin = partial(self._begin, fit_loop, keeps_earlier=lightning.lightning_iterates())
         if fit_loop and lightning.restores_later(fit_loop):
-            return self._begin_late(fit_loop)
-        return lightning.with_late_refusal(partial(self._begin, fit_loop, lightning.lightning_iterates()))
+            return lightning.begun_late(fit_loop, begin)
+        return lightning.with_late_refusal(begin)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch taken, as plain data. It is the same on every rank."""
@@ -237,9 +238,6 @@ class BatchQueue:
                 return iter(())
         self._loop = object()
         return self._batches(self._loop, keeps_earlier)
-
-    def _begin_late(self, fit_loop: Any) -> Iterator[Any]:
-        yield from self._begin(fit_loop, keeps_earlier=True)
 
     def _end_begun_epoch(self) -> None:
         if self._begun:

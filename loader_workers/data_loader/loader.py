@@ -130,11 +130,12 @@ class DataLoader(data.DataLoader[_Example]):
             self._iterator = None
         if (fit_loop := lightning.lightning_setup()) is None:
             return super().__iter__()
-        if lightning.restores_later(fit_loop):
-            return LateIterator(self, partial(self._begin_under_lightning, fit_loop))
-        return self._begin_under_lightning(fit_loop)
+        begin = partial(self._begin_under_lightning, fit_loop)
+        return lightning.begun_late(fit_loop, begin) if lightning.restores_later(fit_loop) else begin()
 
     def _begin_under_lightning(self, fit_loop: Any) -> Any:
+        # With `reload_dataloaders_every_n_epochs`, a new loader may serve a later epoch.
+        self._progress.first_epoch = fit_loop.epoch_progress.current.processed
         if (resume := lightning.lightning_resume(self, fit_loop)) is None:
             return super().__iter__()
         if resume.unloaded.get("format") == FORMAT:

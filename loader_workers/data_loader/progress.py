@@ -52,6 +52,8 @@ class Progress:
         self._snapshots = Snapshots(Samplers(loader))
         self._foreign, self._unshared = False, set[str]()
         self._seeding = _SEEDING
+        self.first_epoch = 0
+        """The number of the first loop's epoch, unless a state is loaded."""
         self._unused: tuple[dict[str, Any], str, int] | None = None
         """The state that the newest iterator started from, and the generators and `taken` at that time."""
 
@@ -227,7 +229,7 @@ class Progress:
 
     def _begin_anew(self, loader: data.DataLoader, samplers: Samplers, workers_persist: bool) -> Epoch:
         before = self.position
-        position = Position(0, 0, before.epoch + 1 if before else 0)
+        position = Position(0, 0, before.epoch + 1 if before else self.first_epoch)
         if workers_persist and before:
             position.base_seed, position.repeats = before.base_seed, before.repeats + 1
             keys = self._iterate(samplers, position)
@@ -276,7 +278,7 @@ class Progress:
         if is_stream:
             return epoch
         if self._foreign:
-            self._warn_of_other_seeds(loader, saved["rank"], used)
+            self._check_seeds(loader, saved, used)
         elif drawn and saved["checksum"] not in (None, position.checksum):
             _refuse(
                 loader,
@@ -293,14 +295,15 @@ class Progress:
         """Whether this rank draws its workers' seeds from another seed than the rank that saved did."""
         return ("torch" if loader.generator is None else "generator") in self._unshared
 
-    def _warn_of_other_seeds(self, loader: data.DataLoader, saver: int, used: list[str]) -> None:
-        if used or self._seeds_workers_apart(loader):
-            what = "its order" if used else "the random numbers in its examples"
-            _warn(
-                f"rank {rank_and_count()[0]} was given the state of rank {saver}, which was seeded "
-                f"differently, so {what} in this epoch will not be as in an unbroken run. Seed the ranks "
-                "alike, or have each save its own state"
-            )
+    def _check_seeds(self, loader: data.DataLoader, saved: Mapping[str, Any], used: list[str]) -> None:
+        """`used` names the generators that the sampler draws from, and that the saving rank seeded apart."""
+        rank = rank_and_count()[0]
+        cause = f"rank {rank} has the state of rank {saved['rank']}, which was seeded differently"
+        cure = "Seed the ranks alike, or have each save its own state"
+        if used and saved["taken"]:
+            _refuse(loader, f"{cause}, so its order changes, and examples are repeated and missed. {cure}")
+        elif self._seeds_workers_apart(loader):
+            _warn(f"{cause}, so this epoch's random draws will not be those of an unbroken run. {cure}")
 
 
 def _checked_stream_state(loader: Any, saved: dict[str, Any], reshuffles: bool) -> dict[str, Any]:

@@ -62,6 +62,19 @@ def restores_later(loop: Any) -> bool:
     return is_early and loop.trainer.strategy.restore_checkpoint_after_setup
 
 
+def begun_late(loop: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """For `restores_later`. With no length, Lightning takes a batch at once, which is still too early."""
+    was_restored = _is_restored(loop)
+    for batch in begin():
+        yield batch
+        if not was_restored and _is_restored(loop):
+            raise StokerError(
+                "estimated_stepping_batches took this loader's first batch before the checkpoint was read, "
+                "so the saved position is lost. Use trainer.max_steps, which is all that it gives for a "
+                "loader with no length"
+            )
+
+
 def lightning_resume(loader: Any, loop: Any) -> LightningResume | None:
     """None, unless the fit loop resumes from a checkpoint."""
     loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
@@ -113,14 +126,18 @@ def replaced_by_fabric() -> Any:
     return _caller("_update_dataloader", "fabric.utilities.data", "dataloader")
 
 
+def _is_restored(loop: Any) -> bool:
+    states = getattr(loop, "_combined_loader_states_to_load", [])
+    return bool(getattr(loop, "is_resuming", loop.restarting or states))  # older versions lack that flag
+
+
 def _as_restored(loop: Any) -> Any:
     """The fit loop with the checkpoint's progress in it, or None if the run does not resume.
 
     `estimated_stepping_batches` sets up the data before Lightning restores its loop, and Lightning then never
     loads the loaders' states. A spare loop is restored for that case, so that the trainer sees no change.
     """
-    states = getattr(loop, "_combined_loader_states_to_load", [])
-    if getattr(loop, "is_resuming", loop.restarting or states):  # older versions lack that flag
+    if _is_restored(loop):
         return loop
     if not (saved := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops")):
         return None

@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch.utils import data
 
 from loader_workers import BatchQueue, StokerError
+from loader_workers.data.shards import Shards
 from tests.examples.noisy_data import LOADERS, Noisy, plain
 from tests.examples.ranks import RANKS, on_ranks, outcome, run_example, warnings_into
 from tests.examples.test_lightning import PLACES
+from tests.shard_files import write_shard
 
 EPOCHS, BATCHES, BATCH_SIZE = 3, 4, 2
 
@@ -278,6 +280,12 @@ def on_one_device(folder):
         for name, build in {"restored late, as by FSDP": shuffled, "queue, restored late": queued}.items():
             case = Case(build, NO_WORKERS, estimates=True)
             results["others"][name] = resumed_and_unbroken(case, places[:1], folder / name)
+        with refusal_into(results, "restored late, no length"):
+            resumed_and_unbroken(Case(queued_stream, estimates=True), places[:1], folder / "too late")
+    shards = Shards(write_shard(folder / "rows.jsonl", range(16))).map(lambda row: Noisy(16)[row["id"]])
+    reloading = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
+    case = Case(lambda kind, _, **options: kind(shards, 16), trainer=reloading, in_hook=True)
+    results["reloaded shards"] = case.fit("stoker", 1).batches
     middle = folder / "no workers" / places[0]
     for name, options in {"unseeded": NO_WORKERS | {"shuffle": never_the_same}, "other workers": {}}.items():
         with refusal_into(results, name):

@@ -103,6 +103,10 @@ def test_lightnings_seeding_of_workers_gives_ranks_other_draws_for_the_same_keys
     assert one["ids"] == other["ids"] and one["draws"] != other["draws"]
 
 
+def test_shards_has_a_new_order_in_each_epoch_even_with_a_new_loader(alone):
+    assert len(set(map(tuple, ids(alone["reloaded shards"])))) == 3
+
+
 def test_a_loader_that_fabric_has_replaced_refuses_to_give_a_state(ranks):
     assert all("your own DistributedSampler" in rank["Fabric"] for rank in ranks)
 
@@ -113,6 +117,7 @@ def test_a_run_resumes_after_estimating_its_steps_and_with_a_batch_queue(alone):
             # After a checkpoint from a stream's last batch, Lightning's own numbers go on from that epoch.
             one, other = ([batch | {"number": 0} for batch in run] for run in (resumed, unbroken))
             assert one == other != [], (case, place)
+    assert "Use trainer.max_steps" in alone["restored late, no length"]
 
 
 def test_the_example_learns_and_resumes_to_the_same_weights(ranks):

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -44,16 +45,14 @@ def made_too_early(_):
         dist.init_process_group("gloo")
     else:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        taken = [len(ids(queue)) for queue in (early, early, queue_of())]
-    report(taken, [[one.filename, str(one.message)] for one in caught])
+    with pytest.raises(StokerError, match="all 2 ranks would get") if "RANK" in os.environ else nullcontext():
+        assert len(ids(early)) == 40
+    report(len(ids(queue_of())))
 
 
-def test_a_queue_made_before_the_process_group_warns_once():
-    for taken, ((file, message),) in reports_of(made_too_early, 2):
-        assert taken == [40, 40, 20] and file == __file__
-        assert "all 2 ranks get the same data" in message and "loader_workers.DataLoader" in message
-    assert reports_of(made_too_early, 1) == [[[40, 40, 40], []]]
+def test_a_queue_made_before_a_group_of_several_ranks_is_refused():
+    assert reports_of(made_too_early, 2) == [[20], [20]]
+    assert reports_of(made_too_early, 1) == [[40]]
 
 
 def in_groups(_):

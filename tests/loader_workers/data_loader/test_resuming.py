@@ -4,6 +4,7 @@ import io
 import json
 import random
 import warnings
+from contextlib import nullcontext
 from itertools import islice
 from types import SimpleNamespace
 
@@ -380,9 +381,16 @@ def with_rank_0s_state(words):
     def shared_out():
         return DataLoader(Noisy(), 4, sampler=data.DistributedSampler(range(SIZE)), num_workers=1)
 
+    def seeded_apart(**options):
+        return DataLoader(Noisy(), 4, shuffle=True, generator=seeded(rank), **options)
+
     assert run(shared_out) == (True, "")
-    same, warning = run(lambda: DataLoader(Noisy(), 4, shuffle=True, generator=seeded(rank)))
+    same, warning = run(lambda: seeded_apart(check_batches=False))
     assert (same, "its order" in warning) == (rank == 0, rank == 1)
+    shared = [unbroken(seeded_apart(), epochs=1)[1][0][2]]
+    dist.broadcast_object_list(shared)
+    with pytest.raises(StokerError, match="seeded differently") if rank else nullcontext():
+        resumed(seeded_apart(), shared[0])
 
 
 def test_rank_0s_state_resumes_every_rank_and_never_gives_two_the_same_data():
