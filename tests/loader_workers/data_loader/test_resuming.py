@@ -4,6 +4,7 @@ import io
 import json
 import random
 import warnings
+from contextlib import nullcontext
 from itertools import islice
 from types import SimpleNamespace
 
@@ -172,6 +173,28 @@ def test_a_resumed_epoch_can_be_saved_again_even_before_its_first_batch():
         assert loader.state_dict() == state
         assert next(iter(loader)).tolist() == batches[1][taken]
         state = loader.state_dict()
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_with_no_workers_a_state_from_before_the_first_batch_has_the_epochs_order(restores):
+    first, second = make(generator=None), make(generator=None)
+    batches = iter(first)
+    state, generator = first.state_dict(), torch.get_rng_state()
+    expected = rows(batches), torch.rand(())
+    second.load_state_dict(state)
+    if restores:
+        torch.set_rng_state(generator)
+    assert (rows(second), torch.rand(())) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_an_iterator_that_gives_no_batch_leaves_the_loaded_position(options):
+    batches, states = unbroken(make(**options), epochs=2)
+    for taken, expected in (3, batches[0][3:]), (-1, batches[1]):
+        loader = make(**options)
+        loader.load_state_dict(states[0][taken])
+        iter(loader)
+        assert rows(loader) == expected
 
 
 def test_later_epochs_follow_a_global_generator_that_the_caller_restores():
@@ -358,9 +381,16 @@ def with_rank_0s_state(words):
     def shared_out():
         return DataLoader(Noisy(), 4, sampler=data.DistributedSampler(range(SIZE)), num_workers=1)
 
+    def seeded_apart(**options):
+        return DataLoader(Noisy(), 4, shuffle=True, generator=seeded(rank), **options)
+
     assert run(shared_out) == (True, "")
-    same, warning = run(lambda: DataLoader(Noisy(), 4, shuffle=True, generator=seeded(rank)))
+    same, warning = run(lambda: seeded_apart(check_batches=False))
     assert (same, "its order" in warning) == (rank == 0, rank == 1)
+    shared = [unbroken(seeded_apart(), epochs=1)[1][0][2]]
+    dist.broadcast_object_list(shared)
+    with pytest.raises(StokerError, match="seeded differently") if rank else nullcontext():
+        resumed(seeded_apart(), shared[0])
 
 
 def test_rank_0s_state_resumes_every_rank_and_never_gives_two_the_same_data():
