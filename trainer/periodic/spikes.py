@@ -5,13 +5,11 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 from trainer.config.step_ranges import Range, describe
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.progress import Progress
 from trainer.reporting.console import number
-from trainer.reporting.loss_log import LossLog
 from trainer.step.scaling import Outcome
 from trainer.step.update import Updater, Updaters
 
@@ -47,19 +45,13 @@ class SpikeWatch:
         advice: Advice,
         scales_loss: bool,
         rank: int,
-        losses: LossLog,
+        write_losses: Callable[[], None],
     ) -> None:
         self._watches = [
-            _UpdaterWatch(
-                updater,
-                f" of {name}" * (len(updaters) > 1),
-                progress.step,
-                scales_loss,
-                partial(losses.add, name),
-            )
+            _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), progress.step, scales_loss)
             for name, updater in updaters.items()
         ]
-        self._checkpointer, self._advice, self._losses = checkpointer, advice, losses
+        self._checkpointer, self._advice, self._write_losses = checkpointer, advice, write_losses
         self._rank, self._quiet_until = rank, 0
 
     def after_step(self) -> None:
@@ -71,24 +63,21 @@ class SpikeWatch:
         for watch in self._watches:
             if found := watch.see(watch.updater.outcome(), watch.updater.latest_step) or watch.end_streak():
                 self._warn(*found)
-        self._losses.write()
 
     def _warn(self, what: str, steps: Range) -> None:
         if steps[0] <= self._quiet_until:
             return
         self._quiet_until = steps[1] + WINDOW
-        self._losses.write()
+        self._write_losses()  # the replay that the warning advises is checked against them
         advice = self._advice(steps, self._checkpointer.keep_newest_before(steps[0]))
         if self._rank == 0:
             log.warning(f"warning: {what}. {advice}")
 
 
 class _UpdaterWatch:
-    def __init__(
-        self, updater: Updater, label: str, step: int, scales_loss: bool, record: Callable[[int, float], None]
-    ) -> None:
+    def __init__(self, updater: Updater, label: str, step: int, scales_loss: bool) -> None:
         self.updater = updater
-        self._label, self._scales_loss, self._record = label, scales_loss, record
+        self._label, self._scales_loss = label, scales_loss
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._seen = step
         self._streak: list[int] = []  # its steps
@@ -98,7 +87,6 @@ class _UpdaterWatch:
         if step <= self._seen or outcome.empty:
             return None
         self._seen = step
-        self._record(step, outcome.loss)
         if outcome.skipped:
             if self._scales_loss and math.isfinite(outcome.loss):  # fp16 is only finding its scale
                 return None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from trainer.config.cadence import Cadence
 from trainer.config.options import Options
@@ -86,7 +87,8 @@ class PeriodicTasks:
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = requests, options.precision == "fp16"
         self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
-        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank, losses)
+        write_losses = partial(losses.write, updaters)
+        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
         self._losses = losses
         self._held_step = progress.step
         self.finished = self._is_finished()
@@ -113,7 +115,7 @@ class PeriodicTasks:
     def report(self) -> None:
         self._skipped.synchronize()
         self._reporter.report_steps()
-        self._losses.write()
+        self._losses.write(self._updaters)
         self._history.last_step["report"] = self._progress.step
 
     def validate(self) -> None:
@@ -164,13 +166,14 @@ class PeriodicTasks:
             self._history.mark_saved(step)
             milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
             self._held_step = step
-            self._losses.write()
+            self._losses.write(self._updaters)
             self._checkpointer.save(step, milestone, best_step, prune=not self._divergence.suspected)
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
+        self._losses.after_step(self._updaters)
         self._spikes.after_step()
         self._divergence.after_step()
 
@@ -214,4 +217,5 @@ class PeriodicTasks:
         self._drop_graphs()
         if (step := self._progress.step) != self._held_step:
             self._held_step = step
+            self._losses.write(self._updaters)
             self._checkpointer.hold(step, self._milestone.due(self._progress), self._early_stopping.best_step)

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainer.reporting.records import Records
+from trainer.step.scaling import Outcome
+from trainer.step.update import Updaters
 from trainer.storage.run_folder import LOSSES
 
 _MAX_WAITING = 1000
@@ -16,21 +18,32 @@ class LossLog:
         """Only rank 0 has `records`."""
         self._records = records
         self._waiting: dict[str, list[tuple[int, float]]] = {}
+        self._last_step: dict[str, int] = {}
 
-    def add(self, optimizer: str, step: int, loss: float) -> None:
-        (waiting := self._waiting.setdefault(optimizer, [])).append((step, loss))
-        if len(waiting) == _MAX_WAITING:
-            self.write()
+    def after_step(self, updaters: Updaters) -> None:
+        """Takes each loss one update late, so that no GPU waits."""
+        for name, updater in updaters.items():
+            self._add(name, updater.known_step, updater.known_outcome)
+        if any(len(waiting) >= _MAX_WAITING for waiting in self._waiting.values()):
+            self.write(updaters)
 
-    def write(self) -> None:
-        waiting, self._waiting = self._waiting, {}
+    def write(self, updaters: Updaters) -> None:
+        """Up to the latest update, so that a checkpoint is never ahead of the file. Waits for the device."""
         if not self._records:
             return
-        for optimizer, pairs in waiting.items():
-            steps, losses = map(list, zip(*pairs, strict=True))
-            self._records.losses(
-                {"step": steps[-1], "optimizer": optimizer, "steps": steps, "losses": losses}
-            )
+        for name, updater in updaters.items():
+            self._add(name, updater.latest_step, updater.outcome())
+            if waiting := self._waiting.pop(name, None):
+                steps, losses = map(list, zip(*waiting, strict=True))
+                self._records.losses({"step": steps[-1], "optimizer": name, "steps": steps, "losses": losses})
+
+    def _add(self, optimizer: str, step: int, outcome: Outcome) -> None:
+        """Of a step with several updates, only one is logged."""
+        if not self._records or outcome.empty:
+            return
+        if step > self._last_step.get(optimizer, self._records.first_step):
+            self._last_step[optimizer] = step
+            self._waiting.setdefault(optimizer, []).append((step, outcome.loss))
 
 
 def read_losses(folder: Path) -> Iterator[tuple[int, str, float]]:

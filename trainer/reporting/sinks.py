@@ -30,20 +30,24 @@ class Sinks:
     def __init__(
         self,
         folder: Path,
-        step: int,
+        step: int | None,
         *,
+        branch: str,
         tensorboard: bool,
         wandb: str | None,
         config: Mapping[str, Any],
         warn: Callable[[str], None],
     ) -> None:
-        """`step` is the step resumed from (0 at the first start), and `wandb` a project's name."""
+        """`step` is that of the folder's checkpoint that the run goes on from, if any.
+
+        `branch` changes whenever the run goes back, and `wandb` is a project's name.
+        """
         require_sinks(tensorboard, wandb)
         wanted: dict[str, Callable[[], _TensorBoard | _Wandb]] = {}
         if tensorboard:
             wanted["TensorBoard"] = lambda: _TensorBoard(folder / "tensorboard", step)
         if wandb:
-            wanted["Weights & Biases"] = lambda: _Wandb(folder, step, wandb, config)
+            wanted["Weights & Biases"] = lambda: _Wandb(folder, step is not None, branch, wandb, config)
         self._warn = warn
         self._sinks: dict[str, _TensorBoard | _Wandb] = {}
         for name, start in wanted.items():
@@ -85,15 +89,14 @@ class Sinks:
 class _TensorBoard:
     """Hides what an earlier attempt wrote after its last checkpoint, and writes those steps again."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._kept = step or -1
         self._last: dict[str, int] = {}
-        self._writer = SummaryWriter(str(folder), purge_step=self._kept + 1)
+        self._writer = SummaryWriter(str(folder), purge_step=0 if step is None else step + 1)
 
     def last_step(self, key: str) -> int:
-        return self._last.get(key, self._kept)
+        return self._last.get(key, -1)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         for key, value in values.items():
@@ -111,19 +114,26 @@ class _TensorBoard:
 class _Wandb:
     """W&B cannot take a point back, so a file records the last step sent for each metric.
 
+    After a kill, the steps that are taken again have the values that were sent. After going back they have
+    others, so that begins a new W&B run.
+
     W&B's own step only counts rows, and the charts use ours. Were they the same, a row could
     not be sent until the next step began, and a kill would lose it.
     """
 
-    def __init__(self, folder: Path, step: int, project: str, config: Mapping[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, resumes: bool, branch: str, project: str, config: Mapping[str, Any]
+    ) -> None:
         import wandb
 
         self._image = wandb.Image
         self._file = folder / "wandb" / "sent.json"
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._sent: dict[str, Any] = {"id": secrets.token_hex(8), "rows": 0, "steps": {}}
-        if step and self._file.exists():
-            self._sent = json.loads(self._file.read_text())
+        if resumes and self._file.exists():
+            sent = json.loads(self._file.read_text())
+            self._sent = sent if sent.get("branch", branch) == branch else self._sent
+        self._sent["branch"] = branch
         with _secrets_hidden_in_argv():
             self._run = wandb.init(
                 project=project,

@@ -97,7 +97,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
 
     # The run is accepted. Only now are its checkpoints and records changed.
     storage.accept(start, config.state_dict(), progress.step, early_stopping.best_step)
-    records = _open_records(process, config, folder, progress.step) if folder else None
+    records = _open_records(process, config, folder, start, progress.step) if folder else None
     process.watchdog.on_failure.append(lambda _: status.write("failed"))
     if folder and start.in_place:
         _repeat_unfinished_stop(training, folder)
@@ -154,12 +154,20 @@ def _start_metrics_server(process: RankProcess, training: Training, status: Stat
     status.metrics_urls = group.all_gather(url)
 
 
-def _open_records(process: RankProcess, config: RunConfig, folder: RunFolder, step: int) -> Records:
-    values, report = config.state_dict(), config.options.report
+def _open_records(
+    process: RankProcess, config: RunConfig, folder: RunFolder, start: StartPoint, step: int
+) -> Records:
+    report = config.options.report
     sinks = Sinks(
-        folder.path, step, tensorboard=report.tensorboard, wandb=report.wandb, config=values, warn=log.warning
+        folder.path,
+        step if start.in_place else None,
+        branch=start.lineage.branch,
+        tensorboard=report.tensorboard,
+        wandb=report.wandb,
+        config=config.state_dict(),
+        warn=log.warning,
     )
-    return Records(folder, process.outputs.enter_context(closing(sinks)))
+    return Records(folder, process.outputs.enter_context(closing(sinks)), step, start.in_place)
 
 
 def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:

@@ -61,6 +61,11 @@ class Lineage:
         source = self.resume
         return source.step if source and source.run == self.run and source.via != "latest" else None
 
+    @property
+    def branch(self) -> str:
+        """It changes when the run goes back with `--resume`, and not when it goes on after a crash."""
+        return f"{self.resume.step} {self.resume.weights} {self.resume.branch}" if self.resume else ""
+
     def wrote(self, manifest: Mapping[str, Any]) -> bool:
         """Whether a checkpoint in the run's folder is its own, and not the best that `--resume` copied."""
         if "lineage" in manifest:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from loader_workers import StokerError
 from loader_workers.protocol import messages, nest
 from trainer.storage.ownership import Ownership
 
-LOSSES = "losses.jsonl"
+METRICS, LOSSES = "metrics.jsonl", "losses.jsonl"
 
 
 @contextmanager
@@ -97,21 +97,37 @@ class RunFolder:
         return {}
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
-        self.append("metrics.jsonl", to_json({"step": step, **values}))
+        self.append(METRICS, to_json({"step": step, **values}))
+
+    def forget(self, step: int, keys: Collection[str]) -> set[str]:
+        """Take these metrics of one step out of the file. Returns those that it had."""
+        records, found = list(self._records(METRICS)), set[str]()
+        for record in records:
+            for key in record.keys() & keys if record["step"] == step else ():
+                found.add(key)
+                del record[key]
+        if found:
+            self._write_records(METRICS, (record for record in records if len(record) > 1))
+        return found
 
     def rewind(self, step: int | None, aside: Path | None) -> None:
-        """Forget the metrics after `step`, or all. A copy goes `aside`, with those steps' checkpoints."""
-        if aside and (self.path / "metrics.jsonl").exists():
-            with writing(aside):
-                shutil.copyfile(self.path / "metrics.jsonl", aside / "metrics.jsonl")
-        for name in "metrics.jsonl", LOSSES:
-            kept = []
-            if step is not None and (self.path / name).exists():
-                for line in (self.path / name).read_bytes().splitlines():
-                    with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
-                        if json.loads(line)["step"] <= step:
-                            kept.append(line + b"\n")
-            self.replace(name, b"".join(kept))
+        """Forget the records after `step`, or all. A copy goes `aside`, with those steps' checkpoints."""
+        for name in METRICS, LOSSES:
+            if aside and (self.path / name).exists():
+                with writing(aside):
+                    shutil.copyfile(self.path / name, aside / name)
+            kept = (record for record in self._records(name) if step is not None and record["step"] <= step)
+            self._write_records(name, kept)
+
+    def _records(self, name: str) -> Iterator[dict[str, Any]]:
+        with suppress(FileNotFoundError), (self.path / name).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
+                    if isinstance((record := json.loads(line))["step"], int):
+                        yield record
+
+    def _write_records(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        self.replace(name, "".join(json.dumps(record) + "\n" for record in records).encode())
 
     def cached(self, name: str, compute: Callable[[], np.ndarray], fresh: bool) -> np.ndarray:
         """An array that is costly to compute. With `fresh`, what an earlier run left is not trusted."""

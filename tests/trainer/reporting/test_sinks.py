@@ -24,13 +24,16 @@ def offline_wandb(monkeypatch, tmp_path):
         wandb.teardown()
 
 
-def open_sinks(folder, step=0, *, tensorboard=False, wandb=None, warn=pytest.fail):
-    return Sinks(folder, step, tensorboard=tensorboard, wandb=wandb, config={"seed": 3}, warn=warn)
+def open_sinks(folder, step=None, *, branch="", tensorboard=False, wandb=None, warn=pytest.fail):
+    return Sinks(
+        folder, step, branch=branch, tensorboard=tensorboard, wandb=wandb, config={"seed": 3}, warn=warn
+    )
 
 
 def attempt(folder, resumed, steps, **which):
-    sinks = open_sinks(folder, resumed, **which)
-    sinks.scalars(resumed, {"valid/loss": resumed})
+    sinks = open_sinks(folder, resumed or None, **which)
+    if not resumed:
+        sinks.scalars(0, {"valid/loss": 0})
     for step in steps:
         sinks.scalars(step, {"train/loss": step})
         sinks.scalars(step, {"valid/loss": step})
@@ -85,7 +88,7 @@ def test_tensorboard_has_every_point_before_the_sink_is_closed(tmp_path):
     sinks.close()
 
 
-def test_wandb_curves_continue_without_doubled_steps(tmp_path):
+def test_wandb_curves_continue_without_doubled_steps_and_going_back_begins_another_run(tmp_path):
     attempt(tmp_path, 0, [1, 2, 3, 4], wandb="tests")
     attempt(tmp_path, 2, [3, 4, 5], wandb="tests")
     rows = wandb_rows(tmp_path)
@@ -97,6 +100,10 @@ def test_wandb_curves_continue_without_doubled_steps(tmp_path):
     assert [row["step"] for row in rows if row.get("colour.width") == 6] == [4, 5]
     runs = [record.run for record in wandb_records(tmp_path) if record.HasField("run")]
     assert len({(run.project, run.run_id) for run in runs}) == 1
+
+    attempt(tmp_path, 2, [3], wandb="tests", branch="back")
+    assert [row["step"] for row in wandb_rows(tmp_path) if "train/loss" in row].count(3) == 2
+    assert len({record.run.run_id for record in wandb_records(tmp_path) if record.HasField("run")}) == 2
 
 
 def test_a_sink_that_cannot_start_is_reported_and_the_other_goes_on(tmp_path):
