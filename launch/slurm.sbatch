@@ -26,9 +26,10 @@ stop_ranks() {
     squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format="%i %j" | awk '$2 == "ranks" { print $1 }' |
         xargs --no-run-if-empty scancel --signal=TERM
 }
-requeue=false
-trap 'requeue=true; stop_ranks' USR1 # a step or a save has taken longer than --time_limit allowed for
-trap : TERM # pre-empted or cancelled: Slurm signals the ranks itself, and this script must outlive their save
+out_of_time=false
+ended=false
+trap 'out_of_time=true; stop_ranks' USR1 # a step or a save has taken longer than --time_limit allowed for
+trap 'ended=true' TERM # pre-empted or cancelled: Slurm signals the ranks itself, and this script must outlive their save
 
 # Whatever the cluster's KillOnBadExit and WaitTime, a task that exits must not end the others:
 # they are the remaining loader hosts, or ranks that are still saving.
@@ -48,7 +49,11 @@ fi
 from_status() {
     python -c 'import json, sys; print(json.load(open(sys.argv[1]))[sys.argv[2]])' "$run/status.json" "$1" 2>/dev/null || :
 }
-first_step=$(from_status step)
+newest_checkpoint() {
+    local checkpoints=("$run"/checkpoints/step-*)
+    if [[ -e ${checkpoints[-1]} ]]; then echo "${checkpoints[-1]##*-}"; else echo 00000000; fi
+}
+first_checkpoint=$(newest_checkpoint)
 last_update=$(from_status updated)
 
 # With the store that torchrun shares by default, a restarted node cannot rejoin the rendezvous.
@@ -70,18 +75,21 @@ while
 do :; done
 
 # After --time_limit the status is 0, or torchrun would restart the ranks. It is not if the mirror is
-# incomplete, and then the next job completes that.
+# incomplete, or if the last attempt had no time for a step. One that was still starting has written no
+# status.json, and has ended at most 60 s before its limit.
 if ((status == 0)); then
-    requeue=false
+    out_of_time=false
+elif ((${#limit[@]} && EPOCHSECONDS >= end - 90 - 60)); then
+    out_of_time=true
 fi
 if [[ $(from_status stopped_by) == --time_limit && $(from_status updated) != "$last_update" ]]; then
-    if [[ $(from_status step) == "$first_step" ]]; then
-        echo "error: the run took no step, as starting or a validation needs more time; raise --time" >&2
+    out_of_time=true
+fi
+if $out_of_time && ! $ended; then
+    if [[ $(newest_checkpoint) == "$first_checkpoint" ]]; then
+        echo "error: this job has saved no new step, so it is not requeued; raise --time" >&2
         exit 1
     fi
-    requeue=true
-fi
-if $requeue; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

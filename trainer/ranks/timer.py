@@ -31,6 +31,11 @@ class PhaseTimer:
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._phase, self._since = "", 0.0
 
+    @property
+    def phase(self) -> str:
+        """Empty before the first. Any thread may read it."""
+        return self._phase
+
     def start_step(self) -> None:
         """For a timer that samples steps."""
 

@@ -17,6 +17,7 @@ from loader_workers.metrics import serve_metrics
 from trainer import loop
 from trainer.config.duration import seconds_in
 from trainer.config.step_ranges import StepRanges
+from trainer.periodic.first_step import FirstStepDeadline
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.requests import Request
 from trainer.ranks.stop import Stopped
@@ -80,6 +81,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     config = state.add("options", _configure(given, function, start, unsaved, state, places.out, group.size))
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
+    deadline = _start_deadline(process, str(options.time_limit), storage) if options.time_limit else None
     given_now = given.values(config.job.option_names())
     if folder:
         require_sinks(options.report.tensorboard, options.report.wandb)
@@ -90,6 +92,8 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     cache = folder.cached if folder else None
     training = Training(process, config, state, start, writer=storage.writer, cache=cache)
     progress, early_stopping = training.progress, training.early_stopping
+    if deadline:
+        deadline.follow(progress, training.built.timer)
     if folder and start.resumes:
         check_same_run(start, training, given_now)
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
@@ -103,9 +107,9 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
         _repeat_unfinished_stop(training, folder)
     advice = CommandAdvice(config, given, group.info, process.embedded)
     tasks = training.make_tasks(process.console, records, status, advice.going_back)
-    _listen_for_stops(process, training, storage)
+    _listen_for_stops(process, training, deadline.limit if deadline else None)
     _announce(training, start, status)
-    ending = _run_to_end(process, training, tasks, status, storage, advice)
+    ending = _run_to_end(process, training, tasks, status, storage, advice, deadline)
     # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
     is_over = ending.finished and not ending.unmirrored
     if folder and is_over and training.built.requests.agreed is Request.STOP:
@@ -178,11 +182,15 @@ def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:
         requests.ask(Request.STOP)
 
 
-def _listen_for_stops(process: RankProcess, training: Training, storage: RunStorage) -> None:
+def _start_deadline(process: RankProcess, option: str, storage: RunStorage) -> FirstStepDeadline:
+    started = process.started()
+    limit = TimeLimit(seconds_in(option, "time_limit"), started, process.joined, storage.seconds_to_finish)
+    return FirstStepDeadline(limit, option, process.watchdog, started, process.joined)
+
+
+def _listen_for_stops(process: RankProcess, training: Training, time_limit: TimeLimit | None) -> None:
     stopper = training.built.stopper
-    if limit := training.config.options.time_limit:
-        seconds = seconds_in(limit, "time_limit")
-        stopper.time_limit = TimeLimit(seconds, process.started(), process.joined, storage.seconds_to_finish)
+    stopper.time_limit = time_limit
     on_second_interrupt = signal.default_int_handler if process.embedded else signal.SIG_DFL
     stopper.listen(process.watchdog, process.cleanup, on_second_interrupt)
 
@@ -215,11 +223,17 @@ def _run_to_end(
     status: Status,
     storage: RunStorage,
     advice_for: CommandAdvice,
+    deadline: FirstStepDeadline | None,
 ) -> Ending:
     options, progress, first_step = training.config.options, training.progress, training.progress.step
     tasks.start()
     process.watchdog.limit_seconds = options.stall_seconds
     stopped = loop.train(training.steps, tasks)
+    status.stopped_by = str(stopped) if stopped and not stopped.failed else None
+    if deadline:
+        deadline.disarm()
+        if stopped and not (stopped.failed or stopped.signal_number or deadline.is_met):
+            stopped = Stopped(deadline.explain())
     failure = stopped if stopped and stopped.failed else None
     if failure and not progress.step:  # a checkpoint would only keep the job from being corrected
         raise failure.__cause__ or StokerError(str(failure))
@@ -240,11 +254,6 @@ def _run_to_end(
         advice = f". {advice_for.going_on((step, step))}" if loss_raised else ""
         advice += f"\n{unmirrored}" if unmirrored else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
-    if stopped and not stopped.signal_number and progress.step == first_step and storage.folder:
-        log.warning(
-            f"warning: --time_limit {options.time_limit} has left no time for a step, "
-            "after starting and any validation that was due"
-        )
     if not stopped and 0 < first_step == progress.step:
         log.info("no step was left to train; raise --steps or --epochs, or for a new run give another --out")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
@@ -257,7 +266,6 @@ def _wait_for_mirror(
 ) -> str | None:
     """Writes the last status, and returns what the mirror lacks."""
     stopper, seconds = training.built.stopper, training.config.options.mirror_wait_seconds
-    status.stopped_by = str(stopped) if stopped and not stopped.failed else None
     if status.mirror:
         status.write("running")  # the launcher may kill this rank before the wait is over
     seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)

@@ -17,6 +17,7 @@ from tests.trainer.mirror.runs import (
     train,
     unmirrored,
 )
+from tests.trainer.steering import test_time_limit
 from trainer.mirror import store as stores
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
@@ -110,5 +111,7 @@ def test_a_time_limit_allows_for_a_slow_store_before_any_upload_has_been_timed(t
 
 def test_a_run_that_the_time_limit_stops_says_so_beside_its_incomplete_mirror(store, url, tmp_path):
     refuse_uploads(store)
-    unmirrored(start(tmp_path, "--steps", 10**6, "--mirror", url, "--time_limit", "1s"), tmp_path)
+    words = [test_time_limit.JOB, "--out", tmp_path, "--mirror", url, "--mirror_wait_seconds", 0.1]
+    run = harness.Started(f"{test_time_limit.__name__}:on_the_jobs_clock", [*words, "--time_limit", "15m"])
+    unmirrored(run, tmp_path)
     assert status_of(tmp_path)["stopped_by"] == "--time_limit"

@@ -133,7 +133,8 @@ def in_a_thread(words):
     nested = replace(regression.job(), hooks={"again": Hook(lambda run: trainer.fit(JOB))})
     with pytest.raises(StokerError, match="already running"):
         trainer.fit(nested, {"out": words[0] + "-nested", "steps": 1})
-    assert not trainer.fit(JOB, {"out": words[0], "steps": 9, "time_limit": "1s"}).finished
+    with pytest.raises(StokerError, match="no time for a step"):
+        trainer.fit(JOB, {"out": words[0], "steps": 9, "time_limit": "1s"})
 
 
 def test_other_threads_and_mistakes(tmp_path):

@@ -5,15 +5,17 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from time import monotonic
+from threading import Event
+from time import monotonic, sleep
 
 import psutil
 import pytest
+from torch.utils.data import IterableDataset
 
 from loader_workers import StokerError
 from tests.harness import Started, same_weights, train
 from tests.jobs import regression
-from trainer import Hook
+from trainer import Hook, Job
 from trainer.config.duration import seconds_in
 from trainer.ranks.time_limit import TimeLimit
 
@@ -65,11 +67,48 @@ def test_a_run_stops_in_time_and_goes_on_to_the_same_weights(tmp_path, ranks, sl
     assert same_weights(tmp_path / "limited", tmp_path / "unbroken")
 
 
-def test_a_limit_that_has_passed_says_so(tmp_path):
-    assert (
-        "--time_limit 1s has left no time for a step"
-        in train(JOB, "--out", tmp_path, "--time_limit", "1s").output
-    )
+def test_a_limit_that_has_passed_is_an_error_at_once(tmp_path):
+    result = train(JOB, "--out", tmp_path / "run", "--time_limit", "1s", check=False)
+    assert result.code == 1 and "error: --time_limit 1s has left no time for a step" in result.output
+    assert not (tmp_path / "run").exists()
+
+
+def hang():
+    """Like a slow stream, or a store's rate limit. It takes long enough to be named in the error."""
+    sleep(1.0)
+    NOW[0] += 1000
+    Event().wait()
+
+
+class Rows(IterableDataset):
+    def __iter__(self):
+        for number, row in enumerate(regression.Rows(99, 0)):
+            if number == 40 and os.environ.get("SLOW") == "stream":
+                hang()
+            yield row
+
+
+def streamed():
+    model = hang if os.environ.get("SLOW") == "model" else regression.job().model
+    return Job(model=model, train=Rows, loss=regression.loss, defaults={"batch.size": 4, "loaders.local": 0})
+
+
+def test_a_start_that_takes_no_step_in_time_fails_and_says_what_took_the_time(tmp_path):
+    words = [f"{__name__}:streamed", "--out", tmp_path, "--batch.partitions", 1]
+    train(*words, "--steps", 12)
+    words += ["--steps", 14, "--time_limit", "15m"]
+    for slow, said in ("stream", "s waiting for data"), ("model", "s opening the data and building"):
+        result = Started(f"{__name__}:on_the_jobs_clock", words, env={"SLOW": slow}).finish()
+        assert result.code == 1 and "15m has left no time for a step" in result.output
+        assert said in result.output, result.output
+    assert "resuming at step 12" in train(*words).output
+
+
+def test_a_validation_that_never_fits_the_limit_is_an_error_and_not_a_stop(tmp_path):
+    words = [JOB, "--job.slow", "validation", "--out", tmp_path, "--time_limit", "10m", "--loaders.local", 0]
+    first, second = (Started(f"{__name__}:on_the_jobs_clock", words).finish() for _ in range(2))
+    assert first.code == 0 and "stopped by --time_limit at step 5" in first.output
+    assert second.code == 1 and "10m has left no time for a step" in second.output
 
 
 @pytest.mark.parametrize(("first_step", "step", "save"), [(1, 1, 1), (600, 1, 1), (1, 300, 1), (1, 1, 500)])
