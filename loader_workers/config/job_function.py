@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from loader_workers.config.parsing import OptionParser, plain, upgraded
+from loader_workers.config.stored_code import code_named_by
 from loader_workers.config.variables import variable_for
 from loader_workers.credentials import HIDDEN, is_redacted, redact, remember, without_hidden
 from loader_workers.errors import StokerError, suggest
@@ -88,6 +89,21 @@ class JobFunction:
                     f"--{key} had a secret in this run, and secrets are not stored; give it again, "
                     f"as that flag or in {variable_for(key)}"
                 )
+
+    def without_code(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's `job.` options, safe to `call` with. Only the user and the job may name code."""
+        values = {key: saved[key] for key in self.keys if key in saved}
+        for key, path in code_named_by(self._parser, values).items():
+            if key in given:
+                values[key] = given[key]
+            elif upgraded(saved[key]) == plain(self._parser.default(key)):
+                del values[key]
+            else:
+                raise StokerError(
+                    f"the checkpoint's --{key} names code, {path}, which Stoker does not import on a "
+                    "checkpoint's word; if you trust it, give that option again"
+                )
+        return values
 
     def call(self, values: Mapping[str, Any]) -> NamedJob:
         """A secret that `values` hides is left out."""

@@ -65,8 +65,12 @@ class OptionParser:
         """Whether an option is annotated as a `Secret`, or takes text and is named like one."""
         if key in self._annotated_secret:
             return True
-        kinds = _members(self._type_of(key)) if names_secret(key.rpartition(".")[2]) else ()
+        kinds = _members(self.type_of(key)) if names_secret(key.rpartition(".")[2]) else ()
         return any((typing.get_origin(kind) or kind) in (str, Any, list, dict) for kind in kinds)
+
+    def takes_only_data(self, key: str) -> bool:
+        """Whether an option is annotated as text, a path or a number, or as a list of them."""
+        return _is_data(self._types.get(key, Any))
 
     def add_option(self, key: str, kind: Any, default: Any) -> None:
         self._parser.add_argument(f"--{key}", type=kind, default=default)
@@ -77,7 +81,7 @@ class OptionParser:
 
     def parse(self, values: Mapping[str, Any]) -> Namespace:
         """Convert values to their options' types, and fill in the defaults."""
-        kinds = {key: self._type_of(key) for key in values}
+        kinds = {key: self.type_of(key) for key in values}
         prepared = Namespace()
         for key, value in values.items():
             prepared[key] = _prepare(key, _copy_containers(value), kinds[key])
@@ -98,7 +102,7 @@ class OptionParser:
     def default(self, key: str) -> Any:
         return self._parser.get_defaults(skip_validation=True).get(key)
 
-    def _type_of(self, key: str) -> Any:
+    def type_of(self, key: str) -> Any:
         return self._types.get(key) or self._infer_type(key)
 
     def _infer_type(self, key: str) -> Any:
@@ -161,6 +165,12 @@ def _field_types(options: type, prefix: str = "") -> dict[str, Any]:
 
 def _members(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _is_data(kind: Any) -> bool:
+    if (origin := typing.get_origin(kind)) in (list, typing.Union, types.UnionType):
+        return all(map(_is_data, typing.get_args(kind) or [Any]))
+    return origin is typing.Literal or kind in (str, Path, int, float, bool, type(None))
 
 
 def empty_option(key: str) -> StokerError:

@@ -79,7 +79,8 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
 
 
 def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:
-    named = function.call({**saved, **given.values(function.keys)})
+    from_user = given.values(function.keys)
+    named = function.call(function.without_code(saved, from_user) | from_user)
     if not isinstance(named.job, Job):
         raise StokerError(f"the job {function.name} returned a {type(named.job).__name__}, not a trainer.Job")
     return named

@@ -17,9 +17,11 @@ _ENDED_THE_RUN = ("steps", "epochs", "valid.patience")
 """That release let a run go on when these were left out."""
 
 
-def guess_given(saved: Mapping[str, Any], function: JobFunction) -> tuple[dict[str, Any], list[str]]:
+def guess_given(
+    saved: Mapping[str, Any], function: JobFunction, given_now: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
     """The options to inherit from, and those that the user must have given since they are not the job's."""
-    defaults = getattr(function.call(saved).job, "defaults", {})
+    defaults = getattr(function.call(function.without_code(saved, given_now)).job, "defaults", {})
     kept = (*SHAPE_THE_MODEL, "checkpoint.")
     given = [key for key in defaults if key.startswith(kept) and saved.get(key) != plain(defaults[key])]
     return {key: value for key, value in saved.items() if key not in _ENDED_THE_RUN}, given
@@ -35,7 +37,8 @@ def guess_initial_settings(
     if all(now.get(key) == value for key, value in saved.items() if key.startswith(("job.", "optim."))):
         return
     optim = {key[6:]: value for key, value in saved.items() if key.startswith("optim.")}
-    if not (job := config.function.call(saved).job).optimizer and optim["betas"] is None:
+    job = config.function.call(config.function.without_code(saved, now)).job
+    if not job.optimizer and optim["betas"] is None:
         return  # the job had an optimizer of its own, and its code has changed since
     optim["betas"] = optim["betas"] and tuple(optim["betas"])
     for name, optimizer in make_optimizers(job, OptimOptions(**optim), model, config.parallelism).items():

@@ -132,7 +132,7 @@ def _configure(
     function.refuse_missing_secrets((saved if start.resumes else {}) | given.values(function.keys))
     given_before = start.given or []
     if start.resumes and saved and start.given is None:
-        saved, given_before = guess_given(saved, function)
+        saved, given_before = guess_given(saved, function, given.values(function.keys))
     config = configure(given, function, {**saved, **unsaved}, ranks, given_before if start.resumes else None)
     step = state.saved("progress")["step"] if start.resumes and saved else 0
     skipped = skipped_steps(saved, step, config.options.skip_steps)

@@ -1,16 +1,20 @@
 """The options in a checkpoint can be read back."""
 
 import json
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
-from trainer import Job
+from trainer import Job, StokerError
 from trainer.startup.configure import configure
+from trainer.startup.old_checkpoints import guess_given
 from trainer.stateful import Mismatch
 
 
@@ -26,14 +30,23 @@ def test_parsing_leaves_a_checkpoints_options_as_they_were():
     assert json.dumps(saved) == text
 
 
+@dataclass(frozen=True)
+class Size:
+    width: int = 1
+
+
 def with_objects(
     tags: set[str] | None = None,
     layers: frozenset[int] = frozenset(),
     norm: type[nn.Module] = nn.LayerNorm,
     activation: Callable = nn.functional.gelu,
     text: str = "{1, 2}",
+    dtype: torch.dtype = torch.float32,
+    untyped=None,
+    size: Size = Size(),
+    other_size: Size | None = None,
 ):
-    return Job(model=lambda: (tags, layers, norm, activation, text), train=list, loss=print)
+    return Job(model=lambda: (tags, layers, norm, activation, text, dtype), train=list, loss=print)
 
 
 def resumed(saved, *words):
@@ -42,19 +55,46 @@ def resumed(saved, *words):
     return config
 
 
-def test_sets_classes_and_functions_come_back_from_a_checkpoint():
-    first = resumed({}, "--job.tags", "[c,a,b]", "--job.activation", "torch.nn.functional.silu")
+def test_sets_and_the_jobs_own_classes_and_functions_come_back_from_a_checkpoint():
+    silu = "--job.activation", "torch.nn.functional.silu"
+    data = "--job.tags", "[c,a,b]", "--job.dtype", "torch.bfloat16", "--job.other_size", "{width: 2}"
+    first = resumed({}, *data, *silu)
     saved = json.loads(json.dumps(first.state_dict()))
     assert saved["job.tags"] == ["a", "b", "c"]
-    assert resumed(saved).job.model() == ({*"abc"}, set(), nn.LayerNorm, nn.functional.silu, "{1, 2}")
+    expected = {*"abc"}, set(), nn.LayerNorm, nn.functional.silu, "{1, 2}", torch.bfloat16
+    assert resumed(saved, *silu).job.model() == expected
     assert resumed(resumed({}).state_dict()).job.model()[3] is nn.functional.gelu
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("job.activation", "os.getcwd"),
+        ("job.activation", "colorsys.rgb_to_hsv"),
+        ("job.norm", "<class 'colorsys.Norm'>"),
+        ("job.size", {"class_path": "colorsys.Thing"}),
+        ("job.dtype", "colorsys.ONE_THIRD"),
+        ("job.untyped", [{"class_path": "colorsys.Thing"}]),
+        ("job.untyped", "{class_path: colorsys.Thing}"),
+    ],
+)
+def test_a_checkpoint_cannot_have_code_imported_or_called(key, value, monkeypatch):
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    saved = resumed({}).state_dict() | {key: value}
+    with pytest.raises(StokerError, match=f"--{key} names code.* give that option again"):
+        resumed(saved)
+    with pytest.raises(StokerError, match="names code"):
+        guess_given(saved, JobFunction(f"{__name__}:with_objects"), {})
+    assert "colorsys" not in sys.modules
 
 
 @pytest.mark.parametrize("layers", [frozenset(), frozenset({10, 2})])
 def test_sets_and_classes_that_a_release_stored_as_text_come_back(layers):
     saved = {"job.tags": "{'c', 'a'}", "job.layers": str(layers), "job.norm": str(nn.RMSNorm)}
     saved["name"] = f"{__name__}:with_objects"
-    assert resumed(saved).job.model()[:3] == ({"a", "c"}, layers, nn.RMSNorm)
-    resumed(saved, "--job.tags", "[a,c]", "--job.norm", "torch.nn.RMSNorm")
+    norm = "--job.norm", "torch.nn.RMSNorm"
+    assert resumed(saved, *norm).job.model()[:3] == ({"a", "c"}, layers, nn.RMSNorm)
+    resumed(saved, "--job.tags", "[a,c]", *norm)
+    assert resumed(saved | {"job.norm": str(nn.LayerNorm)}).job.model()[2] is nn.LayerNorm
     with pytest.raises(Mismatch, match=r"--job\.tags is"):
-        resumed(saved, "--job.tags", "[a]")
+        resumed(saved, "--job.tags", "[a]", *norm)
