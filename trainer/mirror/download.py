@@ -12,7 +12,7 @@ from trainer.mirror.contents import RECORDS, Contents, Saved
 from trainer.mirror.store import Speed
 from trainer.mirror.store_process import StoreProcess
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.storage.checkpoint_folder import find_checkpoint, no_substitute
 from trainer.storage.manifest import Damaged, step_name
 
 log = logging.getLogger("stoker")
@@ -30,6 +30,8 @@ class RemoteRun:
         """`tick` is called several times a second during every wait."""
         self.url, self._store, self._tick = store.url, store, tick
         self._damaged: set[tuple[str, str]] = set()
+        self.lost_steps: set[int] = set()
+        """Those that a download has found damaged."""
 
     def contents(self, needed: bool = True, out: Path | None = None) -> Contents:
         silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
@@ -55,6 +57,7 @@ class RemoteRun:
                 # Unless its run has only pruned or replaced it meanwhile.
                 if saved in contents.whole or saved.folder in contents.damaged:
                     log.warning(f"warning: {error}; it is not used")
+                    self.lost_steps.add(saved.step)
         return None
 
     def download_step(self, contents: Contents, step: int, to: Path) -> Checkpoint | None:
@@ -74,6 +77,8 @@ class CheckpointUrl:
         self.url, self._tick = urls.checked(url), tick
         self._root, self._name = urls.split(self.url)
         self._best = self._name == "best" or (best and not self._name)
+        self._is_exact = best or self._best
+        """The weights are used as they are. Only a run that resumes may start further back."""
 
     def url_of(self, checkpoint: Checkpoint) -> str:
         return f"{self._root}/checkpoints/{step_name(checkpoint.step)}"
@@ -99,14 +104,17 @@ class CheckpointUrl:
                 )
                 raise StokerError(why or f"{self.url} holds no whole checkpoint")
             if not self._name.startswith("step-"):
-                warn_of_damage(contents, found.step)
+                lost = max([*warn_of_damage(contents, found.step), *remote.lost_steps], default=-1)
+                is_best = self._best and any(
+                    one.step > lost and one.best_step == found.step for one in contents.live()
+                )
+                if self._is_exact and lost > found.step and not is_best:
+                    raise no_substitute(f"step {lost} in {self._root} is damaged", self.url_of(found))
             if (with_best or self._best) and (step := found.best_step) not in (None, found.step):
                 best = remote.download_step(contents, step or 0, to)
                 if self._best and not best:
-                    log.warning(
-                        f"warning: {self._root} has no whole copy of step {step}, which had the best score; "
-                        f"using step {found.step}"
-                    )
+                    problem = f"{self._root} has no whole copy of step {step}, which had the best score"
+                    raise no_substitute(problem, self.url_of(found))
                 return best if best and self._best else found
         return found
 
@@ -117,11 +125,14 @@ class CheckpointUrl:
         return sorted(live, key=lambda one: not (self._best and one.step == live[0].best_step))
 
 
-def warn_of_damage(contents: Contents, after_step: int) -> None:
-    """Of the later checkpoints, which a listing has already shown to be damaged."""
+def warn_of_damage(contents: Contents, after_step: int) -> list[int]:
+    """Of the later checkpoints, which a listing has already shown to be damaged. Returns their steps."""
+    steps = []
     for folder, problem in contents.damaged.items():
-        if int(folder.rpartition("-")[2]) > after_step:
+        if (step := int(folder.rpartition("-")[2])) > after_step:
             log.warning(f"warning: {problem}; it is not used")
+            steps.append(step)
+    return steps
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from loader_workers import StokerError
 from trainer.periodic.checkpointer import Checkpointer
-from trainer.periodic.spikes import Advice
+from trainer.periodic.spikes import LONG_STREAK, Advice
 from trainer.step.update import Streak, Updaters
 
 log = logging.getLogger("stoker")
@@ -33,7 +33,7 @@ class DivergenceCheck:
                 self._fail(streak)
 
     def at_end(self) -> None:
-        """A short run may end before a streak is long."""
+        """A run may diverge so late that its streak never reaches `MAX_STREAK`."""
         for updater in self._updaters.values():
             streak, outcome = updater.latest_streak(), updater.outcome()
             finding_scale = self._scales_loss and math.isfinite(outcome.loss)
@@ -42,6 +42,8 @@ class DivergenceCheck:
                     self._fail(streak)
                 if len(self._updaters) == 1:
                     raise StokerError("the run has trained nothing: the count of every Loss was 0")
+            if streak.length >= LONG_STREAK and not finding_scale:
+                self._fail(streak)
             if streak.length > 1:
                 log.warning(f"warning: the last {streak.length} updates were not finite, and were skipped")
 

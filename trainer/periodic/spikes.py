@@ -18,7 +18,7 @@ log = logging.getLogger("stoker")
 WINDOW = 50
 """Updates with which a loss is compared, and steps after a warning in which there is no other."""
 _FEWEST, _MANY = 3, 20
-_LONG_STREAK = 10
+LONG_STREAK = 10
 """A streak is reported when it ends, or once it is this long."""
 
 Advice = Callable[[Range, str], str]
@@ -91,7 +91,7 @@ class _UpdaterWatch:
             if self._scales_loss and math.isfinite(outcome.loss):  # fp16 is only finding its scale
                 return None
             self._streak.append(step)
-            return self._describe_streak() if len(self._streak) == _LONG_STREAK else None
+            return self._describe_streak() if len(self._streak) == LONG_STREAK else None
         found = self.end_streak()
         if not found and is_spike(outcome.loss, self._recent):
             usual = number(statistics.median(self._recent))
@@ -104,7 +104,7 @@ class _UpdaterWatch:
         return found
 
     def end_streak(self) -> tuple[str, Range] | None:
-        found = self._describe_streak() if 0 < len(self._streak) < _LONG_STREAK else None
+        found = self._describe_streak() if 0 < len(self._streak) < LONG_STREAK else None
         self._streak.clear()
         return found
 

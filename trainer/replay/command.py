@@ -89,8 +89,9 @@ def _replay(
     config = state.add("options", _configure(given, job, saved, step, scratch))
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     if config.job.lockstep and ranks > 1:
-        log.warning(
-            f"warning: the job's loss involves its other ranks, and one process lacks those {ranks - 1}"
+        raise StokerError(
+            f"a lockstep job's loss involves all its {ranks} ranks, so one process cannot replay it; "
+            "to take the step again, give those ranks --resume CHECKPOINT with a new --out"
         )
     make = partial(ReplayUpdater, inspection=inspection, ranks=ranks, compiled=config.options.compile)
     training = Training(

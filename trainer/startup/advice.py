@@ -42,6 +42,8 @@ class CommandAdvice:
 
     def _advice(self, how: str, steps: Range, out: Path, start: dict[str, str]) -> str:
         training = self._training_command({"out": str(out), **start, "skip_steps": self._skipped(steps)})
+        if self._config.job.lockstep and self._place.size > 1:  # which cannot be replayed
+            return f"To {how} without {describe(steps)}:\n  {training}"
         lines = (
             f"To see why, and to {how} without {describe(steps)}:",
             self._replay_command(steps[0]),

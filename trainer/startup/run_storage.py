@@ -62,7 +62,10 @@ class RunStorage:
 
     def find_start(self) -> StartPoint:
         start = self._find_start(self.folder) if self.folder else StartPoint()
-        return start.broadcast(self._process.group)
+        start = start.broadcast(self._process.group)
+        if not self._locations.mirror:  # from which rank 0 gets the run on any host
+            self._refuse_newer_work_elsewhere()
+        return start
 
     def latest_options(self) -> dict[str, Any]:
         """Those of the run's latest start, which may have written no checkpoint. Only rank 0 gets any."""
@@ -161,6 +164,17 @@ class RunStorage:
         if start.in_place and start.checkpoint and start.checkpoint.step in restore.steps:
             return replace(start, path=f"{store.url}/checkpoints/{step_name(start.checkpoint.step)}")
         return start
+
+    def _refuse_newer_work_elsewhere(self) -> None:
+        """If `--out` is on each host's own disk, a restart may make another host rank 0."""
+        group = self._process.group
+        newest = group.all_gather(-1 if group.info.local_rank else max(self.checkpoints.steps(), default=-1))
+        if (step := max(newest)) > newest[0]:
+            raise StokerError(
+                f"rank {newest.index(step)}'s host has step {step} in {self._locations.out}, but rank 0's "
+                "has not, and only rank 0 reads the run. Put --out on a shared disk, or keep each host's "
+                "rank with torchrun's --node-rank; if that folder holds another run, move it away"
+            )
 
     def _delete_downloads(self) -> None:
         self._named.delete_download()

@@ -17,6 +17,7 @@ from loader_workers.metrics import serve_metrics
 from trainer import loop
 from trainer.config.duration import seconds_in
 from trainer.config.step_ranges import StepRanges
+from trainer.mirror import urls
 from trainer.periodic.first_step import FirstStepDeadline
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.requests import Request
@@ -136,7 +137,9 @@ def _configure(
     config = configure(given, function, {**saved, **unsaved}, ranks, given_before if start.resumes else None)
     step = state.saved("progress")["step"] if start.resumes and saved else 0
     skipped = skipped_steps(saved, step, config.options.skip_steps)
-    return replace(config, options=replace(config.options, out=out, skip_steps=skipped))
+    # As an absolute path, by which a start in any working directory can tell the mirror from a copy of it.
+    mirror = config.options.mirror and urls.checked(config.options.mirror)
+    return replace(config, options=replace(config.options, out=out, skip_steps=skipped, mirror=mirror))
 
 
 def _start_metrics_server(process: RankProcess, training: Training, status: Status) -> None:

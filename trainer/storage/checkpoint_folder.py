@@ -35,7 +35,10 @@ _OURS = re.compile(rf"{FROZEN_FILE.pattern}|\.partial-[0-9a-f]+")
 
 
 def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
-    """The checkpoint at `path`; or, in a run's folder, its newest or (if it has one) its `best`."""
+    """The checkpoint at `path`; or, in a run's folder, its newest or (if it has one) its `best`.
+
+    `best` is for using the weights as they are, so no other checkpoint stands in for one that is damaged.
+    """
     if (local(path) / MANIFEST).exists() or (path / WEIGHTS).exists():
         return Checkpoint.open(path.resolve())
     if path.name in _LINKS and path.parent.name == "checkpoints":  # the link was lost, or could not be made
@@ -44,28 +47,31 @@ def find_checkpoint(path: Path, best: bool = False) -> Checkpoint:
     if best and (folder.path / "best").is_dir():
         with suppress(Damaged):
             return Checkpoint.open((folder.path / "best").resolve())
-    checkpoint = folder.newest()
+    checkpoint = folder.newest(or_earlier=not best)
     if not checkpoint:
         raise StokerError(
             f"{path} holds no checkpoint" if path.exists() else f"{path}: No such file or directory"
         )
-    return (best and _best_of(checkpoint, "using the newest")) or checkpoint
+    try:
+        return (best and _best_of(checkpoint)) or checkpoint
+    except Damaged as error:
+        raise no_substitute(str(error), checkpoint.path) from None
 
 
-def _best_of(checkpoint: Checkpoint, otherwise: str) -> Checkpoint | None:
+def no_substitute(problem: str, example: Path | str) -> StokerError:
+    return StokerError(f"{problem}; to use other weights, name their checkpoint, such as {example}")
+
+
+def _best_of(checkpoint: Checkpoint) -> Checkpoint | None:
     """The checkpoint with the best score among this one and its ancestors."""
     step, folder = checkpoint.best_step, checkpoint.path.parent
     if step is None or step == checkpoint.step:
         return None if step is None else checkpoint
     if folder.name.startswith("set-aside-") and not (folder / step_name(step)).exists():
         folder = folder.parent
-    try:
-        if not (folder / step_name(step)).exists():
-            raise Damaged(f"the checkpoint with the best score, {step_name(step)}, is not in {folder}")
-        return Checkpoint.open(folder / step_name(step))
-    except Damaged as error:
-        log.warning(f"warning: {error}; {otherwise}")
-        return None
+    if not (folder / step_name(step)).exists():
+        raise Damaged(f"the checkpoint with the best score, {step_name(step)}, is not in {folder}")
+    return Checkpoint.open(folder / step_name(step))
 
 
 class CheckpointFolder:
@@ -85,7 +91,7 @@ class CheckpointFolder:
     def path_of(self, step: int) -> Path:
         return self.path / step_name(step)
 
-    def newest(self) -> Checkpoint | None:
+    def newest(self, or_earlier: bool = True) -> Checkpoint | None:
         """The newest that is not damaged. Raises if all are, since starting over would hide the loss."""
         paths = list(self.steps().values())
         while paths:
@@ -99,6 +105,8 @@ class CheckpointFolder:
                     raise StokerError(
                         f"{error}, and there is no earlier one; to start over, give another --out"
                     ) from None
+                if not or_earlier:
+                    raise no_substitute(str(error), paths[-1]) from None
                 log.warning(f"warning: {error}; using the one before it")
                 self._opened[path] = None
         return None
@@ -219,7 +227,11 @@ class CheckpointFolder:
 
     def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
         """Copy its run's best checkpoint under a hidden name; or if `others` has it, remove it from them."""
-        best = _best_of(checkpoint, "this run has no best one until it beats that score")
+        try:
+            best = _best_of(checkpoint)
+        except Damaged as error:
+            log.warning(f"warning: {error}; this run has no best one until it beats that score")
+            return None
         if not best:
             return None
         with suppress(KeyError, Damaged):

@@ -110,6 +110,11 @@ def test_a_mirror_is_not_taken_for_a_runs_own_folder(first):
     assert "is a run's mirror" in refusal(first / "mirror") and files_of(first / "mirror") == before
 
 
+def test_a_mirror_that_was_given_as_a_relative_path_is_known_from_any_working_directory(tmp_path):
+    train("out", "--steps", 1, "--mirror", "mirror", cwd=tmp_path, env={"PYTHONPATH": ROOT})
+    assert "is a run's mirror" in refusal(tmp_path / "mirror")
+
+
 def test_a_mirrored_run_does_not_go_on_without_its_mirror_unless_it_is_told_to(tmp_path):
     out, mirror = tmp_path / "out", tmp_path / "mirror"
     train(out, "--steps", 2, "--mirror", mirror)

@@ -1,6 +1,7 @@
 """`stoker replay`, against what the run itself logged."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from tests.harness import Started, reports, stoker, train, weights
+from tests.jobs import editable
 from tests.jobs.poisoned import write_shards
 from tests.jobs.regression import Net, loss
 
@@ -223,6 +225,20 @@ def test_the_advice_keeps_what_variables_and_a_file_gave(tmp_path):
         to_skip = advised(train(*words, env={"STOKER_OPTIM__WARMUP": 2}).output)[1]
         output = train(*to_skip).output
         assert "--optim.warmup" in to_skip and "step 20 is in the mirror" in output and "spiked" not in output
+
+
+def diverges_late(lr):
+    def setup(run):
+        run.model.register_forward_hook(lambda _, __, output: output * (math.inf if run.step >= 2 else 1))
+
+    return {"setup": setup, "lockstep": True}
+
+
+def test_a_run_that_ends_diverged_fails_and_a_lockstep_run_is_not_replayed_on_one_process(tmp_path):
+    error = editable.refusal(diverges_late, tmp_path, "--steps", 12, ranks=2)
+    assert "no gradient has been finite since step 3" in error and "stoker replay" not in error
+    result = replay(tmp_path, 3, job=editable.JOB, check=False, env={"EDIT": f"{__name__}:diverges_late"})
+    assert result.code == 1 and "one process cannot replay it" in result.output
 
 
 def test_bad_requests_are_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Promise 5: stopping a run changes no bit of it."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -10,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.harness import reports, same_weights, stoker, train, weights
+from tests.harness import Started, reports, same_weights, stoker, train, weights
 from trainer.storage.checkpoint import Checkpoint
 
 NOISY = "tests.jobs.noisy:job"
@@ -143,6 +144,19 @@ def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(out, st
     assert "step-00000006 is damaged" in output and name in output and "resuming at step 4" in output
     assert same_weights(out, stopped)
     assert (out / "checkpoints/set-aside-1/step-00000006" / name).read_bytes() == content
+
+
+def on_a_disk_for_each_host(words):
+    from trainer.main import main
+
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    return main([NOISY, "--out", words[int(os.environ["RANK"])]])
+
+
+def test_a_run_does_not_start_over_because_another_host_has_become_rank_0(out):
+    result = Started(f"{__name__}:on_a_disk_for_each_host", [out.with_name("empty"), out], ranks=2).finish()
+    assert result.code == 1 and "rank 1's host has step 6" in result.output, result.output
+    assert not out.with_name("empty").exists()
 
 
 def test_a_run_with_only_damaged_checkpoints_does_not_start_over(out):
