@@ -115,6 +115,7 @@ def test_a_damaged_checkpoint_in_the_folder_is_replaced_from_the_mirror(out, mir
 
 def test_a_folder_that_is_older_than_its_mirror_takes_the_newer_work(out, mirror, tmp_path):
     elsewhere = tmp_path / "another_machine/out"
+    train(elsewhere, "--steps", 8, "--mirror", mirror)
     train(elsewhere, "--steps", 14, "--optim.lr", 0.1, "--mirror", mirror)
     train(out, "--steps", 10)
     assert "resuming at step 14" in train(out, "--steps", 14, "--mirror", mirror)
