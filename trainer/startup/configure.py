@@ -4,6 +4,7 @@ Each layer beats the one before: our defaults, the job's, the checkpoint's, the 
 environment, the flags.
 """
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ from trainer.ranks.kernels import disable_cudnn_attention
 from trainer.startup.check_options import check_options
 from trainer.startup.inherit import SHAPE_THE_MODEL, inherited
 from trainer.startup.run_config import RunConfig
+
+log = logging.getLogger("stoker")
 
 _ADAMW = {"optim.lr": 1e-3, "optim.betas": (0.9, 0.999), "optim.eps": 1e-8, "optim.weight_decay": 0.01}
 _SCHEDULES_OF = {
@@ -145,7 +148,7 @@ def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks:
     parallelism = parallelism_named(values["parallel"])
     if parallelism.single_threaded:
         if "threads" in chosen and values["threads"] != 1:
-            raise StokerError(f"--threads would have no effect: --parallel {values['parallel']} uses one")
+            log.warning(f"warning: --threads has no effect, since --parallel {values['parallel']} uses one")
         values["threads"] = 1
     elif values["threads"] is None:
         values["threads"] = torch.get_num_threads()

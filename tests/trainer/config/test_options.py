@@ -144,7 +144,6 @@ EMPTY = "out mirror resume init keys config metrics.host valid.every job.data jo
         ("--batch.size 2 --batch.tokens 9", "not both"),
         ("--job.kind optimizer --optim.lr 0.001", "--optim.lr would have no effect"),
         ("--job.kind scheduler --optim.warmup 5", "--optim.warmup would have no effect"),
-        ("--parallel exact --threads 2", "--threads would have no effect"),
         ("--optim.decay 0.5", "the cosine schedule does not use it"),
         ("--valid.patience 3", "need a job that validates"),
         ("--job.kind lockstep --batch.per_step 3", "a multiple of its 2 ranks"),

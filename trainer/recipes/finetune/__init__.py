@@ -54,7 +54,7 @@ def job(
         lora_targets: The modules to adapt, such as [q_proj, v_proj]. Default: the decoder's linear layers.
         base_dtype: With LoRA, the type that the frozen weights are kept in. bf16 halves their memory.
         chat_template: A Jinja file in place of the model's template, or none to join prompt and completion.
-        max_length: Cut longer examples short. Default: refuse one over 1024 tokens or the model's positions.
+        max_length: Longer examples are cut short. Default: 1024 tokens, or the model's positions if fewer.
         pack: Put a micro-batch's examples end to end, in place of padding them. None attends to another.
         activation_checkpointing: Compute each block again in the backward pass, to save memory.
         new_tokens: The most tokens in an answer of `stoker predict`.

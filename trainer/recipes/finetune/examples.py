@@ -1,6 +1,6 @@
 """The data set, and the passes over it at a run's start. All of it runs in the loaders."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -21,26 +21,17 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        return self.encode(index, current().learned)
+        return self.encode(index, Encoder.of(current().learned))
 
     def fingerprint(self) -> str:
         return self.rows.fingerprint()
 
-    def encode(self, index: int, learned: Mapping[str, Any]) -> Example:
-        encoder = Encoder.of(learned)
+    def encode(self, index: int, encoder: Encoder) -> Example:
         (where, row), limit = self.rows[index], encoder.limit(self.max_length)
         try:
-            example = encoder.encode(row, limit)
+            return encoder.encode(row, limit)
         except StokerError as error:
             raise BadRow(where, str(error)) from None
-        # A run of an earlier release lacks the key, and goes on cutting its rows.
-        if example.cut_short and not self.max_length and learned.get("refuses_long_rows"):
-            raise BadRow(
-                where,
-                f"it has over {limit:,} tokens; give --job.max_length, either one that fits every row "
-                f"or {limit} to cut long rows short",
-            )
-        return example
 
 
 def lengths(examples: Examples) -> np.ndarray:
@@ -55,12 +46,11 @@ def learn(examples: Examples, options: dict[str, Any]) -> dict[str, Any]:
         "source": source,
         "files": fetch_files(source, chat_template),
         "today": date.today().isoformat(),
-        "refuses_long_rows": True,
     }
     encoder = Encoder.of(learned)
     counts = dict.fromkeys(("chats", "tokens", "targets", "cut_short", "no_targets"), 0)
     for index in range(len(examples)):
-        example = examples.encode(index, learned)
+        example = examples.encode(index, encoder)
         counts["chats"] += encoder.is_chat(examples.rows[index][1])
         counts["tokens"] += len(example.ids) + 1
         counts["targets"] += len(example.targets)

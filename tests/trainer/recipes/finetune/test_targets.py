@@ -130,15 +130,3 @@ def test_long_examples_are_cut_short_and_counted(model, tmp_path):
         trained_text(model, tmp_path, rows[3], None, max_length=4)
     with pytest.raises(StokerError, match="over the model's 128 positions"):
         trained_text(model, tmp_path, rows[3], None, max_length=129)
-
-
-def test_a_long_row_is_refused_unless_a_length_is_given_or_the_run_is_older(model, tmp_path):
-    long = write_rows(tmp_path / "long.jsonl", [{"text": "one"}, {"text": "one " * 200}])
-    cause = r"long\.jsonl, line 2: it has over 128 tokens; give --job\.max_length"
-    with pytest.raises(StokerError, match=cause), opened(model, long):
-        pass
-    with opened(model, write_rows(tmp_path / "a.jsonl", [{"text": "one"}]), valid=long) as (recipe, _, known):
-        with pytest.raises(StokerError, match=cause):
-            recipe.valid.factory()[1]
-        del known.learned["refuses_long_rows"]
-        assert recipe.valid.factory()[1].cut_short
