@@ -32,7 +32,7 @@ class Stream:
     batch: int | None = None
     """Examples per micro-batch, in place of `--batch.size` and `--batch.tokens`."""
     drop_last: bool = False
-    """Leave out an epoch's last batch if it is short. Evaluation never drops anything."""
+    """Leave out an epoch's last batch if it is short. Evaluation obeys this only in a lockstep job."""
     lengths: Callable[[Any], Sequence[int] | np.ndarray | int] | None = None
     """Given the data set, each example's length (or one length for all), for `--batch.tokens`.
 

@@ -76,10 +76,10 @@ class BatchQueue:
             memory without blocking, and are ready for the current stream. Default: the CPU.
         check_batches: Refuse a saved position or a loader host if the first batch comes out different.
             Give False after a deliberate change to the data or its code.
-        partitions: How many parts of an `IterableDataset` are read side by side. Default: a multiple of the
-            ranks from 8 up, or the source's shards if fewer.
+        partitions: How many parts of an `IterableDataset` are read side by side. Default: 1; or if the source
+            declares its shards, a multiple of the ranks from 8 up, but no more than the shards.
         split: Whether an `IterableDataset` splits itself among workers, or each partition must read all of
-            it and keep its own batches. Default: found by reading its first rows.
+            it and keep its own batches. Default: with several partitions, found by reading its first rows.
     """
 
     def __init__(

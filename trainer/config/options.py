@@ -20,7 +20,8 @@ class BatchOptions:
             once 1000 steps are done). Default: the ranks at the run's first start.
         pool: Examples that are sorted by length together, for token batches.
         partitions: Parts of an IterableDataset that are read side by side, and so the most loaders that it
-            keeps busy. Default: a multiple of `per_step` from 8 up, or the source's shards if fewer.
+            keeps busy. Default: 1; or if the source declares its shards, a multiple of `per_step` from 8
+            up, but no more than the shards.
     """
 
     size: int | None = None

@@ -157,7 +157,6 @@ class Inputs(Stateful):
         cursor: StreamCursor,
     ) -> StreamQueue:
         permits = self._streams.partition_permits(stream, self.published.current, training)
-        dealing = replace(dealing, interrupt=self._stopper.check)
         queue = StreamQueue(self._loaders.feed, permits, size, self._device.copier, peers, dealing, cursor)
         queue.transform = self._transform if self._on_device or self.on_batch else None
         return queue
@@ -215,6 +214,7 @@ class Inputs(Stateful):
         reader: Reader
         published, delay = self.published, self._publish_delay
         if stream in self._streams.layouts:
+            dealing = replace(dealing, interrupt=self._stopper.check)
             make_queue = partial(self.stream_queue, stream, True, peers, size)
             reader = PartitionedReader(
                 stream, dealing, make_queue, self._skipped, published, delay, peers.size > 1

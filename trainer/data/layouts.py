@@ -2,9 +2,8 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from time import monotonic
 from typing import Any
 
 from loader_workers import StokerError, Stream
@@ -49,7 +48,9 @@ class StreamLayout:
         self._batching = {"batch": size, "drop_last": bool(stream.drop_last)}
         self.layout: Layout | None = None
         """None until `settle` has found it."""
-        self._is_trained_on, self._exact, self._ends = False, exact, False
+        self.is_known_to_end = False
+        """When it is evaluated."""
+        self._is_trained_on, self._exact = False, exact
         self._reader = group.broadcast(secrets.randbits(48))
         per_step = PerStep(options.batch.per_step or 1).largest
         self._given = stream.partitions or options.batch.partitions
@@ -107,19 +108,6 @@ class StreamLayout:
     def mark_trained_on(self) -> None:
         self._is_trained_on = True
 
-    def pass_timer(self) -> Callable[[], None]:
-        """For one evaluation. The result raises `Starved` once a stream that may be endless seems to be."""
-        start, limit = monotonic(), self._options.stall_seconds
-
-        def check() -> None:
-            if not self._ends and monotonic() - start > limit:
-                raise Starved(
-                    f"evaluating {self._name} has not reached the stream's end in {limit:g} s. If it is "
-                    "endless, give it an end; if it is only long, raise --stall_timeout_seconds"
-                )
-
-        return check
-
     def _find(
         self, feed: Feed, learned: str, published: Mapping[str, float], may_fail: bool
     ) -> Layout | None:
@@ -139,7 +127,7 @@ class StreamLayout:
             raise (Starved if starved else StokerError)(error)
         if not found:
             return None
-        fields, note, warning, self._ends = found
+        fields, note, warning, self.is_known_to_end = found
         if note:
             log.info(note)
         if Layout(*fields).partitions % self._lanes:

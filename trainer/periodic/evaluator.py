@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from loader_workers import StokerError
+from loader_workers.errors import Starved, StokerError
 from loader_workers.plan.base import PlannedBatch
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
@@ -36,6 +37,7 @@ log = logging.getLogger("stoker")
 
 _QUIET_SECONDS = 20.0
 """Until a pass over a stream with no length first says how far it is, since it might be endless."""
+_STALLS_IN_A_PASS = 6
 _Batches = Generator[tuple[int, int, Any, bool], None, None]
 """A rank's batches, each after its number and its seed, and before whether it is real or is padding."""
 
@@ -54,7 +56,10 @@ class Evaluator:
         group: Group,
         stopper: Stopper,
         timer: PhaseTimer,
+        stall_seconds: float,
     ) -> None:
+        """`stall_seconds` sets the limit on a pass over a stream that may be endless."""
+        self._endless_seconds = _STALLS_IN_A_PASS * stall_seconds
         self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
         self.restores_buffers = True
         """Undo what a pass does to the model's buffers."""
@@ -137,20 +142,31 @@ class Evaluator:
                 yield permit.number, permit.seed, batch, is_real.popleft()
 
     def _streamed(self, stream: str, count: Callable[[int], int]) -> _Batches:
-        ranks = self._group.size
+        ranks, start, patience = self._group.size, monotonic(), _QUIET_SECONDS
+        has_limit = not count(sys.maxsize)
+        must_end = has_limit or self._streams.layouts[stream].is_known_to_end
+
+        def interrupt() -> None:
+            self._stopper.check()
+            if not must_end and monotonic() - start > self._endless_seconds:
+                raise Starved(
+                    f"evaluating {stream} has not reached the stream's end in {self._endless_seconds:g} s. "
+                    "If it is endless, give it an end; if it is only long, raise --stall_timeout_seconds"
+                )
+
         dealing = Dealing(
             count,
             ranks,
             self._inputs.tail_of(stream, training=False),
             one_epoch=True,
             published=dict(self._inputs.published.current),
+            interrupt=interrupt,
         )
         size = partial(self._loaders.queue_size, stream)
         with closing(
             self._inputs.stream_queue(stream, False, self._group, size, dealing, StreamCursor())
         ) as queue:
             queue.fill()
-            start, patience = monotonic(), _QUIET_SECONDS
             for rounds in itertools.count():
                 if monotonic() - start > patience:
                     patience *= 2

@@ -67,7 +67,7 @@ class FirstStepDeadline:
         if self._is_armed and not self.is_met:
             self._count_time()
             if not self.limit.seconds_left:
-                self._watchdog._end(self.explain())
+                self._watchdog.end(self.explain())
 
     def _count_time(self) -> None:
         activity = PHASES.get(self._timer.phase if self._timer else "", _BUILDING)

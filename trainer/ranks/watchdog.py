@@ -107,18 +107,18 @@ class Watchdog:
                 # Read first, since a rank that fails posts its message before it exits.
                 lost_rank = self.peers.lost_rank if self.peers else None
                 if self._store.check(["messages"]):
-                    return self._end(None)
+                    return self.end(None)
                 if lost_rank is not None:
-                    return self._end(f"lost contact with rank {lost_rank}")
+                    return self.end(f"lost contact with rank {lost_rank}")
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
-                    return self._end(self._stall())
+                    return self.end(self._stall())
                 rank = self._rendezvous.restarted_neighbour()
                 has_finished = self.peers and self.peers.expecting_exit  # then that is its next `fit`
                 if rank is not None and not has_finished:
-                    self._end(f"rank {rank} was started again, so its old peers end too")
+                    self.end(f"rank {rank} was started again, so its old peers end too")
             except RuntimeError as error:
                 if not self._closed.wait(2 * _TICK_SECONDS):
-                    self._end(f"lost contact with torchrun's store: {str(error).splitlines()[0]}")
+                    self.end(f"lost contact with torchrun's store: {str(error).splitlines()[0]}")
 
     def _stall(self) -> str:
         """Collect what every rank is doing. A rank that does not answer is the likely cause."""
@@ -137,7 +137,8 @@ class Watchdog:
             [f"the run stalled for {self.limit_seconds:g} s (--stall_timeout_seconds)", *reports]
         )
 
-    def _end(self, message: str | None) -> None:
+    def end(self, message: str | None) -> None:
+        """From the watchdog's thread: fail, and end this rank wherever its training thread is."""
         if not self.fail(message, secondary=True):
             return  # the training thread is already ending the run
         if self._interrupt:

@@ -1,6 +1,7 @@
 """Builds the components that training and evaluation share, and adds those with state to the `TrainState`."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Collection
 from typing import Any
@@ -156,6 +157,8 @@ class Components:
             group=self.group,
             stopper=self.stopper,
             timer=self.timer,
+            # A command that only evaluates or predicts keeps no training waiting.
+            stall_seconds=math.inf if state.purpose is Purpose.EVALUATE else options.stall_seconds,
         )
 
     def make_run(self, updaters: Updaters) -> JobRun:

@@ -21,7 +21,7 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
     """For a run that resumes. `given` lists the options of this command."""
     config, schedules = training.config, training.schedules
     has_no_step_left = is_at_end(config.options, training.progress, training.early_stopping)
-    if start.unasked_mirror and not _same_name(Path(start.options["out"]), config.out):
+    if start.unasked_mirror and Path(start.options["out"]).resolve() != config.out.resolve():
         changes = _changes(start, training, is_named=False)
         changes += [f"--{key} is left out" for key in _left_out(start, training, given, has_no_step_left)]
         if changes:
@@ -107,11 +107,6 @@ def _is_past_its_end(training: Training) -> bool:
     options, progress = training.config.options, training.progress
     epochs_begun = progress.epoch + (not progress.epoch_ended)
     return progress.step > (options.steps or math.inf) or epochs_begun > (options.epochs or math.inf)
-
-
-def _same_name(one: Path, other: Path) -> bool:
-    """Of an absolute path only the last part counts, since machines mount their disks in other places."""
-    return one.name == other.name if one.is_absolute() or other.is_absolute() else one == other
 
 
 def _is_same_folder(before: Path, now: Path) -> bool:

@@ -38,6 +38,7 @@ from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.run_storage import RunStorage
 from trainer.startup.start_point import StartPoint
+from trainer.step.horizon import how_to_train_further
 from trainer.storage.run_folder import RunFolder
 from trainer.train_state import TrainState
 
@@ -258,7 +259,8 @@ def _run_to_end(
         advice += f"\n{unmirrored}" if unmirrored else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
     if not stopped and 0 < first_step == progress.step:
-        log.info("no step was left to train; raise --steps or --epochs, or for a new run give another --out")
+        further = how_to_train_further(training.schedules)
+        log.info(f"no step was left to train. For a new run give another --out. To train further, {further}")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
     interrupt = signal.SIGINT if unmirrored and training.built.stopper.interrupted else 0
     return Ending(not stopped, stopped.signal_number if stopped else interrupt, unmirrored)

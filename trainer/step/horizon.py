@@ -53,4 +53,4 @@ def how_to_train_further(schedules: Iterable[Schedule]) -> str:
     """For a finished run."""
     if all(schedule.has_floor() for schedule in schedules if schedule.ends_at_horizon):
         return "raise --steps or --epochs"
-    return "start a new run from its weights with --init, since its schedule has ended"
+    return "start from its weights with --init, since its schedule has ended"

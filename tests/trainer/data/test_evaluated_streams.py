@@ -1,13 +1,17 @@
-"""What a job makes of mixes and of edited stages, in training and in evaluation."""
+"""What a job makes of mixes, of endless streams and of edited stages, in training and in evaluation."""
 
+import itertools
 import json
 import os
+
+from torch.utils.data import IterableDataset
 
 from loader_workers.data.shards import Shards, mix
 from tests.harness import reports, stoker
 from tests.jobs import editable
 from tests.shard_files import write_shards
 from trainer import Loss
+from trainer.periodic import evaluator
 
 
 def numbers(model, batch):
@@ -42,3 +46,19 @@ def test_evaluation_reads_a_mix_once_and_an_edited_stage_is_refused_at_an_epochs
     assert json.loads(scores)["valid/each_once"] == 1
     refusal = editable.refusal(mixes, out, "--epochs", 2, env=env | {"OFFSET": 1})
     assert "the train data or its code has changed" in refusal
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return itertools.count()
+
+
+def endless(_):
+    evaluator._STALLS_IN_A_PASS = 1 / 600  # a short stall timeout would end a start on a busy machine
+    return {"train": lambda: range(64), "valid": Endless, "loss": numbers}
+
+
+def test_an_endless_validation_stops_the_run_with_a_checkpoint(tmp_path):
+    refusal = editable.refusal(endless, tmp_path, "--steps", 2, ranks=2)
+    assert "evaluating valid has not reached the stream's end in 1 s" in refusal
+    assert editable.saved_steps(tmp_path) == [2]

@@ -32,7 +32,8 @@ def test_a_copied_config_with_another_rate_does_not_resume_as_its_run(first, tmp
 
 @pytest.mark.parametrize("words", [["--job.lr", 0.5, "--steps", 12], ["--steps", 6]])
 def test_a_jobs_own_option_and_an_earlier_end_also_make_another_experiment(mirror, tmp_path, words):
-    assert f"this is another: {words[0]}" in refusal(tmp_path / "b", "--mirror", mirror, *words)
+    namesake = tmp_path / "out"
+    assert f"this is another: {words[0]}" in refusal(namesake, "--mirror", mirror, *words)
 
 
 @pytest.mark.parametrize("form", ["{}", "file://{}"])
