@@ -104,7 +104,9 @@ CASES = {
         hosts=0,
         exact=True,
     ),
-    "stream": Case("a hand-written stream with no state", 100, _STREAMS, job="stream"),
+    "stream": Case(
+        "a hand-written stream with no state", 100, _STREAMS, job="stream", flags=("--batch.partitions", 8)
+    ),
     "shards": Case("`Shards` of tars", 100, _STREAMS, job="stream"),
     "sharded": Case(
         "--checkpoint.sharded, where every fault ends the run",

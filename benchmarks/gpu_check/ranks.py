@@ -14,7 +14,7 @@ from tests.trainer.parallel.test_gradients import JOB, STEPS, assert_matches, pl
 
 PEERS_GONE_SECONDS = 5.0
 WITH_LENGTH: list[object] = [injector.JOB]
-STREAM: list[object] = ["tests.jobs.streamed:job"]
+STREAM: list[object] = ["tests.jobs.streamed:job", "--batch.partitions", 10]
 _PER_STEP = 5
 _LAYERED = ["tests.jobs.layered:job", "--average.decay", 0.5]
 _LAYERED += ["--checkpoint.sharded", True, "--checkpoint.frozen_once", True]

@@ -212,7 +212,7 @@ class BatchQueue:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `for` loop go on from a saved position.
 
-        If the data has no `fingerprint`, the very first batch is read again, to see that it is the same.
+        The very first batch is read again, to see that it is the same.
         """
         self._epochs.load_state_dict(state, self._close.alive)
         self._loop, self._begun = None, False
@@ -236,6 +236,9 @@ class BatchQueue:
                 self.load_state_dict(resume.unloaded)
             if resume.epoch_is_over:
                 return iter(())
+        elif fit_loop and not self.epoch:  # `reload_dataloaders_every_n_epochs` makes a queue for a later one
+            for _ in range(fit_loop.epoch_progress.current.processed):
+                self._epochs.end_epoch()
         self._loop = object()
         return self._batches(self._loop, keeps_earlier)
 

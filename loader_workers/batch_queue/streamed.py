@@ -129,7 +129,7 @@ class StreamedEpochs:
         )
         permits = PartitionPermits(
             setup.stream,
-            layout or Layout(partitions, "source"),
+            layout or Layout(partitions, "source", keeps_rows=True),
             setup.batch_size,
             setup.drop_last,
             derive(setup.seed, setup.stream),

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     """Whether the source gave the same rows when it was read twice."""
     jumps: bool = False
     """Whether its `state_dict` led back to the same rows."""
+    keeps_rows: bool = False
+    """Whether a Hugging Face stream keeps the rows of a plain loop. False only from release 0e2fe13."""
 
 
 def default_partitions(per_step: int, shards: int, split: str | None = None) -> int:

@@ -28,6 +28,7 @@ _MAX_BAD_ROWS = 10_000
 
 SEED_CURE = (
     "give its shuffle a seed: `get_worker_info().seed`, less the worker's `id` if it comes before the split; "
+    "in `datasets`, `.shuffle(seed=0)`; "
     "in WebDataset, `detshuffle=True, seed=0` and `.shuffle(n, rng=random)`"
 )
 UNCHECKED = "turn check_batches off (--loaders.check_batches false)"
@@ -203,7 +204,7 @@ class PartitionBatches:
         idle = [other for other, entry in self._open.items() if now - entry.used > entry.idle_seconds]
         for unwanted in key, *idle:
             self._close(unwanted)
-        partition = self._open_partition(self._copy_source(), permit.reading, permit.epoch, learned, start)
+        partition = self._open_partition(self._copy_source(), permit, learned, start)
         way_back = "jumps" if permit.reading.jumps else "repeats" if permit.reading.repeats else "lost"
         self._open[key] = _Entry(partition, now, _IDLE_SECONDS[way_back])
         return self._open[key]

@@ -19,7 +19,8 @@ from loader_workers.plan.generators import GLOBALS, set_state, state_of
 from loader_workers.plan.global_rng import States, restore_states, save_states, seed_everything
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
-from loader_workers.protocol.messages import Bookmark, Reading
+from loader_workers.protocol.messages import Bookmark, Permit
+from loader_workers.sources.libraries import cuts_rows, picks_rows_by_position
 from loader_workers.sources.source import (
     Origin,
     WatchedWorker,
@@ -58,10 +59,11 @@ class _NoValues(Mapping):
 
 
 class OpenPartition:
-    def __init__(
-        self, source: Any, reading: Reading, epoch: int, learned: Any, start: Bookmark | None
-    ) -> None:
+    def __init__(self, source: Any, permit: Permit, learned: Any, start: Bookmark | None) -> None:
         """`source` is this partition's own copy. With `start`, it is sent to that bookmark's state."""
+        reading, epoch = permit.reading, permit.epoch
+        keeps_rows = "keeps_rows" in permit.values
+        self._sets_epoch = not (keeps_rows and picks_rows_by_position(source))
         self.epoch, self.jumped = epoch, start is not None
         self.number = start.number if start else 0
         """Of the next batch."""
@@ -76,6 +78,8 @@ class OpenPartition:
         self.worker = worker_info(number, count, base_seed + seeded_as - number, source)
         if reading.probes:
             self.worker = WatchedWorker(self.worker)
+        if keeps_rows and count == 1 and cuts_rows(source):
+            self.worker = None
         self._seed = derive(reading.seed, epoch, "source", seeded_as)
         self._start_state = start.state if start else b""
         self._iterator: Iterator[Any] = iter(())
@@ -174,7 +178,8 @@ class OpenPartition:
         seed_everything(self._seed)
         if self._reading.jumps:
             self._seeded_states = _generator_states()
-        set_epoch(source, self.epoch)
+        if self._sets_epoch:
+            set_epoch(source, self.epoch)
         if own is not None:
             source.load_state_dict(own)
         self._iterator = iterator = iter(source)

@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker as torch_worker
 
 from loader_workers.errors import StokerError
+from loader_workers.plan.generators import GLOBALS
 from loader_workers.sources.libraries import webdataset_stages
 
 if has_distributed():
@@ -88,7 +89,8 @@ def own_copy(name: str, source: Any, factory: Callable[[], Any]) -> Any:
     added = {kind: lambda one, _: one for kind in _SHARED if kind not in rules}
     rules.update(added)
     try:
-        return copy.deepcopy(source)
+        # A source that holds `random.shuffle` must still draw from the generator that is seeded for it.
+        return copy.deepcopy(source, {id(one): one for one in GLOBALS.values()})
     except Exception as error:
         with seen_as(None):
             fresh = factory()

@@ -30,14 +30,14 @@ class PartitionPermits:
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
         """`fields` are further ones of its `Reading`."""
         reading = self._reading._replace(partition=batch.partition, **fields)
-        purpose = {"evaluates": True} if self.evaluates else {}
+        flags = {"evaluates": self.evaluates, "keeps_rows": self.layout.keeps_rows}
         return Permit(
             "batch",
             self.stream,
             batch.number,
             batch.epoch,
             partition_seed(reading, batch.epoch, batch.number),
-            values={"reading": reading, "published": published} | purpose,
+            values={"reading": reading, "published": published} | {key: True for key in flags if flags[key]},
             learned=self.learned,
             may_skip=self.may_skip,
             plan=KIND,

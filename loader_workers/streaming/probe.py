@@ -11,8 +11,6 @@ from loader_workers.server.probing.traits import Traits
 from loader_workers.sources.batches import SEED_CURE, UNCHECKED
 from loader_workers.streaming.permits import PartitionPermits
 
-_OPTION = "--batch.partitions N, or partitions=N in its Stream or BatchQueue"
-
 
 class Findings(NamedTuple):
     layout: Layout
@@ -36,9 +34,11 @@ def probe(
     if not is_given and not split:
         doubt = "it declares no shards" if partitions == 1 else doubt or _doubt(traits, bool(library))
         if doubt and (partitions > 1 or not library):
+            option = "--batch.partitions N, or " if name == "train" else ""
             note = (
                 f"{name} is read by one loader, since {doubt}. To read it in parallel, make it right for "
-                f"several workers (see `get_worker_info`), and give {_OPTION}"
+                f"several workers (see `get_worker_info`), and give {option}partitions=N in its Stream or "
+                "BatchQueue"
             )
         partitions = 1 if doubt else partitions
     if partitions > 1:
@@ -49,14 +49,16 @@ def probe(
                 f"{name} does not split itself among workers, so it is split by stride: each of its "
                 f"{partitions} partitions reads all of it. To read faster, split it by `get_worker_info()`"
             )
-    layout = Layout(partitions, split or "source", traits.repeats, traits.jumps)
+    layout = Layout(partitions, split or "source", traits.repeats, traits.jumps, permits.layout.keeps_rows)
     return Findings(layout, note, _warning(name, traits, permits.strict), library == "loader_workers")
 
 
 def _examine(
     feed: Feed, permits: PartitionPermits, published: Mapping[str, float], split: str | None
 ) -> tuple[Traits, str, str]:
-    permits = replace(permits, layout=Layout(permits.layout.partitions, split or "source", jumps=True))
+    permits = replace(
+        permits, layout=permits.layout._replace(split=split or "source", repeats=True, jumps=True)
+    )
     permit = permits.permit(BatchId(0, 0, 0), published, reader=0, strict=False, probes=True)
     found = feed.call(permit._replace(task="repeatable"))
     if not isinstance(found, list):

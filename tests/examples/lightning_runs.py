@@ -286,6 +286,8 @@ def on_one_device(folder):
     reloading = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}
     case = Case(lambda kind, _, **options: kind(shards, 16), trainer=reloading, in_hook=True)
     results["reloaded shards"] = case.fit("stoker", 1).batches
+    results["reloaded queue"] = Case(queued, trainer=reloading, in_hook=True).fit("stoker", 1).batches
+    results["one queue"] = Case(queued).fit("stoker", 1).batches
     middle = folder / "no workers" / places[0]
     for name, options in {"unseeded": NO_WORKERS | {"shuffle": never_the_same}, "other workers": {}}.items():
         with refusal_into(results, name):

@@ -107,6 +107,10 @@ def test_shards_has_a_new_order_in_each_epoch_even_with_a_new_loader(alone):
     assert len(set(map(tuple, ids(alone["reloaded shards"])))) == 3
 
 
+def test_a_new_queue_for_each_epoch_gives_the_batches_of_one_queue(alone):
+    assert alone["reloaded queue"] == alone["one queue"]
+
+
 def test_a_loader_that_fabric_has_replaced_refuses_to_give_a_state(ranks):
     assert all("your own DistributedSampler" in rank["Fabric"] for rank in ranks)
 

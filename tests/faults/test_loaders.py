@@ -107,7 +107,8 @@ def test_skipped_examples_are_listed_once_and_their_limit_holds_across_ranks_and
     output = injector.train("--loaders.skip_examples", 2, **how).output
     assert sorted(re.findall(r"skipped example (\d+) of train", output)) == ["137", "3"]
     how["env"] = {"FAULT_EXAMPLES": "raise:5"}
-    result = injector.train("--loaders.skip_examples", 2, "--steps", 40, check=False, **how)
+    longer = "--steps", 40, "--optim.schedule", "constant"
+    result = injector.train("--loaders.skip_examples", 2, *longer, check=False, **how)
     assert result.code == 1
     assert "example 3 of train, example 5 of train, example 137 of train" in result.output
 

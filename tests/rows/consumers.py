@@ -81,18 +81,23 @@ def loop(case, folder, leg):
         keeps = bool(workers and case.seed % 2)
         dataset = source.make(folder, **source.for_loader)
         batches = DataLoader(dataset, case.batch, num_workers=workers, persistent_workers=keeps)
+
+    def save(epoch):
+        torch.save([epoch, torch.get_rng_state(), batches.state_dict()], folder / f"state-{rank()[0]}")
+
     first_epoch, taken = 0, 0
     if leg:
         saved = folder / f"state-{rank()[0] % case.legs[0].ranks}"
-        first_epoch, state = torch.load(saved)
+        first_epoch, generator, state = torch.load(saved)
+        torch.set_rng_state(generator)
         batches.load_state_dict(state)
     for epoch in range(first_epoch, EPOCHS):
         for batch in batches:
             note(folder, f"epoch {epoch}", batch)
             if not leg and (taken := taken + 1) == case.stop:
-                return torch.save([epoch, batches.state_dict()], folder / f"state-{rank()[0]}")
+                return save(batches.epoch if case.consumer == "queue" else epoch)
     if not leg:
-        torch.save([EPOCHS, batches.state_dict()], folder / f"state-{rank()[0]}")
+        save(EPOCHS)
 
 
 def start(words):

@@ -16,7 +16,7 @@ from tests.rows import consumers, sources
 def may_be_refused(case):
     """Only a resume may be, and only where the place cannot be found again."""
     before, now = case.legs
-    if case.source == "unseeded":
+    if case.source in ("unseeded", "drops_duplicates"):
         return True
     return {"job": False, "queue": before.ranks != now.ranks, "loader": before != now}[case.consumer]
 

@@ -1,5 +1,6 @@
 """`stoker evaluate`: prints a checkpoint's validation and test results as JSON."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from trainer.step.update import Updaters
 from trainer.storage.run_folder import to_json
 from trainer.train_state import Purpose
 
+log = logging.getLogger("stoker")
+
 
 def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: str | None) -> int:
     group, process.console.reserve_stdout = process.group, True
@@ -26,10 +29,16 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
         checkpoint = process.cleanup.enter_context(open_checkpoint(path, process.watchdog.waiting_for_data))
         start = StartPoint.at(checkpoint, Purpose.EVALUATE)
     start = start.broadcast(group)
-    config = configure(given, job_of(start.options, job), start.options, group.size)
+    config = configure(given, job_of(start.options, job), start.options, ranks=1)  # it takes no steps
     names = [name for name in hook_functions(config.job) if name in ("valid", "test")]
     if not names:
         raise StokerError(f"the job {config.named.name} has no validation or test data to evaluate on")
+    trained_on = start.checkpoint.manifest.get("ranks") if start.checkpoint else None
+    if config.job.lockstep and trained_on not in (None, group.size):
+        log.info(
+            f"this lockstep run had {trained_on} ranks, and is evaluated on {group.size}. A loss that "
+            f"gathers the ranks' examples gives the run's own scores only on {trained_on}"
+        )
     # The model is given the averaged weights, so it needs no average beside them.
     out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else Path(path)
     config = replace(config, options=replace(config.options, average=AverageOptions(), out=out))

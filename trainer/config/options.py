@@ -19,7 +19,7 @@ class BatchOptions:
         per_step: Micro-batches in a step over all ranks, or a schedule such as 2,1000:4 (2, then 4
             once 1000 steps are done). Default: the ranks at the run's first start.
         pool: Examples that are sorted by length together, for token batches.
-        partitions: Parts of an IterableDataset that are read side by side, and so the most loaders that it
+        partitions: Parts of train's IterableDataset that are read side by side, and so the most loaders it
             keeps busy. Default: 1; or if the source declares its shards, a multiple of `per_step` from 8
             up, but no more than the shards.
     """

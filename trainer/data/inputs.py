@@ -63,7 +63,7 @@ class Inputs(Stateful):
         self.published = PublishedValues()
         self.lanes: list[RankLane] = []
         self.lockstep = lockstep
-        self.pads = pads and not lockstep
+        self.pads = pads
         """A rank with too few micro-batches runs copies that count for nothing, as FSDP needs."""
         self._loaders, self._streams, self._skipped = loaders, streams, skipped
         self._device, self._group, self._stopper = device, group, stopper

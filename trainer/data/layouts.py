@@ -35,10 +35,14 @@ class StreamLayout:
         options: Options,
         group: Group,
         *,
+        partitions: int | None,
         lanes: bool,
         exact: bool,
     ) -> None:
-        """`size` is the rows in a batch, and `shards` is 0 if the source does not tell."""
+        """`size` is the rows in a batch, and `shards` is 0 if the source does not tell.
+
+        `partitions` is `--batch.partitions`, if that is meant for this stream.
+        """
         check_settings(name, stream.partitions, stream.split)
         if stream.sampler is not None:
             raise StokerError(
@@ -50,10 +54,10 @@ class StreamLayout:
         """None until `settle` has found it."""
         self.is_known_to_end = False
         """When it is evaluated."""
-        self._is_trained_on, self._exact = False, exact
+        self._is_trained_on, self._keeps_rows, self._exact = False, True, exact
         self._reader = group.broadcast(secrets.randbits(48))
         per_step = PerStep(options.batch.per_step or 1).largest
-        self._given = stream.partitions or options.batch.partitions
+        self._given = stream.partitions or partitions
         self._split: str | None = stream.split
         if not stream.partitions and self._given and name != "train":
             self._given = min(self._given, shards or self._given)
@@ -77,7 +81,7 @@ class StreamLayout:
                 "these weights with --init"
             )
         self._partitions, self._given, self._split = layout.partitions, layout.partitions, layout.split
-        self._is_trained_on = True
+        self._is_trained_on, self._keeps_rows = True, layout.keeps_rows
         # With `check_batches` off, the source may have other code, or have been given a seed.
         self.layout = layout if self._options.loaders.check_batches else None
 
@@ -114,9 +118,8 @@ class StreamLayout:
         found: Any = None
         error, starved = "", False
         if self._group.rank == 0:
-            permits = self._permits(
-                Layout(self._partitions, "source"), learned, training=self._name == "train"
-            )
+            wanted = Layout(self._partitions, "source", keeps_rows=self._keeps_rows)
+            permits = self._permits(wanted, learned, training=self._name == "train")
             try:
                 layout, *rest = probe(feed, permits, dict(published), self._split, bool(self._given))
                 found = tuple(layout), *rest

@@ -221,15 +221,27 @@ class Streams(Stateful):
             if differs or (known and _differing_from(known, here)):
                 raise StokerError(
                     f"rank 1's {name} data is not rank 0's. Give every rank the whole stream, not split by "
-                    f"rank: the trainer shares it out. If the difference is only rounding, give {CURE}"
+                    "rank: the trainer shares it out. Give any shuffle a seed. If the difference is only "
+                    f"rounding, give {CURE}"
                 )
 
     def _add_layout(self, name: str) -> None:
         stream, batch = self._spec.streams[name], self._options.batch
         size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._lengths[name]))
         shards, lanes = self.descriptions[name]["shards"], self._lanes and name == "train"
+        # The option vouches for the code of `train`. Another stream's may be wrong with several workers.
+        train = self._spec.streams.get("train")  # which `stoker evaluate` does not open
+        is_for_train = not train or not (train.partitions or has_length(self.descriptions["train"]))
         self.layouts[name] = StreamLayout(
-            name, stream, shards, size, self._options, self._group, lanes=lanes, exact=self._exact
+            name,
+            stream,
+            shards,
+            size,
+            self._options,
+            self._group,
+            partitions=None if is_for_train and name != "train" else batch.partitions,
+            lanes=lanes,
+            exact=self._exact,
         )
         if name in self._saved_layouts:
             try:
@@ -317,7 +329,7 @@ class Streams(Stateful):
             raise StokerError(
                 f"cannot resume from the checkpoint: the {saved.permit.stream} data or its code has changed: "
                 f"{saved.permit} {change}. Change it back; or if that is intended, or is only another "
-                f"processor's rounding, give {CURE} for this start"
+                f"processor's rounding, give {CURE} for this start. Data that shuffles itself needs a seed"
             )
 
     def _run_task(self, task: str, name: str) -> Any:

@@ -33,6 +33,8 @@ class Parallelism:
 
     lockstep: ClassVar[bool] = False
     """The forward pass has collectives, so every rank must run equally many micro-batches."""
+    pads = False
+    """A rank with too few runs copies that count for nothing. A lockstep job evens its batches out itself."""
     is_exact: ClassVar[bool] = False
     """It promises the same bits on any number of ranks."""
     single_threaded: ClassVar[bool] = False

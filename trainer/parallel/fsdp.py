@@ -102,7 +102,7 @@ class FullySharded(Parallelism):
                 # Or transformers would all-reduce for each token, and hang unless all ranks generate.
                 vars(module).pop("_is_fsdp_managed_module", None)
         in_fp32 = exempt_parameters(model, self._units) if self._mixed else []
-        self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks)
+        self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks, self.pads)
         self._tensors = WholeTensors(model, self._blocks, group)
 
     def forward(self, function: Callable[[Any, Any], Any], model: nn.Module, batch: Any) -> Any:

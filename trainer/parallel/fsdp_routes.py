@@ -24,6 +24,7 @@ from loader_workers import StokerError
 from trainer.job import Loss
 from trainer.parallel.fsdp_blocks import copy_attributes, fsdp_groups
 from trainer.ranks.group import Group, catch_lost_rank
+from trainer.ranks.process_group import collectives_so_far
 
 log = logging.getLogger("stoker")
 
@@ -54,8 +55,13 @@ class Routes:
         group: Group,
         fp32_gradients: Collection[Tensor],
         models_hooks: Collection[int],
+        pads: bool,
     ) -> None:
-        """`models_hooks` has the ids of the blocks' forward hooks from before they were sharded."""
+        """`models_hooks` has the ids of the blocks' forward hooks from before they were sharded.
+
+        With `pads`, a rank may run a copy of a batch, which a collective of the job's would pass on.
+        """
+        self._pads, self._collectives = pads and group.size > 1, 0
         self.paused = False
         """Blocks run as plain modules, without FSDP's hooks or ours."""
         self._root: Any = root
@@ -75,6 +81,7 @@ class Routes:
             unit.register_forward_pre_hook(partial(self._before, number), prepend=True)
             unit.register_forward_pre_hook(partial(self._entered, members[number]), with_kwargs=True)
             unit.register_forward_hook(self._watch_for_backward, prepend=True)
+            unit.register_forward_hook(lambda *_: self._refuse_own_collectives(), prepend=True)
             unit.register_forward_hook(lambda _, __, output: self._note_boundary(output))
             for hooks in unit._forward_pre_hooks, unit._forward_hooks:
                 hooks.update({key: self._pausable(hooks[key]) for key in hooks if key not in models_hooks})
@@ -116,12 +123,23 @@ class Routes:
 
     def _before(self, unit: int, *_: Any) -> None:
         if not self._in_backward:  # where activation checkpointing calls blocks again
+            self._refuse_own_collectives()
             self._calls.append(unit)
             self._agree(unit)
 
     def _entered(self, members: Sequence[int], _: nn.Module, *inputs: Any) -> None:
         self._note_whole(members)
         self._note_boundary(inputs)
+        self._collectives = collectives_so_far() if self._pads else 0
+
+    def _refuse_own_collectives(self) -> None:
+        """In a forward pass, FSDP's all come between `_before` and `_entered`."""
+        is_watched = self._pads and self._calls and not (self._in_backward or self._gathered)
+        if is_watched and collectives_so_far() != self._collectives:
+            raise StokerError(
+                "the model or the loss calls a collective, which would take in the copies that --parallel "
+                "fsdp runs in a short step; give the Job lockstep=True"
+            )
 
     def _note_whole(self, members: Sequence[int]) -> None:
         """FSDP keeps these objects for good, and frees only their storage."""

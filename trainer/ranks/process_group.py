@@ -48,6 +48,11 @@ def check_process_group(backend: str, group: Group) -> None:
         )
 
 
+def collectives_so_far() -> int:
+    """That this rank has begun on the default group."""
+    return _world.default_pg._get_sequence_number_for_group()  # type: ignore[union-attr]
+
+
 def abort_process_groups() -> None:
     """Make every collective fail, here and on the ranks that wait for this one. Any thread may call it."""
     for group in list(_world.pg_map):

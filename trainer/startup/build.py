@@ -142,7 +142,7 @@ class Components:
             self.stopper,
             per_step=config.per_step,
             lockstep=lockstep,
-            pads=config.parallelism.lockstep,
+            pads=config.parallelism.pads,
             publish_delay=config.job.publish_delay,
             on_device=config.job.on_device,
         )

@@ -51,6 +51,7 @@ class RunConfig(Stateful):
     def parallelism(self) -> Parallelism:
         parallelism = parallelism_named(self.options.parallel)
         parallelism.configure(self.options)
+        parallelism.pads = parallelism.lockstep and not self.job.lockstep
         return parallelism
 
     @property

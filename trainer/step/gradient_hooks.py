@@ -17,31 +17,26 @@ from trainer.step.metric_sums import scalar
 from trainer.step.scaling import Number
 
 
-class GradientHooks:
-    """The hooks that the job has on these parameters now."""
-
-    def __init__(self, parameters: Sequence[Tensor], loss_scale: LossScale) -> None:
-        self._loss_scale = loss_scale
-        self._on_gradient = _jobs_hooks([one._backward_hooks for one in parameters])
-        self._on_sum = _jobs_hooks([one._post_accumulate_grad_hooks for one in parameters])
-
-    @contextmanager
-    def seeing_means(self, count: Number, accumulated: Number) -> Iterator[None]:
-        """Around the backward pass of a micro-batch with this `count`. `accumulated` is that of `.grad`."""
-        kinds = (self._on_gradient, _call_with_mean, count), (self._on_sum, _call_on_mean, accumulated)
-        wrapped = []
-        for hooks, call, number in kinds:
-            if hooks:
-                divisor = self._loss_scale.apply(scalar(number) + (scalar(number) == 0))
-                wrapped += [(table, key, table[key], call, divisor) for table, key in hooks if key in table]
-        for table, key, hook, call, divisor in wrapped:
-            table[key] = partial(call, hook, divisor)
-        try:
-            yield
-        finally:
-            for table, key, hook, *_ in wrapped:
-                if key in table:  # a hook may remove itself
-                    table[key] = hook
+@contextmanager
+def hooks_seeing_means(
+    parameters: Sequence[Tensor], loss_scale: LossScale, count: Number, accumulated: Number
+) -> Iterator[None]:
+    """Around the backward pass of a micro-batch with this `count`. `accumulated` is that of `.grad`."""
+    on_gradient = _jobs_hooks([one._backward_hooks for one in parameters])
+    on_sum = _jobs_hooks([one._post_accumulate_grad_hooks for one in parameters])
+    wrapped = []
+    for hooks, call, number in (on_gradient, _call_with_mean, count), (on_sum, _call_on_mean, accumulated):
+        if hooks:
+            divisor = loss_scale.apply(scalar(number) + (scalar(number) == 0))
+            wrapped += [(table, key, table[key], call, divisor) for table, key in hooks]
+    for table, key, hook, call, divisor in wrapped:
+        table[key] = partial(call, hook, divisor)
+    try:
+        yield
+    finally:
+        for table, key, hook, *_ in wrapped:
+            if key in table:  # a hook may remove itself
+                table[key] = hook
 
 
 def _jobs_hooks(tables: Sequence[Any]) -> list[tuple[dict[int, Any], int]]:

@@ -24,6 +24,7 @@ from trainer.model.buffer_copy import EXTRA_STATE, named_buffers
 from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients
+from trainer.step.gradient_hooks import hooks_seeing_means
 from trainer.step.scaling import Number
 from trainer.step.update import StepNumbers, Updater
 
@@ -93,7 +94,7 @@ class GraphedUpdater(Updater):
         with as_if_capturing():
             loss = self._forward(self._loss, batch)
             if loss.total.requires_grad:
-                with self._hooks.seeing_means(loss.count, loss.count):
+                with hooks_seeing_means(self._parameters, self._loss_scale, loss.count, loss.count):
                     self._loss_scale.apply(loss.total).backward(inputs=self._inputs or None)
         gradients = [None if one.grad is None else one.grad.to_dense() for one in self._parameters]
         for parameter, total in zip(self._parameters, sums, strict=True):

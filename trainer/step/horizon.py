@@ -1,10 +1,13 @@
 """Refuses a run whose length does not suit its schedule. The horizon is the length at the first start."""
 
+import logging
 from collections.abc import Collection, Iterable
 
 from loader_workers import StokerError
 from trainer.progress import Progress
 from trainer.step.schedule import Schedule
+
+log = logging.getLogger("stoker")
 
 _SHAPE = ("optim.schedule", "optim.floor")
 PLANNED_WITH = ("steps", "epochs", *_SHAPE)
@@ -34,7 +37,10 @@ def check_keeps_horizon(
     reaches_horizon = (end or progress.step) >= horizon
     is_reshaped = any(key in changed for key in _SHAPE)
     for schedule in schedules:
-        if not schedule.ends_at_horizon or (reaches_horizon and not is_reshaped and schedule.has_floor()):
+        if not schedule.ends_at_horizon:
+            continue
+        if reaches_horizon and not is_reshaped and schedule.has_floor():
+            log.info(f"{schedule.name} ends at step {horizon}, and the rest of the run keeps its last rate")
             continue
         if not reaches_horizon:
             result = f"a run that ends {f'at step {end}' if end else 'with an epoch'} may not reach its floor"

@@ -21,7 +21,7 @@ from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import Stateful
-from trainer.step.gradient_hooks import GradientHooks
+from trainer.step.gradient_hooks import hooks_seeing_means
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import Sums, checked
 from trainer.step.optimizers import step_unless
@@ -87,7 +87,7 @@ class Updater(Stateful):
         self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
         self._progress, self._discarding = progress, False
         self._parameters: list[Tensor] = []
-        self._reducer, self._hooks = Reducer(), GradientHooks((), loss_scale)
+        self._reducer = Reducer()
 
     def update(
         self,
@@ -102,7 +102,6 @@ class Updater(Stateful):
         `before_reducing` is called after the last backward pass, while `add_vote` can still be.
         """
         self._track_parameters()
-        self._hooks = GradientHooks(self._parameters, self._loss_scale)
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
             self._buffers.begin()
@@ -215,7 +214,7 @@ class Updater(Stateful):
         self._timer.enter("backward")
         if real:
             self._reducer.totals.add(*self.sums.add(loss))
-        with self._hooks.seeing_means(loss.count, self._reducer.totals.count):
+        with hooks_seeing_means(self._parameters, self._loss_scale, loss.count, self._reducer.totals.count):
             self._reducer.backward(self._loss_scale.apply(loss.total if real else loss.total * 0), last)
 
     def _forward(self, function: Callable[[Any, Any], Loss], batch: Any) -> Loss:

@@ -93,7 +93,7 @@ class Resumable(LoopSource, IterableDataset):
         worker, loaded = get_worker_info(), self._loaded
         number, count = (worker.id, worker.num_workers) if worker else (0, 1)
         rank, ranks = self._rank_and_count()
-        seed = self._begin_pass(worker.seed - worker.id if worker else None)
+        seed = self._begin_pass(_common_seed(worker))
         partition = Partition(number, count, derive(seed, "rank", rank) if ranks > 1 else seed)
         if loaded:
             partition, self._passes = Partition(*loaded["partition"]), loaded.get("passes", 0)
@@ -143,11 +143,24 @@ class Resumable(LoopSource, IterableDataset):
 
     def __getstate__(self) -> dict[str, Any]:
         spawned_by = launched_rank_and_count() if get_spawning_popen() else self._spawned_by
-        return vars(self) | {"_reading": None, "_passes": 0, "_spawned_by": spawned_by}
+        return _SharedState(vars(self), _reading=None, _passes=0, _spawned_by=spawned_by)
+
+
+class _SharedState(dict):
+    """Copies of a source share everything but their position, since reading changes nothing else.
+
+    The source has no `__deepcopy__` itself: a wrapper that forwards attributes would be copied as the source.
+    """
 
     def __deepcopy__(self, memo: dict) -> Self:
-        """Copies share everything but their position, since reading changes nothing else."""
-        return copy.copy(self)
+        return self
+
+
+def _common_seed(worker: Any) -> int | None:
+    """Of a loader's workers. Accelerate deals one order out to the ranks, whose workers' seeds may differ."""
+    if not worker or (not active_loop.get() and type(worker.dataset).__module__.startswith("accelerate.")):
+        return None
+    return worker.seed - worker.id
 
 
 def _is_planned() -> bool:

@@ -112,7 +112,7 @@ class Shards(Source):
     def _share(self, rank: int, ranks: int) -> Self:
         share = copy.copy(self)
         if self._split_by_rank and self.num_shards < ranks:
-            share._stride = rank, ranks
+            share._layout, share._stride = _RankLayout(self._layout, 0, 1), (rank, ranks)
         elif self._split_by_rank:
             share._layout = _RankLayout(self._layout, rank, ranks)
         return share

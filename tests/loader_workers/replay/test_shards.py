@@ -133,6 +133,23 @@ def test_under_accelerate_ranks_read_all_rows_in_one_order_and_a_split_is_refuse
         accelerate.DataLoader(Shards(folder, split_by_rank=True))
 
 
+def test_ranks_with_other_workers_share_one_small_file(tmp_path, monkeypatch):
+    source, found = Shards(write_shard(tmp_path / "one.jsonl", range(71)), split_by_rank=True), []
+    for rank, workers in enumerate([0, 2]):
+        as_rank(monkeypatch, rank, 2)
+        found += rows(loader_of(source, num_workers=workers))
+    assert sorted(found) == list(range(71))
+
+
+def test_accelerates_own_loader_deals_out_one_order_whatever_the_ranks_seeds(folder):
+    shard_of = pytest.importorskip("accelerate.data_loader").IterableDatasetShard
+    shares = (shard_of(Shards(folder), 4, num_processes=2, process_index=rank) for rank in range(2))
+    one, other = (
+        rows(loader_of(share, data.DataLoader, rank, num_workers=1)) for rank, share in enumerate(shares)
+    )
+    assert sorted(one + other) == ROWS
+
+
 def on_two_ranks(words):
     dist.init_process_group("gloo")
     (folder,), rank = words, dist.get_rank()

@@ -8,7 +8,7 @@ import subprocess
 import threading
 
 import pytest
-from torch.utils.data import ChainDataset, get_worker_info
+from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from loader_workers import BatchQueue, StokerError
 from loader_workers.data.shards import Shards
@@ -60,6 +60,25 @@ def test_by_default_an_epoch_has_the_rows_of_a_plain_loop(source, partitions, ca
         assert rows_of(queue) == rows_of(queue) == sorted(source)
     assert queue.state_dict()["layout"]["partitions"] == partitions
     assert ("To read it in parallel" in caplog.text) == (partitions == 1)
+
+
+class Forwarding(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        if name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __iter__(self):
+        return itertools.islice(self.inner, 10)
+
+
+def test_a_wrapper_that_forwards_attributes_is_not_copied_as_the_shards_inside(tmp_path):
+    source = Forwarding(Shards(write_shards(tmp_path, "jsonl", [20] * 4)).map(lambda row: row["id"]))
+    with BatchQueue(source, 8, loaders=0) as queue:
+        assert len(rows_of(queue)) == 10
 
 
 def is_new(number):

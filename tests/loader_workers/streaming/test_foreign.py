@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+from torch.utils.data import DataLoader
 
 from loader_workers import BatchQueue, StokerError
 from loader_workers.sources.libraries import shards_of
@@ -69,18 +70,56 @@ def shuffled_then_split(folder):
     return wds.DataPipeline(shards, wds.shuffle(8, rng=random), wds.split_by_worker, wds.tarfile_to_samples())
 
 
+def in_order(folder):
+    return wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False)
+
+
+class FirstOfEach(set):
+    def __call__(self, row):
+        (number,) = ids([row])
+        return number % 10 not in self and not self.add(number % 10)
+
+
+def last_digit(row):
+    return {"id": row["id"] % 10}
+
+
+def joined(folder):
+    source = hugging_face(folder, shuffle=False)
+    return datasets.concatenate_datasets([source.skip(40), source.take(3)])
+
+
 @pytest.mark.parametrize(
     "make",
     [
         shuffled_then_split,
-        lambda folder: wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False).with_epoch(20),
-        lambda folder: wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=False).slice(20),
-        lambda folder: hugging_face(folder, shuffle=False).skip(40),
+        lambda folder: in_order(folder).with_epoch(20),
+        lambda folder: in_order(folder).slice(20),
+        lambda folder: in_order(folder).compose(lambda rows: itertools.islice(rows, 20)),
+        lambda folder: in_order(folder).select(FirstOfEach()),
+        lambda folder: hugging_face(folder, shuffle=False).filter(FirstOfEach()).map(last_digit),
+        lambda folder: hugging_face(folder, shuffle=False).filter(lambda _, at: at % 5, with_indices=True),
+        lambda folder: hugging_face(folder, shuffle=False).skip(40).shuffle(seed=2, buffer_size=10),
+        lambda folder: hugging_face(folder).skip(40),
+        joined,
     ],
 )
-def test_a_stream_that_several_workers_would_change_gives_the_rows_of_a_plain_loop(folder, make):
+def test_a_stream_that_workers_or_epochs_would_change_gives_the_rows_of_a_plain_loop(folder, make):
     with BatchQueue(make(folder), 4, collate_fn=ids, loaders=0) as queue:
-        assert sorted(itertools.chain(*queue)) == sorted(ids(list(make(folder))))
+        first, second = (sorted(itertools.chain(*queue)) for _ in range(2))
+    assert first == second == sorted(ids(list(make(folder))))
+
+
+def test_a_stored_position_still_gets_the_epochs_that_it_had(folder):
+    source = hugging_face(folder).skip(40)
+    with BatchQueue(source, 4, collate_fn=ids, loaders=0) as queue:
+        list(queue)
+        state = queue.state_dict() | {"first_batch": {}}
+        del state["layout"]["keeps_rows"]
+        queue.load_state_dict(state)
+        batches = list(queue)
+    source.set_epoch(1)
+    assert batches == list(DataLoader(source, 4, collate_fn=ids, num_workers=1))
 
 
 def test_more_partitions_than_shards_name_the_option(folder):

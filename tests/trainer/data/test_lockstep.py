@@ -92,6 +92,7 @@ def job(rows: str = "13", valid: str = "9", drops: str = "", mode: str = ""):
 
     modes = {
         "": {},
+        "forgets": {},
         "own": {"step": own_step, "streams": {"more": stream("more", "3")}, "validate": validate},
         "lanes": {"step": lanes, "lanes": True},
         "publishes": {"publish_delay": 1},
@@ -102,7 +103,7 @@ def job(rows: str = "13", valid: str = "9", drops: str = "", mode: str = ""):
         valid=stream("valid", valid),
         loss=gathered_loss,
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),
-        lockstep=True,
+        lockstep=mode != "forgets",
         defaults={"batch.size": 2, "loaders.local": 0, "report.every": 1000},
         **modes[mode],
     )
@@ -125,7 +126,8 @@ def test_a_short_step_and_validation_are_divided_and_the_run_keeps_its_ranks(tmp
     )
     assert left_out(output) == [2, 2] and not left_out(output, "valid")
     assert re.search("is 3 in the checkpoint but 1 now.*--init", run(tmp_path, 1, check=False))
-    refusal = stoker("evaluate", tmp_path, "--job", JOB, "--batch.per_step", 2, ranks=2, check=False).output
+    refusal = stoker("evaluate", tmp_path, "--job", JOB, ranks=2, check=False).output
+    assert "gives the run's own scores only on 3" in refusal
     assert "its 9 examples do not divide evenly among 2 ranks" in refusal
 
 
@@ -158,6 +160,7 @@ def test_a_stream_leaves_out_its_short_batches_and_its_short_step(tmp_path, mode
         (["--job.rows", 1], "an example for each of its 2 ranks, but train has only 1"),
         (["--job.rows", "3,"], "train has too few rows for one step in lockstep"),
         (["--job.mode", "lanes", "--steps", 2], "give train as Stream(..., drop_last=True)"),
+        (["--job.mode", "forgets", "--parallel", "fsdp"], "give the Job lockstep=True"),
     ],
 )
 def test_what_cannot_be_kept_even_is_refused_before_a_step(tmp_path, words, message):

@@ -47,7 +47,7 @@ def assert_page_locked(command, *words, ranks=1):
         (2, [JOB]),
         (1, [JOB, "--job.learns", True, "--job.width", 100_000]),  # the batches outgrow the first slots
         (2, [STREAMED, "--steps", 6]),
-        (1, [STREAMED, "--steps", 6, "--job.mode", "lanes", "--batch.per_step", 2]),
+        (1, [STREAMED, "--steps", 6, "--job.mode", "lanes", "--batch.per_step", 2, "--job.partitions", 2]),
     ],
     ids=["two ranks", "learn", "stream", "lanes"],
 )

@@ -46,7 +46,8 @@ def test_two_epochs_give_each_row_twice_and_validation_each_once(injector, sourc
     assert trained == each(ROWS, 2) and validated == each(VALID_ROWS, 1)
     assert reports(injector.out)[-1]["valid/number"] == pytest.approx((VALID_ROWS - 1) / 2)
     assert ("split by stride" in result.output) == (source == "whole" and "--batch.partitions" in words)
-    assert ("To read it in parallel" in result.output) == ("--batch.partitions" not in words)
+    assert ("train is read by one loader" in result.output) == ("--batch.partitions" not in words)
+    assert "valid is read by one loader" in result.output  # the option says nothing of its code
     assert re.search(r"step \d+  epoch 2", result.output) and "a stream in" in result.output
     assert re.search(r"finished at step \d+, epoch 2", stoker("status", injector.out).stdout)
 

@@ -100,10 +100,12 @@ def job(seed: int = 0):
     case = Case(seed)
     defaults = {"steps": STEPS, "batch.size": BATCH, "batch.per_step": case.per_step, "loaders.local": 0}
     options = {
-        "clip": ("optim.clip", 0.5),
-        "cosine": ("optim.schedule", "cosine"),
-        "average": ("average.decay", 0.5),
+        "clip": {"optim.clip": 0.5},
+        "cosine": {"optim.schedule": "cosine", "optim.floor": 0.2},
+        "average": {"average.decay": 0.5},
     }
+    for trait in case.traits & options.keys():
+        defaults |= options[trait]
 
     def step(run):
         run.update(run.optimizer, case.loss, run.batches())
@@ -117,7 +119,7 @@ def job(seed: int = 0):
         loss=case.loss,
         optimizer=case.make_optimizer,
         scheduler=scheduler if "scheduler" in case.traits else None,
-        defaults=defaults | dict(option for trait, option in options.items() if trait in case.traits),
+        defaults=defaults,
     )
 
 
@@ -128,8 +130,9 @@ def plain_loop(case):
     model.embedding.sparse = False  # the same gradient, which every optimizer takes
     optimizer, average = case.make_optimizer(model), copy.deepcopy(model).double()
     if "cosine" in case.traits:  # the run's length at its first start is the stop
-        cosine = lambda step: (1 + math.cos(math.pi * min(step, case.stop - 1) / case.stop)) / 2  # noqa: E731
-        schedule = optim.lr_scheduler.LambdaLR(optimizer, cosine)
+        schedule = optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: 0.6 + 0.4 * math.cos(math.pi * min(step, case.stop - 1) / case.stop)
+        )
     else:
         schedule = scheduler(optimizer) if "scheduler" in case.traits else None
     plan = SizePlan([TRAIN], Shuffle(), derive(0, "train"), BATCH, False)

@@ -176,8 +176,8 @@ def test_a_run_of_release_080d4e2_keeps_its_mirror(tmp_path):
     shutil.copytree(FIXTURE / "step-00000003", out / "checkpoints/step-00000003")
     words = ["tests.jobs.regression:job", "--mirror", mirror, "--loaders.local", 0]
     harness.train(*words, "--out", out, "--steps", 3)
-    assert "resuming at step 3" in harness.train(*words, "--out", tmp_path / "new", "--steps", 6).output
-    assert "resuming at step 6" in harness.train(*words, "--out", out, "--steps", 6).output
+    assert "resuming at step 3" in harness.train(*words, "--out", tmp_path / "new", "--steps", 8).output
+    assert "resuming at step 8" in harness.train(*words, "--out", out, "--steps", 8).output
 
 
 def test_steps_to_skip_outlive_a_folder_that_is_lost_before_its_next_save(out, mirror, tmp_path):

@@ -115,7 +115,7 @@ def test_ranks_share_an_epoch_and_validation_with_each_example_read_once(tmp_pat
     options = ["--epochs", 1, "--batch.per_step", 5, "--loaders.local", 0]
     train("tests.jobs.noisy:job", "--out", tmp_path, *options, ranks=3, env={"READS": tmp_path / "reads"})
     reads = [tuple(map(int, line.split())) for line in (tmp_path / "reads").read_text().splitlines()]
-    assert sorted(i for size, _, i in reads if size == 10) == list(range(10))
-    assert sorted([i for size, _, i in reads if size == 96][8:]) == list(
-        range(96)
-    )  # after one batch built twice
+    for size in 10, 96:
+        assert sorted([i for of, _, i in reads if of == size][8:]) == list(
+            range(size)
+        )  # after one batch built twice

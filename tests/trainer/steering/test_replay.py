@@ -73,7 +73,19 @@ def test_the_advised_commands_find_a_poisoned_example_and_go_on_without_it(tmp_p
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [
-        (1, ["--job.decays", "true", "--optim.schedule", "cosine", "--skip_steps", "2:3"]),
+        (
+            1,
+            [
+                "--job.decays",
+                "true",
+                "--optim.schedule",
+                "cosine",
+                "--optim.floor",
+                0.1,
+                "--skip_steps",
+                "2:3",
+            ],
+        ),
         (1, ["--precision", "fp16", "--optim.clip", 0.1, "--job.sgd", "false", "--average.decay", 0.9]),
         (2, ["--batch.per_step", "3,4:5"]),
         (2, ["--parallel", "fsdp", "--checkpoint.sharded", "true", "--batch.per_step", 2]),

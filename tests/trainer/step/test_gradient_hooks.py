@@ -18,7 +18,12 @@ def make_model():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3))
     model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
-    model[0].bias.register_hook(clamp_in_place)
+
+    def at_first_call(layer, _):
+        layer.bias.register_hook(clamp_in_place)
+        once.remove()
+
+    once = model[0].register_forward_pre_hook(at_first_call)
     model[2].weight.register_hook(lambda gradient: gradient + 0.1 * model[2].weight.detach())
     model[2].bias.register_post_accumulate_grad_hook(lambda parameter: clamp_in_place(parameter.grad))
     return model
