@@ -280,7 +280,8 @@ class StreamQueue(DeviceQueue):
         if self._dealing.tail == "full":
             return (
                 f"{name} has too few rows for one step in lockstep, which takes "
-                f"{self._dealing.count(self._dealt)} full batches of {self._fewest_rows}; use smaller batches"
+                f"{self._dealing.count(self._dealt)} full batches of {self._fewest_rows}; give its Stream "
+                "a smaller `batch`"
             )
         if self._partition_permits.drop_last:
             return f"drop_last leaves no batch of {name}: its {total} partitions have too few rows"

@@ -77,8 +77,8 @@ def fsdp_groups(units: Sequence[Any]) -> list[Any]:
 
 def gradient_hook_refusal(name: str) -> str:
     return (
-        f"--parallel fsdp would not call the gradient hook on {name}, since it computes with a gathered "
-        "copy; register the hook on a tensor in `forward`, or on the optimizer"
+        f"--parallel fsdp does not support the gradient hook on {name}, since it computes with a gathered "
+        "copy; register the hook on the optimizer, as with `register_step_pre_hook`"
     )
 
 

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from loader_workers import StokerError
 from trainer.job import Loss
-from trainer.parallel.fsdp_blocks import copy_attributes, fsdp_groups
+from trainer.parallel.fsdp_blocks import copy_attributes, fsdp_groups, gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.process_group import collectives_so_far
 
@@ -98,6 +98,9 @@ class Routes:
         return results.pop()
 
     def backward(self, objective: Tensor) -> None:
+        for number, whole in self._whole.items():
+            if whole._backward_hooks or whole._post_accumulate_grad_hooks:  # from the forward pass
+                raise StokerError(gradient_hook_refusal(self._names[number]))
         self._agree(_END)
         hidden = not self._gathered and self._fill_gaps(_graph_of(objective))
         self._in_backward = True

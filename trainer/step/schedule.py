@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
@@ -186,7 +186,8 @@ class JobSchedule(Schedule):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
         changed = changed_settings(saved.get("initial", {}), self._initial)
-        if (changed or self._has_new_rates(saved)) and not self._on_plateaus:
+        is_new = changed or self._has_new_rates(saved) or self._has_new_function(saved["scheduler"])
+        if is_new and not self._on_plateaus:
             log.info(f"the {self.kind} scheduler's settings have changed, so it is run again up to this step")
             return self._replay()
         state = saved["scheduler"] | {key: self._initial[key] for key in changed}
@@ -205,6 +206,13 @@ class JobSchedule(Schedule):
             group.get("initial_lr") != initial.get("initial_lr") or given["lr"] == group["lr"] != rate
             for group, given, initial, rate in groups
         )
+
+    def _has_new_function(self, saved: Mapping[str, Any]) -> bool:
+        """A `LambdaLR`, such as transformers makes, has its settings in functions, which no state holds."""
+        if type(self._scheduler) is not LambdaLR or any(saved["lr_lambdas"]):
+            return False
+        parts = zip(self._scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False)
+        return any(base * function(saved["last_epoch"]) != last for function, base, last in parts)
 
     def _due(self) -> int:
         return 0 if self._on_plateaus else int(min(self._count(), max(self._end - 1, 0)))

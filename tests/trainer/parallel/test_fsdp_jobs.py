@@ -292,7 +292,16 @@ def masks_a_row(run):
     run.update(run.optimizer, squares, run.batches())
 
 
+def hooks_in_the_loss(run):
+    def loss(model, batch):
+        model.first.weight.register_hook(print)
+        return squares(model, batch)
+
+    run.update(run.optimizer, loss, run.batches())
+
+
 MISTAKES = {
+    "gradient hook on first.weight": hooks_in_the_loss,
     "kept a view of first.weight": keeps_a_row,
     "indexes a sharded tensor": masks_a_row,
     "kept first.bias from before it was sharded": lambda run: run.model.biases[0].sum(),

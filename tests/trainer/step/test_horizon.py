@@ -34,7 +34,7 @@ def test_a_run_whose_schedule_falls_to_zero_keeps_its_length(tmp_path):
 
 def test_a_run_whose_schedule_has_a_floor_is_extended_at_its_last_rate(tmp_path):
     train(None, tmp_path, "--steps", 2, "--optim.schedule", "linear", "--optim.floor", 0.5, *EACH_STEP)
-    train(None, tmp_path, "--steps", 4)
+    assert "keeps its last rate" in train(None, tmp_path, "--steps", 4).output
     assert curve(tmp_path, "train/lr") == [1, 0.75, 0.75, 0.75]
 
 
@@ -72,3 +72,22 @@ def test_a_jobs_scheduler_with_a_floor_is_extended_at_its_last_rate(tmp_path):
     for steps in 2, 4:
         train(cosine_with_floor, tmp_path, "--steps", steps, *EACH_STEP)
     assert curve(tmp_path, "train/lr") == pytest.approx([1, 0.75, 0.75, 0.75])
+
+
+def falling(steps):
+    return {"scheduler": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)}
+
+
+def over_two_steps(lr):
+    return falling(2)
+
+
+def over_four_steps(lr):
+    return falling(4)
+
+
+def test_a_lambda_that_has_changed_gives_the_very_next_rate(tmp_path):
+    train(over_two_steps, tmp_path, "--steps", 2, *EACH_STEP)
+    train(over_four_steps, tmp_path, "--steps", 3)
+    assert "run again" not in train(over_four_steps, tmp_path, "--steps", 4).output
+    assert curve(tmp_path, "train/lr") == [1, 0.5, 0.5, 0.25]
