@@ -1,8 +1,10 @@
 """What a `DataLoader` must know of the frameworks that rebuild it or seed its workers. It imports none."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 from loader_workers.errors import StokerError
@@ -28,6 +30,30 @@ def is_frameworks_seeder(worker_init_fn: Any) -> bool:
 def accelerate_options() -> Mapping[str, Any] | None:
     """What `use_in_accelerate` was given, or None if it was not called."""
     return getattr(getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None), "keywords", None)
+
+
+def correct_dispatchers_state(dispatcher: Any, loader_class: type) -> None:
+    """Accelerate's dispatcher reads a batch ahead for each rank, and keeps the state from before the last.
+
+    It steps torchdata's counters back for the others. Our loader's state is taken before the first instead.
+    """
+    fetch = inspect.unwrap(dispatcher._fetch_batches)
+
+    @wraps(fetch)
+    def fetch_batches(self: Any, iterator: Any) -> Any:
+        if not isinstance(self.base_dataloader, loader_class):
+            return fetch(self, iterator)
+        state = self.base_dataloader.state_dict()
+        batches = fetch(self, iterator)
+        self.dl_state_dict = state
+        return batches
+
+    dispatcher._fetch_batches = fetch_batches
+
+
+def shares_samplers_generator(parts: Mapping[str, Any]) -> bool:
+    """Whether Accelerate gives every rank the state of rank 0's as each epoch begins."""
+    return "BatchSamplerShard" in parts
 
 
 def check_not_split(dataset: Any) -> None:

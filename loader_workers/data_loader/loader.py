@@ -231,6 +231,7 @@ def use_in_accelerate(
 
     options = Options(device, hang_seconds=hang_seconds, check_batches=check_batches)
     accelerate.data_loader.DataLoader = partial(_build_for_accelerate, **options.given())
+    frameworks.correct_dispatchers_state(accelerate.data_loader.DataLoaderDispatcher, DataLoader)
 
 
 def _build_for_accelerate(dataset: Any, *arguments: Any, **options: Any) -> DataLoader:

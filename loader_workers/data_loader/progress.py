@@ -171,7 +171,10 @@ class Progress:
         self._unshared = {
             path for path, origin in origins.items() if loaded["origins"].get(path, origin) != origin
         }
-        self._restore(Samplers(loader), loaded["now"])
+        samplers = Samplers(loader)
+        if frameworks.shares_samplers_generator(samplers.parts):
+            self._unshared &= {*GLOBALS, "generator"}
+        self._restore(samplers, loaded["now"])
         self._start_from(loader, loaded)
         if loaded["worker_states"] and not self.worker_states and not loaded["finished"]:
             _warn(

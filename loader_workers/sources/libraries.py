@@ -17,8 +17,7 @@ _MAY_REMEMBER = "its filter is an object, which may remember rows"
 
 def library_of(source: Any) -> str:
     """The top-level package whose `__iter__` the source has, if it is one of the three."""
-    package = (getattr(type(source).__iter__, "__module__", None) or "").partition(".")[0]
-    return package if package in ("loader_workers", "webdataset", "datasets") else ""
+    return _library_with(type(source).__iter__)
 
 
 def shards_of(source: Any) -> int:
@@ -50,6 +49,8 @@ def doubt_about_shards(source: Any) -> str:
             return "`with_indices` and `drop_last_batch` count each worker's rows on their own"
         if _has_objects(step.mask_function for step in steps if _is_a(step, ("Filtered",))):
             return _MAY_REMEMBER
+    elif not library and any(_library_with(getattr(base, "__iter__", None)) for base in type(source).__mro__):
+        return "its shards are those of the class that it extends"
     elif not library and any(isinstance(one, IterableDataset) and shards_of(one) for one in _held_by(source)):
         return "its shards are those of a stream that it wraps"
     return ""
@@ -73,6 +74,11 @@ def picks_rows_by_position(source: Any) -> bool:
 def webdataset_stages(source: Any) -> list[Any]:
     is_theirs = any(kind.__module__.startswith("webdataset.") for kind in type(source).__mro__)
     return getattr(source, "pipeline", []) if is_theirs else []
+
+
+def _library_with(function: Any) -> str:
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return package if package in ("loader_workers", "webdataset", "datasets") else ""
 
 
 def _is_select(stage: Any) -> bool:

@@ -8,7 +8,7 @@ import accelerate.data_loader
 import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.utils import set_seed
+from accelerate.utils import broadcast_object_list, set_seed
 from torch.utils import data
 
 import loader_workers
@@ -83,6 +83,25 @@ def epochs_of(loader, first=0, stop_after=None):
     return list(islice(batches(), stop_after))
 
 
+class Counted(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(BATCHES * BATCH_SIZE * RANKS))
+
+
+def ids_around_a_resume(examples, **options):
+    """Of all ranks, which are seeded differently and are given rank 0's state."""
+
+    def prepare():
+        set_seed(0, device_specific=True)
+        return accelerator.prepare(LOADERS["stoker"](examples, BATCH_SIZE, **options))
+
+    accelerator = Accelerator(cpu=True)
+    broken, resumed = prepare(), prepare()
+    batches = list(islice(broken, 2))
+    resumed.load_state_dict(broadcast_object_list([broken.state_dict()])[0])
+    return sorted(accelerator.gather(torch.cat([*batches, *resumed])).tolist())
+
+
 def trainer_results(folder):
     evaluating = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "dataloader_num_workers": 0}
     results = {}
@@ -111,6 +130,11 @@ def accelerate_results():
         accelerator, loader = prepared("stoker")
         gathered = [accelerator.gather_for_metrics(batch["ids"]) for batch in loader]
         results["gathered"] = torch.cat(gathered).tolist()
+    with using("stoker"):
+        results["around a resume"] = [
+            ids_around_a_resume(Counted()),
+            ids_around_a_resume(list(Counted()), shuffle=True),
+        ]
     return results
 
 

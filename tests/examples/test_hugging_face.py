@@ -65,3 +65,7 @@ def test_accelerates_example_learns_and_resumes_to_the_same_weights(ranks):
         unbroken, resumed = rank["with_accelerate"]
         assert unbroken["loss"] < 0.01
         assert resumed == unbroken
+
+
+def test_a_dispatched_stream_and_ranks_that_are_seeded_apart_resume_with_each_row_once(ranks):
+    assert ranks[0]["around a resume"] == [list(range(16))] * 2

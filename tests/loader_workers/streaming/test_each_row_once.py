@@ -75,10 +75,17 @@ class Forwarding(IterableDataset):
         return itertools.islice(self.inner, 10)
 
 
-def test_a_wrapper_that_forwards_attributes_is_not_copied_as_the_shards_inside(tmp_path):
-    source = Forwarding(Shards(write_shards(tmp_path, "jsonl", [20] * 4)).map(lambda row: row["id"]))
-    with BatchQueue(source, 8, loaders=0) as queue:
-        assert len(rows_of(queue)) == 10
+class Extending(Shards):
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 10)
+
+
+@pytest.mark.parametrize("limited", [lambda files: Forwarding(Shards(files)), Extending])
+def test_code_around_shards_runs_once_over_all_rows(tmp_path, limited):
+    with BatchQueue(
+        limited(write_shards(tmp_path, "jsonl", [20] * 4)), 8, loaders=0, collate_fn=ids
+    ) as queue:
+        assert sum(map(len, queue)) == 10
 
 
 def is_new(number):
