@@ -87,9 +87,7 @@ class ReplayUpdater(Updater):
                 super()._micro_batch(recorded, batch, seed, real, last)
         finally:
             record.sources = inspection.taken[taken_before:] or record.sources  # as a lane takes them
-        record.gradient_norm = math.sqrt(sum(squares)) / (
-            float(self._loss_scale.apply(record.count)) or math.nan
-        )
+        record.gradient_norm = math.sqrt(sum(squares)) if record.count else math.nan
         if record.is_finite:  # such as an attention mask's -inf
             record.non_finite_module = None
         elif self._compiled and len(inspection.taken) == taken_before:
