@@ -78,9 +78,10 @@ def loop(case, folder, leg):
     if case.consumer == "queue":
         batches = BatchQueue(source.make(folder), case.batch, loaders=workers)
     else:
-        keeps = bool(workers and case.seed % 2)
+        keeps = bool(case.seed % 2)
         dataset = source.make(folder, **source.for_loader)
-        batches = DataLoader(dataset, case.batch, num_workers=workers, persistent_workers=keeps)
+        how = {"persistent_workers": keeps, "multiprocessing_context": "fork"} if workers else {}
+        batches = DataLoader(dataset, case.batch, num_workers=workers, **how)
 
     def save(epoch):
         torch.save([epoch, torch.get_rng_state(), batches.state_dict()], folder / f"state-{rank()[0]}")

@@ -79,14 +79,18 @@ class Unseeded(Plain):
 class DropsDuplicates(Plain):
     """Its class remembers the rows of the pass, so a pass that is left unfinished spoils the next."""
 
-    seen = set()  # noqa: RUF012
+    seen = {"train": set(), "valid": set()}  # noqa: RUF012
+
+    def __init__(self, folder, name="train"):
+        self.files, self.name = files(folder), name
 
     def __iter__(self):
+        seen = self.seen[self.name]
         for one in ids_in(self.files * 2):
-            if one not in self.seen:
-                self.seen.add(one)
+            if one not in seen:
+                seen.add(one)
                 yield one
-        self.seen.clear()
+        seen.clear()
 
 
 class Splits(Plain):
@@ -161,7 +165,7 @@ SOURCES = {
     "seeded_by_worker": Source(SeededByWorker, False),
     "shuffles_then_splits": Source(ShufflesThenSplits, False),
     "unseeded": Source(Unseeded, False),
-    "drops_duplicates": Source(DropsDuplicates, False),
+    "drops_duplicates": Source(DropsDuplicates, False, for_validation={"name": "valid"}),
     "half_split": Source(half_split, False),
     "splits": Source(Splits, True),
     "declares_shards": Source(DeclaresShards, True),

@@ -111,7 +111,7 @@ def watching_modules(model: nn.Module, record: MicroBatch) -> Iterator[None]:
 
 @contextmanager
 def watching_gradients(parameters: list[Tensor]) -> Iterator[list[float]]:
-    """The squared norms of the mean loss's gradients as they arrive, before they are added to earlier ones."""
+    """The squared norms of the mean's gradients as they arrive, before they are added to earlier ones."""
     squares: list[float] = []
 
     def note(gradient: Tensor | None) -> None:
