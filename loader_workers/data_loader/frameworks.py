@@ -32,7 +32,7 @@ def accelerate_options() -> Mapping[str, Any] | None:
     return getattr(getattr(sys.modules.get("accelerate.data_loader"), "DataLoader", None), "keywords", None)
 
 
-def correct_dispatchers_state(dispatcher: Any, loader_class: type) -> None:
+def correct_dispatchers_state(dispatcher: Any, loader_class: type[Any]) -> None:
     """Accelerate's dispatcher reads a batch ahead for each rank, and keeps the state from before the last.
 
     It steps torchdata's counters back for the others. Our loader's state is taken before the first instead.
