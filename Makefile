@@ -45,10 +45,10 @@ release-check: .venv/.dev  ## Have each release store runs and states, and go on
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/releases/check_*.py $(ARGS)
 
 chaos: .venv/.dev  ## Inject faults into runs on a data set with a length, and on streams
-	$(BIN)/python -m benchmarks.chaos $(ARGS)
+	$(BIN)/python -m benchmarks.faults.chaos $(ARGS)
 
 soak: .venv/.dev  ## Watch memory and descriptors over 50,000 steps
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(BIN)/python -m benchmarks.faults.soak $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Loader processes and the bounded queue that they fill. Useful without the trainer."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from loader_workers.context import current
@@ -12,6 +13,9 @@ from loader_workers.stream import Sampler, Stream
 if TYPE_CHECKING:
     from loader_workers.batch_queue import BatchQueue
     from loader_workers.data_loader import DataLoader, use_in_accelerate
+
+if sys.platform != "linux":
+    raise ImportError(f"Stoker needs Linux, and this is {sys.platform}")
 
 __all__ = [
     "BadRow",

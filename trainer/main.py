@@ -31,7 +31,7 @@ def _adopted_by(parent: int) -> bool:
     torchrun gives each rank a session, so a parent in ours is a wrapper, such as a profiler. Any other
     has torch loaded, unless it is the init process, which adopts orphans.
     """
-    if sys.platform != "linux" or os.getsid(parent) == os.getsid(0):
+    if os.getsid(parent) == os.getsid(0):
         return False
     try:
         return b"libtorch" not in Path(f"/proc/{parent}/maps").read_bytes()

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.chaos`: seeded random faults in runs that must end with the undisturbed weights.
+"""`python -m benchmarks.faults.chaos`: random faults in runs that must end with the undisturbed weights.
 
 A fault's recovery time is how long the next six steps take, which is more steps than the queue holds. A run
 that ends is started again with the same command. Processes are forked with torch loaded, so no time
@@ -211,7 +211,7 @@ def failed_cases(counts: dict[str, int], seed: int, jobs: int) -> list[str]:
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.chaos",
+        prog="python -m benchmarks.faults.chaos",
         description=__doc__,
         epilog="\n".join(f"{name}: {case.faults} faults; {case.about}" for name, case in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -232,3 +232,7 @@ def main(arguments: list[str]) -> int:
         f"{time.perf_counter() - start:.0f} s" + f"; FAILED: {', '.join(failed)}" * bool(failed)
     )
     return len(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

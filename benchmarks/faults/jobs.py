@@ -56,8 +56,8 @@ class _PausingSocket:
 
 
 class _PausingChannel(channel.Channel):
-    def __init__(self, connection: socket.socket, key: bytes) -> None:
-        super().__init__(connection, key)
+    def __init__(self, connection: socket.socket, *rest: Any) -> None:
+        super().__init__(connection, *rest)
         self.socket = _PausingSocket(connection)
 
 

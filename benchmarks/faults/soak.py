@@ -1,4 +1,4 @@
-"""`python -m benchmarks.soak`: memory and descriptors of ranks and loaders over a long run.
+"""`python -m benchmarks.faults.soak`: memory and descriptors of ranks and loaders over a long run.
 
 The ranks read from a local loader and a loader host, and report, validate and save as they go.
 """
@@ -57,7 +57,7 @@ def soak(injector: FaultInjector, steps: int, ranks: int) -> dict[str, list[Usag
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.faults.soak", description=__doc__)
     parser.add_argument("--steps", type=int, default=50_000)
     parser.add_argument("--ranks", type=int, default=1)
     options = parser.parse_args(arguments)
@@ -81,3 +81,7 @@ def main(arguments: list[str]) -> int:
             grown.append(name)
     print(f"\nThese GREW: {', '.join(grown)}" if grown else "\nAll stayed flat.")
     return len(grown)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

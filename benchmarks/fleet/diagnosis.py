@@ -1,4 +1,4 @@
-"""`python -m benchmarks.diagnosis`: creates each bottleneck, checks its diagnosis, and tries the advice.
+"""`python -m benchmarks.fleet.diagnosis`: makes each bottleneck, checks its diagnosis and tries the advice.
 
 The job sleeps rather than computes. Hosts are network namespaces, so this needs root.
 """
@@ -91,3 +91,7 @@ def main() -> int:
         ):
             check("the same, with the advice taken", advised)
     return bool(misses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

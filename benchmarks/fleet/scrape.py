@@ -1,4 +1,4 @@
-"""`python -m benchmarks.scrape`: what scraping a rank costs in throughput.
+"""`python -m benchmarks.fleet.scrape`: what scraping a rank costs in throughput.
 
 The job is the worst case: steps of about a millisecond, all in Python, so that a scrape competes with
 training for the GIL. One scrape a second is lost in a machine's noise, so the cost is also worked out from
@@ -65,3 +65,7 @@ def main() -> None:
         print(
             f"one scrape a second costs {middle:.2%} (quartiles {low:.2%}, {high:.2%}), from {name} a second"
         )
+
+
+if __name__ == "__main__":
+    main()

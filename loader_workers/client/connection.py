@@ -28,7 +28,7 @@ class Connection:
 
     def __init__(self, context: zmq.Context, endpoint: str, local: bool, keys: Keys | None) -> None:
         self.endpoint, self.local = endpoint, local
-        self.shares_memory = endpoint.startswith("ipc://")
+        self.is_encrypted = bool(keys) and not local
         self.hello: messages.Hello | None = None
         self.refusal = ""
         self.trial = ""
@@ -71,11 +71,6 @@ class Connection:
     @property
     def connected(self) -> bool:
         return bool(self.socket.getsockopt(zmq.EVENTS) & zmq.POLLOUT)
-
-    @property
-    def extended(self) -> bool:
-        """Whether it is a host that knows the messages that release 080d4e2 did not have."""
-        return bool(self.hello and self.hello.session.endswith(messages.EXTENDED))
 
     def send(self, message: messages.Message) -> bool:
         return self._send(messages.encode(message))

@@ -129,13 +129,14 @@ class Connections:
         receivers = connection.receivers
         if receivers and not receivers.is_open and monotonic() > receivers.started + _REOPEN_SECONDS:
             connection.close_receivers()
-        if connection.extended and not connection.asked_for_tickets:
+        if not connection.local and not connection.asked_for_tickets:
             connection.asked_for_tickets = True
             connection.send(messages.Connect(max(1, cores() // len(self.by_socket))))
 
     def open_receivers(self, connection: Connection, tickets: messages.Tickets) -> None:
         if connection.asked_for_tickets and not connection.receivers:
-            connection.receivers = Receivers(split_address(connection.endpoint)[0], tickets, self.wake)
+            host, _ = split_address(connection.endpoint)
+            connection.receivers = Receivers(host, tickets, self.wake, connection.is_encrypted)
 
     def warn_if_unreachable(self, connection: Connection) -> None:
         receivers = connection.receivers

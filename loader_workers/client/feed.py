@@ -16,7 +16,6 @@ from loader_workers.errors import Starved, StokerError
 from loader_workers.fleet.peers import Request
 from loader_workers.protocol import messages, nest
 from loader_workers.protocol.arena import Arena
-from loader_workers.protocol.digests import batch_digests
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.subclasses import forget_classes
@@ -152,8 +151,6 @@ class Feed:
         """Have one loader build a batch twice. None if the two differ, or if it fails and `may_fail`."""
         try:
             digests = self.call(permit._replace(task="repeatable"))
-            if digests is True:  # a loader host of the first release does not hash
-                digests = batch_digests(self.call(permit))
         except StokerError as error:
             if not may_fail or isinstance(error, Starved):
                 raise

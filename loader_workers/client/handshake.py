@@ -42,7 +42,7 @@ def mismatches(hello: Hello, spec: DataSpec, expected: Mapping[str, Mapping[str,
 
 
 def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """Details that a loader does not give, as one of an earlier release does not, are no difference."""
+    """A detail of the collate function is compared only if both sides give it."""
     keys = [key for key in ours if key not in _COLLATE_DETAILS]
     found = differences(
         {key: ours[key] for key in keys}, {key: theirs.get(key) for key in keys}, _HERE, _THERE

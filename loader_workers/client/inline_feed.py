@@ -1,7 +1,6 @@
 """A feed with no loader processes."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -27,7 +26,7 @@ class InlineFeed(Feed):
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
         # A `BatchQueue`'s data set belongs to the user's program, and so do the processes that it starts.
-        self._children = MarkedChildren() if spec.job and sys.platform == "linux" else None
+        self._children = MarkedChildren() if spec.job else None
         self._marking = self._children.marking if self._children else nullcontext
         if self._children:
             _end_marked_forks_with_their_parent()

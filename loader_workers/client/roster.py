@@ -136,7 +136,7 @@ class Roster:
         self._count()
 
     def _subscribe(self, connection: Connection, hello: Hello) -> None:
-        if connection.extended:  # no permits, but the host then reports before this rank first needs it
+        if not connection.local:  # no permits, but the host then reports before this rank first needs it
             connection.send(Permits(hello.session, [], [], self._run))
 
     def _count(self) -> None:

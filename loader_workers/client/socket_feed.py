@@ -182,7 +182,7 @@ class SocketFeed(Feed):
             receivers = (
                 connection.receivers if connection.receivers and connection.receivers.is_open else None
             )
-            if (connection.shares_memory or receivers) and permit.task == "batch" and request.open:
+            if (connection.local or receivers) and permit.task == "batch" and request.open:
                 attempt.slot = slot = self.slots(permit.stream).take()
                 offset, size = slot.offset, slot.size
                 if receivers:
@@ -192,11 +192,9 @@ class SocketFeed(Feed):
             )
         for (connection, priority), some in assignments.items():
             if connection.hello:
-                arena = self._arena.address if connection.shares_memory else []
-                run = self._run if connection.local or connection.extended else ""
-                if not connection.send_permits(
-                    messages.Permits(connection.hello.session + self._secret, arena, some, run, priority)
-                ):
+                arena = self._arena.address if connection.local else []
+                session = connection.hello.session + self._secret
+                if not connection.send_permits(messages.Permits(session, arena, some, self._run, priority)):
                     self._roster.disconnect(connection)
 
     def check(self) -> None:
@@ -248,7 +246,7 @@ class SocketFeed(Feed):
         throttled = self._roster.throttled()
         self.throttled = bool(throttled)
         for attempt in self._scheduler.expire(now, throttled):
-            if attempt.loader.key.extended:
+            if not attempt.loader.key.local:
                 attempt.loader.key.send(messages.Cancel([attempt.number]))
         self._roster.trials.resend(now)
         self.reissued, self.hedged = self._scheduler.reissued, self._scheduler.hedged

@@ -26,7 +26,7 @@ class CpuSeconds(NamedTuple):
 
 def cores() -> int:
     """Those that this process may run on, or fewer if a cgroup's quota pays for fewer."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0))
     for folder, unified in _cgroups("cpu"):
         with suppress(OSError, ValueError):  # there is no quota here
             names = ["cpu.max"] if unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]

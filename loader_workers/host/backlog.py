@@ -133,7 +133,7 @@ class Backlog:
 
     def cancel_queued(self) -> list[Work]:
         """For draining."""
-        queued = [one for one in self._open if not one.admitted and one.names_its_run]
+        queued = [one for one in self._open if not one.admitted]
         for work in queued:
             self._close(work)
         return queued

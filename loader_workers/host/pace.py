@@ -19,8 +19,7 @@ class Work:
     permit: Permit
     peer: bytes
     attempt: int
-    run: str | bytes
-    """Its name, or the peer if it gave none."""
+    run: str
     priority: int
     received: float
     size: int = 0
@@ -36,11 +35,6 @@ class Work:
     """The seconds that it was expected to take."""
     wanted: bool = True
     done: bool = False
-
-    @property
-    def names_its_run(self) -> bool:
-        """A rank of release 080d4e2 does not, and would not understand being declined."""
-        return isinstance(self.run, str)
 
 
 class Pace:

@@ -5,7 +5,6 @@ import logging
 import os
 import secrets
 import socket
-import sys
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -64,8 +63,6 @@ def _listen(endpoint: str) -> socket.socket:
 
 def _unaccounted_bytes() -> int:
     """Private memory, beyond what copies of the batches in our slots explain. Encryption makes two."""
-    if sys.platform != "linux":
-        return 0
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     private, slots = (int(status.get(key, "0").split()[0]) << 10 for key in ("RssAnon", "RssShmem"))
     return max(0, private - 2 * slots)
@@ -82,7 +79,7 @@ class Host:
         """Set it, as from a signal handler, to make `serve` return."""
         self.backlog = Backlog(hello.workers)
         self._feed, self._keys = feed, keys
-        self._hello = hello._replace(session=secrets.token_hex(8) + messages.EXTENDED)
+        self._hello = hello._replace(session=secrets.token_hex(8))
         self._started: dict[Request, Work] = {}
         self._open_bytes = 0
         self._finished = feed.finished = []
@@ -212,7 +209,7 @@ class Host:
             raise Malformed("not a message for a loader")
 
     def _add(self, peer: bytes, message: messages.Permits, size: int) -> None:
-        run, now = message.run or peer, monotonic()
+        run, now = message.run, monotonic()
         fullness = max(len(self.backlog) / MAX_OPEN_PERMITS, (self._open_bytes + size) / MAX_OPEN_BYTES)
         if fullness > 1 or (fullness > 0.75 and self.backlog.is_greedy(run)):
             raise Malformed("too many open permits")
@@ -220,9 +217,8 @@ class Host:
             raise Malformed("oversized permits")
         if message.session != self._hello.session:
             return
-        if message.run:
-            self.backlog.open_run(run, now)
-            self._subscribers.heard_from(peer, message.run)
+        self.backlog.open_run(run, now)
+        self._subscribers.heard_from(peer, run)
         for attempt, _, slot_bytes, permit in message.assignments:
             if permit.stream not in self._hello.streams:
                 raise Malformed("a permit for no stream")
@@ -242,10 +238,8 @@ class Host:
                 self._decline(work)
 
     def _decline(self, work: Work) -> None:
-        """A peer that names no run is not told. It asks again when the connection closes, or in time."""
         self._open_bytes -= work.size
-        if work.names_its_run:
-            self._send_message(work.peer, messages.Answers([messages.Answer(work.attempt, "declined")]))
+        self._send_message(work.peer, messages.Answers([messages.Answer(work.attempt, "declined")]))
 
     def _forward(self, now: float) -> None:
         """Send finished answers. A rank's small ones share a message, which saves work at both ends."""

@@ -16,22 +16,18 @@ from loader_workers.plan.indexed import KIND
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.nest import Malformed
 
-PROTOCOL = 2
+PROTOCOL = 3
 MAX_HEADER_BYTES = 64 << 20
 """Any frame that a loader receives, and the part of a batch that is not tensors, arrays or bytes."""
 MAX_BATCH_BYTES = 2 << 30
 MAX_PERMITS = 1024
 """In one message, and in one queue."""
 MAX_TICKETS = 4
+TICKET_BYTES, KEY_BYTES = 16, 32
 KEYS = "keys/1"
 """The plan of a permit whose examples are named by something other than a list of whole numbers."""
 PROBE, NORMAL, FIRST = -1, 0, 1
 """Priorities. Nobody waits for a probe: it only shows how long a host now takes for a batch."""
-EXTENDED = "+"
-"""Ends the session of a host that knows `Permits.run`, `Cancel` and `Connect`.
-
-It is not a field of `Hello`, since a rank of release 080d4e2 would drop that.
-"""
 SCANS = frozenset({"learn", "lengths"})
 """The tasks that read a whole data set, and so have no deadline in a loader."""
 
@@ -239,7 +235,7 @@ class Connect(NamedTuple):
 
 
 class Tickets(NamedTuple):
-    """The reply: for each connection, the bytes that open it and its key, which is empty without CURVE."""
+    """The reply: for each connection, the bytes that open it, and the key that it uses under CURVE."""
 
     port: int
     tickets: list
@@ -247,8 +243,6 @@ class Tickets(NamedTuple):
 
 
 Message = Hello | Permits | Answers | Learned | Status | Cancel | Connect | Tickets
-# A peer of release 080d4e2 drops a record that has more fields than its own.
-_FIRST_ANSWER_FIELDS, _FIRST_PERMITS_FIELDS = 9, 3
 _Record = TypeVar("_Record")
 _TYPES = {
     kind: [list if field is Permit else field for field in kind.__annotations__.values()]
@@ -265,8 +259,9 @@ _CHECKS: dict[str, tuple[Any, Callable[[Any], bool]]] = {
         Tickets,
         lambda one: (
             0 < one.port < 1 << 16
-            and len(one.tickets) <= MAX_TICKETS
-            and {*map(type, one.tickets + one.keys)} <= {bytes}
+            and len(one.tickets) == len(one.keys) <= MAX_TICKETS
+            and all(type(ticket) is bytes and len(ticket) == TICKET_BYTES for ticket in one.tickets)
+            and all(type(key) is bytes and len(key) == KEY_BYTES for key in one.keys)
         ),
     ),
 }
@@ -282,15 +277,7 @@ def partition_seed(reading: Reading, epoch: int, number: int) -> int:
 
 
 def encode(message: Message) -> bytes:
-    if type(message) is Answers:
-        message = Answers(
-            [
-                one if one.worker_state or one.warning else one[:_FIRST_ANSWER_FIELDS]
-                for one in message.answers
-            ]
-        )
-    fields = message[:_FIRST_PERMITS_FIELDS] if type(message) is Permits and not message.run else message
-    return msgpack.packb([type(message).__name__, fields], unicode_errors="surrogatepass")
+    return msgpack.packb([type(message).__name__, message], unicode_errors="surrogatepass")
 
 
 def decode(header: bytes) -> Message:
@@ -365,8 +352,6 @@ def _permits(message: Permits) -> Permits:
 
 
 def _answer(fields: Any) -> Answer:
-    if type(fields) is list and len(fields) == _FIRST_ANSWER_FIELDS:
-        fields += b"", ""
     answer = _record(Answer, fields)
     if (
         answer.outcome not in ("slot", "frame", "error", "unlearned", "declined")

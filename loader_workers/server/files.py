@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 # Not O_TMPFILE or O_NOFOLLOW, which `fcntl` also reports, and which would not open the same file again.
-_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | getattr(os, "O_DIRECT", 0)
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT
 
 
 def reopen_files() -> None:

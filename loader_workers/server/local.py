@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -86,14 +85,10 @@ def _is_running(cells: memoryview) -> bool:
 
 
 def listen() -> Listener:
-    if sys.platform == "linux":  # an abstract socket leaves no file behind
-        name = f"stoker-{secrets.token_hex(8)}"
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind("\0" + name)
-        listener.listen()
-        address = f"ipc://@{name}"
-    else:
-        listener = socket.create_server(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+    """On an abstract socket, which leaves no file behind."""
+    name = f"stoker-{secrets.token_hex(8)}"
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0" + name)
+    listener.listen()
     listener.setblocking(False)
-    return address, listener
+    return f"ipc://@{name}", listener

@@ -155,8 +155,7 @@ def _set_mask(numbers: Iterable[int]) -> None:
 
 
 def _prctl(option: int, value: int | bytes) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def flush_output() -> None:

@@ -11,7 +11,6 @@ import gc
 import mmap
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -154,10 +153,6 @@ class Reaper:
         """As each process dies, its children become this one's, so none is missed."""
         if supervisor:
             os.kill(supervisor, signal.SIGKILL)
-        if sys.platform != "linux":  # where loaders do not die with their supervisor
-            for cells in self._worker_counters:
-                if cells[counters.PROCESS]:
-                    processes.kill_group(cells[counters.PROCESS])
         # The grace lets the resource tracker of `multiprocessing` delete its shared memory.
         deadline, asked, foreign = time.monotonic() + _GRACE_SECONDS, set[int](), set[int]()
         with suppress(ChildProcessError):
@@ -195,15 +190,12 @@ def _reset_torch(seconds: int) -> None:
 
 def _wait_for_signal(seconds: float) -> None:
     """Until a child ends or the owner wakes this process, in which signals stay blocked."""
-    if hasattr(signal, "sigtimedwait"):
-        signal.sigtimedwait([signal.SIGCHLD, signal.SIGCONT], seconds)
-    else:
-        time.sleep(min(seconds, 0.05))
+    signal.sigtimedwait([signal.SIGCHLD, signal.SIGCONT], seconds)
 
 
 def _reap_orphans(loaders: set[int]) -> None:
     """A loader's status is left for the supervisor to read."""
-    with suppress(ChildProcessError, AttributeError):  # macOS has no `waitid`, and no orphans come there
+    with suppress(ChildProcessError):
         while (
             ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         ) and ended.si_pid not in loaders:

@@ -110,8 +110,7 @@ class Supervisor:
         router.setsockopt(zmq.MAXMSGSIZE, messages.MAX_HEADER_BYTES)
         router.setsockopt(zmq.SNDHWM, 4 * messages.MAX_PERMITS)
         router.setsockopt(zmq.USE_FD, listener.fileno())
-        if address.startswith("ipc://"):  # an abstract socket has no permissions of its own
-            router.setsockopt(zmq.IPC_FILTER_UID, os.getuid())
+        router.setsockopt(zmq.IPC_FILTER_UID, os.getuid())  # an abstract socket has no permissions of its own
         router.bind(address)
         cells = self._worker_counters[worker]
         throttling.heartbeat = partial(counters.note_throttled, cells)

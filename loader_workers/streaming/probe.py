@@ -60,10 +60,7 @@ def _examine(
         permits, layout=permits.layout._replace(split=split or "source", repeats=True, jumps=True)
     )
     permit = permits.permit(BatchId(0, 0, 0), published, reader=0, strict=False, probes=True)
-    found = feed.call(permit._replace(task="repeatable"))
-    if not isinstance(found, list):
-        raise StokerError(f"a loader host of an earlier release cannot examine {permits.stream}; upgrade it")
-    traits, library, doubt = found
+    traits, library, doubt = feed.call(permit._replace(task="repeatable"))
     return Traits(*traits), library, doubt
 
 

@@ -1,22 +1,25 @@
-"""One data connection: bytes from a host to a rank, encrypted and authenticated by AES-GCM if there is a key.
+"""One data connection: batches from a loader host to a rank. Under CURVE it is encrypted with AES-256-GCM.
 
-A key is random, is used for one connection in one direction, and reaches the rank under CURVE. The nonce
-counts the pieces, so a piece that is changed, repeated, dropped or moved fails to decrypt.
+The host makes a random key for each connection, and sends it to the rank over ZeroMQ. Each direction derives
+its own ciphers from that key. The nonce counts the pieces, so a piece that is changed, repeated, dropped,
+moved or sent back fails to decrypt.
 """
 
 import itertools
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from loader_workers.protocol import messages
 
-TICKET_BYTES, KEY_BYTES = 16, 32
 LARGE_BATCH_BYTES = 256 << 10
 """Smaller batches go over ZeroMQ, where several can share a message."""
 OPEN_SECONDS = 5.0
 _PIECE_BYTES = 1 << 20  # it is still in the CPU's cache when it is sent, or decrypted
 _TAG_BYTES, _NONCE_BYTES, _LENGTH_BYTES = 16, 12, 4
+_PIECES_PER_CIPHER = 1 << 16
+"""At most 64 GiB, a sixth of what TLS 1.3 lets one AES-GCM key encrypt (RFC 8446, section 5.5)."""
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 20_000}
 _TCP_OPTIONS["TCP_NOTSENT_LOWAT"] = 128 << 10  # bytes that wait long in the kernel leave the CPU's cache
 _LOCAL_BUFFER_BYTES = 256 << 10  # likewise. Only a link with a delay needs the large buffers that Linux grows
@@ -25,21 +28,27 @@ _LOCAL_BUFFER_BYTES = 256 << 10  # likewise. Only a link with a delay needs the 
 class Channel:
     """For one thread. Any failure is an `OSError`. The GIL is free while bytes move."""
 
-    def __init__(self, connection: socket.socket, key: bytes) -> None:
+    def __init__(self, connection: socket.socket, side: Literal["host", "rank"], key: bytes | None) -> None:
+        """With None for `key`, nothing is encrypted."""
         self.socket = connection
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_OPTIONS.items():
-            with suppress(AttributeError, OSError):  # some are Linux's own
+            with suppress(AttributeError, OSError):  # a sandbox or an old build of Python may lack one
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         if connection.getsockname()[:1] == connection.getpeername()[:1]:
             for option in socket.SO_SNDBUF, socket.SO_RCVBUF:
                 connection.setsockopt(socket.SOL_SOCKET, option, _LOCAL_BUFFER_BYTES)
-        self._cipher = None
-        if key:
-            from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+        self._encrypts = key is not None
+        if key is not None:
+            self._sending = _ciphers_and_nonces(key, side)
+            self._receiving = _ciphers_and_nonces(key, "rank" if side == "host" else "host")
+            self._piece = memoryview(bytearray(_PIECE_BYTES + _TAG_BYTES))
 
-            self._cipher, self._piece = AESGCM(key), memoryview(bytearray(_PIECE_BYTES + _TAG_BYTES))
-            self._nonces = (number.to_bytes(_NONCE_BYTES) for number in itertools.count())
+    def expect(self, record: bytes) -> None:
+        """Receive a record whose content is known. Under a key, that proves that the other end holds it."""
+        self.receive_into(received := bytearray(len(record)))
+        if received != record:
+            raise ConnectionError("another program is at the other end")
 
     def send_header(self, header: bytes) -> None:
         self.send(len(header).to_bytes(_LENGTH_BYTES))
@@ -54,19 +63,20 @@ class Channel:
 
     def send(self, buffer: Any) -> None:
         data = memoryview(buffer)
-        if not self._cipher:
+        if not self._encrypts:
             self.socket.sendall(data)
             return
         for start in range(0, len(data), _PIECE_BYTES):
             plain = data[start : start + _PIECE_BYTES]
             sealed = self._piece[: len(plain) + _TAG_BYTES]
-            self._cipher.encrypt_into(next(self._nonces), plain, None, sealed)
+            cipher, nonce = next(self._sending)
+            cipher.encrypt_into(nonce, plain, None, sealed)
             self.socket.sendall(sealed)
 
     def receive_into(self, buffer: Any) -> None:
         """Fill it with what one `send` of the same size has sent."""
         data = memoryview(buffer)
-        if not self._cipher:
+        if not self._encrypts:
             fill(self.socket, data)
             return
         from cryptography.exceptions import InvalidTag
@@ -74,10 +84,24 @@ class Channel:
         for start in range(0, len(data), _PIECE_BYTES):
             plain = data[start : start + _PIECE_BYTES]
             fill(self.socket, sealed := self._piece[: len(plain) + _TAG_BYTES])
+            cipher, nonce = next(self._receiving)
             try:
-                self._cipher.decrypt_into(next(self._nonces), sealed, None, plain)
+                cipher.decrypt_into(nonce, sealed, None, plain)
             except InvalidTag:
                 raise ConnectionError("the data was changed on its way") from None
+
+
+def _ciphers_and_nonces(key: bytes, sender: str) -> Iterator[tuple[Any, bytes]]:
+    """A pair for each piece that `sender` sends."""
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
+
+    for generation in itertools.count():
+        derivation = HKDFExpand(SHA256(), messages.KEY_BYTES, f"{sender} {generation}".encode())
+        cipher = AESGCM(derivation.derive(key))
+        for number in range(_PIECES_PER_CIPHER):
+            yield cipher, number.to_bytes(_NONCE_BYTES)
 
 
 def fill(connection: socket.socket, data: memoryview) -> None:

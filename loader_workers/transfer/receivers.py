@@ -14,8 +14,13 @@ from loader_workers.transfer.channel import OPEN_SECONDS, Channel, shut_down
 
 
 class Receivers:
-    def __init__(self, host: str, tickets: messages.Tickets, wake: Callable[[], object]) -> None:
-        """`wake` is called, from another thread, whenever there is an answer or a failure."""
+    def __init__(
+        self, host: str, tickets: messages.Tickets, wake: Callable[[], object], encrypts: bool
+    ) -> None:
+        """`wake` is called, from another thread, whenever there is an answer or a failure.
+
+        The rank's own options decide `encrypts`, so that no message can turn encryption off.
+        """
         self.port, self.started = tickets.port, monotonic()
         self.slots: dict[int, np.ndarray] = {}
         """Where each attempt's batch goes. Add it before the permit is sent."""
@@ -27,10 +32,9 @@ class Receivers:
         self._wake, self._closed = wake, False
         self._lock = threading.RLock()
         self._open: dict[socket.socket, threading.Thread] = {}
-        for ticket, key in zip(tickets.tickets, tickets.keys, strict=False):
-            threading.Thread(
-                target=self._run, args=(host, ticket, key), name="stoker-receiver", daemon=True
-            ).start()
+        for ticket, key in zip(tickets.tickets, tickets.keys, strict=True):
+            arguments = host, ticket, key if encrypts else None
+            threading.Thread(target=self._run, args=arguments, name="stoker-receiver", daemon=True).start()
 
     def close(self) -> None:
         """When this returns, nothing more is written to any slot."""
@@ -39,22 +43,19 @@ class Receivers:
             for connection in self._open:
                 shut_down(connection)
         for thread in threads:
-            if (
-                thread is not threading.current_thread()
-            ):  # the garbage collector may close a feed in any thread
+            # The garbage collector may close a feed in any thread.
+            if thread is not threading.current_thread():
                 thread.join()
         self.slots.clear()
 
-    def _run(self, host: str, ticket: bytes, key: bytes) -> None:
+    def _run(self, host: str, ticket: bytes, key: bytes | None) -> None:
         is_open = False
         try:
             with socket.create_connection((host, self.port), OPEN_SECONDS) as connection:
-                channel = Channel(connection, key)
+                channel = Channel(connection, "rank", key)
                 connection.sendall(ticket)
-                channel.receive_into(echo := bytearray(len(ticket)))
-                if echo != ticket:
-                    raise ConnectionError("another program listens there")
-                connection.sendall(b"!")
+                channel.expect(ticket)
+                channel.send(ticket)
                 connection.settimeout(None)
                 is_open = True
                 self._receive_all(channel)

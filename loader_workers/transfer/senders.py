@@ -5,15 +5,18 @@ import secrets
 import socket
 import threading
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any
 
 from loader_workers.protocol import messages
-from loader_workers.transfer.channel import KEY_BYTES, OPEN_SECONDS, TICKET_BYTES, Channel, fill, shut_down
+from loader_workers.protocol.messages import KEY_BYTES, TICKET_BYTES
+from loader_workers.transfer.channel import OPEN_SECONDS, Channel, fill, shut_down
 
 _MAX_CONNECTIONS = 512
 """Further ranks get their batches over ZeroMQ."""
+_MAX_OPENING = 256
+"""Connections that have yet to prove themselves. A rank needs one round trip, so the oldest makes way."""
 _IDLE_SECONDS = 1.0
 
 
@@ -37,16 +40,17 @@ class Senders:
         """Call `accept` whenever `listener` is readable."""
         self.listener, self._encrypts = listener, encrypts
         self.refused = 0
-        """Connections that gave no valid ticket."""
+        """Connections that gave no valid ticket, did not hold its key, or found no place."""
         self.routes = weakref.WeakValueDictionary[bytes, Route]()
         """Each peer's newest. A batch must take the one that its permit found, whose end knows its slot."""
         self._tickets: dict[bytes, tuple[Route, bytes]] = {}  # the route and the key of each unused one
+        self._opening: dict[socket.socket, None] = {}  # oldest first
         self._lock, self._room = threading.Lock(), threading.Semaphore(_MAX_CONNECTIONS)
 
     def tickets_for(self, peer: bytes, count: int) -> messages.Tickets:
         self.routes[peer] = route = Route()
         tickets = [secrets.token_bytes(TICKET_BYTES) for _ in range(min(count, messages.MAX_TICKETS))]
-        keys = [secrets.token_bytes(KEY_BYTES * self._encrypts) for _ in tickets]
+        keys = [secrets.token_bytes(KEY_BYTES) for _ in tickets]
         with self._lock:
             self._tickets |= {ticket: (route, key) for ticket, key in zip(tickets, keys, strict=True)}
             while len(self._tickets) > messages.MAX_TICKETS * _MAX_CONNECTIONS:
@@ -54,15 +58,19 @@ class Senders:
         return messages.Tickets(self.listener.getsockname()[1], tickets, keys)
 
     def accept(self) -> None:
-        with suppress(OSError):
+        try:
             connection, _ = self.listener.accept()
-            if self._room.acquire(blocking=False):
-                with suppress(RuntimeError):  # there is a limit on threads
-                    threading.Thread(
-                        target=self._serve, args=[connection], name="stoker-sender", daemon=True
-                    ).start()
-                    return
-                self._room.release()
+        except OSError:
+            return
+        with self._lock:
+            self._opening[connection] = None
+            if len(self._opening) > _MAX_OPENING:
+                del self._opening[oldest := next(iter(self._opening))]
+                shut_down(oldest)
+        try:
+            threading.Thread(target=self._serve, args=[connection], name="stoker-sender", daemon=True).start()
+        except RuntimeError:  # the system allows no more threads
+            self._end_opening(connection)
             connection.close()
 
     def flush(self, seconds: float) -> None:
@@ -76,27 +84,41 @@ class Senders:
             thread.join(max(0.0, deadline - monotonic()))
 
     def _serve(self, connection: socket.socket) -> None:
-        route = None
+        with ExitStack() as stack:
+            stack.enter_context(connection)
+            stack.callback(shut_down, connection)  # the rank then asks again for all that it lacks
+            try:
+                channel, route = self._open(connection, stack)
+            except (OSError, KeyError):
+                self.refused += 1
+                return
+            route.threads.add(thread := threading.current_thread())
+            stack.callback(route.threads.discard, thread)
+            with suppress(OSError):
+                while _send_next(channel, route):
+                    pass
+
+    def _open(self, connection: socket.socket, stack: ExitStack) -> tuple[Channel, Route]:
+        """The ticket travels in the clear, so each end then sends it under the key."""
         try:
             connection.settimeout(OPEN_SECONDS)
-            fill(connection, memoryview(ticket := bytearray(TICKET_BYTES)))
+            fill(connection, memoryview(received := bytearray(TICKET_BYTES)))
             with self._lock:  # a ticket opens one connection, or its key's nonces would repeat
-                route, key = self._tickets.pop(bytes(ticket))
-            channel = Channel(connection, key)
+                route, key = self._tickets.pop(ticket := bytes(received))
+            if not self._room.acquire(blocking=False):
+                raise ConnectionError("the host has no place left")
+            stack.callback(self._room.release)
+            channel = Channel(connection, "host", key if self._encrypts else None)
             channel.send(ticket)
-            fill(connection, memoryview(bytearray(1)))  # the rank has not given up meanwhile
+            channel.expect(ticket)
             connection.settimeout(None)
-            route.threads.add(threading.current_thread())
-            while _send_next(channel, route):
-                pass
-        except (OSError, KeyError):
-            self.refused += route is None
+            return channel, route
         finally:
-            if route:
-                route.threads.discard(threading.current_thread())
-            shut_down(connection)  # the rank then asks again for all that it lacks
-            connection.close()
-            self._room.release()
+            self._end_opening(connection)
+
+    def _end_opening(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._opening.pop(connection, None)
 
 
 def _send_next(channel: Channel, route: Route) -> bool:

@@ -5,13 +5,11 @@ import os
 import shutil
 from functools import partial
 
-import msgpack
 import numpy as np
 import pytest
 import torch
 
 from loader_workers import BatchQueue, StokerError
-from loader_workers.protocol import messages
 from tests.harness import Started, loader_host, same_weights, train, wait_until
 from tests.jobs import planned
 from trainer import Job, Loss, Stream, main
@@ -203,9 +201,3 @@ def test_batch_queue_never_ignores_its_collate_function_or_its_data_set():
     for data, collate in (None, partial(scaled, by=2)), (range(20), partial(scaled, by=2)), (None, None):
         with BatchQueue(data, 4, loaders=[doubling], collate_fn=collate) as queue:
             assert next(iter(queue)).tolist() == [0, 2, 4, 6]
-
-
-def test_messages_have_no_field_that_the_first_release_lacks():
-    """It drops a record with more fields than its own, so its ranks and hosts could not work with ours."""
-    _, ((answer,),) = msgpack.unpackb(messages.encode(messages.Answers([messages.Answer(0, "error")])))
-    assert [len(messages.Permit._fields), len(answer), len(messages.Hello._fields)] == [10, 9, 7]

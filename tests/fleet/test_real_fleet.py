@@ -115,7 +115,9 @@ def test_large_batches_still_come_if_the_data_port_cannot_be_reached(injector, m
     host, closed = injector.host("--job.floats", LARGE, job=ROWS), int(injector.address().rpartition(":")[2])
     receivers = connections.Receivers
     monkeypatch.setattr(
-        connections, "Receivers", lambda ip, tickets, wake: receivers(ip, tickets._replace(port=closed), wake)
+        connections,
+        "Receivers",
+        lambda ip, tickets, *rest: receivers(ip, tickets._replace(port=closed), *rest),
     )
     assert torch.equal(epochs([host.address]), epochs(0))
     assert caplog.text.count(f"cannot reach port {closed} of the loader host {host.address}") == 1

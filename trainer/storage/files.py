@@ -45,7 +45,7 @@ def _write_directly(file: IO[bytes], content: np.ndarray) -> int:
     written, end = 0, len(content) - len(content) % _ALIGNMENT
     flags = fcntl.fcntl(file, fcntl.F_GETFL)
     with suppress(OSError):  # an error that is not about direct I/O comes again in the ordinary write
-        fcntl.fcntl(file, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
         while written < end:
             written += os.write(file.fileno(), content[written : min(written + _CHUNK_BYTES, end)].data)
     fcntl.fcntl(file, fcntl.F_SETFL, flags)

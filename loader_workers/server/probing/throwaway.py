@@ -101,8 +101,6 @@ def _has_exited(child: int) -> bool:
         return bool(os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT))
     except ChildProcessError:  # the user's program has reaped it
         return True
-    except AttributeError:  # macOS has no `waitid`
-        return False
 
 
 def _end(child: int) -> int:

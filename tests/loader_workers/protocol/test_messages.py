@@ -44,9 +44,7 @@ any_message = st.one_of(
     st.builds(messages.Status, st.dictionaries(st.text(), st.floats(0, 9)), st.floats(0, 9), st.booleans()),
     st.builds(messages.Cancel, st.lists(counts)),
     st.builds(messages.Connect, st.integers(1, 9)),
-    st.builds(
-        messages.Tickets, st.integers(1, 65535), st.lists(st.binary(), max_size=4), st.lists(st.binary())
-    ),
+    st.builds(messages.Tickets, st.integers(1, 65535), st.just([bytes(16)] * 2), st.just([bytes(32)] * 2)),
     st.builds(messages.Answers, st.lists(answers, max_size=3)),
     st.builds(messages.Learned, st.binary()),
     st.builds(
@@ -88,6 +86,8 @@ def test_damaged_bytes_give_a_valid_message_or_one_kind_of_error(message, flips,
         msgpack.packb(["Status", [{"train": "slow"}]]),
         msgpack.packb(["Cancel", [[[]]]]),
         msgpack.packb(["Tickets", [0, [], []]]),
+        msgpack.packb(["Tickets", [1, [bytes(16)], [b""]]]),
+        msgpack.packb(["Tickets", [1, [bytes(16)], []]]),
         msgpack.packb(["Exec", ["print()"]]),
     ],
     ids=range(10),
@@ -104,15 +104,10 @@ def test_an_older_peers_missing_fields_take_their_defaults_and_a_newer_peers_are
         assert messages.decode(header) == messages.Permits("session", [], [(1, 0, 0, permit)], "run", 1)
 
 
-def test_permits_that_name_no_run_have_the_fields_of_the_first_release():
-    header = messages.encode(messages.Permits("session", [], [], priority=messages.FIRST))
-    assert msgpack.unpackb(header) == ["Permits", ["session", [], []]]
-
-
 def test_another_version_is_named_whatever_else_its_hello_holds():
-    hello = messages.decode(msgpack.packb(["Hello", [7, {"new": "fields"}]]))
+    hello = messages.decode(msgpack.packb(["Hello", [2, {"new": "fields"}]]))
     assert mismatches(hello, DataSpec({}), {}) == [
-        "the protocol version is 7 on the loader but 2 in this run"
+        "the protocol version is 2 on the loader but 3 in this run"
     ]
 
 

@@ -4,13 +4,15 @@ import os
 import select
 import socket
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import islice
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from loader_workers.protocol.messages import Answer
+from loader_workers.transfer import channel
 from loader_workers.transfer.channel import Channel
 from loader_workers.transfer.receivers import Receivers
 from loader_workers.transfer.senders import Senders
@@ -27,7 +29,7 @@ def senders(request):
 
 
 def connect(senders, tickets):
-    receivers = Receivers("127.0.0.1", tickets, wake=lambda: None)
+    receivers = Receivers("127.0.0.1", tickets, lambda: None, senders._encrypts)
     for _ in tickets.tickets:
         select.select([senders.listener], [], [])
         senders.accept()
@@ -78,17 +80,52 @@ def test_a_batch_that_fits_no_slot_ends_the_connection_and_writes_nothing(sender
         assert "fits no slot" in wait_until(lambda: receivers.error) and not slot.any()
 
 
+def test_connections_with_no_ticket_keep_no_rank_out(senders, monkeypatch):
+    monkeypatch.setattr("loader_workers.transfer.senders._MAX_OPENING", 3)
+    monkeypatch.setattr("loader_workers.transfer.senders.OPEN_SECONDS", 600)
+    senders._room = threading.Semaphore(1)
+    with ExitStack() as stack:
+        silent = [
+            stack.enter_context(socket.create_connection(senders.listener.getsockname())) for _ in "abcde"
+        ]
+        for _ in silent:
+            senders.accept()
+        with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
+            assert receivers.is_open and [one.recv(1) for one in silent[:3]] == [b""] * 3
+
+
+@pytest.mark.parametrize("senders", [True], indirect=True)
+def test_a_ticket_without_its_key_gets_no_batch_even_by_sending_the_hosts_proof_back(senders):
+    (ticket,) = senders.tickets_for(b"rank", 1).tickets
+    with socket.create_connection(senders.listener.getsockname()) as stranger:
+        senders.accept()
+        stranger.sendall(ticket)
+        stranger.sendall(stranger.recv(32, socket.MSG_WAITALL))
+        assert stranger.recv(1) == b"" and senders.refused == 1
+
+
+@pytest.mark.parametrize("senders", [True], indirect=True)
+def test_a_long_connection_changes_its_cipher(senders, monkeypatch):
+    monkeypatch.setattr(channel, "_PIECES_PER_CIPHER", 2)
+    pairs = islice(channel._ciphers_and_nonces(bytes(32), "host"), 6)
+    assert len({cipher.encrypt(bytes(12), b"", None) for cipher, _ in pairs}) == 3
+    with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
+        receivers.slots[0] = slot = np.zeros_like(BATCH)
+        receivers.route.send(Answer(0, "frame", size=len(BATCH)), BATCH)
+        assert wait_until(lambda: receivers.answers) and np.array_equal(slot, BATCH)
+
+
 def over_the_wire(key, change):
     """What arrives of two records if `change` is applied to their bytes, and those bytes."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        sender = Channel(ours, key)
+        sender = Channel(ours, "host", key)
         sender.send(b"the first record")
         sender.send(b"and a second one")
         wire = theirs.recv(1000)
         ours.sendall(change(wire))
         ours.shutdown(socket.SHUT_WR)
-        Channel(theirs, key).receive_into(arrived := bytearray(16))
+        Channel(theirs, "rank", key).receive_into(arrived := bytearray(16))
     return arrived, wire
 
 
