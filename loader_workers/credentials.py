@@ -71,6 +71,15 @@ def without_hidden(value: Any) -> Any:
     return value.replace(f"{HIDDEN}@", "").replace(HIDDEN, "")
 
 
+def without_credentials(url: str) -> str:
+    """A file's URL as errors and positions show it: with no login and no query, whatever they hold."""
+    if "://" not in url:
+        return url
+    url = re.sub(r"^(https?://[^/?]*/[^?]*)\?[^/@]*=.*", r"\1", url)  # first, since a query may hold an @
+    url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
+    return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
+
+
 def remember(value: Any, is_secret: bool = False) -> None:
     """From now on `hide` knows this value's secrets, which any library's error may quote."""
 

@@ -48,7 +48,9 @@ class Connections:
         self._set_ring()
         self._next_redial, self._warned = 0.0, False
         self._handshake_failures: set[str] = set()
-        self.context = zmq.Context(min(1 + cores() // _CORES_PER_IO_THREAD, _MAX_IO_THREADS) if keys else 1)
+        self._cores = cores()
+        io_threads = min(1 + self._cores // _CORES_PER_IO_THREAD, _MAX_IO_THREADS) if keys else 1
+        self.context = zmq.Context(io_threads)
         self.context.set(zmq.MAX_SOCKETS, 8192)
         self.poller = zmq.Poller()
         self.by_socket: dict[zmq.Socket, Connection] = {}
@@ -131,7 +133,7 @@ class Connections:
             connection.close_receivers()
         if not connection.local and not connection.asked_for_tickets:
             connection.asked_for_tickets = True
-            connection.send(messages.Connect(max(1, cores() // len(self.by_socket))))
+            connection.send(messages.Connect(max(1, self._cores // len(self.by_socket))))
 
     def open_receivers(self, connection: Connection, tickets: messages.Tickets) -> None:
         if connection.asked_for_tickets and not connection.receivers:

@@ -10,7 +10,8 @@ from loader_workers.client.connections import Connections
 from loader_workers.client.handshake import mismatches
 from loader_workers.client.known_batches import HostTrials, KnownBatch
 from loader_workers.errors import StokerError
-from loader_workers.fleet.permit_scheduler import Attempt, PermitScheduler
+from loader_workers.fleet.peers import Attempt
+from loader_workers.fleet.permit_scheduler import PermitScheduler
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Hello, Permits, Status
 from loader_workers.server import counters

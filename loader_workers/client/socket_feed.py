@@ -22,7 +22,8 @@ from loader_workers.client.known_batches import KnownBatch
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.roster import Roster
 from loader_workers.errors import StokerError
-from loader_workers.fleet.permit_scheduler import Attempt, PermitScheduler, Request
+from loader_workers.fleet.peers import Attempt, Request
+from loader_workers.fleet.permit_scheduler import PermitScheduler
 from loader_workers.fleet.waiting import Timeouts, Wait
 from loader_workers.protocol import messages
 from loader_workers.protocol.messages import Answer, Hello, Permit

@@ -44,7 +44,7 @@ class Backlog:
     def __init__(self, workers: int) -> None:
         self.probes = 0
         self._workers = workers
-        self._runs: dict[Hashable, _Run] = {}
+        self._runs: dict[str, _Run] = {}
         self._waiting: dict[_Run, None] = {}  # the runs that have a permit for any worker
         self._partitions: dict[Hashable, _Partition] = {}
         self._ready: deque[Work] = deque()  # from partitions
@@ -62,17 +62,16 @@ class Backlog:
     def queued(self) -> int:
         return len(self._open) - self._started
 
-    def is_greedy(self, run: Hashable) -> bool:
+    def is_greedy(self, run: str) -> bool:
         """Whether the run has an equal share of the open permits, or more."""
         runs = sum(bool(one.open) for one in self._runs.values())
         return run in self._runs and self._runs[run].open * runs >= len(self._open)
 
-    def open_run(self, name: Hashable, now: float) -> _Run:
-        """It has a status from now until it has long been idle."""
+    def open_run(self, name: str, now: float) -> None:
+        """The run has a status from now until it has long been idle."""
         if name not in self._runs:
             self._runs[name] = _Run(defaultdict(lambda: Pace(self._workers)))
         self._runs[name].active = now
-        return self._runs[name]
 
     def add(self, work: Work) -> bool:
         """False if it is declined: a probe while another runs, or while no worker is idle."""
@@ -80,7 +79,8 @@ class Backlog:
             if self._probing or self._waiting or self._started >= self._workers:
                 return False
             self._probing, self.probes, work.wanted = True, self.probes + 1, False
-        run = self.open_run(work.run, work.received)
+        self.open_run(work.run, work.received)
+        run = self._runs[work.run]
         self._open[work], self._by_attempt[work.peer, work.attempt] = None, work
         run.open += 1
         if key := _partition_of(work):
@@ -138,7 +138,7 @@ class Backlog:
             self._close(work)
         return queued
 
-    def statuses(self, now: float, throttled: bool = False) -> dict[Hashable, Status]:
+    def statuses(self, now: float, throttled: bool = False) -> dict[str, Status]:
         """Each run's. It is the same object as last time unless it has changed noticeably."""
         for name in [
             name for name, run in self._runs.items() if not run.open and now - run.active > _IDLE_SECONDS

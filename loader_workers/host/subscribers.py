@@ -1,6 +1,6 @@
 """Tells each rank how this host is doing for its run, whenever that changes."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from loader_workers.protocol.messages import Status
@@ -21,7 +21,7 @@ class Subscribers:
     def __init__(self, send: Callable[[bytes, Status], object]) -> None:
         self._send = send
         self._ranks: dict[bytes, _Subscriber] = {}
-        self._statuses: Mapping[Hashable, Status] = {}
+        self._statuses: Mapping[str, Status] = {}
         self._draining = False
 
     def heard_from(self, peer: bytes, run: str) -> None:
@@ -29,7 +29,7 @@ class Subscribers:
         subscriber.unread = 0
         self._update(peer, subscriber)
 
-    def publish(self, statuses: Mapping[Hashable, Status]) -> None:
+    def publish(self, statuses: Mapping[str, Status]) -> None:
         """The ranks of a run that is not among them are forgotten."""
         before, self._statuses = self._statuses, statuses
         if statuses != before:

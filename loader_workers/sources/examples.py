@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from loader_workers.credentials import without_credentials
 from loader_workers.protocol.messages import Permit, Report
 from loader_workers.protocol.nest import Packed
 from loader_workers.sources.batches import Key, PartitionBatches
 from loader_workers.sources.partition import PartitionWithOrigins
-from loader_workers.sources.source import Origin, without_credentials
+from loader_workers.sources.source import Origin
 
 
 class PartitionExamples(PartitionBatches):

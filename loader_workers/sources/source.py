@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -39,14 +38,6 @@ def is_iterable(dataset: Any) -> bool:
     if isinstance(dataset, IterableDataset):
         return True
     return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
-
-
-def without_credentials(url: str) -> str:
-    if "://" not in url:
-        return url
-    url = re.sub(r"^(https?://[^/?]*/[^?]*)\?[^/@]*=.*", r"\1", url)  # first, since a query may hold an @
-    url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
-    return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
 
 
 def own_states(source: Any, iterator: Any) -> tuple[Any, Any] | None:

@@ -52,6 +52,13 @@ def permits(session, *some):
     )
 
 
+def next_answers(client):
+    """A host's `Status` may come in between."""
+    while not isinstance(message := messages.decode(client.recv_multipart()[0]), messages.Answers):
+        pass
+    return message.answers
+
+
 def dropped(host):
     return metric(host.url, "loader_dropped_messages_total")
 
@@ -59,7 +66,7 @@ def dropped(host):
 def assert_serves(context, host):
     client = dial(context, host.address)
     client.send(permits(messages.decode(client.recv()).session, PERMIT))
-    assert messages.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
+    assert next_answers(client)[0].outcome == "frame"
 
 
 def test_keys_admit_a_run_and_reach_no_log_or_file(injector, undisturbed):
@@ -125,7 +132,7 @@ def test_a_host_drops_and_counts_bad_messages_and_goes_on(injector, context):
     ]
     for frames in [*bad, [good]]:
         client.send_multipart(frames)
-    assert messages.decode(client.recv_multipart()[0]).answers[0].outcome == "frame"
+    assert next_answers(client)[0].outcome == "frame"
     assert dropped(host) == len(bad)
 
 
@@ -141,7 +148,7 @@ def test_damaged_permits_harm_neither_a_host_nor_its_loaders(injector, context):
         damaged[chance.randrange(len(good))] = chance.randrange(256)
         client.send(damaged)
     client.send(messages.encode(messages.Permits(session, [], [messages.Assignment(10**9, 0, 0, PERMIT)])))
-    while messages.decode(client.recv_multipart()[0]).answers[-1].attempt != 10**9:
+    while next_answers(client)[-1].attempt != 10**9:
         pass
     assert dropped(host) > 100 and metric(host.url, "loader_restarts_total") == 0
 
@@ -158,7 +165,7 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(injector, context
     host.finish(check=True)
     answers = []
     while len(answers) < 2:  # they may travel together
-        answers += messages.decode(client.recv_multipart()[0]).answers
+        answers += next_answers(client)
     assert [answer.attempt for answer in answers] == [0, 1]
 
 

@@ -144,7 +144,7 @@ class Inputs(Stateful):
 
     def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> RankQueue:
         queue = RankQueue(self._loaders.feed, permits, size, self._device, self._skipped)
-        queue.transform = self._transform if self._on_device or self.on_batch else None
+        queue.transform = self._transform
         return queue
 
     def stream_queue(
@@ -158,7 +158,7 @@ class Inputs(Stateful):
     ) -> StreamQueue:
         permits = self._streams.partition_permits(stream, self.published.current, training)
         queue = StreamQueue(self._loaders.feed, permits, size, self._device.copier, peers, dealing, cursor)
-        queue.transform = self._transform if self._on_device or self.on_batch else None
+        queue.transform = self._transform
         return queue
 
     def refill(self) -> None:
@@ -226,7 +226,11 @@ class Inputs(Stateful):
         self.readers = [*self.readers, reader]
         return reader
 
-    def _transform(self, batch: Any, permit: Permit) -> Any:
+    @property
+    def _transform(self) -> Callable[[Any, Permit], Any] | None:
+        return self._finish_batch if self._on_device or self.on_batch else None
+
+    def _finish_batch(self, batch: Any, permit: Permit) -> Any:
         if self._on_device:
             with self._device.seeded(derive(permit.seed, "on_device")):
                 batch = self._on_device(batch)

@@ -1,6 +1,5 @@
 """What a run's folder says of one step: where to start from, with which options, and what was logged."""
 
-import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
@@ -68,8 +67,8 @@ class PastRun:
         """Of that start. Release 080d4e2 did not record it in its checkpoints."""
         if self._next and "ranks" in self._next.manifest:
             return self._next.manifest["ranks"]
-        with suppress(FileNotFoundError):
-            return len(json.loads((self._folder / "status.json").read_bytes())["metrics"])  # a URL for each
+        if status := RunFolder(self._folder).read_status():
+            return len(status["metrics"])  # a URL for each rank
         return start.manifest.get("ranks", 1) if start else 1
 
     def horizon(self) -> int:
@@ -94,7 +93,8 @@ class PastRun:
         from_elsewhere = resume and not Path(resume).resolve().is_relative_to(self._folder.resolve())
         if from_elsewhere and len(found) == 1 and newest.options["out"] != self._config["out"]:
             return []  # it has not saved yet, and this is the other run's best
-        return [one for one in found if Lineage.of(newest).wrote(one.manifest)]
+        lineage = Lineage.of(newest)
+        return [one for one in found if lineage.wrote(one.manifest)]
 
     def _newest_before(self) -> Checkpoint | None:
         for saved in (one for one in reversed(self._saved) if one.step < self._step):

@@ -60,13 +60,9 @@ def skipped_steps(saved: Mapping[str, Any], step: int, wanted: int | str | None)
 
 
 def log_changes(saved: Mapping[str, Any], config: RunConfig) -> None:
-    now = config.state_dict()
-    now, saved = (config.named.comparable(side, side) for side in (now, saved))
-    changes = [
-        f"--{key} is {now[key]} and was {value}"
-        for key, value in saved.items()
-        if now.get(key, value) != value and (key.startswith("job.") or not key.startswith(_OF_ONE_START))
-    ]
+    now = config.named.comparable(state := config.state_dict(), state)
+    kept = [key for key in saved if key.startswith("job.") or not key.startswith(_OF_ONE_START)]
+    changes = [f"--{key} is {now[key]} and was {value}" for key, value in config.changed(saved, kept).items()]
     if changes:
         log.info(f"changed since the checkpoint: {'; '.join(changes)}")
     for key, default in config.job.defaults.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.mirror import urls
 from trainer.mirror.contents import MARKER
 from trainer.periodic.tasks import is_at_end
 from trainer.startup.build_training import Training
@@ -59,7 +60,7 @@ def check_keeps_mirror(latest: Mapping[str, Any], config: RunConfig, given: Coll
 def check_is_no_mirror(folder: RunFolder) -> None:
     """A copy of a mirror is a run. The mirror itself is not, since its own run may still write to it."""
     mirror = (folder.path / MARKER).exists() and folder.read_config().get("mirror")
-    if mirror and Path(mirror.removeprefix("file://")).expanduser().resolve() == folder.path.resolve():
+    if mirror and Path(urls.checked(mirror)).resolve() == folder.path.resolve():
         raise StokerError(
             f"{folder.path} is a run's mirror; to go on with that run give it as --mirror, with another --out"
         )

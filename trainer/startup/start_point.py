@@ -23,7 +23,7 @@ from trainer.train_state import Purpose, TrainState
 
 log = logging.getLogger("stoker")
 
-_OF_THE_FOLDER = ("steps", "epochs", "checkpoint.")
+_OF_THE_FOLDER = (*LENGTH, "checkpoint.")
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from loader_workers.credentials import without_credentials
 from loader_workers.errors import StokerError
 from loader_workers.server.retries import asked_seconds, http_status, is_transient
 from loader_workers.sources import throttling
-from loader_workers.sources.source import without_credentials
 
 PAUSES_SECONDS = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 """Before each further try of a request that has made no progress."""

@@ -90,7 +90,7 @@ def test_damaged_bytes_give_a_valid_message_or_one_kind_of_error(message, flips,
         msgpack.packb(["Tickets", [1, [bytes(16)], []]]),
         msgpack.packb(["Exec", ["print()"]]),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_malformed_header_is_refused(header):
     with pytest.raises(Malformed):

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from loader_workers.credentials import without_credentials
 from loader_workers.errors import StokerError, require
-from loader_workers.sources.source import without_credentials
 
 MAX_NAMES = 1_000_000
 _TOKEN = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|\\.|[{,}]")

@@ -9,10 +9,10 @@ from collections.abc import Coroutine, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from loader_workers.credentials import without_credentials
 from loader_workers.data.shards import _stores
 from loader_workers.data.shards._stores import Changed, Closed, Stat, Store
 from loader_workers.errors import StokerError, require
-from loader_workers.sources.source import without_credentials
 
 _VERSION_FIELDS = ("generation", "ETag", "etag", "sha256", "blob_id", "mtime", "last_modified", "created")
 _Result = TypeVar("_Result")

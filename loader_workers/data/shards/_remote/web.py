@@ -6,11 +6,11 @@ import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
+from loader_workers.credentials import without_credentials
 from loader_workers.data.shards import _stores
 from loader_workers.data.shards._remote.generic import Fsspec
 from loader_workers.data.shards._stores import Changed, Stat
 from loader_workers.errors import StokerError, require
-from loader_workers.sources.source import without_credentials
 
 
 class Web(Fsspec):
