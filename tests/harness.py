@@ -27,19 +27,7 @@ DEADLINE_SECONDS = 240
 
 os.environ["OMP_NUM_THREADS"] = "1"
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor",
-        "trainer.startup.train",
-        "trainer.commands.evaluate",
-        "trainer.commands.fit",
-        "trainer.replay.command",
-        "loader_workers.__main__",
-    ]
-)
+_forks.set_forkserver_preload(["tests.fork_server"])
 running = []
 """Everything that was started, for the fixture that ends it."""
 

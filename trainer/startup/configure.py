@@ -7,6 +7,7 @@ environment, the flags.
 import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from trainer.parallel.modes import parallelism_named
 from trainer.ranks.kernels import disable_cudnn_attention
 from trainer.startup.check_options import check_options
 from trainer.startup.inherit import SHAPE_THE_MODEL, inherited
-from trainer.startup.run_config import RunConfig
+from trainer.startup.run_config import LENGTH, RunConfig
 
 log = logging.getLogger("stoker")
 
@@ -51,7 +52,7 @@ def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
 
 
 def help_text(function: JobFunction) -> str:
-    parser = _parser({})
+    parser = _new_parser()
     function.add_to(parser)
     return parser.format_help()
 
@@ -73,7 +74,7 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
     refuse_mistakes(values)
-    parsed = _parser({}).parse(values)
+    parsed = shared_parser().parse(values)
     out = parsed["out"].expanduser() if parsed["out"] else Path("runs", function.name.replace(":", "-"))
     return Locations(out, *(parsed[key] for key in keys[1:]))
 
@@ -105,17 +106,17 @@ def configure(
     chosen = {key for key, value in from_user.items() if value is not None and str(value) != "null"}
     saved = {key: value for key, value in saved.items() if key in known}
     if given_before is None:
-        kept = (*SHAPE_THE_MODEL, "steps", "epochs")  # a job with lanes refuses the default of one epoch
+        kept = (*SHAPE_THE_MODEL, *LENGTH)  # a job with lanes refuses the default of one epoch
         values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(kept)}
     else:
         values = dict(job.defaults) | inherited(saved, given_before, job.defaults)
-    for pair in ("steps", "epochs"), ("batch.size", "batch.tokens"):
+    for pair in LENGTH, ("batch.size", "batch.tokens"):
         if chosen.intersection(pair):
             values = {key: value for key, value in values.items() if key not in pair}
     for winner, loser in ("batch.size", "batch.tokens"), ("batch.tokens", "batch.size"):
         if winner in given.flags and winner in chosen and loser not in given.flags:
             from_user.pop(loser, None)
-    parsed = _parser(hook_cadences(job)).parse(values | from_user)
+    parsed = shared_parser(*hook_cadences(job).items()).parse(values | from_user)
     values = {
         key: parsed[key].expanduser() if isinstance(parsed[key], Path) else parsed[key] for key in known
     }
@@ -126,15 +127,19 @@ def configure(
     return config
 
 
-def _parser(hooks: Mapping[str, int | str]) -> OptionParser:
+def _new_parser(*hooks: tuple[str, int | str]) -> OptionParser:
     parser = OptionParser(
         prog="torchrun --nproc_per_node=N -m trainer.main [JOB] [--config FILE]",
         description="Train a job: an installed one by name (default: lm), or module:function.",
     )
     parser.add_dataclass(Options)
-    for key, every in hooks.items():
+    for key, every in hooks:
         parser.add_option(key, int | str, every)
     return parser
+
+
+shared_parser = cache(_new_parser)
+"""Building a parser takes a tenth of a second, and a start parses twice."""
 
 
 def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks: int) -> None:
