@@ -1,1 +1,1 @@
-"""Stoker compared with other tools, on the same work in one run. See docs/performance.md."""
+"""Stoker compared with other tools, on the same work in one run. See docs/reference/performance.md."""

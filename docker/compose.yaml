@@ -1,6 +1,6 @@
 # docker compose -f docker/compose.yaml up          then open http://127.0.0.1:3000
 #
-# docs/cluster.md lists the STOKER_* variables. torchrun reads its own options from PET_*, so the
+# docs/reference/cluster.md lists the STOKER_* variables. torchrun reads its own options from PET_*, so the
 # override files change those and leave the command alone.
 name: stoker
 

@@ -1,4 +1,4 @@
-"""Writes options.md from the options' own docstrings: `make docs`."""
+"""Writes reference/options.md from the options' own docstrings: `make docs`."""
 
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from docstring_parser import parse
 from loader_workers.config.options import HostOptions
 from trainer.config.options import Options
 
-PAGE = Path(__file__).with_suffix(".md")
+PAGE = Path(__file__).parent / "reference/options.md"
 HEAD = """\
 # Options
 

@@ -48,7 +48,7 @@ def test_the_readmes_job_learns_even_beside_a_trainer_py_of_the_users(tmp_path):
 
 
 def test_the_sample_of_a_stream_learns(tmp_path):
-    sample("logs.py", tmp_path, (ROOT / "docs/streams.md").read_text())
+    sample("logs.py", tmp_path, (ROOT / "docs/reference/streams.md").read_text())
     train("logs:job", "--epochs", 1, "--optim.lr", 0.02, "--metrics.port", 0, cwd=tmp_path, env=ON_CPU)
     assert reports(tmp_path / "runs/logs-job")[-1]["valid/loss"] < 0.01
 
@@ -63,7 +63,7 @@ def test_the_readmes_loop_runs_and_exits_cleanly(tmp_path):
 
 def test_the_page_of_options_is_current():
     page = runpy.run_path(os.fspath(ROOT / "docs/options.py"))["page"]()
-    assert (ROOT / "docs/options.md").read_text() == page, "run `make docs`"
+    assert (ROOT / "docs/reference/options.md").read_text() == page, "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Results as Markdown, ready for docs/performance.md."""
+"""Results as Markdown, ready for docs/reference/performance.md."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Draws docs/performance.png from the samples that `python -m benchmarks tokens images` saved."""
+"""Draws docs/reference/performance.png from the samples that `python -m benchmarks tokens images` saved."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ def main(folder: str = "runs/benchmarks") -> None:
         _bars(axes, json.loads(Path(folder, f"{workload}.json").read_text())[workload])
         axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     figure.suptitle("Batches a second from two producers")
-    figure.savefig(ROOT / "docs/performance.png", dpi=110)
+    figure.savefig(ROOT / "docs/reference/performance.png", dpi=110)
 
 
 if __name__ == "__main__":

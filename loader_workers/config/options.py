@@ -1,4 +1,4 @@
-"""The options of loaders and loader hosts. Their docstrings are `--help` and docs/options.md."""
+"""The options of loaders and loader hosts. Their docstrings are `--help` and docs/reference/options.md."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -27,7 +27,7 @@ _Example = TypeVar("_Example", covariant=True)
 class DataLoader(data.DataLoader[_Example]):
     """torch's `DataLoader`, with faster workers that are replaced if they die, and a position to save.
 
-    torch's arguments keep their meaning. docs/dataloader.md lists what differs.
+    torch's arguments keep their meaning. docs/reference/dataloader.md lists what differs.
 
     Args:
         device: Where the batches' tensors should be, such as "cuda". They are copied from page-locked

@@ -1,4 +1,4 @@
-"""The messages between ranks and loaders. docs/formats.md describes them.
+"""The messages between ranks and loaders. docs/reference/formats.md describes them.
 
 A record is sent as the list of its fields. A field with a default is optional: a reader fills in those
 that are missing and ignores those past its last, so appending one needs no new protocol version.

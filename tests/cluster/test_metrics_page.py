@@ -1,4 +1,4 @@
-"""docs/metrics.md and docs/cluster.md, checked against what real processes serve."""
+"""docs/reference/metrics.md and docs/reference/cluster.md, checked against what real processes serve."""
 
 import re
 import subprocess
@@ -19,8 +19,9 @@ EMPTY |= {f"trainer_mirror_{name}": set() for name in ("step", "lag_seconds", "f
 
 
 def table(*headings):
-    """The cells of each row under these headings of docs/metrics.md, by the name in its first."""
-    sections = dict(one.split("\n", 1) for one in (ROOT / "docs/metrics.md").read_text().split("\n## "))
+    """The cells of each row under these headings of docs/reference/metrics.md, by the name in its first."""
+    page = (ROOT / "docs/reference/metrics.md").read_text()
+    sections = dict(one.split("\n", 1) for one in page.split("\n## "))
     rows = re.findall(r"^\| `(\w+)` \|(.*)\|$", "".join(sections[one] for one in headings), re.MULTILINE)
     return {name: [cell.strip() for cell in cells.split("|")] for name, cells in rows}
 
@@ -72,4 +73,4 @@ def test_the_page_lists_every_alert_and_cause():
 def test_the_cluster_page_lists_every_variable():
     files = [*ROOT.glob("docker/compose*.yaml"), ROOT / "launch/slurm.sbatch"]
     used = re.findall(r"\$\{(STOKER_\w+)", "".join(path.read_text() for path in files))
-    assert set(re.findall(r"STOKER_\w+", (ROOT / "docs/cluster.md").read_text())) == set(used)
+    assert set(re.findall(r"STOKER_\w+", (ROOT / "docs/reference/cluster.md").read_text())) == set(used)

@@ -1,4 +1,4 @@
-"""The two extensions that docs/contributing.md shows, run as they are printed there."""
+"""The two extensions that docs/internals/contributing.md shows, run as they are printed there."""
 
 import re
 
@@ -24,7 +24,7 @@ JOB = ["tests.jobs.regression:job", "--steps", 4, "--batch.per_step", 2]
 
 
 def from_the_manual(name):
-    page, names = (ROOT / "docs/contributing.md").read_text(), {}
+    page, names = (ROOT / "docs/internals/contributing.md").read_text(), {}
     exec(
         next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if f"class {name}" in code),
         names,

@@ -1,4 +1,4 @@
-"""The trainer's options. Their docstrings are `--help` and docs/options.md."""
+"""The trainer's options. Their docstrings are `--help` and docs/reference/options.md."""
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass

@@ -1,1 +1,4 @@
-"""`--mirror`: a copy of the run in an fsspec store, and reading checkpoints from one. See docs/mirror.md."""
+"""`--mirror`: a copy of the run in an fsspec store, and reading checkpoints from one.
+
+See docs/reference/mirror.md.
+"""

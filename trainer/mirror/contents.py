@@ -23,7 +23,7 @@ from trainer.storage.manifest import (
 )
 
 MARKER = "stoker-mirror.json"
-"""Makes a URL a mirror. docs/formats.md has its keys."""
+"""Makes a URL a mirror. docs/reference/formats.md has its keys."""
 RECORDS = ("config.yaml", "metrics.jsonl", "losses.jsonl", "train.log")
 SPARE = ".replaced-"
 """The prefix of a folder that holds a step while the step's own folder is written again."""

@@ -1,4 +1,4 @@
-"""What `stoker replay` prints of an inspected step. docs/debugging.md describes the keys."""
+"""What `stoker replay` prints of an inspected step. docs/reference/debugging.md describes the keys."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""The checkpoint format: one folder of files and their checksums. docs/formats.md describes it."""
+"""The checkpoint format: one folder of files and their checksums. docs/reference/formats.md describes it."""
 
 import hashlib
 import re

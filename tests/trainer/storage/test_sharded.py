@@ -32,7 +32,7 @@ def train(out, *words, **how):
 
 
 def assembled(out, part="model", which="latest"):
-    """A part's tensors, read with safetensors alone, as docs/formats.md says."""
+    """A part's tensors, read with safetensors alone, as docs/reference/formats.md says."""
     folder = out / "checkpoints" / which
     frozen = json.loads((folder / "manifest.json").read_text()).get("frozen", []) if part == "model" else []
     rows = {}
