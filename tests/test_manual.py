@@ -48,7 +48,7 @@ def test_the_readmes_job_learns_even_beside_a_trainer_py_of_the_users(tmp_path):
 
 
 def test_the_sample_of_a_stream_learns(tmp_path):
-    sample("logs.py", tmp_path, (ROOT / "docs/reference/streams.md").read_text())
+    sample("logs.py", tmp_path, (ROOT / "docs/guide/streams.md").read_text())
     train("logs:job", "--epochs", 1, "--optim.lr", 0.02, "--metrics.port", 0, cwd=tmp_path, env=ON_CPU)
     assert reports(tmp_path / "runs/logs-job")[-1]["valid/loss"] < 0.01
 
@@ -66,7 +66,14 @@ def test_the_page_of_options_is_current():
     assert (ROOT / "docs/reference/options.md").read_text() == page, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_guide_names_only_options_that_exist():
+    guide = "".join(map(Path.read_text, (ROOT / "docs/guide").glob("*.md")))
+    named = set(re.findall(r"--(?!job\.)[a-z]+\.\w+", guide))
+    listed = set(re.findall(r"--[\w.]+", (ROOT / "docs/reference/options.md").read_text()))
+    assert named and named <= listed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere_and_named_tests_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):

@@ -1,4 +1,4 @@
-"""The job API, and `fit`. Everything that a job needs is named here; see docs/reference/jobs.md."""
+"""The job API, and `fit`. Everything that a job needs is named here; see docs/guide/job.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
