@@ -23,14 +23,16 @@ test-versions:  ## Run all tests on the oldest torch, under conda's Python, and 
 gpu-check: .venv/.dev  ## Check the CUDA and NCCL paths on one GPU
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-lint: .venv/.dev  ## Check style, types, and that imports run one way
+lint: .venv/.dev  ## Check style, types, that imports run one way, and the manual's links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
-docs: .venv/.dev  ## Write the generated pages again
+docs: .venv/.dev  ## Write the page of options again, and build the manual's site in build/site
 	$(BIN)/python docs/options.py
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.dev  ## Measure Stoker beside its peers
 	$(BIN)/python -m benchmarks $(ARGS)
