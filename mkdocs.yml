@@ -35,7 +35,8 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false  # read the source without importing torch
-            filters: ["!^_"]
+            # The second pattern has the methods that only Stoker itself calls.
+            filters: ["!^_", "!^(all_streams|option_names|make_empty|fill|lost_in_version_1|open)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
