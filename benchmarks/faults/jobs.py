@@ -45,7 +45,10 @@ class _PausingSocket:
     """Can be paused when half of a large write is on its way."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._connection, self.recv = connection, connection.recv
+        self._connection = connection
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
 
     def sendall(self, data: memoryview) -> None:
         half = len(data) // 2 if len(data) > channel.LARGE_BATCH_BYTES else 0
