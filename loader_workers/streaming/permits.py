@@ -30,14 +30,13 @@ class PartitionPermits:
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
         """`fields` are further ones of its `Reading`."""
         reading = self._reading._replace(partition=batch.partition, **fields)
-        flags = {"evaluates": self.evaluates, "keeps_rows": self.layout.keeps_rows}
         return Permit(
             "batch",
             self.stream,
             batch.number,
             batch.epoch,
             partition_seed(reading, batch.epoch, batch.number),
-            values={"reading": reading, "published": published} | {key: True for key in flags if flags[key]},
+            values={"reading": reading, "published": published, **self._flags},
             learned=self.learned,
             may_skip=self.may_skip,
             plan=KIND,
@@ -46,6 +45,12 @@ class PartitionPermits:
     def first(self, published: Mapping[str, float]) -> Permit:
         """For a known batch. It disturbs no partition that is being read."""
         return self.permit(BatchId(0, 0, 0), published, reader=0, then_close=True)
+
+    @cached_property
+    def _flags(self) -> dict[str, bool]:
+        """A permit has only those that are set."""
+        flags = {"evaluates": self.evaluates, "keeps_rows": self.layout.keeps_rows}
+        return {key: True for key in flags if flags[key]}
 
     @cached_property
     def _reading(self) -> Reading:

@@ -33,11 +33,10 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
     names = [name for name in hook_functions(config.job) if name in ("valid", "test")]
     if not names:
         raise StokerError(f"the job {config.named.name} has no validation or test data to evaluate on")
-    trained_on = start.checkpoint.manifest.get("ranks") if start.checkpoint else None
-    if config.job.lockstep and trained_on not in (None, group.size):
+    if config.job.lockstep and start.ranks not in (None, group.size):
         log.info(
-            f"this lockstep run had {trained_on} ranks, and is evaluated on {group.size}. A loss that "
-            f"gathers the ranks' examples gives the run's own scores only on {trained_on}"
+            f"this lockstep run had {start.ranks} ranks, and is evaluated on {group.size}. A loss that "
+            f"gathers the ranks' examples gives the run's own scores only on {start.ranks}"
         )
     # The model is given the averaged weights, so it needs no average beside them.
     out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else Path(path)

@@ -133,7 +133,7 @@ class StreamLayout:
         fields, note, warning, self.is_known_to_end = found
         if note:
             log.info(note)
-        if Layout(*fields).partitions % self._lanes:
+        if (layout := Layout(*fields)).partitions % self._lanes:
             raise StokerError(
                 f"each of the job's {self._lanes} lanes needs a partition, and {self._name} has only one by "
                 f"default. Give --batch.partitions {self._lanes} or a multiple of it, if the source splits "
@@ -141,7 +141,7 @@ class StreamLayout:
             )
         if warning and self._group.rank == 0 and not self._exact:
             log.warning(f"warning: {warning}")
-        return Layout(*fields)
+        return layout
 
     def _permits(self, layout: Layout, learned: str, training: bool) -> PartitionPermits:
         options = self._options

@@ -67,8 +67,8 @@ class Streams(Stateful):
         self._learned, self._options, self._group = learned, options, group
         self._lengths: dict[str, np.ndarray] = {}
         self._resumed = False
-        self._checks, self._has_hosts = options.loaders.check_batches, bool(options.loaders.addresses)
-        self._builds_here = loaders.local or not self._has_hosts
+        self._checks = options.loaders.check_batches
+        self._builds_here = loaders.local or not options.loaders.addresses
         self._known: dict[str, KnownBatch | None] = {}
         self._records = {name: self._new_record(name) for name in self._spec.streams}
 

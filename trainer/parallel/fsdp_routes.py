@@ -77,11 +77,11 @@ class Routes:
         members: list[list[int]] = [[] for _ in self._units]
         for number, shard in enumerate(self._shards):
             members[unit_of.get(shard, len(blocks))].append(number)
+        root.register_forward_hook(lambda *_: self._refuse_own_collectives(), prepend=True)
         for number, unit in enumerate(self._units):  # around FSDP's own hooks
             unit.register_forward_pre_hook(partial(self._before, number), prepend=True)
             unit.register_forward_pre_hook(partial(self._entered, members[number]), with_kwargs=True)
             unit.register_forward_hook(self._watch_for_backward, prepend=True)
-            unit.register_forward_hook(lambda *_: self._refuse_own_collectives(), prepend=True)
             unit.register_forward_hook(lambda _, __, output: self._note_boundary(output))
             for hooks in unit._forward_pre_hooks, unit._forward_hooks:
                 hooks.update({key: self._pausable(hooks[key]) for key in hooks if key not in models_hooks})

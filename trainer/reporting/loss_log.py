@@ -1,14 +1,12 @@
 """`losses.jsonl`: every step's loss, which a report's mean would hide. A replay is checked against it."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from trainer.reporting.records import Records
 from trainer.step.scaling import Outcome
 from trainer.step.update import Updaters
-from trainer.storage.run_folder import LOSSES
+from trainer.storage.run_folder import LOSSES, RunFolder
 
 _MAX_WAITING = 1000
 
@@ -48,9 +46,6 @@ class LossLog:
 
 def read_losses(folder: Path) -> Iterator[tuple[int, str, float]]:
     """Each step, with an optimizer's name and its loss. One that was not finite is NaN."""
-    with suppress(FileNotFoundError), (folder / LOSSES).open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError):  # the run is writing it, or was killed
-                record = json.loads(line)
-                for step, loss in zip(record["steps"], record["losses"], strict=True):
-                    yield step, record["optimizer"], float("nan") if loss is None else loss
+    for record in RunFolder(folder).records(LOSSES):
+        for step, loss in zip(record["steps"], record["losses"], strict=True):
+            yield step, record["optimizer"], float("nan") if loss is None else loss

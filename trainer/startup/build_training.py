@@ -118,9 +118,7 @@ class Training:
 
 
 def _require_same_ranks(start: StartPoint, group: Group) -> None:
-    """Release 080d4e2 did not record the number of ranks."""
-    before = group.broadcast(start.checkpoint.manifest.get("ranks") if start.checkpoint else None)
-    if before not in (None, group.size):
+    if (before := start.ranks) not in (None, group.size):
         raise StokerError(
             f"cannot resume from {start.path}: a lockstep job's loss depends on the number of ranks, which "
             f"is {before} in the checkpoint but {group.size} now. Resume on {before}, or for a new run give "

@@ -37,6 +37,8 @@ class StartPoint:
     """Those of its options that the user gave. Release 080d4e2 did not record that."""
     in_place: bool = False
     """The checkpoint is in this run's own folder."""
+    ranks: int | None = None
+    """Of the start that wrote the checkpoint. Release 080d4e2 did not record that either."""
     # Only rank 0 has the rest.
     checkpoint: Checkpoint | None = None
     lineage: Lineage = field(default_factory=Lineage)
@@ -47,8 +49,9 @@ class StartPoint:
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
-        given = checkpoint.manifest.get("given")
-        return cls(purpose, str(checkpoint.path), checkpoint.options, given, checkpoint=checkpoint, **rest)
+        given, ranks = (checkpoint.manifest.get(key) for key in ("given", "ranks"))
+        path, options = str(checkpoint.path), checkpoint.options
+        return cls(purpose, path, options, given, ranks=ranks, checkpoint=checkpoint, **rest)
 
     @property
     def resumes(self) -> bool:
@@ -67,8 +70,8 @@ class StartPoint:
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""
-        sent = [self.purpose and self.purpose.name, self.path, self.options, self.given, self.in_place]
-        purpose, *rest = group.broadcast(sent)
+        sent = [self.path, self.options, self.given, self.in_place, self.ranks]
+        purpose, *rest = group.broadcast([self.purpose and self.purpose.name, *sent])
         return self if group.rank == 0 else StartPoint(purpose and Purpose[purpose], *rest)
 
     def open_state(self, group: Group) -> TrainState:

@@ -101,7 +101,7 @@ class RunFolder:
 
     def forget(self, step: int, keys: Collection[str]) -> set[str]:
         """Take these metrics of one step out of the file. Returns those that it had."""
-        records, found = list(self._records(METRICS)), set[str]()
+        records, found = list(self.records(METRICS)), set[str]()
         for record in records:
             for key in record.keys() & keys if record["step"] == step else ():
                 found.add(key)
@@ -116,10 +116,11 @@ class RunFolder:
             if aside and (self.path / name).exists():
                 with writing(aside):
                     shutil.copyfile(self.path / name, aside / name)
-            kept = (record for record in self._records(name) if step is not None and record["step"] <= step)
+            kept = (record for record in self.records(name) if step is not None and record["step"] <= step)
             self._write_records(name, kept)
 
-    def _records(self, name: str) -> Iterator[dict[str, Any]]:
+    def records(self, name: str) -> Iterator[dict[str, Any]]:
+        """The lines of `METRICS` or `LOSSES`. A run may be writing the file meanwhile."""
         with suppress(FileNotFoundError), (self.path / name).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, LookupError, TypeError):  # a kill can cut the last line short
