@@ -58,15 +58,15 @@ class Tree:
         return self.call("launch.cli:main", *words, **how).stdout
 
 
-def check_out(folder):
-    """Every release's `Tree`, by its commit, and the working tree's as `today`."""
+def check_out(folder, commits=RELEASES):
+    """Each commit's `Tree`, and the working tree's as `today`."""
     # The harness would load today's Stoker into the server that all processes are forked from.
     multiprocessing.set_forkserver_preload(_LIBRARIES)
-    for commit in RELEASES:
+    for commit in commits:
         archive = subprocess.check_output(["git", "archive", commit, *PACKAGES, "pyproject.toml"], cwd=ROOT)
-        (folder / commit).mkdir()
+        (folder / commit).mkdir(parents=True)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder / commit, check=True)
-    paths = {commit: folder / commit for commit in RELEASES} | {"today": ROOT}
+    paths = {commit: folder / commit for commit in commits} | {"today": ROOT}
     return {name: Tree(path, folder / "bytecode") for name, path in paths.items()}
 
 
