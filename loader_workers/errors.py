@@ -60,8 +60,8 @@ def explain(error: BaseException) -> str:
     return hide(f"it called sys.exit({error.code!r})\n{text}" if isinstance(error, SystemExit) else text)
 
 
-def type_name(error: BaseException) -> bytes:
-    return f"{type(error).__module__}:{type(error).__qualname__}".encode()
+def type_name(error: BaseException) -> str:
+    return f"{type(error).__module__}:{type(error).__qualname__}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

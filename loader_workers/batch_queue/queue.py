@@ -19,13 +19,13 @@ from loader_workers.batch_queue.streamed import StreamedEpochs
 from loader_workers.client.device_copy import copier_for
 from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import close_with, open_feed
+from loader_workers.compat import lightning
 from loader_workers.errors import StokerError, suggest
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.plan.checked_sampler import sampler_for_queue
 from loader_workers.plan.identity import settings_of
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
-from loader_workers.replay import lightning
 from loader_workers.server.builder import describe, describe_collate
 from loader_workers.stream import DataSpec, Sampler, Stream
 from loader_workers.streaming.peers import Alone, GlooPeers

@@ -14,12 +14,12 @@ from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import StokerError
 from loader_workers.plan.partitioned import KIND, Layout, Position, cuttable_rows, default_partitions
 from loader_workers.plan.seeds import derive
-from loader_workers.sources.batches import SEED_CURE
 from loader_workers.streaming.cursor import StreamCursor
 from loader_workers.streaming.peers import Peers
 from loader_workers.streaming.permits import PartitionPermits, check_settings
 from loader_workers.streaming.probe import probe
 from loader_workers.streaming.queue import Dealing, StreamQueue
+from loader_workers.streams.resumable import SEED_CURE
 
 log = logging.getLogger("stoker")
 

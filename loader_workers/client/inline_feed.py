@@ -12,7 +12,7 @@ import torch
 from loader_workers.client.feed import Feed
 from loader_workers.fleet.peers import Request
 from loader_workers.plan.global_rng import undisturbed
-from loader_workers.protocol.messages import Answer, Permit
+from loader_workers.protocol.messages import Permit
 from loader_workers.server.builder import Builder
 from loader_workers.server.marked_children import MarkedChildren, is_marking
 from loader_workers.server.processes import die_with_parent
@@ -60,14 +60,12 @@ class InlineFeed(Feed):
             return
         start = perf_counter()
         with _like_a_loader(), self._marking(), throttling.calling(self.check):
-            packed, fields = self._builder.build(
-                request.permit, self.learned_cache.value(request.permit.learned)
-            )
-            request.memory = self.memory_for(request.permit, packed.size)
-            packed.write(request.memory)
-        request.answer = Answer(0, "slot", packed.tree, packed.size, **fields)
-        if self._builder.retried:
-            self._count_retries(self._builder.retried)
+            built = self._builder.build(request.permit, self.learned_cache.value(request.permit.learned))
+            request.memory = self.memory_for(request.permit, built.packed.size)
+            built.packed.write(request.memory)
+        request.answer = built.answer(0, "slot", 0.0)
+        if built.retried:
+            self._count_retries(built.retried)
         if request.permit.task == "batch":
             stats = self.stats[request.permit.stream]
             stats.add_batch(perf_counter() - start)

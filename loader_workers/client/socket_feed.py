@@ -307,8 +307,8 @@ class SocketFeed(Feed):
             return
         if connection.receivers:
             connection.receivers.slots.pop(answer.attempt, None)
-        if answer.error and answer.outcome != "error":
-            self._count_retries(answer.error)
+        if answer.retried:
+            self._count_retries(answer.retried)
         request, permit = attempt.request, attempt.request.permit
         if request.open and answer.outcome == "slot" and attempt.slot and answer.size <= attempt.slot.size:
             request.memory = self.slots(permit.stream).lease(attempt.slot, answer.size)

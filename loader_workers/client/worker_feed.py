@@ -107,7 +107,7 @@ class StreamFeed(WorkerFeed):
         for request in [self.release(permit) for permit in permits]:
             self._poll_until(lambda: request.answer is not None, "the workers to read up to their places")  # noqa: B023
             assert request.answer is not None
-            if request.answer.tree == type_name(NotRepeated()):
+            if request.answer.error_class == type_name(NotRepeated()):
                 raise NotRepeated(request.answer.error)
 
     def _note_state(self, connection: Connection, state: bytes) -> None:

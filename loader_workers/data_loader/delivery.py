@@ -8,10 +8,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
-from torch._utils import ExceptionWrapper
-from torch.utils.data._utils import pin_memory as torch_pinning
 
 from loader_workers.client.device_copy import SMALL_BATCH_BYTES, Copier, copier_for
+from loader_workers.compat import torch_data
 from loader_workers.errors import NotRepeated, StokerError, WorkerError
 from loader_workers.protocol import pickled, subclasses
 from loader_workers.protocol.messages import Answer
@@ -30,13 +29,13 @@ class Pinner(Copier):
         self._thread = ThreadPoolExecutor(1, "stoker-pin", torch.accelerator.set_device_index, (index,))
 
     def copy(self, batch: Any, size: int) -> Any:
-        return torch_pinning.pin_memory(batch)
+        return torch_data.pin_memory(batch)
 
     def copies_ahead(self, size: int) -> bool:
         return size > SMALL_BATCH_BYTES
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        return self._thread.submit(torch_pinning.pin_memory, batch).result
+        return self._thread.submit(torch_data.pin_memory, batch).result
 
 
 def device_copier(device: torch.device | int | None) -> Copier | None:
@@ -64,7 +63,7 @@ def copier_of(loader: Any) -> Copier | None:
 
 def raise_error(answer: Answer, worker: int | None) -> NoReturn:
     """Raise what a worker caught as torch does, with its own type. `worker` is None for a loader host."""
-    module, _, name = answer.tree.decode(errors="replace").partition(":")
+    module, _, name = answer.error_class.partition(":")
     if worker is not None and module:  # a host must not be able to cause an import
         with suppress(ImportError):
             importlib.import_module(module)
@@ -74,7 +73,4 @@ def raise_error(answer: Answer, worker: int | None) -> NoReturn:
     if kind in (None, StokerError):
         raise StokerError(answer.error)
     where = "on a loader host" if worker is None else f"in DataLoader worker process {worker}"
-    wrapper = ExceptionWrapper((kind, Exception(), None), where)
-    wrapper.exc_msg = answer.error
-    wrapper.reraise()
-    raise AssertionError("unreachable")
+    torch_data.reraise(kind, answer.error, where)

@@ -15,7 +15,7 @@ _END = object()
 
 
 @dataclass(slots=True)
-class Position:
+class EpochPosition:
     """Plain data, and what a saved state holds of an epoch."""
 
     base_seed: int
@@ -50,7 +50,7 @@ class Position:
             self.taken += 1
 
 
-class Work(NamedTuple):
+class DrawnKeys(NamedTuple):
     number: int
     keys: Any
     ids: bytes
@@ -60,19 +60,19 @@ class Work(NamedTuple):
 
 class Epoch:
     def __init__(
-        self, position: Position, keys: Iterator[Any], snapshot: Callable[[], str], seeded_rank: int
+        self, position: EpochPosition, keys: Iterator[Any], snapshot: Callable[[], str], seeded_rank: int
     ) -> None:
         """`seeded_rank` goes into each batch's seed, unless it is 0."""
         self._seed = derive(position.seed, "rank", seeded_rank) if seeded_rank else position.seed
         self.position = position
-        self.waiting: deque[Work] = deque()
+        self.waiting: deque[DrawnKeys] = deque()
         """Drawn again on resuming, and not yet given out."""
         self._keys, self._snapshot = keys, snapshot
 
-    def next(self) -> Work | None:
+    def next(self) -> DrawnKeys | None:
         return self.waiting.popleft() if self.waiting else self.draw()
 
-    def draw(self) -> Work | None:
+    def draw(self) -> DrawnKeys | None:
         position = self.position
         if position.exhausted:
             return None
@@ -88,7 +88,7 @@ class Epoch:
         position.drawn = number + 1
         position.checksum = zlib.crc32(digest.to_bytes(4, "little"), position.checksum)
         # With the keys in it, the seed differs between ranks exactly if their examples do.
-        return Work(number, keys, ids, derive(self._seed, position.skipped + number, digest))
+        return DrawnKeys(number, keys, ids, derive(self._seed, position.skipped + number, digest))
 
 
 def _as_ids(keys: Any) -> bytes:

@@ -20,6 +20,7 @@ from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import WorkerFeed
+from loader_workers.compat.torch_data import is_batched
 from loader_workers.data_loader.delivery import copier_of
 from loader_workers.errors import StokerError, TimedOut
 from loader_workers.fleet.peers import Request
@@ -47,12 +48,12 @@ class Experience:
             self.largest_bytes = answer.size
         if answer.build_seconds > self.longest_seconds:
             self.longest_seconds = answer.build_seconds
-        if answer.warning and not self.warned:
+        if answer.copied_generator and not self.warned:
             self.warned = True
             warnings.warn(
-                f"DataLoader: {answer.warning} is a random generator that every worker gets a copy of, so "
-                "the workers make the same draws, and make them again in each epoch. Draw from `random`, "
-                "`numpy.random` or `torch`, or seed it in a worker_init_fn with "
+                f"DataLoader: {answer.copied_generator} is a random generator that every worker gets a copy "
+                "of, so the workers make the same draws, and make them again in each epoch. Draw from "
+                "`random`, `numpy.random` or `torch`, or seed it in a worker_init_fn with "
                 "torch.utils.data.get_worker_info().seed",
                 stacklevel=5,
             )
@@ -118,7 +119,7 @@ class OpenFeed:
             parts=partial(tuple, (loader.dataset, loader.collate_fn, init)),
             count=loader.num_workers,
             base_seed=base_seed,
-            batch_size=(loader.batch_size or 1) if loader._auto_collation else None,
+            batch_size=(loader.batch_size or 1) if is_batched(loader) else None,
             drop_last=loader.drop_last,
             iterable=iterable,
             persistent=loader.persistent_workers,

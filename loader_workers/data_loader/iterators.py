@@ -5,24 +5,25 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from loader_workers.compat.torch_data import DataLoaderIterator, index_sampler, is_batched, is_profiling
 from loader_workers.data_loader.delivery import copier_of, device_copier
+from loader_workers.plan.generators import Generators
 from loader_workers.plan.global_rng import seed_everything, undisturbed
-from loader_workers.server.fetcher import Fetcher, OwnGenerators
+from loader_workers.server.fetcher import Fetcher
 
 
-class BaseIterator(_BaseDataLoaderIter):
-    """It never refers to its loader, and nothing that it holds refers to it.
+class BaseIterator(DataLoaderIterator):
+    """An iterator is in no reference cycle, so dropping it ends its workers at once.
 
-    Of torch's class it uses only the name, by which frameworks know a loader's iterator.
+    It extends torch's class only because frameworks know a loader's iterator by that class.
     """
 
     def __init__(self, loader: Any) -> None:
-        self._index_sampler = loader._index_sampler
+        self._index_sampler = index_sampler(loader)
 
     def __next__(self) -> Any:
-        if not torch.autograd._profiler_enabled():  # naming the range costs as much as a small batch
+        if not is_profiling():  # naming the range costs as much as a small batch
             return self._next()
         with torch.autograd.profiler.record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
             return self._next()
@@ -52,10 +53,10 @@ class InProcessIterator(BaseIterator):
         super().__init__(loader)
         self._epoch = loader._progress.begin(loader)
         self._handled: list[int] = []
-        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, loader._auto_collation)
+        self._fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched(loader))
         self._copier = copier_of(loader)
         self._states = loader._progress.worker_states
-        self._generators = OwnGenerators(loader.dataset, loader.collate_fn)
+        self._generators = Generators.held_by(loader.dataset, loader.collate_fn)
         self._generators.load(self._states.get(0, b""))
         self._note_generators()
         self._own_threads = loader._thread, threading.main_thread().ident
@@ -79,7 +80,7 @@ class InProcessIterator(BaseIterator):
         return batch
 
     def _note_generators(self) -> None:
-        if self._generators.by_path:
+        if self._generators:
             self._states[0] = self._generators.dump()
 
 

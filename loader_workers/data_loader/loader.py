@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from loader_workers.data_loader import frameworks
+from loader_workers.compat import accelerate, lightning
+from loader_workers.compat.torch_data import is_data_pipe
+from loader_workers.compat.worker_seeders import is_frameworks_seeder
 from loader_workers.data_loader.feeds import Experience
 from loader_workers.data_loader.iterators import BaseIterator, InProcessIterator, LateIterator, TorchIterator
-from loader_workers.data_loader.options import Options
+from loader_workers.data_loader.options import OwnArguments
 from loader_workers.data_loader.permits import DefaultPrefetch
-from loader_workers.data_loader.progress import FORMAT, Progress
+from loader_workers.data_loader.progress import FORMAT, LoaderProgress
 from loader_workers.data_loader.queue_iterators import MapIterator
 from loader_workers.data_loader.stream_iterators import iterate_stream
 from loader_workers.errors import StokerError
-from loader_workers.replay import lightning
+from loader_workers.replay.loop import launched_rank_and_count, sources_in
 
 _Example = TypeVar("_Example", covariant=True)
 
@@ -72,7 +74,7 @@ class DataLoader(data.DataLoader[_Example]):
         keys: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         stream: str = "train",
-        hang_seconds: float = Options.hang_seconds,
+        hang_seconds: float = OwnArguments.hang_seconds,
         check_batches: bool = True,
     ) -> None:
         super().__init__(
@@ -96,7 +98,7 @@ class DataLoader(data.DataLoader[_Example]):
         )
         if prefetch_factor is None and self.prefetch_factor:
             self.prefetch_factor = DefaultPrefetch(self.prefetch_factor)
-        self._options = Options(device, hosts, keys, insecure, stream, hang_seconds, check_batches)
+        self._options = OwnArguments(device, hosts, keys, insecure, stream, hang_seconds, check_batches)
         self._check_for_hosts()
         if original := lightning.replaced_by_fabric():
             original._note_replacement(
@@ -105,7 +107,7 @@ class DataLoader(data.DataLoader[_Example]):
             )
         # Frameworks rebuild a loader from the attributes that are named like its arguments.
         vars(self).update(self._options.given())
-        self._progress, self._experience = Progress(self), Experience()
+        self._progress, self._experience = LoaderProgress(self), Experience()
         self._thread = threading.get_ident()
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,7 +137,7 @@ class DataLoader(data.DataLoader[_Example]):
 
     def _begin_under_lightning(self, fit_loop: Any) -> Any:
         # With `reload_dataloaders_every_n_epochs`, a new loader may serve a later epoch.
-        self._progress.first_epoch = fit_loop.epoch_progress.current.processed
+        self._progress.first_epoch = lightning.finished_epochs(fit_loop)
         if (resume := lightning.lightning_resume(self, fit_loop)) is None:
             return super().__iter__()
         if resume.unloaded.get("format") == FORMAT:
@@ -176,8 +178,8 @@ class DataLoader(data.DataLoader[_Example]):
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate asks this just before it builds another loader in this one's place."""
         if not self._prepared:
-            frameworks.check_before_accelerate(self._options.given())
-            frameworks.check_not_split(self.dataset)
+            _check_before_accelerate(self._options.given())
+            _check_not_split(self.dataset)
             self._note_replacement(
                 "Accelerate's prepare has replaced this DataLoader. Call loader_workers.use_in_accelerate() "
                 "first, and save and load the state of the loader that prepare returns"
@@ -202,7 +204,7 @@ class DataLoader(data.DataLoader[_Example]):
             return
         if self._is_iterable() or self._is_pipe() or not hasattr(self.dataset, "__len__"):
             raise StokerError("hosts= needs a data set with __len__ and __getitem__")
-        if self.worker_init_fn and not frameworks.is_frameworks_seeder(self.worker_init_fn):
+        if self.worker_init_fn and not is_frameworks_seeder(self.worker_init_fn):
             raise StokerError(
                 "worker_init_fn does not run on loader hosts, so a seed or anything else that it sets would "
                 "be lost. With hosts=, leave it out: each batch is seeded from the loader's generator="
@@ -212,14 +214,13 @@ class DataLoader(data.DataLoader[_Example]):
         return isinstance(self.dataset, data.IterableDataset)
 
     def _is_pipe(self) -> bool:
-        """torch wraps a DataPipe, and shares its seeds and shards among the ranks in its own iterator."""
-        return type(self.dataset).__name__.endswith("DataPipeSerializationWrapper")
+        return is_data_pipe(self.dataset)
 
 
 def use_in_accelerate(
     *,
     device: torch.device | str | int | None = None,
-    hang_seconds: float = Options.hang_seconds,
+    hang_seconds: float = OwnArguments.hang_seconds,
     check_batches: bool = True,
 ) -> None:
     """From now on, Accelerate's `prepare` and transformers' `Trainer` build `DataLoader`s.
@@ -227,13 +228,36 @@ def use_in_accelerate(
     They otherwise rebuild any loader as torch's own. They pass on only torch's arguments,
     so give the others here. Accelerate shares the rows among the ranks, so `Shards` needs no `split_by_rank`.
     """
-    import accelerate.data_loader
-
-    options = Options(device, hang_seconds=hang_seconds, check_batches=check_batches)
-    accelerate.data_loader.DataLoader = partial(_build_for_accelerate, **options.given())
-    frameworks.correct_dispatchers_state(accelerate.data_loader.DataLoaderDispatcher, DataLoader)
+    options = OwnArguments(device, hang_seconds=hang_seconds, check_batches=check_batches)
+    accelerate.build_loaders_with(_build_for_accelerate, options.given(), DataLoader)
 
 
 def _build_for_accelerate(dataset: Any, *arguments: Any, **options: Any) -> DataLoader:
-    frameworks.check_not_split(dataset)
+    _check_not_split(dataset)
     return DataLoader(dataset, *arguments, **options)
+
+
+def _check_not_split(dataset: Any) -> None:
+    """For a data set that Accelerate is about to share out."""
+    if launched_rank_and_count()[1] > 1 and any(one._split_by_rank for one in sources_in(dataset).values()):
+        raise StokerError(
+            "Accelerate shares the rows among the ranks itself, so with split_by_rank=True most of them "
+            "would be left out; give Shards split_by_rank=False"
+        )
+
+
+def _check_before_accelerate(options: Mapping[str, Any]) -> None:
+    """Say what `prepare` would lose of a loader that has these of Stoker's arguments."""
+    if "hosts" in options:
+        raise StokerError(
+            "Accelerate's prepare would drop hosts=; give this DataLoader a DistributedSampler and device=, "
+            "and leave it out of prepare"
+        )
+    kept = accelerate.loader_arguments()
+    if kept is None:
+        message = "rebuilds this DataLoader as torch's own; call loader_workers.use_in_accelerate() before it"
+    elif lost := [name for name, value in options.items() if kept.get(name) != value]:
+        message = f"drops this DataLoader's {lost[0]}=; give it to loader_workers.use_in_accelerate"
+    else:
+        return
+    warnings.warn(f"Accelerate's prepare {message}", stacklevel=3)

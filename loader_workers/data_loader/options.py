@@ -13,7 +13,7 @@ from loader_workers.protocol.addresses import split_address
 
 
 @dataclass
-class Options:
+class OwnArguments:
     """Apart from the loader's attributes, since a user's subclass may have its own `device` or `stream`."""
 
     device: torch.device | str | int | None = None

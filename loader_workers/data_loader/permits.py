@@ -7,6 +7,7 @@ from typing import Any
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import WorkerFeed
+from loader_workers.compat.torch_data import index_sampler, is_batched
 from loader_workers.data_loader.epoch import Epoch
 from loader_workers.data_loader.samplers import batches_unobserved
 from loader_workers.fleet.peers import Request
@@ -31,13 +32,13 @@ class KeyPermits(Iterator[Permit | None]):
         self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
         self._stream, self._batched, self._in_order = (
             loader._options.stream,
-            loader._auto_collation,
+            is_batched(loader),
             loader.in_order,
         )
         self._remote = not isinstance(feed, WorkerFeed)
         self._depth = (loader.prefetch_factor or 0) * loader.num_workers
         is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)
-        self._unobserved = batches_unobserved(loader._index_sampler) if is_default else 0
+        self._unobserved = batches_unobserved(index_sampler(loader)) if is_default else 0
 
     def queue_size(self) -> int:
         """Small, quick batches get a deep queue, in which many of them share one message."""

@@ -12,38 +12,39 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from loader_workers.data_loader import frameworks
-from loader_workers.data_loader.epoch import Epoch, Position
+from loader_workers import migrations
+from loader_workers.compat import accelerate
+from loader_workers.compat.lightning import MAX_UNTRAINED, lightning_save
+from loader_workers.compat.worker_seeders import is_frameworks_seeder
+from loader_workers.data_loader.epoch import Epoch, EpochPosition
 from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode
 from loader_workers.data_loader.stream_progress import epoch_of, loop_of, why_not_provable, why_not_resumable
 from loader_workers.errors import StokerError, differences
-from loader_workers.plan.generators import GLOBALS, set_state, state_of
+from loader_workers.plan.generators import GLOBALS, Generators
 from loader_workers.plan.seeds import derive
-from loader_workers.replay.checksum import fingerprint, global_fingerprints
-from loader_workers.replay.lightning import MAX_UNTRAINED, lightning_save
 from loader_workers.replay.loop import Loop, rank_and_count
-from loader_workers.replay.place import NOWHERE, Place
+from loader_workers.replay.place import NOWHERE
 from loader_workers.replay.position import StreamPosition, saved_places
 from loader_workers.replay.reader import WHY_STREAMS_DIFFER
 
 FORMAT = 1
 _SEEDING = 2
-"""Under 1, which a state without this key keeps, seeds from `worker_init_fn` and the epoch's number count
-neither for a batch's draws nor for the order of `Shards`."""
-_POSITION = [one.name for one in fields(Position)]
+"""The version of the rules for seeds. Under version 1, seeds from `worker_init_fn` and the epoch's number
+count neither for a batch's draws nor for the order of `Shards`."""
+_POSITION = [one.name for one in fields(EpochPosition)]
 _CURE = "To go on regardless, give the DataLoader check_batches=False"
 
 
-class Progress:
-    """A loader and its iterators share it. It refers to neither, so that dropping them ends the workers."""
+class LoaderProgress:
+    """A loader and its iterators share this. It refers to neither, so dropping them ends the workers."""
 
     def __init__(self, loader: data.DataLoader) -> None:
-        self.position: Position | None = None
+        self.position: EpochPosition | None = None
         """Of the newest iterator."""
         self.worker_states: dict[int, bytes] = {}
         """Of the data set's own generators, after the last batch that was taken from each worker."""
         self.earlier_states: deque[dict[int, bytes]] = deque(maxlen=MAX_UNTRAINED)
-        """The same before each of the last batches."""
+        """`worker_states` as it was before each of the last batches."""
         self.stream = StreamPosition(-1, [])
         """Of the newest iterator, if the data set is an `IterableDataset`."""
         self._dataset_epoch: int | None = None
@@ -59,10 +60,10 @@ class Progress:
 
     def keeps_worker_seeds(self, loader: data.DataLoader) -> bool:
         """Whether global generators that `worker_init_fn` has seeded go on from there, as under torch."""
-        return self._seeding > 1 and not frameworks.is_frameworks_seeder(loader.worker_init_fn)
+        return self._seeding > 1 and not is_frameworks_seeder(loader.worker_init_fn)
 
     def reload_if_unused(self, loader: data.DataLoader) -> bool:
-        """An iterator that gave no batch has not used up the state that it started from."""
+        """Load the last loaded state again if its iterator gave no batch. Returns whether that was so."""
         unused, self._unused, position = self._unused, None, self.position
         if not unused or not position or position.finished:
             return False
@@ -104,16 +105,16 @@ class Progress:
         )
         self.loaded = saved | {"stream": saved["stream"] | {"places": []}}
 
-    def follow(self) -> Position:
+    def follow(self) -> EpochPosition:
         """Begin an epoch that torch's own iterator runs."""
-        self.position = Position(0, 0, self.position.epoch + 1 if self.position else 0)
+        self.position = EpochPosition(0, 0, self.position.epoch + 1 if self.position else 0)
         self.loaded, self.worker_states = None, {}
         return self.position
 
     def save(self, loader: data.DataLoader) -> dict[str, Any]:
         if self.loaded:
             return dict(self.loaded)
-        position = self.position or Position(0, 0, -1, finished=True)
+        position = self.position or EpochPosition(0, 0, -1, finished=True)
         lightning, worker_states = lightning_save(), self.worker_states
         if lightning and lightning.ends_epoch:
             position = replace(position, finished=True)
@@ -123,7 +124,7 @@ class Progress:
                 worker_states = self.earlier_states[-min(lightning.untrained, len(self.earlier_states))]
         samplers, (rank, ranks) = Samplers(loader), rank_and_count()
         if position.finished:
-            position = Position(position.base_seed, position.repeats, position.epoch, finished=True)
+            position = EpochPosition(position.base_seed, position.repeats, position.epoch, finished=True)
             now = self._snapshots.take(samplers, with_globals=False, with_containers=ranks == 1)
         else:
             now = self._snapshots.of_generators(samplers)
@@ -154,8 +155,8 @@ class Progress:
                 if "now" in state and "format" in state
                 else f"this is not a state of loader_workers.DataLoader; it has the keys {list(state)}"
             )
-        loaded, (rank, ranks) = dict(state), rank_and_count()
-        foreign, seeding = loaded["rank"] != rank, loaded.get("seeding", 1)
+        loaded, (rank, ranks) = migrations.data_loader_state(state), rank_and_count()
+        foreign, seeding = loaded["rank"] != rank, loaded["seeding"]
         if not loaded["finished"]:
             identity = _identity(loader)
             if foreign:  # the rank that saved it compares the keys instead
@@ -172,7 +173,7 @@ class Progress:
             path for path, origin in origins.items() if loaded["origins"].get(path, origin) != origin
         }
         samplers = Samplers(loader)
-        if frameworks.shares_samplers_generator(samplers.parts):
+        if accelerate.shares_samplers_generator(samplers.parts):
             self._unshared &= {*GLOBALS, "generator"}
         self._restore(samplers, loaded["now"])
         self._start_from(loader, loaded)
@@ -187,21 +188,21 @@ class Progress:
         usable = loaded["workers"] == loader.num_workers and not self._foreign
         states = loaded["worker_states"] if usable else {}
         self.worker_states = {int(worker): decode(text) for worker, text in states.items()}
-        self.position = Position(loaded["base_seed"], loaded["repeats"], loaded["epoch"], finished=True)
+        self.position = EpochPosition(loaded["base_seed"], loaded["repeats"], loaded["epoch"], finished=True)
         self.loaded = loaded
 
-    def _save_stream(self, loader: Any, position: Position) -> dict[str, Any] | None:
+    def _save_stream(self, loader: Any, position: EpochPosition) -> dict[str, Any] | None:
         if not self.stream.places or (
             position.finished and loader.num_workers and not loader.persistent_workers
         ):
             return None
         saved = self.stream.save(None if position.finished else position.taken)
         epochs = {"dataset_epoch": self._dataset_epoch, "set_epochs": Loop.load(self.stream.loop).set_epochs}
-        return saved and saved | epochs | {"globals": {} if loader.num_workers else global_fingerprints()}
+        return saved and saved | epochs | {"globals": {} if loader.num_workers else GLOBALS.fingerprints()}
 
-    def _begin_stream(self, loader: Any, position: Position, keeps_places: bool) -> None:
+    def _begin_stream(self, loader: Any, position: EpochPosition, keeps_places: bool) -> None:
         loaded, count = self.loaded, max(loader.num_workers, 1)
-        saved = loaded.get("stream") if loaded else None
+        saved = loaded["stream"] if loaded else None
         loop = loop_of(loader, position, reshuffles=self._seeding > 1)
         places = [] if loaded else self.stream.places
         if (
@@ -212,8 +213,6 @@ class Progress:
             and loaded["workers"] == loader.num_workers
         ):
             places = saved_places(saved, loaded["epoch"] if loaded["finished"] else None)
-        elif loaded and self.worker_states:  # an older state, which holds only the data set's generators
-            places = [Place(end=self.worker_states.get(worker, b"")) for worker in range(count)]
         # Ranks that have no process group are told apart only here.
         is_own = all(Loop.load(place.loop).rank == loop.rank for place in places if place.loop)
         has_places = keeps_places and len(places) == count and is_own
@@ -221,7 +220,7 @@ class Progress:
         if loaded and saved and not loaded["finished"]:
             if saved["dataset_epoch"] not in (None, epoch_of(loader.dataset)):
                 loader.dataset.set_epoch(saved["dataset_epoch"])
-            loop = loop._replace(set_epochs=saved.get("set_epochs", {}))
+            loop = loop._replace(set_epochs=saved["set_epochs"])
             if has_places:
                 self.stream = StreamPosition(position.epoch, places, position.taken, saved["turn"])
             else:
@@ -232,7 +231,7 @@ class Progress:
 
     def _begin_anew(self, loader: data.DataLoader, samplers: Samplers, workers_persist: bool) -> Epoch:
         before = self.position
-        position = Position(0, 0, before.epoch + 1 if before else self.first_epoch)
+        position = EpochPosition(0, 0, before.epoch + 1 if before else self.first_epoch)
         if workers_persist and before:
             position.base_seed, position.repeats = before.base_seed, before.repeats + 1
             keys = self._iterate(samplers, position)
@@ -241,28 +240,28 @@ class Progress:
             position.base_seed = _draw_base_seed(loader)
             if loader.num_workers:  # torch asks for the keys a second time once its workers have started
                 keys = self._iterate(samplers, position)
-        seed = frameworks.accelerate_seed(samplers.parts) or (position.base_seed, position.repeats)
-        position.seed, position.skipped = derive(*seed), frameworks.skipped_by_accelerate(samplers.parts)
+        seed = accelerate.seed_and_epoch(samplers.parts) or (position.base_seed, position.repeats)
+        position.seed, position.skipped = derive(*seed), accelerate.skipped_batches(samplers.parts)
         return self._epoch(loader, samplers, position, keys)
 
-    def _epoch(self, loader: Any, samplers: Samplers, position: Position, keys: Iterator[Any]) -> Epoch:
-        by_rank = self._seeding > 1 and frameworks.is_frameworks_seeder(loader.worker_init_fn)
+    def _epoch(self, loader: Any, samplers: Samplers, position: EpochPosition, keys: Iterator[Any]) -> Epoch:
+        by_rank = self._seeding > 1 and is_frameworks_seeder(loader.worker_init_fn)
         snapshot = partial(_snapshot, self._snapshots, samplers)
         return Epoch(position, keys, snapshot, rank_and_count()[0] if by_rank else 0)
 
-    def _iterate(self, samplers: Samplers, position: Position) -> Iterator[Any]:
+    def _iterate(self, samplers: Samplers, position: EpochPosition) -> Iterator[Any]:
         if not inspect.isgeneratorfunction(getattr(samplers.outermost, "__iter__", None)):
             position.before_iter = _snapshot(self._snapshots, samplers)
         return iter(samplers.outermost)
 
     def _resume(self, loader: data.DataLoader, samplers: Samplers, saved: Mapping[str, Any]) -> Epoch:
         """Draw the epoch's keys again, as far as they had been drawn. No example is read."""
-        generators = samplers.generators() | dict(GLOBALS)
-        current = {path: state_of(generator) for path, generator in generators.items()}
-        at_start = {path: fingerprint(generators[path]) for path in self._unshared & generators.keys()}
+        generators = samplers.generators().with_globals()
+        current = generators.states()
+        at_start = {path: one for path, one in generators.fingerprints().items() if path in self._unshared}
         drawn = saved["drawn"] + saved["exhausted"]
         is_stream = isinstance(loader.dataset, data.IterableDataset)
-        position = Position(**{name: saved[name] for name in _POSITION})
+        position = EpochPosition(**{name: saved[name] for name in _POSITION})
         position = replace(
             position, drawn=0, exhausted=False, checksum=0, taken_early=list(position.taken_early)
         )
@@ -272,12 +271,11 @@ class Progress:
             self._restore(samplers, position.before_first)
             position.before_first = ""  # it is taken again
             still_drawing = _replay(epoch, drawn) if drawn or is_stream else _draw_first(epoch, generators)
-            used = [path for path, before in at_start.items() if fingerprint(generators[path]) != before]
+            used = generators.changed_since(at_start)
             for path in *still_drawing, *used:
                 current.pop(path, None)
         finally:
-            for path, state in current.items():
-                set_state(generators[path], state)
+            generators.restore(current)
         if is_stream:
             return epoch
         if self._foreign:
@@ -334,15 +332,15 @@ def _replay(epoch: Epoch, count: int) -> list[str]:
         if number >= position.taken and number not in position.taken_early:
             epoch.waiting.append(work._replace(keys=_own_copy(work.keys)))
         if not number:
-            after_first = global_fingerprints()
-    return [name for name, before in after_first.items() if fingerprint(GLOBALS[name]) != before]
+            after_first = GLOBALS.fingerprints()
+    return GLOBALS.changed_since(after_first)
 
 
-def _draw_first(epoch: Epoch, generators: Mapping[str, Any]) -> list[str]:
+def _draw_first(epoch: Epoch, generators: Generators) -> list[str]:
     """For a state from before the first keys. Returns the generators that the sampler draws those from."""
-    before = {path: fingerprint(generator) for path, generator in generators.items()}
+    before = generators.fingerprints()
     _replay(epoch, 1)
-    return [path for path, generator in generators.items() if fingerprint(generator) != before[path]]
+    return generators.changed_since(before)
 
 
 def _own_copy(keys: Any) -> Any:

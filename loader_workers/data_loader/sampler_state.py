@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from loader_workers.compat.torch_data import index_sampler
 from loader_workers.data_loader.samplers import parts_of
 from loader_workers.errors import StokerError
-from loader_workers.plan.generators import GLOBALS, is_own_generator, set_state, state_of
+from loader_workers.plan.generators import GLOBALS, Generators, fingerprint, is_own_generator
 from loader_workers.protocol import nest
-from loader_workers.replay.checksum import fingerprint
 
 _NUMBERS = (int, float, bool, np.integer, np.floating)
 _CONTAINERS = (list, dict, np.ndarray, torch.Tensor)
@@ -37,14 +37,14 @@ class Samplers:
     """A loader's samplers as they are now. It does not keep the loader alive."""
 
     def __init__(self, loader: data.DataLoader) -> None:
-        self.outermost = loader._index_sampler
+        self.outermost = index_sampler(loader)
         self.parts = parts_of(loader)
         self._generator, self._dataset = loader.generator, loader.dataset
 
-    def generators(self) -> dict[str, Any]:
-        """Other than the global ones."""
+    def generators(self) -> Generators:
+        """The loader's generator, and those of the samplers."""
         found = {"generator": self._generator} | {path: value for path, _, _, value in self._members()}
-        return {path: value for path, value in found.items() if is_own_generator(value)}
+        return Generators({path: value for path, value in found.items() if is_own_generator(value)})
 
     def attributes(self) -> dict[str, tuple[Any, str, Any]]:
         """Numbers and containers of a bounded size: each one's owner, name and value."""
@@ -76,21 +76,20 @@ class Snapshots:
         return self._origins | {"torch": torch.initial_seed()}
 
     def of_generators(self, samplers: Samplers) -> str:
-        states = {path: state_of(generator) for path, generator in samplers.generators().items()}
+        states = samplers.generators().states()
         return encode(nest.dumps([states, None, False])) if states else ""
 
     def take(self, samplers: Samplers, with_globals: bool, with_containers: bool) -> str:
-        """Containers, such as a list that is shuffled in place, may hold one rank's keys."""
+        """A container, such as a list that is shuffled in place, may hold keys that suit one rank alone."""
         self._notice(samplers)
-        generators = samplers.generators() | (dict(GLOBALS) if with_globals else {})
+        generators = samplers.generators().with_globals() if with_globals else samplers.generators()
         changed = {}
         for path, (_, name, value) in samplers.attributes().items():
             wanted = with_containers or isinstance(value, _NUMBERS)
             if wanted and (name in _EPOCH_NAMES or not _same(value, self._initial[path])):
                 with suppress(StokerError):  # it is no nest, and the keys' checksum will tell if it mattered
                     changed[path] = nest.dumps(value)
-        states = {path: state_of(generator) for path, generator in generators.items()}
-        return encode(nest.dumps([states, changed, with_containers]))
+        return encode(nest.dumps([generators.states(), changed, with_containers]))
 
     def restore(self, samplers: Samplers, snapshot: str, leave: Collection[str], foreign: bool) -> None:
         """Generators named in `leave` stay as they are. A `foreign` snapshot is another rank's."""
@@ -101,9 +100,7 @@ class Snapshots:
         if changed is not None:
             saved = {path: nest.loads(value) for path, value in changed.items()}
             self._restore_attributes(samplers, saved, with_containers, foreign)
-        for path, generator in (samplers.generators() | dict(GLOBALS)).items():
-            if path in states and path not in leave:
-                set_state(generator, states[path])
+        samplers.generators().with_globals().restore(states, leave)
 
     def _restore_attributes(
         self, samplers: Samplers, saved: Mapping[str, Any], with_containers: bool, foreign: bool
@@ -138,7 +135,7 @@ def _origin(generator: Any) -> int:
 
 
 def _assign(part: Any, name: str, new: Any) -> None:
-    """In place where it can be, since the user may hold the same list or tensor, and change it later."""
+    """Assign in place if possible, since the user may hold the same list or tensor, and change it later."""
     old = getattr(part, name)
     if _same(old, new):
         return
@@ -165,7 +162,7 @@ def _size(value: Any) -> float:
 
 
 def _is_array(value: Any) -> bool:
-    """One of plain numbers, which can be copied and compared."""
+    """Whether the value is an array or a tensor of plain numbers, which can be copied and compared."""
     if type(value) is torch.Tensor:
         return value.layout == torch.strided and not (value.is_meta or value.is_nested)
     return type(value) is np.ndarray and not value.dtype.hasobject

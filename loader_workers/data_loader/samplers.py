@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils import data
 
+from loader_workers.compat.torch_data import index_sampler
+
 _DRAW_AT_FIRST_KEY = (
     data.SequentialSampler,
     data.SubsetRandomSampler,
@@ -22,7 +24,7 @@ _MAX_PARTS = 64
 def parts_of(loader: data.DataLoader) -> dict[str, Any]:
     """The loader's sampler and those that it wraps, by class name, which a new wrapper leaves alone."""
     parts: dict[str, Any] = {}
-    waiting: list[Any] = [loader._index_sampler, loader.sampler]
+    waiting: list[Any] = [index_sampler(loader), loader.sampler]
     while waiting and len(parts) < _MAX_PARTS:
         part = waiting.pop(0)
         if not hasattr(part, "__dict__") or any(part is one for one in (loader.dataset, *parts.values())):

@@ -6,14 +6,14 @@ from typing import Any
 
 from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.worker_feed import StreamFeed
+from loader_workers.compat.torch_data import is_batched, reported_length
 from loader_workers.data_loader.delivery import copier_of
 from loader_workers.data_loader.iterators import BaseIterator
 from loader_workers.data_loader.permits import StreamPermits
 from loader_workers.data_loader.queue_iterators import QueueIterator
 from loader_workers.errors import NotRepeated, WorkerError
-from loader_workers.plan.generators import GLOBALS, set_state, state_of
-from loader_workers.replay.checksum import fingerprint, global_fingerprints
-from loader_workers.replay.reader import Route, StreamReader
+from loader_workers.plan.generators import GLOBALS
+from loader_workers.replay.reader import WayBack, WorkerStream
 
 
 def iterate_stream(loader: Any) -> BaseIterator:
@@ -52,7 +52,7 @@ class StreamIterator(QueueIterator):
 
     def _make_queue(self, loader: Any) -> DeviceQueue:
         self._stream = loader._progress.stream
-        self._reported_length = loader._IterableDataset_len_called
+        self._reported_length = reported_length(loader)
         permits = StreamPermits(loader, self._stream, self._feed)
         queue = DeviceQueue(self._feed, permits, permits.queue_size, self._open.copier)
         permits.requests = queue.requests
@@ -87,12 +87,12 @@ class InProcessStreamIterator(BaseIterator):
         self._copier = copier_of(loader)
         self._position = loader._progress.begin(loader).position
         self._stream = stream = loader._progress.stream
-        self._reported_length = loader._IterableDataset_len_called
-        size = loader.batch_size if loader._auto_collation else None
-        self._reader = StreamReader(
+        self._reported_length = reported_length(loader)
+        size = loader.batch_size if is_batched(loader) else None
+        self._reader = WorkerStream(
             loader.dataset, loader.collate_fn, size, loader.drop_last, persistent=True
         )
-        self._borrowed: dict[str, tuple[int, Any]] = {}
+        self._borrowed: tuple[dict[str, Any], dict[str, int]] | None = None
         self._reader.place = place = stream.places[0]
         if stream.asked[0]:
             self._resume(loaded["stream"]["globals"])
@@ -100,7 +100,7 @@ class InProcessStreamIterator(BaseIterator):
         if loaded and place.epoch == stream.epoch:  # the state is from before the first batch
             self._borrow_generators(place.start)
         elif loaded:
-            self._reader.restore_generators(place.end, with_globals=False)
+            self._reader.generators.load(place.end, leave=GLOBALS)
         self._reader.begin(self._position.epoch, stream.loop)
         self._reader.open()
         stream.places[0] = self._reader.place
@@ -124,47 +124,45 @@ class InProcessStreamIterator(BaseIterator):
         return batch
 
     def _borrow_generators(self, states: bytes) -> None:
-        own = {name: state_of(generator) for name, generator in GLOBALS.items()}
-        self._reader.restore_generators(states)
-        self._borrowed = {name: (saved, own[name]) for name, saved in global_fingerprints().items()}
+        """Lend the global generators to the first batch, with the states that the saved epoch began with."""
+        programs = GLOBALS.states()
+        self._reader.generators.load(states)
+        self._borrowed = programs, GLOBALS.fingerprints()
 
     def _return_generators(self) -> None:
         """The program gets back each global generator that the first batch has not drawn from."""
-        while self._borrowed:
-            name, (saved, own) = self._borrowed.popitem()
-            if fingerprint(GLOBALS[name]) == saved:
-                set_state(GLOBALS[name], own)
+        if self._borrowed:
+            (programs, as_lent), self._borrowed = self._borrowed, None
+            GLOBALS.restore(programs, leave=GLOBALS.changed_since(as_lent))
 
     def _resume(self, when_saved: dict[str, int]) -> None:
         """A global generator is left where the replay took it only if the stream draws from it."""
         reader, place = self._reader, self._reader.place
-        before = {name: state_of(generator) for name, generator in GLOBALS.items()}
-        own = global_fingerprints()
+        before, own = GLOBALS.states(), GLOBALS.fingerprints()
         after_first: dict[str, int] = {}
-        reader.after_replayed = lambda: None if after_first else after_first.update(global_fingerprints())
+        reader.after_replayed = lambda: None if after_first else after_first.update(GLOBALS.fingerprints())
         # This copy of the data set cannot be made anew. If it counts its epochs, each try moves it one on.
-        routes = [Route.SHORTCUT] * bool(place.shortcut) + [Route.THIS_EPOCH] * (1 + len(place.earlier))
+        ways = [WayBack.SHORTCUT] * bool(place.shortcut) + [WayBack.THIS_EPOCH] * (1 + len(place.earlier))
         try:
-            reader.restore_generators(place.start)
-            at_start = global_fingerprints()
-            for route in routes:
+            reader.generators.load(place.start)
+            at_start = GLOBALS.fingerprints()
+            for way in ways:
                 after_first.clear()
-                if reader.go_to(place._replace(earlier=()), route):
+                if reader.go_to(place._replace(earlier=()), way):
                     break
-                if route is Route.THIS_EPOCH and reader.place.first == place.first:
+                if way is WayBack.THIS_EPOCH and reader.place.first == place.first:
                     raise NotRepeated
             else:
                 raise NotRepeated
             reader.place = place
-            for name, now in global_fingerprints().items():
+            for name, now in GLOBALS.fingerprints().items():
                 is_alone = now == when_saved[name]  # nothing but the stream had drawn from it
                 # One batch cannot show whether the stream draws only as it starts.
                 may_go_on = place.number == 1 and own[name] != when_saved[name]
                 if now != after_first[name] or (now != at_start[name] and (is_alone or may_go_on)):
                     del before[name]
         finally:
-            for name, state in before.items():
-                set_state(GLOBALS[name], state)
+            GLOBALS.restore(before)
 
 
 def _check_length(reported: int | None, taken: int) -> None:

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loader_workers.data_loader import frameworks
-from loader_workers.data_loader.epoch import Position
-from loader_workers.replay.lightning import lightning_setup
+from loader_workers.compat import accelerate
+from loader_workers.compat.lightning import lightning_setup
+from loader_workers.data_loader.epoch import EpochPosition
 from loader_workers.replay.loop import Loop, LoopSource, launched_rank_and_count, rank_and_count, sources_in
 
 
-def loop_of(loader: Any, position: Position, reshuffles: bool) -> Loop:
+def loop_of(loader: Any, position: EpochPosition, reshuffles: bool) -> Loop:
     """What Stoker's sources in the data set are told for this epoch."""
     rank, ranks = launched_rank_and_count()
-    is_accelerated = frameworks.accelerate_options() is not None
+    is_accelerated = accelerate.loader_arguments() is not None
     sources = sources_in(loader.dataset)
     if is_accelerated and not any(source._split_by_rank for source in sources.values()):
         rank, ranks = 0, 1
@@ -30,7 +30,7 @@ def why_not_resumable(loader: Any, saved: Mapping[str, Any]) -> str:
     """Why a stream cannot go on from the middle of the saved epoch, even unchecked."""
     if loader._is_pipe():
         return "the position in a DataPipe is not saved"
-    if not saved.get("stream"):
+    if not saved["stream"]:
         return "the state does not hold the position in the IterableDataset"
     if saved["workers"] != loader.num_workers:
         return (
@@ -46,7 +46,7 @@ def why_not_provable(loader: Any, saved: Mapping[str, Any], reshuffles: bool) ->
     """Why some rank cannot tell that it would skip the batches that it had taken."""
     rank, ranks = rank_and_count()
     # Then no rank's order follows a seed of its own, so the replay of the rank that saved speaks for all.
-    if frameworks.accelerate_options() is not None or (reshuffles and isinstance(loader.dataset, LoopSource)):
+    if accelerate.loader_arguments() is not None or (reshuffles and isinstance(loader.dataset, LoopSource)):
         return ""
     if ranks > 1 and lightning_setup():
         return "Lightning saves only rank 0's position in a stream, so no other can check its own"

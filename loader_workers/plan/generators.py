@@ -1,20 +1,18 @@
-"""The random generators that a user's objects hold: finding them, and saving and restoring their states."""
+"""Saves, compares and restores random generators, and finds the generators that a user's objects hold."""
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
 
-GLOBALS: Mapping[str, Any] = {
-    "torch": torch.default_generator,
-    "numpy.random": np.random.mtrand._rand,
-    "random": random.random.__self__,  # type: ignore[attr-defined]
-}
+from loader_workers.protocol import nest
+
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, ModuleType, type)
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__")
@@ -22,8 +20,52 @@ _MAX_OBJECTS = 4096
 _MAX_ITEMS = 256  # a longer list or dict is the data itself
 
 
+class Generators(dict[str, Any]):
+    """Random generators, each by a path such as `dataset.transform.rng`."""
+
+    @classmethod
+    def held_by(cls, dataset: Any, collate: Any) -> "Generators":
+        """The generators within reach of these two, which seeding the global generators misses."""
+        return cls(find({"dataset": dataset, "collate_fn": collate}, is_own_generator))
+
+    def with_globals(self) -> "Generators":
+        return Generators(self | GLOBALS)
+
+    def states(self) -> dict[str, Any]:
+        return {path: state_of(generator) for path, generator in self.items()}
+
+    def restore(self, states: Mapping[str, Any], leave: Collection[str] = ()) -> None:
+        """A generator stays as it is if `states` lacks its path, or `leave` has it."""
+        for path, generator in self.items():
+            if path in states and path not in leave:
+                _set_state(generator, states[path])
+
+    def dump(self) -> bytes:
+        """The states as a nest. Empty if there are no generators."""
+        return nest.dumps(self.states()) if self else b""
+
+    def load(self, data: bytes, leave: Collection[str] = ()) -> None:
+        self.restore(nest.loads(data) if data else {}, leave)
+
+    def fingerprints(self) -> dict[str, int]:
+        return {path: fingerprint(generator) for path, generator in self.items()}
+
+    def changed_since(self, fingerprints: Mapping[str, int]) -> list[str]:
+        """The paths among these whose generator has been drawn from, or seeded, since."""
+        return [path for path, before in fingerprints.items() if fingerprint(self[path]) != before]
+
+
+GLOBALS = Generators(
+    {
+        "torch": torch.default_generator,
+        "numpy.random": np.random.get_state.__self__,  # type: ignore[attr-defined]
+        "random": random.random.__self__,  # type: ignore[attr-defined]
+    }
+)
+
+
 def is_own_generator(value: Any) -> bool:
-    """Whether it is a generator with a state, and not one of the global three."""
+    """Whether the value is a generator with a state, other than the three global generators."""
     return (
         issubclass(type(value), _KINDS)
         and not isinstance(value, random.SystemRandom)
@@ -32,7 +74,7 @@ def is_own_generator(value: Any) -> bool:
 
 
 def state_of(generator: Any) -> Any:
-    """As a nest."""
+    """The generator's state, as a nest."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
     if isinstance(generator, np.random.Generator):
@@ -43,7 +85,12 @@ def state_of(generator: Any) -> Any:
     return version, np.array(words, np.uint32), gauss
 
 
-def set_state(generator: Any, state: Any) -> None:
+def fingerprint(generator: Any) -> int:
+    """A checksum of the generator's state. A `DataLoader`'s saved state holds such checksums."""
+    return crc32(nest.dumps(state_of(generator)))
+
+
+def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(state.copy()))
     elif isinstance(generator, np.random.Generator):
@@ -55,15 +102,10 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate((version, tuple(words.tolist()), gauss))
 
 
-def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators within reach of these objects, by a path such as `dataset.transform.rng`."""
-    return find(roots, is_own_generator)
-
-
 def find(roots: Mapping[str, Any], is_wanted: Callable[[Any], bool]) -> dict[str, Any]:
-    """The wanted objects within reach of these, by their paths. It does not look inside a wanted one.
+    """The wanted objects within reach of these, by their paths. Wanted objects are not looked into.
 
-    It searches attributes, short containers, and the variables that functions name, breadth first.
+    The search covers attributes, short containers, and the variables that functions name, breadth first.
     """
     found, seen, waiting = {}, set[int](), deque(roots.items())
     while waiting and len(seen) < _MAX_OBJECTS:
@@ -80,7 +122,7 @@ def find(roots: Mapping[str, Any], is_wanted: Callable[[Any], bool]) -> dict[str
 
 
 def _members(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """It runs none of the object's own code, which might load data or talk to another process."""
+    """What an object holds. None of its own code runs, since that might load data or use the network."""
     kind = type(value)
     for base in list, tuple, dict:
         if issubclass(kind, base) and base.__len__(value) <= _MAX_ITEMS:
@@ -105,7 +147,7 @@ def _members(value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Those of its closure, and the global generators that it names."""
+    """The variables of a function's closure, and the module's generators that the function names."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield f": {name}", cell.cell_contents

@@ -19,7 +19,7 @@ def seed_everything(seed: int) -> None:
 
 
 def save_states() -> States:
-    """Of those three."""
+    """The states of the three generators that `seed_everything` seeds."""
     return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
 
 
@@ -31,7 +31,7 @@ def restore_states(states: States) -> None:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Afterwards those three go on as if nothing had seeded them or drawn from them."""
+    """After the block, the global generators go on as if nothing had seeded them or drawn from them."""
     states = save_states()
     try:
         yield

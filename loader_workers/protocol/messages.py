@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     jumps: bool = False
     """This and `repeats` are as in `Layout`."""
     bookmark: bytes = b""
-    """The latest `Bookmark` that is known."""
+    """The partition's latest `Bookmark`, if any is known."""
     strict: bool = True
     """Fail if the bookmark's batch has changed."""
     rows: list = []  # noqa: RUF012
@@ -74,7 +74,7 @@ class Bookmark(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a loader says of a partition beside its batch, in `Answer.worker_state`."""
+    """What a loader says of a partition beside its batch, in `Answer.report`."""
 
     rows: int
     last: bool
@@ -92,9 +92,10 @@ class Permit(NamedTuple):
     """Describes one piece of work for a loader. The answer is a pure function of it."""
 
     task: str
-    """`batch`; or `learn`, `lengths` or `repeatable`, which are asked as a run starts.
+    """`batch`; or `learn`, `lengths`, `repeatable` or `probe`, which are asked as a run starts.
 
-    `repeatable` gives the `batch_digests` of a batch that is built twice, or False; or a probe's findings.
+    `repeatable` gives the `batch_digests` of a batch that is built twice, or False.
+    `probe` gives the `Traits` of a stream with no length.
     `examples` gives a dict for each row of a partition's batch, which says where the row is from.
     """
     stream: str
@@ -150,25 +151,27 @@ class Answer(NamedTuple):
     attempt: int
     outcome: str
     """`slot` or `frame`, for where the batch is; `error`; `unlearned` if the loader lacks `learned`; or
-    `declined`, for a probe, a cancelled permit, or one that a draining host has not begun.
+    `declined`, for a probe, a cancelled permit, or a permit that a draining host has not begun.
     """
     tree: bytes = b""
-    """With an error, the class of the exception that the data set raised, as MODULE:NAME."""
     size: int = 0
     build_seconds: float = 0.0
     queued_seconds: float = 0.0
-    skipped: list = []  # noqa: RUF012
-    error: str = ""
-    """Why it failed. Beside a batch: a line for each I/O error that was retried while it was built."""
     floats: bool = True
     """Whether the batch holds floating-point numbers, which need a stricter alignment."""
+    skipped: list = []  # noqa: RUF012
+    """The ids of the examples that failed and were left out."""
+    retried: str = ""
+    """A line for each I/O error that was retried while the batch was built."""
+    report: bytes = b""
+    """Under a partitioned plan: a `Report`."""
     worker_state: bytes = b""
-    """From a `DataLoader`'s worker: the states of the data set's own generators after this batch.
-
-    Under a partitioned plan: a `Report`.
-    """
-    warning: str = ""
-    """Beside that state: the path of one that every worker has the same copy of."""
+    """From a `DataLoader`'s worker: what its replacement needs, to go on after this permit."""
+    copied_generator: str = ""
+    """From such a worker: the path of a generator that it drew from, and that every worker has a copy of."""
+    error: str = ""
+    error_class: str = ""
+    """The class of the exception that the data set raised, as MODULE:NAME."""
 
 
 class Hello(NamedTuple):

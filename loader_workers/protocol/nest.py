@@ -42,7 +42,7 @@ _DAMAGE = (
     np.ma.MAError,
 )
 _Rebuild = Callable[[np.ndarray], Any]
-_IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhilefd"}
+IN_NUMPY = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhilefd"}
 
 
 class Malformed(StokerError):
@@ -309,7 +309,7 @@ def _compile_tensor(dtype: torch.dtype, shape: Any, offset: int) -> _Rebuild:
         return lambda _: torch.empty(shape, dtype=dtype)
     if offset % ALIGNMENT or not 0 <= offset < 2**62:
         raise ValueError(f"a tensor at {offset}")
-    if (same := _IN_NUMPY.get(dtype)) is not None:  # quicker than a trip through torch's dispatcher
+    if (same := IN_NUMPY.get(dtype)) is not None:  # quicker than a trip through torch's dispatcher
         return lambda memory: torch.from_numpy(np.ndarray(shape, same, memory, offset))
     return lambda memory: torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from loader_workers.compat import torch_tensors
 from loader_workers.errors import WorkerError
 from loader_workers.protocol import messages, nest, sparse
 from loader_workers.protocol.nest import Packed, Rows, Stack
@@ -141,7 +142,7 @@ class _Pickler(ForkingPickler):
         if kind is torch.UntypedStorage:
             return _untyped, (torch.empty(0, dtype=torch.uint8, device=node.device).set_(node),)
         if kind is torch.storage.TypedStorage:
-            return _typed, (node._untyped_storage, node.dtype)
+            return torch_tensors.typed_storage_from, torch_tensors.typed_storage_parts(node)
         return NotImplemented
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
@@ -152,16 +153,13 @@ class _Pickler(ForkingPickler):
                 "call detach() on it"
             )
         if kind is torch.Tensor and tensor.is_nested:
-            sizes = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
-            parts = tensor.values().detach(), *sizes, tensor._nested_tensor_storage_offsets()
-            return _nested, (parts, tensor.requires_grad)
+            return torch_tensors.nested_from, (torch_tensors.nested_parts(tensor), tensor.requires_grad)
         if tensor.is_nested or tensor.is_quantized or tensor.is_meta or not _is_ordinary(kind):
             return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # its inner tensors come back here
         if kind is not torch.Tensor or tensor.requires_grad or vars(tensor):
-            with torch._C.DisableTorchFunctionSubclass():
-                arguments = tensor.detach(), kind, tensor.requires_grad
+            parts = torch_tensors.subclass_parts(tensor)
             # As state, the attributes are pickled after the tensor, and so may refer to it.
-            return _dressed, arguments, vars(tensor), None, None, _set_attributes
+            return torch_tensors.subclass_from, parts, vars(tensor), None, None, _set_attributes
         if not tensor.is_cpu:
             return _moved, (tensor.cpu(), tensor.device)
         if tensor.layout != torch.strided:
@@ -210,9 +208,9 @@ def _is_exact_nest(node: Any, seen: set[int], depth: int) -> bool:
     """A nest keeps no strides, attributes or sharing, so its tensors must have none."""
     kind = type(node)
     if kind is Stack or kind is Rows:
-        return node.dtype in nest._IN_NUMPY
+        return node.dtype in nest.IN_NUMPY
     if kind is torch.Tensor:
-        if node.dtype not in nest._IN_NUMPY or node.layout != torch.strided or node.is_nested:
+        if node.dtype not in nest.IN_NUMPY or node.layout != torch.strided or node.is_nested:
             return False
         identity = node.untyped_storage().data_ptr() if node.is_cpu else 0
         if not identity or node.requires_grad or vars(node) or node.stride() != _strides(node.shape):
@@ -269,7 +267,7 @@ def _dense(dtype: str, shape: tuple[int, ...], offset: int, size: int) -> torch.
     kind = _dtype(dtype)
     if not size:
         return torch.empty(shape, dtype=kind, device="cpu")
-    if (same := nest._IN_NUMPY.get(kind)) is not None:  # quicker than a trip through torch's dispatcher
+    if (same := nest.IN_NUMPY.get(kind)) is not None:  # quicker than a trip through torch's dispatcher
         return torch.from_numpy(np.ndarray(shape, same, _bytes(offset, size)))
     return _view(_storage(offset, size), dtype, shape, (), 0)
 
@@ -292,16 +290,8 @@ def _array(dtype: np.dtype, shape: tuple[int, ...], offset: int, transposed: boo
     return array.T if transposed else array
 
 
-def _dressed(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> Any:
-    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
-
-
 def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
-
-
-def _nested(parts: tuple[torch.Tensor, ...], requires_grad: bool) -> torch.Tensor:
-    return torch._nested_view_from_buffer(*parts).requires_grad_(requires_grad)
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -310,10 +300,6 @@ def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def _untyped(data: torch.Tensor) -> torch.UntypedStorage:
     return data.untyped_storage()
-
-
-def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 def _kept_leaf(index: int) -> Any:

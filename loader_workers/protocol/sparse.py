@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from loader_workers.compat.torch_tensors import coo_parts
 from loader_workers.errors import StokerError
 
 _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
@@ -17,7 +18,7 @@ def take_apart(tensor: torch.Tensor) -> tuple[str, list[int], bool, list[torch.T
     """Its layout's name, its shape, whether it is coalesced, and its indices and values."""
     tensor, coalesced = tensor.detach(), False
     if tensor.layout == torch.sparse_coo:
-        parts, coalesced = [tensor._indices(), tensor._values()], tensor.is_coalesced()
+        parts, coalesced = coo_parts(tensor), tensor.is_coalesced()
     elif tensor.layout in _BY_ROWS:
         parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     else:

@@ -12,8 +12,8 @@ from zlib import crc32
 import numpy as np
 import torch
 
-from loader_workers.plan.generators import GLOBALS, state_of
-from loader_workers.protocol.nest import Stack, dumps
+from loader_workers.compat.torch_tensors import coo_parts
+from loader_workers.protocol.nest import Stack
 
 _WHOLE_BYTES = 16 << 10
 _SAMPLED_VALUES = 512
@@ -27,15 +27,6 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def extend(checksum: int, batch: Any, reads_devices: bool = True) -> int:
     """The checksum of the batches so far and this one. Reading a tensor on a GPU waits for the GPU."""
     return crc32(_Walk(reads_devices).of(batch, 0).to_bytes(4, "little"), checksum)
-
-
-def fingerprint(generator: Any) -> int:
-    """Of a random generator's state."""
-    return crc32(dumps(state_of(generator)))
-
-
-def global_fingerprints() -> dict[str, int]:
-    return {name: fingerprint(generator) for name, generator in GLOBALS.items()}
 
 
 class _Walk:
@@ -80,15 +71,15 @@ class _Walk:
             return self.of(node.compressed(), depth)
         if isinstance(node, np.ndarray | np.generic):
             array: Any = np.asarray(node)
-            if array.dtype.names:  # so may the padding between fields
+            if array.dtype.names:  # the padding between fields may be uninitialised
                 return self._items([array[name] for name in array.dtype.names], depth)
-            if array.dtype.char in "gG":  # and that within a long double
+            if array.dtype.char in "gG":  # so may the padding within a long double
                 array = array.astype(complex)
             return self._items(array.reshape(-1), depth) if array.dtype.hasobject else _array(array)
         return self._object(node, depth)
 
     def _object(self, node: Any, depth: int) -> int:
-        """By what a pickle would hold of it. The pickle's own bytes depend on which strings are shared."""
+        """Of what a pickle would hold. A real pickle's bytes depend on which strings are shared."""
         try:
             _, arguments, state, items, pairs = (*node.__reduce_ex__(4), None, None, None)[:5]
         except Exception:
@@ -124,8 +115,7 @@ class _Walk:
         if tensor.is_nested:
             return self._tensor(tensor.values())
         if tensor.layout != torch.strided:
-            entries = tensor.to_sparse_coo()
-            return self._items([entries._indices(), entries._values()], 0)
+            return self._items(coo_parts(tensor.to_sparse_coo()), 0)
         if tensor.is_quantized:
             return self._tensor(tensor.int_repr())
         if not (tensor.is_cpu or self._reads_devices):
@@ -141,5 +131,5 @@ def _array(array: np.ndarray) -> int:
 
 
 def _step(count: int, size: int) -> int:
-    """Odd, or in rows of a round length it would meet only a few columns, which might all be padding."""
+    """The stride between samples. An even stride could meet just a few columns, all of them padding."""
     return 1 if size <= _WHOLE_BYTES else count // _SAMPLED_VALUES | 1

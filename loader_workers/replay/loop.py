@@ -17,7 +17,7 @@ from loader_workers.plan.generators import find
 
 
 class Loop(NamedTuple):
-    """With the defaults, a source has the order that it had under release 0e2fe13."""
+    """The defaults give the order of a `DataLoader` whose state has the first version of `seeding`."""
 
     reshuffles: bool = False
     epoch: int = 0

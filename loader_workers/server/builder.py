@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default
 from torch.utils.data import default_collate as torch_collate
 
 from loader_workers import context
+from loader_workers.compat.datasets import skip_exit_delays
 from loader_workers.errors import StokerError, explain
 from loader_workers.plan import partitioned
 from loader_workers.plan.global_rng import seed_everything
@@ -31,12 +32,20 @@ from loader_workers.server.collate import (
 )
 from loader_workers.server.fetcher import read_examples
 from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
-from loader_workers.server.probing.traits import CHANCES, FirstRows
+from loader_workers.server.probing.traits import CHANCES, FirstRows, Traits
+from loader_workers.server.results import Built
 from loader_workers.server.retries import Retries, is_transient
 from loader_workers.sources.batches import PartitionBatches
 from loader_workers.sources.examples import PartitionExamples
-from loader_workers.sources.libraries import doubt_about_shards, library_of, shards_of
-from loader_workers.sources.source import has_other_ranks, is_iterable, own_copy, seen_as, skip_exit_delays
+from loader_workers.sources.source import (
+    has_other_ranks,
+    is_iterable,
+    library_of,
+    own_copy,
+    seen_as,
+    shards_of,
+    why_not_parallel,
+)
 from loader_workers.stream import DataSpec, Stream
 
 _INLINE_FORK_SECONDS = 30.0
@@ -75,7 +84,7 @@ def _describe_iterable(name: str, stream: Stream, source: Any) -> dict[str, Any]
         raise StokerError(f"the {name} data set is a DataLoader; give its `dataset` instead")
     fingerprint = str(source.fingerprint()) if hasattr(source, "fingerprint") else ""
     description = {"length": 0, "parts": [], "shards": shards_of(source), "fingerprint": fingerprint}
-    return description | describe_collate(stream.collate)
+    return description | {"library": library_of(type(source))} | describe_collate(stream.collate)
 
 
 def describe_collate(collate: Any) -> dict[str, Any]:
@@ -94,7 +103,7 @@ def _open(stream: Stream) -> Any:
 class Builder:
     def __init__(self, spec: DataSpec, in_a_loader: bool = True) -> None:
         self.process = os.getpid()
-        """The one that builds. A fork that a data set makes must be free to exit."""
+        """The id of the process that builds. A fork that a data set makes must be free to exit."""
         self.on_progress: Callable[[], object] = lambda: None
         """Called within one permit's work, each time that a batch is begun again."""
         self._spec, self._in_a_loader = spec, in_a_loader
@@ -125,17 +134,11 @@ class Builder:
         }
         self.hello = messages.Hello(messages.PROTOCOL, "", 1, spec.job, dict(spec.options), streams)
 
-    @property
-    def retried(self) -> str:
-        """A line for each I/O error that the last `build` retried."""
-        return "\n".join(self._retries.lines) if self._retries else ""
-
     def close(self) -> None:
         for partitions in self._partitions.values():
             partitions.close()
 
-    def build(self, permit: Permit, learned: Any) -> tuple[Packed, dict[str, Any]]:
-        """The permit's result, and any further fields of its `Answer`."""
+    def build(self, permit: Permit, learned: Any) -> Built:
         by_partition = permit.stream in self._partitions and permit.task not in messages.SCANS
         plans = (partitioned.KIND,) if by_partition else (KIND, messages.KEYS)
         if permit.plan not in plans or permit.stream not in self._datasets:
@@ -144,22 +147,23 @@ class Builder:
         token = context.active.set(context.Context(permit.seed, permit.epoch, permit.values, learned))
         try:
             if permit.task == "batch":
-                packed, fields = self._batch(permit)
+                built = self._batch(permit)
             elif permit.task == "examples" and by_partition:
                 # It opens a partition of its own, so those that are being read stay where they are.
                 with closing(self._new_partitions(PartitionExamples, permit.stream)) as examples:
-                    packed, fields = self._read(examples, permit)[0], {}
+                    built = Built(self._read(examples, permit)[0])
             else:
-                packed, fields = Packed(self._task(permit), strict=True), {}
+                built = Built(Packed(self._task(permit), strict=True))
         finally:
             context.active.reset(token)
+        packed = built.packed
         if packed.size > messages.MAX_BATCH_BYTES or len(packed.tree) > messages.MAX_HEADER_BYTES // 2:
             raise StokerError(
                 f"{permit} has {packed.size} bytes of tensors and {len(packed.tree)} of other data; the "
                 f"limits are {messages.MAX_BATCH_BYTES} and {messages.MAX_HEADER_BYTES // 2}. "
                 "Use smaller batches"
             )
-        return packed, fields
+        return built._replace(retried="\n".join(self._retries.lines)) if self._retries else built
 
     def _new_partitions(self, kind: type[PartitionBatches], name: str) -> PartitionBatches:
         return kind(
@@ -179,9 +183,9 @@ class Builder:
         return own_copy(name, self._datasets[name], partial(_open, self._spec.streams[name]))
 
     def _task(self, permit: Permit) -> Any:
+        if permit.task == "probe" and permit.plan == partitioned.KIND:
+            return list(self._probe(permit))
         if permit.task == "repeatable":
-            if permit.plan == partitioned.KIND and permit.reading.probes:
-                return self._probe(permit)
             return self._without_a_trace(partial(self._build_twice, permit))
         seed_everything(permit.seed)
         try:
@@ -195,14 +199,13 @@ class Builder:
         def digests() -> dict[str, str]:
             self.on_progress()
             if permit.plan != partitioned.KIND:
-                return packed_digests(self._batch(permit)[0])
+                return packed_digests(self._batch(permit).packed)
             with closing(self._new_partitions(PartitionBatches, permit.stream)) as partitions:
                 return packed_digests(self._read(partitions, permit)[0])
 
         return (first := digests()) == digests() and first
 
-    def _probe(self, permit: Permit) -> list[Any]:
-        """The source's `Traits`, its library, and any doubt about its shards."""
+    def _probe(self, permit: Permit) -> Traits:
         partitions = self._new_partitions(PartitionBatches, permit.stream)
 
         def read(one: Permit) -> messages.Report:
@@ -210,7 +213,7 @@ class Builder:
             return self._read(partitions, one)[1]
 
         rows, source = FirstRows(permit, read), self._datasets[permit.stream]
-        library = library_of(source)
+        library = library_of(type(source))
         tries = 1 if library in ("loader_workers", "datasets") else CHANCES  # these two seed their shuffles
         traits, digests = self._without_a_trace(partial(rows.examine, tries))
         if not traits.repeats:
@@ -221,7 +224,7 @@ class Builder:
                 )
             afresh = (self._without_a_trace(rows.digests) for _ in range(CHANCES))
             traits = traits._replace(remembers=all(one == digests for one in afresh))
-        return [list(traits), library, doubt_about_shards(source)]
+        return traits._replace(doubt=why_not_parallel(source))
 
     def _without_a_trace(self, work: Callable[[], _Result]) -> _Result:
         """In a fork, so that a data set that remembers its rows has not seen these when training begins."""
@@ -242,7 +245,7 @@ class Builder:
             except StokerError as error:
                 if self._in_a_loader or "fork" not in str(error):  # as CUDA and fsspec say it
                     raise
-        self._can_fork = False  # which may be why the user has asked for no loaders
+        self._can_fork = False  # the data does not work in a fork, which may be why the run has no loaders
         return work()
 
     def _scan(self, permit: Permit) -> Any:
@@ -273,18 +276,18 @@ class Builder:
             "pack its rows to one length, or give --batch.size"
         )
 
-    def _batch(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+    def _batch(self, permit: Permit) -> Built:
         if permit.plan == messages.KEYS:
-            return self._batch_of_keys(permit), {}
+            return Built(self._batch_of_keys(permit))
         if permit.plan == partitioned.KIND:
             packed, report = self._read(self._partitions[permit.stream], permit)
-            return packed, {"worker_state": messages.encode_record(report)}
+            return Built(packed, report=messages.encode_record(report))
         ids = permit.examples
         skipped: list[int] = []
         while ids:
             reading: list[int] = []
             try:
-                return Packed(self._collated(permit, ids, reading), strict=True), {"skipped": skipped}
+                return Built(Packed(self._collated(permit, ids, reading), strict=True), skipped)
             except BaseException as error:
                 if not self._is_failure(error):
                     raise
@@ -296,7 +299,7 @@ class Builder:
                 raise StokerError(f"example {example} of {permit.stream} failed: {explain(cause)}") from cause
             skipped.append(example)
             ids = [other for other in ids if other != example]
-        return Packed(None), {"skipped": skipped}
+        return Built(Packed(None), skipped)
 
     def _batch_of_keys(self, permit: Permit) -> Packed:
         dataset, collate = self._datasets[permit.stream], self._spec.streams[permit.stream].collate
@@ -307,7 +310,7 @@ class Builder:
         return Packed(collate(examples), strict=True)
 
     def _collated(self, permit: Permit, ids: list[int], reading: list[int]) -> Any:
-        """If one example's own read raises, `reading` is left holding its id."""
+        """If reading one example raises, the list `reading` is left holding that example's id."""
         dataset, collate = self._datasets[permit.stream], self._spec.streams[permit.stream].collate
         if not collate and permit.stream in self._tensor_datasets:
             return pick_rows(dataset, ids)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from loader_workers.compat.torch_data import collate, default_collate_fn_map
 from loader_workers.protocol.nest import Rows, Stack
 
 

@@ -11,7 +11,7 @@ from loader_workers.protocol.arena import Arena, MappedArenas
 # with each answer and each retry. The owner sets CLOSING to ask a `DataLoader`'s worker to exit.
 STATE, SEED, EXAMPLE, PROGRESS, BATCHES, BUILD_NS, LONGEST_NS, RESTARTS, PROCESS, CLOSING = range(10)
 THROTTLED = 10  # when it was last seen waiting for a store's rate limit, by `time.monotonic_ns`
-FAILED_ROUTES = 15  # of a `DataLoader`'s worker, in getting back to its place in a stream
+FAILED_WAYS = 15  # the ways back to its place in a stream that a `DataLoader`'s worker has tried in vain
 _CELLS = 16  # two cache lines for each loader
 
 # Values of STATE. SCANNING has no deadline: it is a task that reads a whole data set, or `worker_init_fn`.

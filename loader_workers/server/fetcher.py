@@ -1,12 +1,10 @@
 """Reads and collates the examples that a `DataLoader`'s sampler has named, as torch would."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from loader_workers import context
-from loader_workers.plan.generators import find_generators, set_state, state_of
-from loader_workers.protocol import nest
 
 
 @dataclass
@@ -31,24 +29,3 @@ def read_examples(dataset: Any, keys: Any, batched: bool) -> Any:
     if getattr(dataset, "__getitems__", None):
         return dataset.__getitems__(keys)
     return [dataset[key] for key in keys]
-
-
-class OwnGenerators:
-    """The generators that a data set or a collate function holds, which seeding the global ones misses."""
-
-    def __init__(self, dataset: Any, collate: Any) -> None:
-        self.by_path = find_generators({"dataset": dataset, "collate_fn": collate})
-
-    def dump(self) -> bytes:
-        """Empty if there are none."""
-        states = {path: state_of(generator) for path, generator in self.by_path.items()}
-        return nest.dumps(states) if states else b""
-
-    def load(self, data: bytes) -> None:
-        states: Mapping[str, Any] = nest.loads(data) if data else {}
-        for path in states.keys() & self.by_path.keys():
-            set_state(self.by_path[path], states[path])
-
-    def each(self) -> dict[str, bytes]:
-        """Their states, in a form that can be compared."""
-        return {path: nest.dumps(state_of(generator)) for path, generator in self.by_path.items()}

@@ -10,16 +10,17 @@ from typing import Any
 
 import zmq
 
+from loader_workers.compat.datasets import skip_exit_delays
 from loader_workers.errors import StokerError, explain, type_name
 from loader_workers.protocol import messages
 from loader_workers.protocol.arena import MappedArenas
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Answer, Assignment, Permit
-from loader_workers.protocol.nest import Malformed, Packed, allocate
+from loader_workers.protocol.nest import Malformed, allocate
 from loader_workers.server import counters
 from loader_workers.server.builder import Builder
 from loader_workers.server.processes import stop_signals
-from loader_workers.sources.source import skip_exit_delays
+from loader_workers.server.results import Built, Failed
 
 _GATHER_SECONDS = 4e-3  # answers built within this time go in one message, which saves system calls
 
@@ -43,12 +44,10 @@ class Loader:
         self._arenas = MappedArenas()
         self._process = os.getpid()
 
-    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
-        """The permit's result, and any further fields of its `Answer`."""
+    def _build(self, permit: Permit) -> Built:
         raise NotImplementedError
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
-        """The fields of the `Answer` that reports an error."""
+    def _failure(self, error: BaseException) -> Failed:
         raise NotImplementedError
 
     def _rewind(self, permit: Permit) -> bool:
@@ -105,7 +104,8 @@ class Loader:
         mine[counters.SEED], mine[counters.EXAMPLE] = permit.seed, counters.UNTRIED
         mine[counters.STATE] = counters.SCANNING if permit.task in messages.SCANS else counters.BUILDING
         try:
-            packed, fields = self._build(permit)
+            built = self._build(permit)
+            packed = built.packed
             fits = arena and assignment.size and packed.size <= assignment.size
             slot = self._arenas.view(arena, assignment.offset, packed.size) if fits else None
             memory = allocate(packed.size) if slot is None else slot
@@ -121,7 +121,7 @@ class Loader:
             # Slurm and systemd signal every process, so a child of the data set may have died part way.
             return self._answer(assignment, arena, frames)
         if failure:
-            return Answer(assignment.attempt, "error", **failure)
+            return failure.answer(assignment.attempt)
         # A wait for a store's rate limit must not pass for a slow batch, which would stretch later deadlines.
         start = max(start, mine[counters.THROTTLED])
         elapsed = max(time.monotonic_ns() - start, 1)
@@ -129,20 +129,11 @@ class Loader:
             mine[counters.BATCHES] += 1
             mine[counters.BUILD_NS] += elapsed
             mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed)
-        elif permit.task == "repeatable":  # it builds two
+        elif permit.task in ("repeatable", "probe"):  # each builds two batches or more
             mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed // 2)
         if slot is None:
             frames.append(memory)
-        outcome = "frame" if slot is None else "slot"
-        return Answer(
-            assignment.attempt,
-            outcome,
-            packed.tree,
-            packed.size,
-            elapsed / 1e9,
-            floats=packed.floats,
-            **fields,
-        )
+        return built.answer(assignment.attempt, "frame" if slot is None else "slot", elapsed / 1e9)
 
 
 class JobLoader(Loader):
@@ -186,17 +177,16 @@ class JobLoader(Loader):
         while message.priority <= messages.NORMAL and int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             self._handle(*self._socket.recv_multipart()[:2])
 
-    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+    def _build(self, permit: Permit) -> Built:
         if isinstance(self._builder, str):
             raise StokerError(self._builder)
         if permit.seed in self._crashes:
             self._find_crashing_example(self._builder, permit)
-        packed, fields = self._builder.build(permit, self._learned_cache.value(permit.learned))
-        return packed, fields | {"error": self._builder.retried}
+        return self._builder.build(permit, self._learned_cache.value(permit.learned))
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
+    def _failure(self, error: BaseException) -> Failed:
         cause = error.__cause__ if isinstance(error, StokerError) and error.__cause__ else error
-        return {"error": explain(error), "tree": type_name(cause)}
+        return Failed(explain(error), type_name(cause))
 
     def _progress(self) -> None:
         """Restart the clock of `hang_seconds`."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import io
-import multiprocessing
 import os
 import signal
 import sys
@@ -14,6 +13,8 @@ from contextlib import suppress
 from functools import cache
 from types import FrameType
 from typing import NoReturn
+
+from loader_workers.compat.cpython import run_as_multiprocessing_child
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
@@ -79,9 +80,7 @@ def fork_worker(name: str, work: Callable[[], object]) -> int:
             sys.stdin = stdin
             _run_and_exit(work)
 
-        # This is what a `DataLoader` worker runs first. It resets the queues and locks of `multiprocessing`,
-        # and gives each `Manager` proxy a connection of its own. `Process.start` refuses in a daemon.
-        multiprocessing.Process(target=run, name=name, daemon=False)._bootstrap()  # type: ignore[attr-defined]
+        run_as_multiprocessing_child(name, run)
 
     return fork(name, start)
 

@@ -18,7 +18,8 @@ from loader_workers.protocol import messages
 from loader_workers.server import counters, files, processes
 from loader_workers.server.builder import Builder
 from loader_workers.server.loader import JobLoader
-from loader_workers.server.worker import StreamWorker, Worker
+from loader_workers.server.stream_worker import StreamWorker
+from loader_workers.server.worker import Worker
 from loader_workers.sources import throttling
 from loader_workers.stream import DataSpec, WorkerSetup
 

@@ -1,35 +1,31 @@
 """A loader that is the worker of a `DataLoader`: it has a number, and a copy of the data set of its own."""
 
-import multiprocessing.util
-import os
 import random
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 import zmq
-from torch.utils.data import _utils as torch_data
 
-from loader_workers.errors import NotRepeated, WorkerError, type_name
-from loader_workers.plan.generators import GLOBALS
+from loader_workers.compat import torch_data
+from loader_workers.compat.cpython import finish_as_multiprocessing_child
+from loader_workers.errors import WorkerError, type_name
+from loader_workers.plan.generators import GLOBALS, Generators
 from loader_workers.plan.global_rng import seed_everything
-from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
-from loader_workers.replay.checksum import global_fingerprints
-from loader_workers.replay.place import NOWHERE, Place
-from loader_workers.replay.reader import WHY_STREAMS_DIFFER, Route, StreamReader, routes_to
 from loader_workers.server import collate, counters
-from loader_workers.server.fetcher import Fetcher, OwnGenerators
+from loader_workers.server.fetcher import Fetcher
 from loader_workers.server.loader import Loader
+from loader_workers.server.results import Built, Failed
 from loader_workers.stream import WorkerSetup
 
 MAX_DEATHS = 8
-"""Of workers on one batch, or in `worker_init_fn`. Those that were killed for being slow do not count."""
+"""The workers that may die on one batch, or in `worker_init_fn`. Kills for slowness do not count."""
 _POLL_MILLISECONDS = 200
 _SHOWN_KEYS = 200
 _BULK = 8
@@ -49,7 +45,7 @@ class Worker(Loader):
         self._hung = any(one.hangs for one in crashes.values())
         self._start_error: BaseException | None = None
         self._state = self._state_before = b""  # of the data set's own generators, around the last batch
-        self._unseeded: dict[str, bytes] = {}  # those that `worker_init_fn` left as they were
+        self._unseeded: dict[str, int] = {}  # fingerprints of the generators that `worker_init_fn` left alone
         self._seeds_batches = True  # unless `worker_init_fn` seeds the global generators
 
     def serve(self) -> None:
@@ -62,8 +58,7 @@ class Worker(Loader):
                 if not started:
                     started = True
                     self._start()
-        # As any `multiprocessing` child does, so that what the data set has put in a queue is sent.
-        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+        finish_as_multiprocessing_child()
         self._counters[counters.STATE] = counters.EXITED
 
     def _start(self) -> None:
@@ -82,22 +77,21 @@ class Worker(Loader):
         dataset, collate_fn, init = setup.parts()
         seed = setup.base_seed + number
         random.seed(seed)
-        # The second is slow, but also seeds CUDA, which only a new interpreter can use.
+        # `torch.manual_seed` is slow, but also seeds CUDA, which only a new interpreter can use.
         (torch.default_generator.manual_seed if setup.start_method == "fork" else torch.manual_seed)(seed)
-        np.random.seed(torch_data.worker._generate_state(setup.base_seed, number))
-        torch_data.worker._worker_info = torch_data.worker.WorkerInfo(
-            id=number, num_workers=setup.count, seed=seed, dataset=dataset
+        np.random.seed(torch_data.numpy_seed(setup.base_seed, number))
+        torch_data.set_worker_info(
+            torch_data.WorkerInfo(id=number, num_workers=setup.count, seed=seed, dataset=dataset)
         )
-        self._generators = OwnGenerators(dataset, collate_fn)
-        self._unseeded = inherited = self._generators.each()
+        self._generators = Generators.held_by(dataset, collate_fn)
+        self._unseeded = inherited = self._generators.fingerprints()
         if init:
-            before = global_fingerprints()
+            before = GLOBALS.fingerprints()
             init(number)
-            self._generators = OwnGenerators(dataset, collate_fn)
-            self._unseeded = dict(self._generators.each().items() & inherited.items())
-            if not setup.iterable and global_fingerprints() != before:
-                self._seeds_batches = False
-                self._generators.by_path |= GLOBALS
+            self._generators = Generators.held_by(dataset, collate_fn)
+            self._unseeded = dict(self._generators.fingerprints().items() & inherited.items())
+            if not setup.iterable and GLOBALS.changed_since(before):
+                self._seeds_batches, self._generators = False, self._generators.with_globals()
         if setup.persistent and setup.count == 1:  # no other worker, and no later epoch, repeats its draws
             self._unseeded = {}
         self._state = self._generators.dump()
@@ -107,25 +101,23 @@ class Worker(Loader):
         collate_fn = collate.collate_plain_examples if is_default else collate_fn
         self._fetcher = Fetcher(dataset, collate_fn, setup.batch_size is not None)
 
-    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
+    def _build(self, permit: Permit) -> Built:
         self._check_usable()
         if permit.task == "restore":
             self._generators.load(permit.data)
             self._state, self._unseeded = permit.data, {}
-            return Packed(None), {}
+            return Built(Packed(None))
         self._state_before = self._state
         try:
             batch = pickled.pack(self._fetch(permit))
         finally:
             if self._state:
                 self._state = self._generators.dump()
-        if not self._state:
-            return batch, {}
-        return batch, {"worker_state": self._state, "warning": self._repeated_generator()}
+        return Built(batch, worker_state=self._state, copied_generator=self._copied_generator())
 
-    def _failure(self, error: BaseException) -> dict[str, Any]:
+    def _failure(self, error: BaseException) -> Failed:
         text = str(error) if isinstance(error, WorkerError) else "".join(traceback.format_exception(error))
-        return {"error": text, "tree": type_name(error), "worker_state": self._state}
+        return Failed(text, type_name(error), self._state)
 
     def _rewind(self, permit: Permit) -> bool:
         if self._setup.iterable or self._start_error or permit.task != "batch":
@@ -164,133 +156,11 @@ class Worker(Loader):
                 f"{crashes.cause}"
             )
 
-    def _repeated_generator(self) -> str:
+    def _copied_generator(self) -> str:
         """The path of a generator that this batch drew from, though every worker has the same copy of it."""
         if not self._unseeded or (not self._setup.iterable and self._state == self._state_before):
             return ""
-        now = self._generators.each()
-        drawn = next((path for path, state in self._unseeded.items() if now[path] != state), "")
+        drawn = next(iter(self._generators.changed_since(self._unseeded)), "")
         if drawn:
             self._unseeded = {}
         return drawn
-
-
-class StreamWorker(Worker):
-    """For an `IterableDataset`. A replacement reads the stream again, up to where the dead worker was."""
-
-    _reported = NOWHERE
-    """The place that the owner knows of."""
-    _destination: Place | None = None
-    """A place that it was given, and has not gone to yet."""
-    _lost: WorkerError | None = None
-    """Why it can give no more batches in this epoch."""
-    _reader: StreamReader | None = None
-
-    def _become_worker(self) -> None:
-        super()._become_worker()
-        setup, fetcher = self._setup, self._fetcher
-        self._reader = StreamReader(
-            fetcher.dataset, fetcher.collate, setup.batch_size, setup.drop_last, setup.persistent
-        )
-        self._reader.after_replayed = self._check_usable
-
-    def _build(self, permit: Permit) -> tuple[Packed, dict[str, Any]]:
-        self._check_usable()
-        reader = self._reader
-        assert reader is not None
-        if permit.task == "restore":
-            if reader.place is not NOWHERE:  # only the connection was lost, and answers with it
-                self._make_way()
-            self._reported = self._destination = NOWHERE.after(permit.data)
-            return Packed(None), {}
-        if permit.task == "batch" and not permit.number:
-            self._begin(reader, permit)
-        elif self._destination and not self._destination.end:
-            self._catch_up(reader, permit)
-        if self._lost:
-            raise self._lost.with_traceback(None)
-        if permit.task == "replay":
-            return Packed(None), {}
-        place = self._destination or reader.place
-        if place.epoch == permit.epoch and place.end:  # a replacement need not get there to say so
-            raise StopIteration
-        if (place.epoch, place.number) != (permit.epoch, permit.number):  # the one before it had given up
-            raise WorkerError(f"DataLoader worker {self._number} has lost its place in the IterableDataset")
-        batch = pickled.pack(reader.read())
-        return batch, {"worker_state": self._report(), "warning": self._repeated_generator()}
-
-    def _failure(self, error: BaseException) -> dict[str, Any]:
-        return super()._failure(error) | {"worker_state": self._report()}
-
-    def _report(self) -> bytes:
-        if not self._reader or self._destination or self._lost:
-            return b""
-        before, self._reported = self._reported, self._reader.place
-        return self._reported.changes_since(before)
-
-    def _begin(self, reader: StreamReader, permit: Permit) -> None:
-        """No row of this epoch has been given out, so a doubt is no reason to end the run."""
-        self._lost, place, doubt = None, self._destination, ""
-        if self._gives_up(permit):
-            return
-        if place and place.number and not self._go_to(reader, place):
-            doubt = (
-                f"worker {self._number} is new, and the IterableDataset does not give its last epoch again, "
-                "so what the data set had stored in the worker before it is lost"
-            )
-            reader.place = place
-            seed_everything(derive(self._setup.base_seed, self._number, permit.epoch))  # not the old draws
-        elif place == NOWHERE:
-            doubt = (
-                f"worker {self._number} was replaced{self._cause()} before its first batch. If the "
-                "IterableDataset reads from a queue or a socket, the rows that it had taken are lost"
-            )
-        if place:
-            reader.restore_generators(place.end)
-        self._destination = None
-        reader.begin(permit.epoch, permit.values["loop"])
-        reader.place = reader.place._replace(doubt=doubt)
-
-    def _catch_up(self, reader: StreamReader, permit: Permit) -> None:
-        place = self._destination
-        assert place is not None
-        if self._lost or self._gives_up(permit):
-            return
-        if self._go_to(reader, place):
-            self._destination = None
-            return
-        self._destination, reader.place = None, place
-        self._lost = NotRepeated(
-            f"DataLoader worker {self._number} exited unexpectedly{self._cause()}, and the IterableDataset "
-            f"gave its replacement other batches than its first {place.number}, so rows would be repeated "
-            f"and missed. {WHY_STREAMS_DIFFER}"
-        )
-
-    def _go_to(self, reader: StreamReader, place: Place) -> bool:
-        """A route that fails spoils this copy of the data set, so a new process takes the next one."""
-        routes, cells = routes_to(place), self._counters
-        failed = min(cells[counters.FAILED_ROUTES], len(routes) - 1)
-        if routes[failed] is Route.SHORTCUT:  # loading the state may also end the process
-            cells[counters.FAILED_ROUTES] = failed + 1
-        arrived = reader.go_to(place, routes[failed])
-        if not arrived and failed + 1 < len(routes):
-            cells[counters.FAILED_ROUTES] = failed + 1
-            self._make_way()
-        cells[counters.FAILED_ROUTES] = 0
-        return arrived
-
-    def _make_way(self) -> NoReturn:
-        """Exit, in a way that the supervisor does not count as a crash."""
-        self._counters[counters.STATE] = counters.IDLE
-        os._exit(0)
-
-    def _gives_up(self, permit: Permit) -> bool:
-        try:
-            self._check_deaths(permit.seed, f"on or before its batch {permit.number} of the IterableDataset")
-        except WorkerError as error:
-            self._lost = error
-        return self._lost is not None
-
-    def _cause(self) -> str:
-        newest = max(self._crashes.values(), key=lambda crashes: crashes.when, default=None)
-        return f" ({newest.cause})" if newest else ""

@@ -18,26 +18,20 @@ from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
 from loader_workers.sources.partition import OpenPartition, RawBatch
 from loader_workers.sources.source import evaluating
+from loader_workers.streams.resumable import SEED_CURE, next_shortcut_time
 
-_BOOKMARK_SHARE = 0.03
-"""Of a loader's time, at most. Bookmarks only shorten the way back, so their timing changes no batch."""
 _IDLE_SECONDS = {"jumps": 300.0, "repeats": 3600.0, "lost": 86_400.0}
-"""Until an unused partition is closed, by its way back. Its run has probably ended."""
+"""Until an unused partition is closed, since its run has probably ended. A costlier way back earns more."""
 _MAX_BAD_ROWS = 10_000
 """In one batch. Reading a source that has only bad rows must end."""
 
-SEED_CURE = (
-    "give its shuffle a seed: `get_worker_info().seed`, less the worker's `id` if it comes before the split; "
-    "in `datasets`, `.shuffle(seed=0)`; "
-    "in WebDataset, `detshuffle=True, seed=0` and `.shuffle(n, rng=random)`"
-)
 UNCHECKED = "turn check_batches off (--loaders.check_batches false)"
 
 Key = tuple[int, int, int]
 """A reader, a partition, and whether the epoch is odd: a rank reads at most one epoch ahead."""
 
 
-class Changed(StokerError):
+class _OtherRows(StokerError):
     """A partition was read again, and gave other rows."""
 
 
@@ -55,8 +49,6 @@ class _Entry:
 
 
 class PartitionBatches:
-    _open_partition = OpenPartition
-
     def __init__(
         self,
         copy_source: Callable[[], Any],
@@ -73,7 +65,7 @@ class PartitionBatches:
     def build(
         self, permit: Permit, learned: Any, may_retry: Callable[[Exception], bool]
     ) -> tuple[Packed, Report]:
-        """A batch fails too if the row after it does, since whether it is the last is then unknown."""
+        """A batch also fails if the next row does, since it is then unknown whether the batch is the last."""
         key = permit.reading.reader, permit.reading.partition, permit.epoch % 2
         epoch, number, failure = self._failed.get(key, (-1, 0, ""))
         if epoch == permit.epoch and number < permit.number:  # do not read up to the same error again
@@ -108,8 +100,9 @@ class PartitionBatches:
             rows = copy.deepcopy(entry.kept[permit.number][wanted])
             return self._collated(permit, rows, learned)[0], Report(len(rows), False)
         entry = self._seek(key, permit, learned)
-        partition, worker = entry.partition, entry.partition.worker
+        partition = entry.partition
         batch, rows_after = self._take(partition, permit)
+        knows_worker = partition.knows_worker
         if not (batch.rows or permit.number or reading.repeats) and reading.partitions == 1:
             raise StokerError(
                 "the source has no rows this time. If it remembers the rows that it has given, as to drop "
@@ -128,7 +121,7 @@ class PartitionBatches:
             [*(error.where for error in batch.bad_rows), *(_name(permit, at, rows[at]) for at in failing)],
             self._bookmark(partition, permit, packed, batch) if has_bookmark else b"",
             partition.jumped,
-            bool(reading.probes and worker and worker.id_was_read),
+            knows_worker,
             partition.has_drawn,
         )
 
@@ -143,7 +136,7 @@ class PartitionBatches:
         start = thread_time()  # by the clock, a wait for the source's threads would count too
         bookmark = Bookmark(permit.number, _digest(packed), permit.values["published"], batch.state)
         seconds = thread_time() - start + batch.state_seconds
-        partition.bookmark_at = monotonic() + seconds * len(self._open) / _BOOKMARK_SHARE
+        partition.bookmark_at = next_shortcut_time(seconds * len(self._open))
         return messages.encode_record(bookmark)
 
     def _seek(self, key: Key, permit: Permit, learned: Any) -> _Entry:
@@ -169,7 +162,7 @@ class PartitionBatches:
         return entry
 
     def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
-        """To just after the bookmark's batch. None if its state does not lead there."""
+        """Take the bookmark's shortcut, to just after its batch. None if the shortcut leads elsewhere."""
         try:
             entry = self._reopen(key, permit, learned, bookmark)
             self._read_up_to(bookmark.number + 1, entry, permit, learned, bookmark)
@@ -194,9 +187,9 @@ class PartitionBatches:
                 seed = messages.partition_seed(permit.reading, permit.epoch, bookmark.number)
                 earlier = permit._replace(number=bookmark.number, seed=seed, values=values, may_skip=True)
                 if _digest(self._collated(earlier, rows, learned)[0]) != bookmark.digest:
-                    raise Changed(f"its batch {bookmark.number} is not what it was")
+                    raise _OtherRows(f"its batch {bookmark.number} is not what it was")
         if bookmark and partition.number <= bookmark.number:
-            raise Changed(f"it now ends before its batch {bookmark.number}")
+            raise _OtherRows(f"it now ends before its batch {bookmark.number}")
         partition.bookmark_at, entry.used = 0.0, monotonic()
 
     def _reopen(self, key: Key, permit: Permit, learned: Any, start: Bookmark | None) -> _Entry:
@@ -204,7 +197,7 @@ class PartitionBatches:
         idle = [other for other, entry in self._open.items() if now - entry.used > entry.idle_seconds]
         for unwanted in key, *idle:
             self._close(unwanted)
-        partition = self._open_partition(self._copy_source(), permit, learned, start)
+        partition = OpenPartition(self._copy_source(), permit, learned, start)
         way_back = "jumps" if permit.reading.jumps else "repeats" if permit.reading.repeats else "lost"
         self._open[key] = _Entry(partition, now, _IDLE_SECONDS[way_back])
         return self._open[key]
@@ -257,7 +250,7 @@ def _digest(packed: Packed) -> str:
 
 def _failure(permit: Permit, error: Exception) -> str:
     reading = permit.reading
-    if isinstance(error, Changed):
+    if isinstance(error, _OtherRows):
         return (
             f"partition {reading.partition} of {permit.stream} was read again to get back to its batch "
             f"{permit.number}, and {error}. Either the data or its code has changed, or the source does not "

@@ -7,14 +7,11 @@ from loader_workers.credentials import without_credentials
 from loader_workers.protocol.messages import Permit, Report
 from loader_workers.protocol.nest import Packed
 from loader_workers.sources.batches import Key, PartitionBatches
-from loader_workers.sources.partition import PartitionWithOrigins
 from loader_workers.sources.source import Origin
 
 
 class PartitionExamples(PartitionBatches):
-    """Gets to a batch as its base does, but builds a list with a dict for each row in its place."""
-
-    _open_partition = PartitionWithOrigins
+    """In place of a batch, it builds a list with a dict for each row, which says where the row is from."""
 
     def _build(self, key: Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
         batch, rows_after = self._take(self._seek(key, permit, learned).partition, permit)

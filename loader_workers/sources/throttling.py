@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from loader_workers.compat.cpython import before_threads_are_joined
+
 LIMIT_SECONDS = 600.0
 """The most that one request waits in all. The Hugging Face Hub's quotas are renewed every 300 seconds."""
 FIRST_BACKOFF_SECONDS = 0.5
@@ -16,9 +18,9 @@ _jitter = random.SystemRandom()  # a draw from the global generator would change
 heartbeat: Callable[[], object] = lambda: None  # noqa: E731
 """Called about ten times a second by each thread of this process that waits."""
 
-# Python joins the threads of a pool before it runs `atexit`, so a waiting thread would delay the exit.
+# A thread of a pool that is waiting would otherwise delay the program's exit.
 _exiting: list[bool] = []
-threading._register_atexit(_exiting.append, True)  # type: ignore[attr-defined]
+before_threads_are_joined(lambda: _exiting.append(True))
 
 
 class Interrupted(KeyboardInterrupt):

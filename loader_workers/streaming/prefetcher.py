@@ -135,10 +135,10 @@ class Prefetcher:
             self._arrivals.append((batch, b"", 0, 0, answer.error))
             return
         try:
-            report = decode_record(Report, answer.worker_state)
+            report = decode_record(Report, answer.report)
         except Malformed as error:
             raise StokerError(f"a loader answered {request.permit} with {error}") from None
-        self._arrivals.append((batch, answer.worker_state, len(answer.tree), answer.size, ""))
+        self._arrivals.append((batch, answer.report, len(answer.tree), answer.size, ""))
         if report.bookmark:
             self._bookmarks[key] = report.bookmark
         if report.last and not batch.rows:

@@ -8,8 +8,9 @@ from loader_workers.client.feed import Feed
 from loader_workers.errors import StokerError
 from loader_workers.plan.partitioned import BatchId, Layout
 from loader_workers.server.probing.traits import Traits
-from loader_workers.sources.batches import SEED_CURE, UNCHECKED
+from loader_workers.sources.batches import UNCHECKED
 from loader_workers.streaming.permits import PartitionPermits
+from loader_workers.streams.resumable import SEED_CURE
 
 
 class Findings(NamedTuple):
@@ -29,7 +30,8 @@ def probe(
     several would give each row once makes them 1.
     """
     name, partitions = permits.stream, permits.layout.partitions
-    traits, library, doubt = _examine(feed, permits, published, split)
+    traits, library = _examine(feed, permits, published, split), feed.describe()[name]["library"]
+    doubt = traits.doubt
     note = ""
     if not is_given and not split:
         doubt = "it declares no shards" if partitions == 1 else doubt or _doubt(traits, bool(library))
@@ -55,13 +57,12 @@ def probe(
 
 def _examine(
     feed: Feed, permits: PartitionPermits, published: Mapping[str, float], split: str | None
-) -> tuple[Traits, str, str]:
+) -> Traits:
     permits = replace(
         permits, layout=permits.layout._replace(split=split or "source", repeats=True, jumps=True)
     )
     permit = permits.permit(BatchId(0, 0, 0), published, reader=0, strict=False, probes=True)
-    traits, library, doubt = feed.call(permit._replace(task="repeatable"))
-    return Traits(*traits), library, doubt
+    return Traits(*feed.call(permit._replace(task="probe")))
 
 
 def _doubt(traits: Traits, is_from_a_library: bool) -> str:

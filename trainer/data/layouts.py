@@ -12,9 +12,9 @@ from loader_workers.errors import Starved, differences
 from loader_workers.plan.partitioned import Layout, default_partitions
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Reading
-from loader_workers.sources.batches import SEED_CURE
 from loader_workers.streaming.permits import PartitionPermits, check_settings
 from loader_workers.streaming.probe import probe
+from loader_workers.streams.resumable import SEED_CURE
 from trainer.config.cadence import PerStep
 from trainer.config.options import Options
 from trainer.ranks.group import Group

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader_workers import context
+from loader_workers.compat import accelerate
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
 from loader_workers.replay.loop import Loop, LoopSource, active_loop, launched_rank_and_count
@@ -157,8 +158,8 @@ class _SharedState(dict):
 
 
 def _common_seed(worker: Any) -> int | None:
-    """Of a loader's workers. Accelerate deals one order out to the ranks, whose workers' seeds may differ."""
-    if not worker or (not active_loop.get() and type(worker.dataset).__module__.startswith("accelerate.")):
+    """The seed that a loader's workers share. None under Accelerate, whose ranks need one order of rows."""
+    if not worker or (not active_loop.get() and accelerate.wraps_source(worker.dataset)):
         return None
     return worker.seed - worker.id
 

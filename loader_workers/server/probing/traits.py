@@ -9,7 +9,7 @@ from loader_workers.errors import StokerError
 from loader_workers.protocol.messages import Bookmark, Permit, Report, decode_record, partition_seed
 
 _ROWS = 16
-"""At least, so that two shuffles do not agree by chance."""
+"""At least this many rows are compared, so that two shuffles do not agree by chance."""
 CHANCES = 8
 """A shuffle of a few shards may well begin alike twice, so a likeness is tried this often."""
 
@@ -20,14 +20,16 @@ class Traits(NamedTuple):
     repeats: bool
     """A second copy of the source gave the same rows, in the same process."""
     remembers: bool
-    """It did not, but a copy in a fresh process did. So reading changes something outside the source."""
+    """Only a copy in a fresh process gave the same rows. So reading changes something outside the source."""
     interferes: bool
     """Two copies that are read in turns disturb each other."""
     splits: bool
     """Two workers get different rows."""
     jumps: bool
     draws: bool
-    """It has drawn from the global random generators."""
+    """The source has drawn from the global random generators."""
+    doubt: str = ""
+    """Why several workers might give other rows than one, as far as that is known without reading."""
 
 
 class FirstRows:
@@ -40,7 +42,8 @@ class FirstRows:
         self._readers = itertools.count(1)
 
     def examine(self, tries: int) -> tuple[Traits, list[str]]:
-        """All but `remembers`, for which the caller compares the hashes with `digests` in other forks.
+        """The traits, and the first batches' hashes. To find `remembers`, the caller compares those hashes
+        with what `digests` gives in other forks.
 
         The source repeats itself if it begins alike in `tries` more readings.
         """
@@ -72,7 +75,7 @@ class FirstRows:
         return _digests(self._first_with_rows()[1])
 
     def _first_with_rows(self) -> tuple[int, list[Report]]:
-        """A partition that is empty tells nothing."""
+        """The first partition that is not empty, and its first batches' reports."""
         reading = self._permit.reading
         for partition in range(1 if reading.stride else reading.partitions):
             if (reports := self._alone(partition))[0].rows:
@@ -92,7 +95,7 @@ class FirstRows:
         ]
 
     def _reports(self, partitions: range, numbers: range, bookmark: bytes = b"") -> list[list[Report]]:
-        """Up to the first batch that fails. Training will meet that in its turn, unless it is the first."""
+        """Each partition's, up to a batch that fails. Only batch 0 raises: training meets the others."""
         permit, reader = self._permit, next(self._readers)
         reports: list[list[Report]] = [[] for _ in partitions]
         for number in numbers:

@@ -76,7 +76,7 @@ def test_an_error_on_the_way_is_not_raised_twice():
 
 def test_an_unseeded_shuffle_is_an_error_that_names_the_cure_and_repeats_no_row():
     loader, seen = DataLoader(Unseeded(Deaths(40)), 8, num_workers=1, persistent_workers=True), []
-    with pytest.raises(RuntimeError, match=r"status 5\), and .* other batches .* Give each shuffle a seed"):
+    with pytest.raises(RuntimeError, match=r"status 5\), and .* other batches .* give its shuffle a seed"):
         for batch in loader:
             seen += batch.tolist()
     assert len(set(seen)) == len(seen) > 0

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loader_workers import BatchQueue, StokerError, current
 from loader_workers.server import counters, retries
-from loader_workers.sources import batches
+from loader_workers.streams import resumable
 from tests.harness import Started, loader_host
 from tests.jobs.streamed import ROWS, Endless, Files, Unseeded, Whole
 
@@ -62,7 +62,7 @@ class Source(IterableDataset):
 
 @pytest.fixture
 def always_bookmark(monkeypatch):
-    monkeypatch.setattr(batches, "_BOOKMARK_SHARE", float("inf"))
+    monkeypatch.setattr(resumable, "SHORTCUT_SHARE", float("inf"))
 
 
 @pytest.mark.parametrize("source", [Files, Whole, Counting])

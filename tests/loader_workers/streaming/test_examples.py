@@ -19,12 +19,12 @@ from loader_workers.data.shards import Shards, _jsonl, mix
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.plan.partitioned import BatchId, Layout
 from loader_workers.protocol.messages import Bookmark, decode_record
-from loader_workers.sources import batches
 from loader_workers.stream import DataSpec, Stream
 from loader_workers.streaming.cursor import StreamCursor
 from loader_workers.streaming.peers import Alone
 from loader_workers.streaming.permits import PartitionPermits
 from loader_workers.streaming.queue import Dealing, StreamQueue
+from loader_workers.streams import resumable
 from tests.shard_files import tar_bytes
 
 SIZE = 4
@@ -33,7 +33,7 @@ JUMPING = Layout(2, "source", jumps=True)
 
 @pytest.fixture(autouse=True)
 def always_bookmark(monkeypatch):
-    monkeypatch.setattr(batches, "_BOOKMARK_SHARE", float("inf"))
+    monkeypatch.setattr(resumable, "SHORTCUT_SHARE", float("inf"))
 
 
 def shards(folder, suffix, files=2, rows=30, bad=()):

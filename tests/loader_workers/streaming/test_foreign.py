@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from loader_workers import BatchQueue, StokerError
-from loader_workers.sources.libraries import shards_of
+from loader_workers.sources.source import shards_of
 from tests.jobs.streamed import ROWS, Files
 from tests.shard_files import ids, write_shard
 
@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 def web(folder):
     source = wds.WebDataset(f"{folder}/{{0..7}}.tar", shardshuffle=8, detshuffle=True, seed=0)
-    return source.shuffle(10, initial=10, rng=random)
+    return source.shuffle(10, initial=10, seed=0)
 
 
 def hugging_face(folder, shuffle=True):

@@ -1,4 +1,8 @@
-"""What `DataLoader` and `BatchQueue` must know of Lightning to resume under it. It does not import it."""
+"""What `DataLoader` and `BatchQueue` must know of Lightning to resume under it.
+
+Lightning tells a loader nothing about its loop, and has no hook that a loader could use. So this module finds
+the fit loop among the callers' stack frames. It does not import Lightning.
+"""
 
 import math
 import sys
@@ -54,6 +58,10 @@ class LightningResume(NamedTuple):
 def lightning_setup() -> Any:
     """The fit loop, if Lightning is calling the loader while it sets up the training data."""
     return _calling_fit_loop("setup_data")
+
+
+def finished_epochs(loop: Any) -> int:
+    return loop.epoch_progress.current.processed
 
 
 def restores_later(loop: Any) -> bool:
