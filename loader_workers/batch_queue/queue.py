@@ -13,9 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import default_convert
 
-from loader_workers.batch_queue.epochs import Epochs, Setup
-from loader_workers.batch_queue.indexed import IndexedEpochs
-from loader_workers.batch_queue.streamed import StreamedEpochs
+from loader_workers.batch_queue.epochs import Epochs, IndexedEpochs, PartitionedEpochs, Setup
 from loader_workers.client.device_copy import copier_for
 from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import close_with, open_feed
@@ -26,10 +24,12 @@ from loader_workers.plan.checked_sampler import sampler_for_queue
 from loader_workers.plan.identity import settings_of
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
+from loader_workers.reader.base import Delivery
+from loader_workers.reader.check import DataCheck
+from loader_workers.reader.peers import Alone, GlooPeers
+from loader_workers.reader.permits import has_length
 from loader_workers.server.builder import describe, describe_collate
 from loader_workers.stream import DataSpec, Sampler, Stream
-from loader_workers.streaming.peers import Alone, GlooPeers
-from loader_workers.streaming.permits import has_length
 
 _TORCH_ARGUMENTS = {  # each with what takes its place here
     "num_workers": "loaders=",
@@ -123,13 +123,13 @@ class BatchQueue:
         spec = DataSpec({stream: Stream(lambda: dataset, collate_fn)})
         self._made_before_group = group is None and not _is_distributed()
         world_rank, world_size = (dist.get_rank(), dist.get_world_size()) if _is_distributed() else (0, 1)
-        rank, ranks = (world_rank, world_size) if group is None else _place_in(group)
+        ranks = world_size if group is None else _size_of(group)
         only_remote = dataset is None and bool(hosts)
         description = {} if only_remote else describe(stream, spec.streams[stream], dataset)
         with ExitStack() as stack:
             timeouts = Timeouts(wait_seconds=timeout_seconds, stall_seconds=timeout_seconds)
             secrets = Keys.read(Path(keys).expanduser(), "trainer") if keys else None
-            self._feed = open_feed(
+            self._feed = feed = open_feed(
                 stack,
                 spec,
                 timeouts,
@@ -147,24 +147,26 @@ class BatchQueue:
             if not check_batches:
                 collate = comparable({stream: collate})[stream]
             if only_remote:
-                self._feed.expect({stream: collate} if collate else {})
-                description = self._feed.describe()[stream]
-            self._feed.expect({stream: comparable({stream: description})[stream] | collate})
+                feed.expect({stream: collate} if collate else {})
+                description = feed.describe()[stream]
+            feed.expect({stream: comparable({stream: description})[stream] | collate})
+            sharers = world_size if hosts else 1  # the ranks that use the same loaders
+
+            def permits() -> int:
+                return queue_size or feed.default_queue_size(stream, feed.loaders / sharers)
+
             setup = Setup(
-                self._feed,
-                copier,
                 stream,
                 description,
-                own_spec=None if only_remote else spec,
+                Delivery(feed, permits, copier),
+                DataCheck(
+                    feed, check_batches, "check_batches=False", spec if hosts and not only_remote else None
+                ),
+                GlooPeers(group, timeout_seconds) if ranks > 1 else Alone(),
                 has_hosts=bool(hosts),
-                sharers=world_size if hosts else 1,
-                rank=rank,
-                ranks=ranks,
                 batch_size=batch_size,
                 drop_last=bool(drop_last),
                 seed=seed,
-                queue_size=queue_size,
-                checks=check_batches,
             )
             self._epochs: Epochs
             if has_length(description):
@@ -174,8 +176,7 @@ class BatchQueue:
             elif is_ordered_here:
                 raise StokerError("an IterableDataset decides its own order; give no shuffle= or sampler=")
             else:
-                peers = GlooPeers(group, timeout_seconds) if ranks > 1 else Alone()
-                self._epochs = StreamedEpochs(setup, peers, partitions, split)
+                self._epochs = PartitionedEpochs(setup, partitions, split)
             self._close = close_with(self, stack)
         self._begun = False  # a loop has taken a part of this epoch
         self._loop: object = None  # identifies the newest loop, the only one that may take batches
@@ -185,7 +186,7 @@ class BatchQueue:
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._epochs.epoch + (self._begun and self._loop is None)
+        return self._epochs.cursor.epoch + (self._begun and self._loop is None)
 
     def __len__(self) -> int:
         return len(self._epochs)
@@ -236,8 +237,9 @@ class BatchQueue:
                 self.load_state_dict(resume.unloaded)
             if resume.epoch_is_over:
                 return iter(())
-        elif fit_loop and not self.epoch:  # `reload_dataloaders_every_n_epochs` makes a queue for a later one
-            for _ in range(fit_loop.epoch_progress.current.processed):
+        elif fit_loop and not self.epoch:
+            # With `reload_dataloaders_every_n_epochs`, a new queue may serve a later epoch.
+            for _ in range(lightning.finished_epochs(fit_loop)):
                 self._epochs.end_epoch()
         self._loop = object()
         return self._batches(self._loop, keeps_earlier)
@@ -253,7 +255,7 @@ class BatchQueue:
             self._end_begun_epoch()
         epoch = self.epoch
         try:
-            while epochs.epoch <= epoch:
+            while epochs.cursor.epoch <= epoch:
                 if not self._close.alive:
                     raise StokerError("this BatchQueue is closed")
                 if loop is not self._loop:
@@ -265,7 +267,7 @@ class BatchQueue:
                 batch = epochs.take()
                 if before:
                     self._earlier.append(before)
-                self._begun = epochs.epoch <= epoch
+                self._begun = epochs.cursor.epoch <= epoch
                 yield batch
                 del batch  # so that its slot is free while the next is awaited
         finally:
@@ -289,10 +291,9 @@ def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _place_in(group: Any) -> tuple[int, int]:
-    """This process's rank in the group, and the group's size."""
+def _size_of(group: Any) -> int:
     if isinstance(group, dist.ProcessGroup):
-        return group.rank(), group.size()
+        return group.size()
     if _is_distributed() and group == dist.GroupMember.NON_GROUP_MEMBER:  # what `new_group` gives the others
         raise StokerError(f"rank {dist.get_rank()} is not a member of `group`; give each rank its own group")
     raise StokerError(

@@ -13,9 +13,6 @@ from loader_workers.protocol.messages import Permit
 class DeviceQueue(OrderedQueue):
     """It starts copying a large batch to the GPU while the one before is in use."""
 
-    transform: Callable[[Any, Permit], Any] | None = None
-    """Applied to each batch once it is on the device."""
-
     def __init__(
         self, feed: Feed, permits: Iterator[Permit | None], size: Callable[[], int], copier: Copier | None
     ) -> None:
@@ -26,15 +23,8 @@ class DeviceQueue(OrderedQueue):
             feed.pin = copier.pin
         self._ahead: tuple[Request, Callable[[], Any]] | None = None  # a copy that was started early
 
-    def wait_for_next(self) -> None:
-        self.feed.wait(self.requests[0])
-
     def batch_of(self, request: Request) -> Any:
-        """The batch of the request that `get` has just returned."""
-        batch = self._on_device(request)
-        return self.transform(batch, request.permit) if self.transform and batch is not None else batch
-
-    def _on_device(self, request: Request) -> Any:
+        """The batch of the request that has just been taken from the queue."""
         copier = self._copier
         if not copier:
             return self.feed.unpack(request)

@@ -12,7 +12,7 @@ import numpy as np
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.client.ordered_queue import DEEP_QUEUE
 from loader_workers.client.slots import Pin, Slots
-from loader_workers.errors import Starved, StokerError
+from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Request
 from loader_workers.protocol import messages, nest
 from loader_workers.protocol.arena import Arena
@@ -146,16 +146,6 @@ class Feed:
         request = self.release(permit)
         self.wait(request)
         return self.unpack(request)
-
-    def known_batch(self, permit: Permit, may_fail: bool = False) -> KnownBatch | None:
-        """Have one loader build a batch twice. None if the two differ, or if it fails and `may_fail`."""
-        try:
-            digests = self.call(permit._replace(task="repeatable"))
-        except StokerError as error:
-            if not may_fail or isinstance(error, Starved):
-                raise
-            return None
-        return KnownBatch(permit, digests) if digests else None
 
     def close(self) -> None:
         for slots in self._slots.values():

@@ -5,7 +5,7 @@ import multiprocessing
 import secrets
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,18 +16,18 @@ from torch.utils.data import IterableDataset
 
 from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.handshake import comparable
-from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.compat.torch_data import is_batched
 from loader_workers.data_loader.delivery import copier_of
-from loader_workers.errors import StokerError, TimedOut
+from loader_workers.errors import TimedOut
 from loader_workers.fleet.peers import Request
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.plan.global_rng import undisturbed
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import Answer
+from loader_workers.reader.check import DataCheck
 from loader_workers.server.builder import describe
 from loader_workers.server.collate import own_collate
 from loader_workers.stream import DataSpec, Stream, WorkerSetup
@@ -88,14 +88,12 @@ class OpenFeed:
             with suppress(TimedOut), self._deadline:  # as under torch, it is `next` that times out
                 self.feed.wait_for_workers()
             return
-        self.feed.require(None)
+        check = DataCheck(self.feed, self._checks, "check_batches=False", own_data=self._spec)
+        check.hold_hosts()
         queue.fill()
-        known = None
-        if self._checks and queue.requests:
-            # It fails if the data set here is a stand-in that has only a length.
-            with suppress(StokerError), closing(InlineFeed(self._spec)) as here:
-                known = here.known_batch(queue.requests[0].permit)
-        self.feed.require([known] if known else [], "check_batches=False")
+        if queue.requests:
+            check.learn(queue.requests[0].permit, asks_loaders=False)
+        check.admit_hosts()
         with self._deadline:
             self.feed.describe()
         self.feed.send()

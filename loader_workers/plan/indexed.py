@@ -1,13 +1,15 @@
-"""Plans for data sets with a length and random access."""
+"""Plans for data sets with a length and random access.
+
+A plan is the seeded sequence of one stream's micro-batches. It does not depend on the ranks or the loaders.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from loader_workers.errors import StokerError
-from loader_workers.plan.base import Cursor, PlannedBatch
 from loader_workers.plan.checked_sampler import CheckedSampler
 from loader_workers.plan.identity import hash_of
 from loader_workers.plan.samplers import VERSION, InOrder
@@ -23,8 +25,20 @@ _CACHED_POOLS = 8  # lanes and prefetching read at different positions
 _COUNTED_POOLS = 16
 
 
-class _Position(NamedTuple):
-    """What a cursor holds. An epoch is a sequence of pools, and a pool is a list of micro-batches."""
+class PlannedBatch(NamedTuple):
+    number: int
+    """Its index in the plan, over all epochs."""
+    epoch: int
+    ids: np.ndarray
+    """Its examples."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.ids)
+
+
+class IndexedCursor(NamedTuple):
+    """A position in a plan. An epoch is a sequence of pools, and a pool is a list of micro-batches."""
 
     epoch: int = 0
     pool: int = 0
@@ -32,45 +46,42 @@ class _Position(NamedTuple):
     taken: int = 0
     """Micro-batches before this position, over all epochs."""
 
+    def dump(self) -> list[int]:
+        return list(self)
+
+    @classmethod
+    def load(cls, data: Sequence[int]) -> "IndexedCursor":
+        return cls(*data)
+
 
 class IndexedPlan:
-    """A `Plan` that cuts a sampler's epochs into micro-batches, one pool at a time. Subclasses say how."""
+    """Cuts a sampler's epochs into micro-batches, one pool at a time. Subclasses say how."""
 
     def __init__(self, parts: Sequence[int], sampler: Sampler, seed: int, pool: int, version: int) -> None:
         self.seed = seed
         self._sampler = CheckedSampler(sampler, parts, version)
         self.kind = f"indexed/{self._sampler.version}"
+        """The plan's name and version. Any change to the order of batches needs a new version."""
         self._in_order = isinstance(sampler, InOrder)
         self.examples = self._sampler.epoch_size
         self._pool_size = pool
         self._pools = max(1, self.examples // pool)  # the last one takes the remainder too
         self._cache: dict[tuple[int, int], list[np.ndarray]] = {}
 
-    def start(self) -> Cursor:
-        return Cursor(_Position())
-
-    def take(self, cursor: Cursor, count: int) -> tuple[list[PlannedBatch], Cursor]:
-        epoch, pool, offset, taken = cast(_Position, cursor)
+    def take(self, cursor: IndexedCursor, count: int) -> tuple[list[PlannedBatch], IndexedCursor]:
+        """The next `count` micro-batches, or fewer where the epoch ends, and the position after them."""
+        epoch, pool, offset, taken = cursor
         planned: list[PlannedBatch] = []
         while len(planned) < count:
             batches = self._pool(epoch, pool)
-            some = batches[offset : offset + count - len(planned)]
-            planned += [PlannedBatch(number, epoch, ids) for number, ids in enumerate(some, taken)]
-            offset, taken = offset + len(some), taken + len(some)
+            for ids in batches[offset : offset + count - len(planned)]:
+                planned.append(PlannedBatch(taken, epoch, ids))
+                offset, taken = offset + 1, taken + 1
             if offset >= len(batches):
                 pool, offset = pool + 1, 0
                 if pool == self._pools:
-                    return planned, Cursor(_Position(epoch + 1, 0, 0, taken))
-        return planned, Cursor(_Position(epoch, pool, offset, taken))
-
-    def epoch_at(self, cursor: Cursor) -> int:
-        return cast(_Position, cursor).epoch
-
-    def dump_cursor(self, cursor: Cursor) -> Any:
-        return list(cast(_Position, cursor))
-
-    def load_cursor(self, data: Any) -> Cursor:
-        return Cursor(_Position(*data))
+                    return planned, IndexedCursor(epoch + 1, 0, 0, taken)
+        return planned, IndexedCursor(epoch, pool, offset, taken)
 
     def batches_in(self, epoch: int) -> int:
         """Micro-batches in an epoch. For token batches over many pools it is an estimate."""
@@ -121,12 +132,12 @@ class SizePlan(IndexedPlan):
                 f"drop_last leaves no batch: {self.examples} examples are fewer than {self._group_size}"
             )
 
-    def cursor_at(self, taken: int) -> Cursor:
+    def cursor_at(self, taken: int) -> IndexedCursor:
         """The position before the micro-batch with this index."""
         epoch, within = divmod(taken, self.batches_in(0))
         per_pool = self._pool_size // self._size
         pool = min(within // per_pool, self._pools - 1)
-        return Cursor(_Position(epoch, pool, within - pool * per_pool, taken))
+        return IndexedCursor(epoch, pool, within - pool * per_pool, taken)
 
     def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
         whole = len(ids) - len(ids) % self._group_size
@@ -134,10 +145,8 @@ class SizePlan(IndexedPlan):
             return list(ids[:whole].reshape(-1, self._size))
         pieces = self._multiple
         if len(ids) - whole < pieces and whole and self._size > 1:
-            whole, pieces = (
-                whole - self._group_size,
-                2 * pieces,
-            )  # split the last full group too, so none repeats
+            # The last full group is split too, so that no example has to repeat.
+            whole, pieces = whole - self._group_size, 2 * pieces
         rest = ids[whole:] if len(ids) - whole >= pieces else np.resize(np.roll(ids, -whole), pieces)
         return [*ids[:whole].reshape(-1, self._size), *np.array_split(rest, pieces)]
 

@@ -27,8 +27,8 @@ class Layout(NamedTuple):
     """Whether the source gave the same rows when it was read twice."""
     jumps: bool = False
     """Whether its `state_dict` led back to the same rows."""
-    keeps_rows: bool = False
-    """Whether a Hugging Face stream keeps the rows of a plain loop. False only from release 0e2fe13."""
+    keeps_rows: bool = True
+    """Whether a Hugging Face stream is shown neither a worker nor an epoch, where those change its rows."""
 
 
 def default_partitions(per_step: int, shards: int, split: str | None = None) -> int:
@@ -77,12 +77,33 @@ class Position(NamedTuple):
     def next_number(self, partition: int) -> int:
         return self.round + (partition < self.turn)
 
+
+class PartitionedCursor(NamedTuple):
+    position: Position = Position()
+    bookmarks: Mapping[int, bytes] = {}
+    """Each partition's latest. Bookmarks shorten the way back to the position, and do not define it."""
+
+    @property
+    def epoch(self) -> int:
+        return self.position.epoch
+
+    def moved(self, position: Position, bookmarks: Mapping[int, bytes]) -> "PartitionedCursor":
+        if position.epoch > self.position.epoch:
+            return PartitionedCursor(position)
+        if position.within_tail or not bookmarks:  # both steps of an even tail are read again
+            return PartitionedCursor(position, self.bookmarks)
+        return PartitionedCursor(position, {**self.bookmarks, **bookmarks})
+
     def dump(self) -> dict[str, Any]:
-        return self._asdict() | {"dry": sorted(self.dry)}
+        """As data that JSON can hold."""
+        bookmarks = [[partition, data.hex()] for partition, data in sorted(self.bookmarks.items())]
+        return self.position._asdict() | {"dry": sorted(self.position.dry), "bookmarks": bookmarks}
 
     @classmethod
-    def load(cls, data: Mapping[str, Any]) -> "Position":
-        return cls(**{**data, "dry": frozenset(data["dry"])})
+    def load(cls, data: Mapping[str, Any]) -> "PartitionedCursor":
+        fields = {**data, "dry": frozenset(data["dry"])}
+        bookmarks = {partition: bytes.fromhex(text) for partition, text in fields.pop("bookmarks")}
+        return cls(Position(**fields), bookmarks)
 
 
 class Taken(NamedTuple):
@@ -147,7 +168,7 @@ def cuttable_rows(multiple: int) -> int:
 def even_tail(
     batches: Sequence[BatchId], multiple: int, outcomes: Mapping[BatchId, Outcome]
 ) -> list[BatchId]:
-    """Cut up an epoch's last batches until they are a multiple of `multiple`. If rows lack, some repeat."""
+    """Cut up an epoch's last batches until they are a multiple of `multiple`. Rows repeat if too few."""
     lacking, pieces = -len(batches) % multiple, dict.fromkeys(batches, 1)
     candidates, rows_after = [], Counter[int]()
     for batch in reversed(batches):

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 import msgpack
 
 from loader_workers.plan import partitioned
-from loader_workers.plan.base import PlannedBatch
-from loader_workers.plan.indexed import KIND
+from loader_workers.plan.indexed import KIND, PlannedBatch
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.nest import Malformed
 

@@ -8,13 +8,13 @@ import psutil
 import pytest
 
 from loader_workers import Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.seeds import derive
 from tests.faults.injector import kill, metric, rank_urls
 from tests.harness import same_weights, wait_until
 
 _PLAN = SizePlan([200], Shuffle(), derive(0, "train"), 4, False)
-BATCHES = [batch.ids.tolist() for batch in _PLAN.take(_PLAN.start(), 50)[0]]
+BATCHES = [batch.ids.tolist() for batch in _PLAN.take(IndexedCursor(), 50)[0]]
 SHORT = "--steps", 3
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from loader_workers import Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.seeds import derive
 from tests.faults.injector import kill, metric, rank_urls, saved_step
 from tests.harness import reports, same_weights, wait_until
@@ -94,7 +94,7 @@ def test_a_second_ctrl_c_does_not_wait(injector):
 
 def test_a_rank_that_waits_for_a_dead_ranks_loaders_ends(injector):
     plan = SizePlan([200], Shuffle(), derive(0, "train"), 4, False)
-    draws, _ = plan.take(plan.start(), 6)
+    draws, _ = plan.take(IndexedCursor(), 6)
     words = "--loaders.local", 1, "--queue.size", 1, "--batch.size", 4, "--batch.per_step", 2
     run = injector.start(*words, ranks=2, env={"FAULT_EXAMPLES": f"hang:{draws[5].ids[0]}"})
     run.wait_for("rank 1: waiting for batch 5")

@@ -2,33 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.plan.base import Plan
+from loader_workers.plan.indexed import IndexedPlan
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
-from loader_workers.streaming.cursor import StreamCursor
-from loader_workers.streaming.peers import Alone, Peers
-from loader_workers.streaming.queue import Dealing, StreamQueue
+from loader_workers.reader.base import Delivery, Demand, Reader
+from loader_workers.reader.dealer import Tail
+from loader_workers.reader.indexed import IndexedReader
+from loader_workers.reader.partitioned import Dealing, PartitionedReader
+from loader_workers.reader.peers import Alone
+from loader_workers.reader.shares import Split, lane_split, rank_split
 from trainer.config.cadence import PerStep
-from trainer.data.indexed_reader import IndexedReader
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
-from trainer.data.partitioned_reader import PartitionedReader
 from trainer.data.published import PublishedValues
-from trainer.data.rank_queue import RankQueue
-from trainer.data.reader import Reader
-from trainer.data.shares import Split, lane_share, rank_share
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
-from trainer.stateful import Stateful
+from trainer.stateful import Mismatch, Stateful
 
 
 class RankLane:
@@ -72,7 +69,7 @@ class Inputs(Stateful):
         self.on_batch: Callable[[Any, Permit], None] | None = None
         """Is shown each batch that is taken, if it is set before any reader is opened."""
         self.readers: list[Reader] = []
-        """Replaced and never changed, since the metrics server's thread reads it."""
+        """The list is replaced and never changed, since the metrics server's thread reads it."""
         self._stream_readers: dict[str, Reader] = {}
         self._lane_readers: dict[int, Reader] = {}
         self._has_lanes = False  # on any rank
@@ -80,86 +77,48 @@ class Inputs(Stateful):
     @property
     def epoch(self) -> int:
         """Epochs of `train` finished. Lanes do not count epochs."""
-        return self._stream_readers["train"].epoch if "train" in self._stream_readers else 0
+        return self._stream_readers["train"].cursor.epoch if "train" in self._stream_readers else 0
 
     @property
     def live_partitions(self) -> int:
-        """Of `train` on all ranks, and so the most loaders that it can keep busy. 0 if it has a length."""
-        readers = [reader for reader in self.readers if reader.stream == "train"]
-        return (
-            readers[0].live_partitions() * (self._per_step.largest if self._has_lanes else 1)
-            if readers
-            else 0
-        )
+        """The most loaders that `train` can keep busy, if it has no length. Otherwise 0."""
+        reader = next((reader for reader in self.readers if reader.stream == "train"), None)
+        return reader.live_partitions * (self._per_step.largest if self._has_lanes else 1) if reader else 0
 
     def reader(self, stream: str) -> Reader:
-        """This rank's reader of a stream, which is opened at its first use."""
+        """This rank's reader of a training stream, which is opened at its first use."""
         if stream not in self._stream_readers:
-            per_step = self._per_step
-            at_once = math.ceil(per_step.largest / self._group.size)
-            self._stream_readers[stream] = self._open_reader(
-                stream,
-                partial(self.shares_of, stream, True, per_step.at),
-                Dealing(per_step.at, per_step.largest, self.tail_of(stream, training=True)),
-                self._group,
-                lambda: self._loaders.queue_size(stream, at_once),
+            largest = self._per_step.largest
+            size = partial(self._loaders.queue_size, stream, math.ceil(largest / self._group.size))
+            dealing = Dealing(self._group, largest, self._tail(stream, True), interrupt=self._stopper.check)
+            self._stream_readers[stream] = reader = self._open(
+                self._demand(stream, self._per_step.at), size, dealing
             )
+            self.readers = [*self.readers, reader]
         return self._stream_readers[stream]
 
-    def shares_of(self, stream: str, training: bool, count: Callable[[int], int]) -> tuple[Plan, Split]:
-        """The plan of a data set with a length, and this rank's shares of `count(step)` micro-batches."""
-        rank, ranks = self._group.rank, self._group.size
-        if self.lockstep:
-            rounds = self.lockstep.rounds(stream, training)
-            return rounds.plan, lambda cursor, step: rounds.share(cursor, count(step), rank)
-        plan = self._streams.plan(stream, training)
-        return plan, lambda cursor, step: rank_share(plan, cursor, count(step), rank, ranks, self.pads)
-
-    def tail_of(self, stream: str, training: bool) -> str:
-        """`Dealing.tail`, if the stream has no length."""
-        if self.lockstep and stream in self._streams.layouts:
-            return self.lockstep.tail(stream, training)
-        return "padding" if self.pads else "short"
-
     def open_lanes(self, timer: PhaseTimer) -> None:
-        """Give `train` a lane for each micro-batch of a step, and open those of this rank."""
+        """Give `train` a lane for each micro-batch of a step, and open this rank's lanes."""
         self._has_lanes, lanes = True, self._per_step.at(0)
         positions = range(self._group.rank, lanes, self._group.size)
 
-        def shares_of(position: int) -> tuple[Plan, Split]:
-            plan = self._streams.plan("train", training=True)
-            return plan, lambda cursor, _: lane_share(plan, cursor, position, lanes)
+        def size() -> int:
+            return max(1, self._loaders.queue_size("train", len(positions)) // len(positions))
 
-        def open_lane(position: int) -> Reader:
-            return self._open_reader(
-                "train",
-                partial(shares_of, position),
-                Dealing(lambda _: 1, 1, lane=(position, lanes)),
-                Alone(),
-                lambda: max(1, self._loaders.queue_size("train", len(positions)) // len(positions)),
+        for position in positions:
+            dealing = Dealing(Alone(), 1, lane=(position, lanes), interrupt=self._stopper.check)
+            self._lane_readers[position] = reader = self._open(
+                self._demand("train", lambda _: 1), size, dealing
             )
-
-        self._lane_readers = {position: open_lane(position) for position in positions}
+            self.readers = [*self.readers, reader]
         self.lanes = [RankLane(position, reader, timer) for position, reader in self._lane_readers.items()]
 
-    def queue(self, permits: Iterator[Permit | None], size: Callable[[], int]) -> RankQueue:
-        queue = RankQueue(self._loaders.feed, permits, size, self._device, self._skipped)
-        queue.transform = self._transform
-        return queue
-
-    def stream_queue(
-        self,
-        stream: str,
-        training: bool,
-        peers: Peers,
-        size: Callable[[], int],
-        dealing: Dealing,
-        cursor: StreamCursor,
-    ) -> StreamQueue:
-        permits = self._streams.partition_permits(stream, self.published.current, training)
-        queue = StreamQueue(self._loaders.feed, permits, size, self._device.copier, peers, dealing, cursor)
-        queue.transform = self._transform
-        return queue
+    def open_pass(self, stream: str, count: Callable[[int], int], interrupt: Callable[[], object]) -> Reader:
+        """A reader of one epoch for an evaluation, which the caller closes. See `Demand` and `Dealing`."""
+        values = dict(self.published.current)
+        demand = Demand(stream, count, one_epoch=True, published=lambda: values)
+        dealing = Dealing(self._group, self._group.size, self._tail(stream, False), interrupt=interrupt)
+        return self._open(demand, partial(self._loaders.queue_size, stream), dealing)
 
     def refill(self) -> None:
         for reader in self.readers:
@@ -187,7 +146,10 @@ class Inputs(Stateful):
 
     def check(self, saved: Mapping[str, Any]) -> None:
         for reader, state in self._readers_with_state(saved):
-            reader.check(state)
+            if state["plan"] != reader.kind:
+                raise Mismatch(
+                    f"its plan is {state['plan']}, and this version of Stoker has only {reader.kind}"
+                )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.published.load_state_dict(saved)
@@ -202,33 +164,43 @@ class Inputs(Stateful):
         for position, reader in self._lane_readers.items():
             yield reader, saved["lanes"][position]["reader"]
 
-    def _open_reader(
-        self,
-        stream: str,
-        shares: Callable[[], tuple[Plan, Split]],
-        dealing: Dealing,
-        peers: Peers,
-        size: Callable[[], int],
-    ) -> Reader:
-        """`shares` is for a data set with a length, and `dealing` and `peers` for a stream with none."""
-        reader: Reader
-        published, delay = self.published, self._publish_delay
-        if stream in self._streams.layouts:
-            dealing = replace(dealing, interrupt=self._stopper.check)
-            make_queue = partial(self.stream_queue, stream, True, peers, size)
-            reader = PartitionedReader(
-                stream, dealing, make_queue, self._skipped, published, delay, peers.size > 1
-            )
-        else:
-            reader = IndexedReader(
-                self._streams, stream, *shares(), partial(self.queue, size=size), published, delay
-            )
-        self.readers = [*self.readers, reader]
-        return reader
+    def _demand(self, stream: str, count: Callable[[int], int]) -> Demand:
+        delay = self._publish_delay
+        published = (lambda: self.published.current) if delay else dict
+        # A job may never take the next batch of a stream other than `train`.
+        return Demand(stream, count, published=published, delay=delay, takes_all=stream == "train")
 
-    @property
-    def _transform(self) -> Callable[[Any, Permit], Any] | None:
-        return self._finish_batch if self._on_device or self.on_batch else None
+    def _open(self, demand: Demand, queue_size: Callable[[], int], dealing: Dealing) -> Reader:
+        stream, streams, training = demand.stream, self._streams, not demand.one_epoch
+        delivery = Delivery(
+            self._loaders.feed,
+            queue_size,
+            self._device.copier,
+            self._finish_batch if self._on_device or self.on_batch else None,
+            lambda examples: self._skipped.add((stream, example) for example in examples),
+        )
+        if stream in streams.layouts:
+            return PartitionedReader(
+                demand,
+                delivery,
+                dealing,
+                lambda: streams.partition_permits(stream, self.published.current, training),
+            )
+        permit_of = partial(streams.permit, stream, training=training)
+        return IndexedReader(demand, delivery, *self._split(stream, training, dealing.lane), permit_of)
+
+    def _split(self, stream: str, training: bool, lane: tuple[int, int] | None) -> tuple[IndexedPlan, Split]:
+        """The plan of a data set with a length, and this rank's or lane's part of it."""
+        if self.lockstep and not lane:
+            rounds = self.lockstep.rounds(stream, training)
+            return rounds.plan, partial(rounds.share, rank=self._group.rank)
+        plan, group = self._streams.plan(stream, training), self._group
+        return plan, lane_split(plan, *lane) if lane else rank_split(plan, group.rank, group.size, self.pads)
+
+    def _tail(self, stream: str, training: bool) -> Tail:
+        if self.lockstep and stream in self._streams.layouts:
+            return self.lockstep.tail(stream, training)
+        return "padding" if self.pads else "short"
 
     def _finish_batch(self, batch: Any, permit: Permit) -> Any:
         if self._on_device:

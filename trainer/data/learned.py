@@ -7,7 +7,7 @@ from loader_workers.protocol.learned import LearnedCache
 from trainer.stateful import Stateful
 
 
-class Learned(Stateful):
+class LearnedResult(Stateful):
     def __init__(self, cache: LearnedCache) -> None:
         self.digest = ""
         """Its name in permits. Empty until there is a result."""

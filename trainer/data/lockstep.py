@@ -6,15 +6,14 @@ own sizes, so only their number is made even.
 """
 
 from collections.abc import Mapping
-from typing import cast
 
 import numpy as np
 
 from loader_workers import StokerError, Stream
-from loader_workers.plan.base import Cursor, PlannedBatch
-from loader_workers.plan.indexed import IndexedPlan, TokenPlan
-from trainer.data.shares import Piece, Share
-from trainer.data.streams import Streams
+from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, TokenPlan
+from loader_workers.reader.dealer import Tail
+from loader_workers.reader.shares import Share
+from trainer.data.streams import RoundPiece, Streams
 
 
 class EvenRounds:
@@ -22,7 +21,7 @@ class EvenRounds:
 
     def __init__(self, plan: IndexedPlan, ranks: int, drop_last: bool) -> None:
         self.plan, self._ranks = plan, ranks
-        self.size = None if isinstance(plan, TokenPlan) else len(plan.take(plan.start(), 1)[0][0].ids)
+        self.size = None if isinstance(plan, TokenPlan) else len(plan.take(IndexedCursor(), 1)[0][0].ids)
         """The examples in a full micro-batch. None for token batches, which differ."""
         self._divides = bool(self.size) and not drop_last
         if self.size:
@@ -33,11 +32,11 @@ class EvenRounds:
         """In an epoch, over all ranks."""
         self.leaves_out = bool(rest % ranks if self._divides else rest)
 
-    def share(self, cursor: Cursor, count: int, rank: int) -> Share:
+    def share(self, cursor: IndexedCursor, count: int, rank: int) -> Share:
         """A rank's share of the next `count` micro-batches, which is a multiple of the ranks."""
         plan, ranks = self.plan, self._ranks
         planned, after = plan.take(cursor, count)
-        if plan.epoch_at(after) == plan.epoch_at(cursor):
+        if after.epoch == cursor.epoch:
             following, end = plan.take(after, ranks)
             if not self._even(following):  # so this step is the epoch's last
                 planned, after = planned + following, end
@@ -57,7 +56,7 @@ class EvenRounds:
         if self._ranks == 1:
             return round_
         pieces = ids[: len(ids) - len(ids) % self._ranks].reshape(self._ranks, -1)
-        return [Piece(number, first.epoch, piece) for number, piece in enumerate(pieces, first.number)]
+        return [RoundPiece(number, first.epoch, piece) for number, piece in enumerate(pieces, first.number)]
 
 
 class Lockstep:
@@ -78,8 +77,8 @@ class Lockstep:
             )
         return rounds
 
-    def tail(self, name: str, training: bool) -> str:
-        """`Dealing.tail` for a stream with no length. One rank alone has nothing to keep even."""
+    def tail(self, name: str, training: bool) -> Tail:
+        """For a stream with no length. One rank alone has nothing to keep even."""
         return "full" if self._ranks > 1 or (self._settings[name].drop_last and not training) else "short"
 
     def require_whole_evaluation(self, name: str) -> None:
@@ -96,7 +95,7 @@ class Lockstep:
             )
 
     def require_full_lanes(self) -> None:
-        """For a new run. One that an earlier release began has shown that its loss takes unequal batches."""
+        """For a new run only. A run that has trained has shown that its loss takes unequal batches."""
         if self._ranks == 1 or self._settings["train"].drop_last:
             return
         rounds = None if "train" in self._streams.layouts else self._rounds("train", training=True)
@@ -107,5 +106,5 @@ class Lockstep:
             )
 
     def _rounds(self, name: str, training: bool) -> EvenRounds:
-        plan = cast(IndexedPlan, self._streams.plan(name, training))
+        plan = self._streams.plan(name, training)
         return EvenRounds(plan, self._ranks, self._settings[name].drop_last)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from trainer.data.reader import Batches
+from loader_workers.reader.base import Batches
 
 
 class HiddenPadding:

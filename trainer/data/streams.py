@@ -9,26 +9,25 @@ from typing import Any
 import numpy as np
 
 from loader_workers import InOrder, StokerError
-from loader_workers.client.feed import Feed
 from loader_workers.client.handshake import comparable
 from loader_workers.client.inline_feed import InlineFeed
 from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import Starved, differences
-from loader_workers.plan.base import Plan, PlannedBatch
 from loader_workers.plan.checked_sampler import require_sampler
-from loader_workers.plan.indexed import IndexedPlan, SizePlan, TokenPlan
-from loader_workers.plan.record import CURE, PlanChanged, PlanRecord
+from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, SizePlan, TokenPlan
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, nest
-from loader_workers.protocol.digests import differing_fields
 from loader_workers.protocol.messages import Permit
+from loader_workers.reader.base import Values
+from loader_workers.reader.check import DataCheck
+from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
 from loader_workers.stream import DataSpec
-from loader_workers.streaming.permits import PartitionPermits, has_length
 from trainer.config.options import Options
 from trainer.data.layouts import StreamLayout
-from trainer.data.learned import Learned
+from trainer.data.learned import LearnedResult
 from trainer.data.loaders import Loaders
+from trainer.data.plan_record import PlanChanged, PlanRecord
 from trainer.ranks.group import Group
 from trainer.stateful import Mismatch, Stateful
 
@@ -37,11 +36,16 @@ log = logging.getLogger("stoker")
 ArrayCache = Callable[[str, Callable[[], np.ndarray], bool], np.ndarray]
 """As `RunFolder.cached`."""
 
+_CURE = "--loaders.check_batches false"
 _WHOLE_PASS_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
 _DRAW_CURE = (
     "draw from `random`, `numpy.random` or `torch`, or seed your generator with "
     "`loader_workers.current().seed`"
 )
+
+
+class RoundPiece(PlannedBatch):
+    """A rank's part of a round that lockstep has divided again. The next epoch may reuse its number."""
 
 
 def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
@@ -56,7 +60,14 @@ class Streams(Stateful):
     """
 
     def __init__(
-        self, loaders: Loaders, learned: Learned, options: Options, group: Group, *, lanes: bool, exact: bool
+        self,
+        loaders: Loaders,
+        learned: LearnedResult,
+        options: Options,
+        group: Group,
+        *,
+        lanes: bool,
+        exact: bool,
     ) -> None:
         """If `exact`, the data must repeat itself."""
         self.layouts: dict[str, StreamLayout] = {}
@@ -67,9 +78,8 @@ class Streams(Stateful):
         self._learned, self._options, self._group = learned, options, group
         self._lengths: dict[str, np.ndarray] = {}
         self._resumed = False
-        self._checks = options.loaders.check_batches
+        self._check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
         self._builds_here = loaders.local or not options.loaders.addresses
-        self._known: dict[str, KnownBatch | None] = {}
         self._records = {name: self._new_record(name) for name in self._spec.streams}
 
     @cached_property
@@ -103,14 +113,14 @@ class Streams(Stateful):
             cause = "its Streams set partitions=" if self.layouts else "it has no IterableDataset"
             raise StokerError(f"--batch.partitions would have no effect on this job: {cause}")
 
-    def partition_permits(self, name: str, values: Mapping[str, float], training: bool) -> PartitionPermits:
+    def partition_permits(self, name: str, values: Values, training: bool) -> PartitionPermits:
         """A collective, if the stream could not be read when the run started."""
-        self.layouts[name].settle(self._feed, self._learned.digest, values)
-        if training:
-            self.layouts[name].mark_trained_on()
-        return self.layouts[name].permits(self._learned.digest, training)
+        layout = self.layouts[name]
+        layout.find(self._feed, values)
+        layout.is_trained_on |= training
+        return layout.permits(training)
 
-    def plan(self, name: str, training: bool) -> Plan:
+    def plan(self, name: str, training: bool) -> IndexedPlan:
         plan, record = self._make_plan(name, training), self._records[name]
         if training and not record.current and self._group.rank == 0:
             try:
@@ -119,49 +129,36 @@ class Streams(Stateful):
                 raise StokerError(f"cannot resume from the checkpoint: {error}") from None
         return plan
 
-    def permit(
-        self, name: str, batch: PlannedBatch, values: Mapping[str, float], training: bool = True
-    ) -> Permit:
+    def permit(self, name: str, batch: PlannedBatch, values: Values, training: bool = True) -> Permit:
         seed = self._options.seed if training else derive(self._options.seed, "evaluate")
         may_skip = self._options.loaders.skip_examples > 0
-        return Permit.of(name, batch, seed, values=values, learned=self._learned.digest, may_skip=may_skip)
+        permit = Permit.of(name, batch, seed, values=values, learned=self._learned.digest, may_skip=may_skip)
+        if training and type(batch) is RoundPiece:
+            return permit._replace(seed=derive(permit.seed, "piece", batch.epoch))
+        return permit
 
-    def check_batches(self, values: Mapping[str, float]) -> None:
+    def check_batches(self, values: Values) -> None:
         """On every rank, once all parts are restored and before the first permit for training.
 
         Rank 0 builds each stream's known batch, or takes it from the checkpoint. Every other trainer host's
         loaders must then build the same, and so must every loader host, now or when it joins.
         """
-        group = self._group
+        group, check = self._group, self._check
         if group.rank == 0:
-            self._feed.require(None if self._builds_here else self._known_batches(), CURE)
+            (check.hold_hosts if self._builds_here else check.admit_hosts)()
             self._feed.describe()
         for name, layout in self.layouts.items():  # another stream may need a value that is not published yet
-            layout.settle(self._feed, self._learned.digest, values, may_fail=name != "train")
+            layout.find(self._feed, values, may_fail=name != "train")
         if group.rank == 0:
-            self._find_known_batches(values)
-        self._known = group.broadcast(self._known)
-        if self._checks:
-            self._compare_hosts()
+            for name in self.descriptions:
+                self._find_known_batch(name, dict(values))
+        check.known = group.broadcast(check.known)
+        if check.is_on and group.rank and self._builds_here:
+            self._compare_with_rank_0()
+        check.admit_hosts()
+        self._feed.describe()
         if self.layouts:
             self._feed.wait_for_hosts()
-
-    def _compare_hosts(self) -> None:
-        group = self._group
-        if group.rank == 1 and self._builds_here and not self._resumed:
-            for name in self.layouts:
-                self._require_whole_stream(name)
-        if group.rank and not group.info.local_rank and self._builds_here:
-            self._feed.require(None)
-            for known in self._known_batches():
-                if fields := _differing_from(known, self._feed):
-                    raise StokerError(
-                        f"{known.permit} on rank {group.rank}'s host differs from rank 0's in {fields}. "
-                        "Give every host the same data and code; or if the difference is only rounding, "
-                        f"give {CURE}"
-                    )
-        self._feed.require(self._known_batches(), CURE)
-        self._feed.describe()
 
     def state_dict(self) -> dict[str, Any]:
         state = comparable(self.descriptions)
@@ -169,7 +166,7 @@ class Streams(Stateful):
             state[name] |= {"version": record.version, "plan": record.current}
         for name, layout in self.layouts.items():
             state[name] |= layout.state_dict()
-        for name, known in self._known.items():
+        for name, known in self._check.known.items():
             state[name]["known"] = known and {"permit": known.permit._asdict(), "digests": known.digests}
         return state
 
@@ -182,9 +179,9 @@ class Streams(Stateful):
                 raise Mismatch(str(error)) from None
             if "partitioned" in one:
                 self._saved_layouts[name] = one["partitioned"]
-            if self._checks and "known" in one:
+            if self._check.is_on and "known" in one:
                 known = one["known"]
-                self._known[name] = known and KnownBatch(
+                self._check.known[name] = known and KnownBatch(
                     messages.load_permit(known["permit"]), known["digests"]
                 )
         expected = {name: _identity(one) for name, one in saved.items()}
@@ -210,46 +207,58 @@ class Streams(Stateful):
         if stream.sampler is not None and not harmless:
             require_sampler(stream.sampler)
         size = int(stream.batch or 0) or ("--batch.tokens" if batch.tokens else batch.size or 0)
-        return PlanRecord(name, stream, size, self._checks)
+        return PlanRecord(name, stream, size, self._check)
+
+    def _compare_with_rank_0(self) -> None:
+        group = self._group
+        if group.rank == 1 and not self._resumed:
+            for name in self.layouts:
+                self._require_whole_stream(name)
+        if not group.info.local_rank:
+            self._check.hold_hosts()
+            for known in filter(None, self._check.known.values()):
+                if change := self._check.change_in(known):
+                    raise StokerError(
+                        f"{known.permit} on rank {group.rank}'s host is not rank 0's: it {change}. "
+                        "Give every host the same data and code; or if the difference is only rounding, "
+                        f"give {_CURE}"
+                    )
 
     def _require_whole_stream(self, name: str) -> None:
-        """A rank's number that the job has read earlier cannot be hidden, so open the data in this rank."""
-        known, description = self._known.get(name), self.descriptions[name]
+        """The job may have read its rank before a loader could hide it, so this rank opens the data too."""
+        known, description = self._check.known.get(name), self.descriptions[name]
         with closing(InlineFeed(DataSpec({name: self._spec.streams[name]}, self._spec.job))) as here:
             here.learned_cache = self._feed.learned_cache
             differs = _identity(here.describe()[name]) != _identity(description)
-            if differs or (known and _differing_from(known, here)):
+            if differs or (known and DataCheck(here, True, _CURE).change_in(known)):
                 raise StokerError(
                     f"rank 1's {name} data is not rank 0's. Give every rank the whole stream, not split by "
                     "rank: the trainer shares it out. Give any shuffle a seed. If the difference is only "
-                    f"rounding, give {CURE}"
+                    f"rounding, give {_CURE}"
                 )
 
     def _add_layout(self, name: str) -> None:
         stream, batch = self._spec.streams[name], self._options.batch
         size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._lengths[name]))
-        shards, lanes = self.descriptions[name]["shards"], self._lanes and name == "train"
-        # The option vouches for the code of `train`. Another stream's may be wrong with several workers.
+        # The option says that `train` is right with several workers. Another stream may not be.
         train = self._spec.streams.get("train")  # which `stoker evaluate` does not open
         is_for_train = not train or not (train.partitions or has_length(self.descriptions["train"]))
         self.layouts[name] = StreamLayout(
             name,
             stream,
-            shards,
+            self.descriptions[name],
             size,
             self._options,
+            self._learned,
             self._group,
             partitions=None if is_for_train and name != "train" else batch.partitions,
-            lanes=lanes,
+            lanes=self._lanes and name == "train",
             exact=self._exact,
         )
         if name in self._saved_layouts:
-            try:
-                self.layouts[name].resume(self._saved_layouts[name])
-            except Mismatch as error:
-                raise StokerError(f"cannot resume from the checkpoint: {error}") from None
-        elif known := self._known.get(name):
-            self.layouts[name].keep_partitions_of(known.permit.reading)
+            self.layouts[name].load_state_dict(self._saved_layouts[name])
+        elif known := self._check.known.get(name):  # the stream is only evaluated, so no layout is saved
+            self.layouts[name].keep_partitions(known.permit.reading.partitions)
 
     def _make_plan(self, name: str, training: bool) -> IndexedPlan:
         if name not in self.descriptions:
@@ -269,67 +278,51 @@ class Streams(Stateful):
         """Where no batch from this run's own code is known, loader hosts must have its collate function."""
         expected: dict[str, dict[str, Any]] = {}
         for name, stream in self._spec.streams.items():
-            if self._checks and not self._builds_here and not self._known.get(name):
+            if self._check.is_on and not self._builds_here and not self._check.known.get(name):
                 expected[name] = describe_collate(stream.collate)
-                expected[name].pop(
-                    "collate_settings", None
-                )  # they may hold options that hosts need not share
+                # The settings may hold options that hosts need not share.
+                expected[name].pop("collate_settings", None)
         return expected
 
-    def _known_batches(self) -> list[KnownBatch]:
-        return [known for known in self._known.values() if known]
+    def _find_known_batch(self, name: str, values: Values) -> None:
+        check, training = self._check, name == "train"
+        if saved := check.known.get(name):
+            if self._builds_here and (change := check.change_in(saved)):
+                raise StokerError(
+                    f"cannot resume from the checkpoint: the {name} data or its code has changed: "
+                    f"{saved.permit} now {change}. Change it back; or if that is intended, or is only "
+                    f"another processor's rounding, give {_CURE} for this start. Data that shuffles itself "
+                    "needs a seed"
+                )
+        elif name in check.known and not self._exact:
+            return
+        elif name not in self.layouts:
+            self._learn_indexed_batch(name, values, training)
+        elif (layout := self.layouts[name].layout) and layout.repeats:
+            check.learn(self.layouts[name].permits(training).first(values))
+        else:
+            check.known[name] = None
 
-    def _find_known_batches(self, values: Mapping[str, float]) -> None:
-        for name in self.descriptions:
-            if name not in self._known or (self._exact and not self._known[name]):
-                self._known[name] = self._first_known_batch(name, values)
-            elif (saved := self._known[name]) and self._builds_here:
-                self._require_same_batch(saved)
-        if not self._checks:
-            self._feed.require(())
-
-    def _first_known_batch(self, name: str, values: Mapping[str, float]) -> KnownBatch | None:
-        training = name == "train"
-        if name in self.layouts:
-            layout = self.layouts[name]
-            if not layout.layout or not layout.layout.repeats:
-                return None
-            first = layout.permits(self._learned.digest, training).first(dict(values))
-            return self._feed.known_batch(first, may_fail=True)
-        plan = self.plan(name, training)
-        (batch,), _ = plan.take(plan.start(), 1)
-        permit = self.permit(name, batch, dict(values), training)
+    def _learn_indexed_batch(self, name: str, values: Values, training: bool) -> None:
+        (batch,), _ = self.plan(name, training).take(IndexedCursor(), 1)
+        permit, is_new_training = self.permit(name, batch, values, training), training and not self._resumed
         try:
-            known = self._feed.known_batch(permit)
+            if self._check.learn(permit, may_fail=False):
+                return
         except StokerError as error:
-            if isinstance(error, Starved) or (training and not self._resumed):
+            if isinstance(error, Starved) or is_new_training:
                 raise
-            return None  # it may need a value that is not published yet
-        if not known and self._exact:
+            self._check.known[name] = None  # the batch may need a value that is not published yet
+            return
+        if self._exact:
             raise StokerError(
                 f"{permit} came out different when it was built twice, which --parallel exact and "
                 f"--deterministic do not allow; {_DRAW_CURE}"
             )
-        if not known and training and not self._resumed:
+        if is_new_training:
             log.warning(
                 "warning: one batch built twice came out different, so the data has randomness of its own "
                 f"and a resumed run will not be exact; {_DRAW_CURE}"
-            )
-        return known
-
-    def _require_same_batch(self, saved: KnownBatch) -> None:
-        try:
-            fields = _differing_from(saved, self._feed)
-            change = fields and f"now differs in {fields}"
-        except Starved:
-            raise
-        except StokerError as error:
-            change = f"now fails ({error})"
-        if change:
-            raise StokerError(
-                f"cannot resume from the checkpoint: the {saved.permit.stream} data or its code has changed: "
-                f"{saved.permit} {change}. Change it back; or if that is intended, or is only another "
-                f"processor's rounding, give {CURE} for this start. Data that shuffles itself needs a seed"
             )
 
     def _run_task(self, task: str, name: str) -> Any:
@@ -342,15 +335,13 @@ class Streams(Stateful):
                 f"--batch.tokens needs the lengths of {name}'s examples: give its Stream `lengths`"
             )
         inputs = [name, _identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]
-        key, compute = (
-            f"lengths-{messages.digest(nest.dumps(inputs))}",
-            partial(self._run_task, "lengths", name),
-        )
+        key = f"lengths-{messages.digest(nest.dumps(inputs))}"
+        compute = partial(self._run_task, "lengths", name)
         record = self._records[name]
         trusted = self._resumed and record.keeps_lengths
         lengths = cache(key, compute, not trusted) if cache else compute()
         if cache and trusted and not record.has_lengths(lengths):
-            lengths = cache(key, compute, True)  # a start that was refused has left its own
+            lengths = cache(key, compute, True)  # a start that was refused has cached other lengths
         longest, budget = int(lengths.max()), self._options.batch.tokens or 0
         if longest > budget:
             example = np.unravel_index(lengths.argmax(), lengths.shape)[0] if lengths.ndim else 0
@@ -358,12 +349,6 @@ class Streams(Stateful):
                 f"example {example} of {name} has {longest} tokens, more than --batch.tokens {budget}"
             )
         return lengths
-
-
-def _differing_from(known: KnownBatch, feed: Feed) -> str:
-    """The fields in which this feed's batch differs, as text. All do if it does not repeat itself."""
-    now = feed.known_batch(known.permit)
-    return differing_fields(known.digests, now.digests if now else {})
 
 
 def _identity(description: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from loader_workers.fleet.permit_scheduler import PermitScheduler
 from loader_workers.fleet.subset import ring_of, subset
 from loader_workers.plan.partitioned import BatchId, Layout
 from loader_workers.protocol.messages import Status
-from loader_workers.streaming.permits import PartitionPermits
+from loader_workers.reader.permits import PartitionPermits
 
 
 def scheduler_of(local=(), hosts=()):

@@ -13,7 +13,7 @@ from loader_workers.host.pace import Work
 from loader_workers.host.subscribers import Subscribers
 from loader_workers.plan.partitioned import BatchId, Layout
 from loader_workers.protocol.messages import FIRST, NORMAL, PROBE, Permit, Status
-from loader_workers.streaming.permits import PartitionPermits
+from loader_workers.reader.permits import PartitionPermits
 
 numbers = itertools.count()
 PARTITIONS = PartitionPermits("train", Layout(8, "source"), 4, False, seed=0, reader=5)

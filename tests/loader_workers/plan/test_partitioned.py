@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from loader_workers.plan.partitioned import (
     BatchId,
     Outcome,
+    PartitionedCursor,
     Position,
     arrange,
     default_partitions,
@@ -24,7 +25,7 @@ def steps_of(lengths, count):
             left = lengths[batch.partition] - batch.number
             outcomes[batch] = Outcome(int(left > 0), left <= 1)
         steps.append(taken.batches)
-        position = Position.load(taken.after.dump())
+        position = PartitionedCursor.load(PartitionedCursor(taken.after).dump()).position
     return steps
 
 

@@ -8,15 +8,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from loader_workers import Bootstrap, InOrder, Mix, Replacement, Shuffle, StokerError
-from loader_workers.plan.indexed import SizePlan, TokenPlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan, TokenPlan
 from loader_workers.plan.seeds import derive, permute
 
 seeds = st.integers(0, 2**63 - 1)
 
 
 def epoch(plan, number=0):
-    draws, after = plan.take(plan.load_cursor([number, 0, 0, 0]), 10**9)
-    assert plan.dump_cursor(after)[:3] == [number + 1, 0, 0] and plan.epoch_at(after) == number + 1
+    draws, after = plan.take(IndexedCursor.load([number, 0, 0, 0]), 10**9)
+    assert after.dump()[:3] == [number + 1, 0, 0] and after.epoch == number + 1
     return [draw.ids.tolist() for draw in draws]
 
 
@@ -69,7 +69,7 @@ def test_ranks_get_equally_many_batches_and_examples_repeat_only_if_too_few(size
 @given(st.integers(1, 40_000), st.integers(100, 900), st.integers(0, 1000))
 def test_a_cursor_can_be_computed_from_a_count(size, batch, taken):
     plan = SizePlan([size], InOrder(), 0, batch, False)
-    cursor, left = plan.start(), taken
+    cursor, left = IndexedCursor(), taken
     while left:
         draws, cursor = plan.take(cursor, left)
         left -= len(draws)
@@ -100,7 +100,7 @@ def test_the_sequence_does_not_depend_on_how_it_is_taken_or_resumed(counts, seed
     taken, cursor = [], make().start()
     for count in counts:
         plan = make()
-        draws, cursor = plan.take(plan.load_cursor(plan.dump_cursor(cursor)), count)
+        draws, cursor = plan.take(IndexedCursor.load(cursor.dump()), count)
         taken += draws
     assert [draw.number for draw in taken] == list(range(len(taken)))
     straight = itertools.chain.from_iterable(epoch(make(), number) for number in itertools.count())

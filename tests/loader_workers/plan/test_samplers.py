@@ -14,7 +14,7 @@ from torch.utils import data
 
 from loader_workers import Mix, Replacement, Shuffle, StokerError
 from loader_workers.plan.identity import code_of, same_code, settings_of
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from tests.harness import train
 from tests.jobs.planned import Every
 
@@ -24,7 +24,7 @@ FIXTURE = Path(__file__).parent / "version-1"
 
 
 def drawn(plan, epochs):
-    cursor, ids = plan.start(), []
+    cursor, ids = IndexedCursor(), []
     for _ in range(epochs):
         batches, cursor = plan.take(cursor, 10**9)
         ids += [one for batch in batches for one in batch.ids.tolist()]

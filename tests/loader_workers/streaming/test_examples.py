@@ -19,11 +19,11 @@ from loader_workers.data.shards import Shards, _jsonl, mix
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.plan.partitioned import BatchId, Layout
 from loader_workers.protocol.messages import Bookmark, decode_record
+from loader_workers.reader.base import Delivery, Demand
+from loader_workers.reader.partitioned import Dealing, PartitionedReader
+from loader_workers.reader.peers import Alone
+from loader_workers.reader.permits import PartitionPermits
 from loader_workers.stream import DataSpec, Stream
-from loader_workers.streaming.cursor import StreamCursor
-from loader_workers.streaming.peers import Alone
-from loader_workers.streaming.permits import PartitionPermits
-from loader_workers.streaming.queue import Dealing, StreamQueue
 from loader_workers.streams import resumable
 from tests.shard_files import tar_bytes
 
@@ -71,16 +71,14 @@ def permits_of(layout=JUMPING, **fields):
 
 def two_epochs(feed, **how):
     """Each permit with its batch, as a rank takes them."""
-    dealing = Dealing(lambda _: 1, 1)
-    queue = StreamQueue(feed, permits_of(**how), lambda: 2, None, Alone(), dealing, StreamCursor())
-    with closing(queue):
-        while True:
-            queue.deal()
-            assert not queue.failure
-            if (request := queue.requests.popleft()).permit.epoch == 2:
-                return
-            yield request.permit, queue.batch_of(request)
-            queue.end_step()
+    demand, delivery = Demand("train", lambda _: 1), Delivery(feed, lambda: 2)
+    with closing(
+        PartitionedReader(demand, delivery, Dealing(Alone(), 1), lambda: permits_of(**how))
+    ) as reader:
+        while reader.cursor.epoch < 2:
+            reader.next_share()
+            yield reader.next_request.permit, reader.next_batch()
+            reader.advance()
 
 
 def examples(feed, permit):

@@ -14,7 +14,7 @@ from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.utils.data import IterableDataset, get_worker_info
 
 from loader_workers import InOrder, Shuffle
-from loader_workers.plan.indexed import SizePlan, TokenPlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan, TokenPlan
 from tests.harness import reports, stoker, train, weights
 from trainer import Job, Loss, Stream
 from trainer.config.cadence import PerStep
@@ -174,8 +174,8 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
             continue
         plan = SizePlan([examples], Shuffle(), 0, size, drop_last=False)
         rounds, per_step = EvenRounds(plan, ranks, drop_last), PerStep(f"{ranks},2:{2 * ranks}")
-        cursor, steps, seen, lost = plan.start(), 0, [], 0
-        while not plan.epoch_at(cursor):
+        cursor, steps, seen, lost = IndexedCursor(), 0, [], 0
+        while not cursor.epoch:
             shares = [rounds.share(cursor, per_step.at(steps), rank) for rank in range(ranks)]
             (sizes,) = {tuple(len(batch.ids) for batch in share.batches) for share in shares}
             assert sizes and min(sizes) >= (size if drop_last else 1) and max(sizes) <= size
@@ -188,9 +188,9 @@ def test_every_round_is_even_and_an_epoch_loses_the_fewest_examples_and_has_the_
 
 def test_a_stored_position_before_a_remainder_and_token_batches_have_even_rounds():
     plan = SizePlan([9], InOrder(), 0, 2, drop_last=False)
-    share = EvenRounds(plan, 2, False).share(plan.load_cursor([0, 0, 4, 4]), 2, 0)
-    assert not share.batches and share.left_out == 1 and plan.epoch_at(share.after) == 1
+    share = EvenRounds(plan, 2, False).share(IndexedCursor.load([0, 0, 4, 4]), 2, 0)
+    assert not share.batches and share.left_out == 1 and share.after.epoch == 1
 
     plan = TokenPlan([5], InOrder(), 0, 3, np.array([[1], [1], [1], [3], [3]]), 16)
-    share = EvenRounds(plan, 2, False).share(plan.start(), 2, 1)
+    share = EvenRounds(plan, 2, False).share(IndexedCursor(), 2, 1)
     assert [batch.ids.tolist() for batch in share.batches] == [[3]] and share.left_out == 1

@@ -10,7 +10,7 @@ from torch import optim
 from torch.utils.data import default_collate
 
 from loader_workers import Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.seeds import derive
 from tests.trainer.differential import models
 from trainer import Job, Loss
@@ -136,7 +136,7 @@ def plain_loop(case):
     else:
         schedule = scheduler(optimizer) if "scheduler" in case.traits else None
     plan = SizePlan([TRAIN], Shuffle(), derive(0, "train"), BATCH, False)
-    cursor = plan.start()
+    cursor = IndexedCursor()
     for step in range(STEPS):
         planned, cursor = plan.take(cursor, case.per_step)
         batches = [default_collate([examples[i] for i in one.ids]) for one in planned]

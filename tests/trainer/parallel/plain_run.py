@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import default_collate
 
 from loader_workers import Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.seeds import derive
 
 
@@ -24,7 +24,7 @@ class PlainRun:
         self._autocast = torch.autocast("cpu", torch.bfloat16) if bf16 else nullcontext()
         self._train, self._means = fields["train"](), {}
         self._plan = SizePlan([len(self._train)], Shuffle(), derive(0, "train"), 8, False)
-        self._cursor = self._plan.start()
+        self._cursor = IndexedCursor()
         fields.get("setup", lambda run: None)(self)
 
     def train(self, steps):

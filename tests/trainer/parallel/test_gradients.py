@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import default_collate
 
 from loader_workers import Shuffle
-from loader_workers.plan.indexed import SizePlan
+from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.seeds import derive
 from tests.harness import reports, same_weights, train, weights
 from tests.jobs import regression
@@ -22,7 +22,7 @@ def plain_pytorch(per_step, sgd, clip=None):
     model, rows, job = regression.Net(8), regression.Rows(23, 0), regression.job(sgd=sgd)
     optimizer = job.optimizer(model) if sgd else torch.optim.AdamW(model.parameters())
     plan = SizePlan([23], Shuffle(), derive(0, "train"), 4, False)
-    cursor = plan.start()
+    cursor = IndexedCursor()
     for step in range(STEPS):
         draws, cursor = plan.take(cursor, per_step(step))
         loss = regression.loss(model, default_collate([rows[i] for draw in draws for i in draw.ids]))

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from loader_workers.errors import StokerError
-from loader_workers.plan.partitioned import KIND, MAX_PARTITIONS, BatchId, Layout
+from loader_workers.plan.partitioned import KIND, BatchId, Layout
 from loader_workers.protocol.messages import Permit, Reading, partition_seed
 
 
@@ -28,7 +27,7 @@ class PartitionPermits:
     """Each row must come once, so a `mix` repeats no source."""
 
     def permit(self, batch: BatchId, published: Mapping[str, float], **fields: Any) -> Permit:
-        """`fields` are further ones of its `Reading`."""
+        """`fields` are set in the permit's `Reading`."""
         reading = self._reading._replace(partition=batch.partition, **fields)
         return Permit(
             "batch",
@@ -43,12 +42,12 @@ class PartitionPermits:
         )
 
     def first(self, published: Mapping[str, float]) -> Permit:
-        """For a known batch. It disturbs no partition that is being read."""
+        """The permit of the stream's known batch, which disturbs no partition that is being read."""
         return self.permit(BatchId(0, 0, 0), published, reader=0, then_close=True)
 
     @cached_property
     def _flags(self) -> dict[str, bool]:
-        """A permit has only those that are set."""
+        """A permit carries only the flags that are true."""
         flags = {"evaluates": self.evaluates, "keeps_rows": self.layout.keeps_rows}
         return {key: True for key in flags if flags[key]}
 
@@ -72,12 +71,3 @@ class PartitionPermits:
 
 def has_length(description: Mapping[str, Any]) -> bool:
     return bool(description["parts"])
-
-
-def check_settings(name: str, partitions: Any, split: Any) -> None:
-    if partitions is not None and (type(partitions) is not int or not 1 <= partitions <= MAX_PARTITIONS):
-        raise StokerError(
-            f"the partitions of {name} must be a whole number from 1 to {MAX_PARTITIONS}, not {partitions!r}"
-        )
-    if split not in (None, "source", "stride"):
-        raise StokerError(f"the split of {name} must be 'source' or 'stride', not {split!r}")

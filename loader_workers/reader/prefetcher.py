@@ -9,9 +9,9 @@ from loader_workers.fleet.peers import Request
 from loader_workers.plan.partitioned import BatchId, Position
 from loader_workers.protocol.messages import Answer, Report, decode_record
 from loader_workers.protocol.nest import Malformed
-from loader_workers.streaming.permits import PartitionPermits
+from loader_workers.reader.permits import PartitionPermits
 
-Arrival = tuple[BatchId, bytes, int, int, str]
+_Received = tuple[BatchId, bytes, int, int, str]
 """A batch with its `Report`, the sizes of its tree and its memory, and its error if it failed."""
 
 
@@ -26,10 +26,10 @@ class Prefetcher:
     ) -> None:
         """`partitions` maps the plan's numbers of this rank's partitions to the source's."""
         self.requests: dict[BatchId, Request] = {}
-        """Released, and not yet dealt."""
+        """The requests that are released, and not yet dealt into a step."""
         self._feed, self._permits, self._partitions = feed, permits, partitions
         self._awaited: dict[BatchId, Request] = {}
-        self._arrivals: list[Arrival] = []
+        self._arrivals: list[_Received] = []
         self._bookmarks = {(start.epoch, partition): data for partition, data in bookmarks.items()}
         self._epoch = start.epoch
         self._next = {  # for each partition that may have another batch
@@ -41,7 +41,7 @@ class Prefetcher:
         self._sort()
 
     def release_next(self, last_epoch: int, published: Mapping[str, float]) -> bool:
-        """The first batch in the plan's order that has not been asked for. False if there is none yet."""
+        """Ask for the next batch in the plan's order. False if there is none up to `last_epoch`."""
         while True:
             if not self._order:
                 if self._epoch >= last_epoch or not self._partitions:
@@ -69,7 +69,7 @@ class Prefetcher:
             self._sort()
 
     def wait(self, batch: BatchId) -> None:
-        """It may have turned out to be past its partition's end."""
+        """Returns at once if the batch has turned out to be past its partition's end."""
         if request := self._awaited.get(batch):
             try:
                 self._feed.wait(request)
@@ -84,8 +84,8 @@ class Prefetcher:
             if request := self._awaited.pop(batch, None):
                 self._arrived(batch, request)
 
-    def arrivals(self) -> list[Arrival]:
-        """Since the last call."""
+    def arrivals(self) -> list[_Received]:
+        """The batches that have arrived since the last call."""
         self.collect()
         arrivals, self._arrivals = self._arrivals, []
         return arrivals

@@ -10,15 +10,11 @@ from loader_workers.errors import StokerError, differences
 from loader_workers.plan.identity import code_of, hash_of, settings_of
 from loader_workers.plan.indexed import IndexedPlan, TokenPlan
 from loader_workers.plan.samplers import VERSION, Mix, Shuffle
+from loader_workers.reader.check import DataCheck, changed_settings
 from loader_workers.stream import Stream
 
 log = logging.getLogger("stoker")
 
-CURE = "--loaders.check_batches false"
-UNREPEATED_ORDER = (
-    "gave other ids when it was asked again, so an epoch may repeat or miss examples. Draw only from its "
-    "`seed`; or to go on regardless, give"
-)
 _NEW_RUN = "start a new run from these weights with --init"
 
 
@@ -27,15 +23,15 @@ class PlanChanged(StokerError):
 
 
 class PlanRecord:
-    def __init__(self, name: str, stream: Stream, batch: int | str, checks: bool) -> None:
-        """`batch` is the size in effect. Without `checks`, another order is only a warning."""
+    def __init__(self, name: str, stream: Stream, batch: int | str, check: DataCheck) -> None:
+        """`batch` is the size in effect. With the check off, another order is only a warning."""
         self.sampler = Shuffle() if stream.sampler is None else stream.sampler
         self.version = VERSION
         self.saved: Mapping[str, Any] | None = None
-        """From the checkpoint, unless the stream was not trained on, or the first release wrote it."""
+        """From the checkpoint, if that has a record of this stream."""
         self.current: dict[str, Any] | None = None
         """For the next checkpoint."""
-        self._name, self._checks = name, checks
+        self._name, self._check = name, check
         self._batching = {"batch": batch, "drop_last": bool(stream.drop_last)}
         # Described before it is used, since a sampler's attributes may change as it runs.
         self._settings = {f"sampler's {key}": text for key, text in settings_of(self.sampler).items()}
@@ -54,19 +50,14 @@ class PlanRecord:
         if found := differences(batching, saved["batching"], "now", "in the checkpoint"):
             self._refuse("; its ".join(found))
         now, before = self._settings, saved["sampler"]
-        # A setting that only one side has was added to the sampler's code. The order shows its effect.
-        keys = [key for key in now if key in before] if now["sampler"] == before["sampler"] else ["sampler"]
-        changed = [key for key in keys if now[key] != before[key]]
-        if found := [f"{key} is {before[key]} in the checkpoint but {now[key]} now" for key in changed]:
+        if now["sampler"] != before["sampler"]:  # the settings of two classes cannot be compared
+            now = {"sampler": now["sampler"]}
+        if found := changed_settings(now, before, "the checkpoint"):
             self._refuse_unless_intended("; its ".join(found))
 
     def observe(self, plan: IndexedPlan, lengths: np.ndarray | None) -> None:
         """Record the plan, and compare what only the plan itself shows."""
-        order, saved = plan.order(), self.saved
-        if order != plan.order():
-            if self._checks:
-                raise StokerError(f"the sampler of {self._name} {UNREPEATED_ORDER} {CURE}")
-            order = ""
+        order, saved = self._check.order_of(plan, f"the sampler of {self._name}"), self.saved
         if isinstance(self.sampler, Mix) and self.version == 1:
             for number in self.sampler.lost_in_version_1(plan.examples):
                 log.warning(
@@ -98,25 +89,15 @@ class PlanRecord:
     @property
     def keeps_lengths(self) -> bool:
         """Whether lengths that were cached for the checkpoint's run should still hold."""
-        return self._checks and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
+        return self._check.is_on and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
 
     def _refuse(self, change: str, other_cure: str = "") -> None:
         raise PlanChanged(f"the {self._name} Stream's {change}. Change it back, or {_NEW_RUN}{other_cure}")
 
     def _refuse_unless_intended(self, change: str) -> None:
-        if self._checks:
-            self._refuse(change, f", or go on in the new order with {CURE}")
+        if self._check.is_on:
+            self._refuse(change, f", or go on in the new order with {self._check.cure}")
         self._accepted_change = self._accepted_change or f"the {self._name} Stream's {change}"
-
-
-def sampler_changes(now: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
-    """How a sampler's `settings` and `order` differ from those in a `BatchQueue`'s saved state."""
-    ours, theirs = now["settings"], saved["settings"]
-    # A setting that only one side has was added to the sampler's code. The order shows its effect.
-    changed = [key for key in ours if key in theirs and ours[key] != theirs[key]]
-    if not changed and saved["order"] not in ("", now["order"]):
-        return ["the sampler gives another order than it did for the saved state"]
-    return [f"the sampler's {key} is {theirs[key]} in the saved state but {ours[key]} now" for key in changed]
 
 
 def _hash_of_lengths(lengths: np.ndarray | None) -> str:

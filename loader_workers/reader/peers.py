@@ -18,7 +18,7 @@ _made: defaultdict[tuple[int, ...], itertools.count] = defaultdict(itertools.cou
 
 
 def start_transfers(gloo: Any, sends: Transfers, receives: Transfers) -> list[Any]:
-    """The works to wait for."""
+    """Returns the operations to wait for."""
     works = [gloo.recv([tensor], rank, 0) for rank, tensor in receives]
     return works + [gloo.send([tensor], rank, 0) for rank, tensor in sends]
 
@@ -44,9 +44,9 @@ class Alone:
 
 
 class GlooPeers:
-    """The ranks of a user's process group, on connections of their own, which the first use makes.
+    """The ranks of a user's process group, on gloo connections of their own, which the first use makes.
 
-    So no GPU waits for them, and they cannot get between the user's collectives.
+    So no GPU waits for these collectives, and they cannot get between the user's.
     """
 
     def __init__(self, group: "dist.ProcessGroup | None", timeout_seconds: float) -> None:
