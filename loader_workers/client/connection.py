@@ -1,14 +1,11 @@
 """A rank's connection to one local loader or one loader host."""
 
-import os
-import socket
-import struct
 import time
-from contextlib import suppress
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from loader_workers.compat.linux import bytes_received
 from loader_workers.protocol import messages
 from loader_workers.protocol.keys import Keys
 from loader_workers.transfer.receivers import Receivers
@@ -20,11 +17,10 @@ _HANDSHAKE_FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 _FLOOD_CHECK_SECONDS = 0.5
-_BYTES_RECEIVED = struct.Struct("128xQ")  # in Linux's `tcp_info`
 
 
 class Connection:
-    """Each time it connects, a hello comes."""
+    """The loader sends a `Hello` each time that the socket connects."""
 
     def __init__(self, context: zmq.Context, endpoint: str, local: bool, keys: Keys | None) -> None:
         self.endpoint, self.local = endpoint, local
@@ -36,7 +32,7 @@ class Connection:
         self.greeted = False
         self.opened = time.monotonic()
         self.surplus = False
-        """It is to be closed once its permits are answered."""
+        """Whether the connection is to be closed once its permits are answered."""
         self.handshake_failed = False
         self.receivers: Receivers | None = None
         self.asked_for_tickets = self.has_read = False
@@ -47,7 +43,7 @@ class Connection:
         self.socket = context.socket(zmq.DEALER)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.IMMEDIATE, 1)  # with no peer, fail instead of queueing
-        self.socket.setsockopt(zmq.SNDHWM, 0)  # permits bound it, and so a failed send means no peer
+        self.socket.setsockopt(zmq.SNDHWM, 0)  # permits bound the queue, so a failed send means no peer
         self.socket.setsockopt(zmq.RCVHWM, 4 * messages.MAX_PERMITS)
         self.socket.setsockopt(zmq.PROBE_ROUTER, 1)
         self.socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BATCH_BYTES + 1024)
@@ -80,7 +76,7 @@ class Connection:
         self._send(b"")
 
     def send_permits(self, message: messages.Permits) -> bool:
-        """In messages small enough for a loader to accept."""
+        """Send them in messages that are small enough for a loader to accept."""
         assignments = message.assignments
         if len(assignments) <= _MAX_ASSIGNMENTS:
             header = messages.encode(message)
@@ -104,19 +100,15 @@ class Connection:
             self._bytes_at_last_read = 0
 
     def is_flooded(self, now: float) -> bool:
-        """Whether a host has sent more than any message may have, and none has ended. Call it after reading.
+        """Whether a host has sent more bytes than a message may have, with no end. Call it after reading.
 
         ZeroMQ limits the size of a frame but not of a message, and delivers nothing until the last frame.
         """
         if now < self._next_flood_check:
             return False
         self.read_events()
-        received, self._next_flood_check = 0, now + _FLOOD_CHECK_SECONDS
-        if self._descriptor is not None:
-            with suppress(OSError, AttributeError, struct.error):
-                with socket.socket(fileno=os.dup(self._descriptor)) as tcp:
-                    info = tcp.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
-                (received,) = _BYTES_RECEIVED.unpack(info)
+        self._next_flood_check = now + _FLOOD_CHECK_SECONDS
+        received = 0 if self._descriptor is None else bytes_received(self._descriptor)
         if self.has_read:
             self.has_read, self._bytes_at_last_read = False, received
         return received - self._bytes_at_last_read > 1.1 * (

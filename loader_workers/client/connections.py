@@ -41,7 +41,7 @@ class Connections:
         self.subset: list[Connection] = []
         """The rank's subset of the hosts, in the ring's order. Empty if it has them all."""
         self.hosts_per_connection = 1.0
-        """The hosts that there are, for each one in the subset."""
+        """The number of all hosts, divided by the number in the subset."""
         self._local, self._names = local, {address: split_address(address) for address in remote}
         self._keys, self._insecure = keys, insecure
         self._resolved = self._resolve()
@@ -67,7 +67,7 @@ class Connections:
             self.poller.register(self.wakeup, zmq.POLLIN)
 
     def wake(self) -> None:
-        """From any thread."""
+        """End the current poll. Any thread may call this."""
         with suppress(OSError):
             self._wakeup_ends[1].send(b"!")
 
@@ -85,7 +85,7 @@ class Connections:
             connection.surplus = True
 
     def refresh(self, now: float) -> None:
-        """Connect to new addresses, and drop those that are gone from both the name and the network."""
+        """Connect to new addresses, and drop a host once its name and its connection are both gone."""
         self.open_local()
         if self._ring_source is not self._resolved:
             self._set_ring()

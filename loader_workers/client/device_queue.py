@@ -11,7 +11,7 @@ from loader_workers.protocol.messages import Permit
 
 
 class DeviceQueue(OrderedQueue):
-    """It starts copying a large batch to the GPU while the one before is in use."""
+    """The copy of a large batch to the GPU starts while the batch before it is in use."""
 
     def __init__(
         self, feed: Feed, permits: Iterator[Permit | None], size: Callable[[], int], copier: Copier | None

@@ -60,21 +60,21 @@ class Feed:
         self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
         self.learned_cache = LearnedCache()
         self.pin: Pin | None = None
-        """A `DeviceQueue` sets it. Slots are page-locked as batches are claimed, so it may be set late."""
+        """Page-locks slots. A `DeviceQueue` may set this late, since a slot is locked when it is claimed."""
         self.on_wait: list[Callable[[], None]] = []
-        """Called now and then during a wait for loaders, which they may end by raising."""
+        """Called now and then during a wait for loaders, which a callback may end by raising."""
         self._arena = Arena()
         self._slots: dict[str, Slots] = {}
         forget_classes()
 
     @property
     def loaders(self) -> int:
-        """Loader processes within reach. Hosts outside this rank's subset count as being like those in it."""
+        """Loader processes within reach. A host outside the rank's subset counts as an average one."""
         return 0
 
     @property
     def local_loaders(self) -> int:
-        """Those of them on this machine."""
+        """Loader processes on this machine."""
         return 0
 
     def slow_hosts(self) -> dict[str, float]:

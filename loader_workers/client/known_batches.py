@@ -26,7 +26,7 @@ class _Trial:
 
     left: list[KnownBatch]
     first_attempt: int = 0
-    """Attempts count down from -1, apart from the scheduler's. Those from this one on are for `left[0]`."""
+    """The first attempt at `left[0]`. A trial's attempts count down from -1, so none is the scheduler's."""
     wait_seconds: float = _RESEND_SECONDS
     resend_at: float = 0.0
 
@@ -36,7 +36,7 @@ class HostTrials:
 
     def __init__(self, learned_cache: LearnedCache) -> None:
         self.known: Sequence[KnownBatch] | None = ()
-        """While it is None they are being made, and hosts must wait."""
+        """None while the known batches are being made, and hosts must wait."""
         self.cure = ""
         """How the user turns this check off."""
         self._learned_cache = learned_cache
@@ -60,7 +60,7 @@ class HostTrials:
         connection.trial = ""
 
     def resend(self, now: float) -> None:
-        """A host may drop a message, or fail a batch for a while."""
+        """Ask again where an answer is overdue, since a host may drop a message or fail for a while."""
         for connection, trial in self._trials.items():
             if connection.status and connection.status.throttled:  # it would ask the same store again
                 trial.resend_at = now + trial.wait_seconds

@@ -81,7 +81,7 @@ class Roster:
         if objection:
             connection.refusal = f"refused the loader at {connection.endpoint}: {objection}"
             self._announced.discard(connection)
-            if self.local or self.remote or self._expected:  # at the start, it may become the run's one error
+            if self.local or self.remote or self._expected:  # else this may become the run's error
                 log.warning(connection.refusal)
             return
         connection.refusal = ""

@@ -42,7 +42,7 @@ class Slots:
         self._pinned: set[Slot] = set()
         self._free: deque[Slot] = deque()  # the garbage collector may append from any thread
         self._leases: dict[int, _Lease] = {}  # by the id of the leased array
-        self._held: set[int] = set()  # those that the user has
+        self._held: set[int] = set()  # the leases that the user holds
         self._forks: dict[int, list[Any]] = {}  # batches that a child inherited, by a pipe that ends with it
         self._process = os.getpid()
         _open_slots.add(self)
@@ -106,7 +106,7 @@ class Slots:
         return copy
 
     def keep_for_fork(self) -> int | None:
-        """A child shares the batches that the user holds. They stay as they are while the result is open."""
+        """A fork shares the batches that the user holds. Their slots stay until the returned pipe closes."""
         if not self._held or os.getpid() != self._process:
             return None
         reading, writing = os.pipe()
@@ -118,7 +118,7 @@ class Slots:
         while self._pinned:
             self._unpin(next(iter(self._pinned)))
         self._leases.clear()
-        while self._free:  # a batch that is kept, or a process that was forked, would keep their pages too
+        while self._free:  # or a batch that is kept, or a fork, would keep these slots' pages too
             self._retire(self._free.pop())
         self._unused = []
         while self._forks:
@@ -137,7 +137,9 @@ class Slots:
     def _retire(self, slot: Slot) -> None:
         self._unpin(slot)
         if self._arena.address:
-            with suppress(OSError):  # gVisor lacks it, and there the slot keeps its pages until the end
+            with suppress(
+                OSError
+            ):  # gVisor lacks MADV_REMOVE, and there the slot keeps its pages until the end
                 slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
 
     def _unpin(self, slot: Slot) -> None:

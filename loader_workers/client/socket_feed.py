@@ -232,7 +232,7 @@ class SocketFeed(Feed):
             callback(now)
         for connection in list(self.connections.by_socket.values()):
             if connection.hello and not connection.connected:
-                self._read(connection)  # its last answers still count
+                self._read(connection)  # the loader's last answers still count
                 self._read_data(connection)
                 if not connection.connected:
                     self._roster.disconnect(connection)
@@ -253,7 +253,7 @@ class SocketFeed(Feed):
         self.reissued, self.hedged = self._scheduler.reissued, self._scheduler.hedged
 
     def _read_data(self, connection: Connection) -> None:
-        """The answers that have come over its data connections. If one has ended, so do all."""
+        """Read the answers from a host's data connections. If one of them has failed, all are closed."""
         if receivers := connection.receivers:
             failed = receivers.error
             while receivers.answers:
@@ -327,7 +327,9 @@ class SocketFeed(Feed):
                 self._scheduler.retry(request)
                 return
             elif answer.outcome == "unlearned" and permit.learned and permit.learned in self.learned_cache:
-                if attempt.issued >= connection.learned_sent.get(permit.learned, 0):  # else it is on its way
+                if attempt.issued >= connection.learned_sent.get(
+                    permit.learned, 0
+                ):  # else the result is on its way
                     self._send_learned(connection, permit)
                 self._scheduler.retry(request)
                 return

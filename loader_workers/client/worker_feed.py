@@ -23,7 +23,7 @@ class WorkerFeed(SocketFeed):
         self._states: dict[Connection, bytes] = {}  # of the data set's generators, after the last answer
 
     def release(self, permit: Permit) -> Request:
-        """Unless the permit names one, workers take turns, so each reads the examples that torch's would."""
+        """Unless the permit names its worker, workers take turns, so each reads what torch's would."""
         request = self._scheduler.release(permit)
         request.only = self.workers[permit.values.get("worker", permit.number % len(self.workers))]
         return request
@@ -38,11 +38,11 @@ class WorkerFeed(SocketFeed):
         self._states.update({self.workers[worker]: state for worker, state in states.items()})
 
     def states(self) -> dict[int, bytes]:
-        """Of the data set's own generators, after each worker's last answer."""
+        """The states of the data set's own generators, after each worker's last answer."""
         return {self.workers.index(connection): state for connection, state in self._states.items()}
 
     def wait_for_workers(self) -> None:
-        """Until each has its first permits."""
+        """Until each worker has been sent its first permits."""
         self._poll_until(lambda: all(worker.greeted for worker in self.workers), "the workers")
         self.send()
 
@@ -75,7 +75,7 @@ class WorkerFeed(SocketFeed):
 
     def _on_hello(self, connection: Connection, hello: Hello) -> None:
         super()._on_hello(connection, hello)
-        if state := self._state_for(connection):  # it goes on where the worker before it ended
+        if state := self._state_for(connection):  # a replacement goes on where the dead worker was
             self._scheduler.retry(Request(Permit("restore", "", values={"data": state}), only=connection))
 
     def _note_state(self, connection: Connection, state: bytes) -> None:
@@ -98,7 +98,7 @@ class StreamFeed(WorkerFeed):
         self._places = dict(zip(self.workers, places, strict=True))
 
     def places(self) -> list[Place]:
-        """After each worker's last answer."""
+        """Each worker's place after its last answer."""
         return list(self._places.values())
 
     def replay(self, workers: Iterable[int]) -> None:

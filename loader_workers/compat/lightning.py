@@ -4,6 +4,7 @@ Lightning tells a loader nothing about its loop, and has no hook that a loader c
 the fit loop among the callers' stack frames. It does not import Lightning.
 """
 
+import enum
 import math
 import sys
 import warnings
@@ -15,6 +16,17 @@ from loader_workers.errors import StokerError
 _LIGHTNING_FRAMES = 20
 MAX_UNTRAINED = 4
 """A loader keeps this many earlier positions, for `LightningSave.untrained`."""
+
+
+class Caller(enum.Enum):
+    """The functions that are looked for on the stack: the end of each one's module name, and its own name."""
+
+    SETUP = "loops.fit_loop", "setup_data"
+    SAVE = "loops.fit_loop", "on_save_checkpoint"
+    FETCHER = "loops.fetchers", "__iter__"
+    ESTIMATE = "trainer.trainer", "estimated_stepping_batches"
+    FABRIC_SETUP = "fabric.fabric", "_setup_dataloader"
+    FABRIC_REBUILD = "fabric.utilities.data", "_update_dataloader"
 
 
 class LightningSave(NamedTuple):
@@ -29,7 +41,7 @@ def lightning_save() -> LightningSave | None:
     Lightning ends an epoch by counting batches, and never tells the loader. Only the trainer knows that a
     position is an epoch's end, and resuming there with no batch left would skip the next epoch.
     """
-    if (loop := _calling_fit_loop("on_save_checkpoint")) is None:
+    if (loop := _on_stack(Caller.SAVE)) is None:
         return None
     progress = loop.epoch_loop.batch_progress
     untrained = progress.current.ready - progress.current.completed - _at_batch_end(progress)
@@ -48,7 +60,7 @@ class LightningResume(NamedTuple):
     trained: int
     """The batches of that epoch that it will not ask for."""
     epoch_is_over: bool
-    """It only runs the hooks of the epoch's end, and makes another iterator for the next epoch."""
+    """If so, Lightning only runs the hooks of the epoch's end, and then makes another iterator."""
     unloaded: Mapping[str, Any]
     """The loader's state, if the checkpoint has one that Lightning does not load."""
     ends_epoch: bool = False
@@ -57,7 +69,7 @@ class LightningResume(NamedTuple):
 
 def lightning_setup() -> Any:
     """The fit loop, if Lightning is calling the loader while it sets up the training data."""
-    return _calling_fit_loop("setup_data")
+    return _on_stack(Caller.SETUP)
 
 
 def finished_epochs(loop: Any) -> int:
@@ -66,7 +78,7 @@ def finished_epochs(loop: Any) -> int:
 
 def restores_later(loop: Any) -> bool:
     """Whether a checkpoint may yet be read, as it is after `configure_optimizers` with FSDP or DeepSpeed."""
-    is_early = _caller("estimated_stepping_batches", ".trainer.trainer") is not None
+    is_early = _on_stack(Caller.ESTIMATE) is not None
     return is_early and loop.trainer.strategy.restore_checkpoint_after_setup
 
 
@@ -109,11 +121,11 @@ def lightning_resume(loader: Any, loop: Any) -> LightningResume | None:
 
 def lightning_iterates() -> bool:
     """Whether Lightning is calling `iter(loader)`."""
-    return _caller("__iter__", ".loops.fetchers") is not None
+    return _on_stack(Caller.FETCHER) is not None
 
 
 def with_late_refusal(begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-    """`begin()`. Lightning's teardown hides an error from `iter`, so under it `next` raises that."""
+    """Call `begin`. Lightning's teardown would hide an error from `iter`, so `next` raises it there."""
     try:
         return begin()
     except StokerError as error:
@@ -129,9 +141,9 @@ def _raising(error: Exception) -> Iterator[Any]:
 
 def replaced_by_fabric() -> Any:
     """The loader in whose place Fabric is building the caller, or None."""
-    if _caller("_setup_dataloader", "fabric.fabric") is None:
+    if _on_stack(Caller.FABRIC_SETUP) is None:
         return None
-    return _caller("_update_dataloader", "fabric.utilities.data", "dataloader")
+    return _on_stack(Caller.FABRIC_REBUILD, "dataloader")
 
 
 def _is_restored(loop: Any) -> bool:
@@ -167,12 +179,9 @@ def _at_batch_end(progress: Any) -> bool:
     return total.ready == total.started == total.processed == total.completed + 1
 
 
-def _calling_fit_loop(method: str) -> Any:
-    return _caller(method, ".loops.fit_loop")
-
-
-def _caller(method: str, module: str, variable: str = "self") -> Any:
-    """A variable of the calling method with this name, in a module whose name has this ending."""
+def _on_stack(caller: Caller, variable: str = "self") -> Any:
+    """A local variable of that function, if it is among the callers. Otherwise None."""
+    module, method = caller.value
     frame: Any = sys._getframe()
     for _ in range(_LIGHTNING_FRAMES):
         if (frame := frame.f_back) is None:

@@ -19,7 +19,7 @@ class EpochPosition:
     """Plain data, and what a saved state holds of an epoch."""
 
     base_seed: int
-    """What torch draws for the workers. Persistent ones keep theirs."""
+    """What torch draws for the workers. Persistent workers keep their first."""
     repeats: int
     """The epochs that had this base seed before."""
     epoch: int
@@ -39,7 +39,7 @@ class EpochPosition:
     finished: bool = False
 
     def take(self, numbers: list[int]) -> None:
-        """Count a batch, and those that failed just before it, and empty the list.
+        """Count a batch, and the batches that failed just before it, and empty the list.
 
         So a batch that failed counts only once the loop has gone on, and a restart tries it again.
         """
@@ -66,7 +66,7 @@ class Epoch:
         self._seed = derive(position.seed, "rank", seeded_rank) if seeded_rank else position.seed
         self.position = position
         self.waiting: deque[DrawnKeys] = deque()
-        """Drawn again on resuming, and not yet given out."""
+        """Keys that were drawn again on resuming, and are not yet given out."""
         self._keys, self._snapshot = keys, snapshot
 
     def next(self) -> DrawnKeys | None:
@@ -87,7 +87,7 @@ class Epoch:
         number = position.drawn
         position.drawn = number + 1
         position.checksum = zlib.crc32(digest.to_bytes(4, "little"), position.checksum)
-        # With the keys in it, the seed differs between ranks exactly if their examples do.
+        # The seed depends on the keys, so it differs between ranks exactly if their examples do.
         return DrawnKeys(number, keys, ids, derive(self._seed, position.skipped + number, digest))
 
 

@@ -61,7 +61,7 @@ class Experience:
 
 class OpenFeed:
     def __init__(self, loader: Any, base_seed: int, owner: object) -> None:
-        """It is closed when `owner` is garbage, at the latest."""
+        """The feed is closed when `owner` is garbage, at the latest."""
         self.experience: Experience = loader._experience
         self._deadline = _Deadline(loader.timeout)
         self._checks = loader._options.check_batches

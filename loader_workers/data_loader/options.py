@@ -14,7 +14,7 @@ from loader_workers.protocol.addresses import split_address
 
 @dataclass
 class OwnArguments:
-    """Apart from the loader's attributes, since a user's subclass may have its own `device` or `stream`."""
+    """These are kept in an object of their own, since a user's subclass may have its own `device`."""
 
     device: torch.device | str | int | None = None
     hosts: str | Sequence[str] | None = None
@@ -43,7 +43,7 @@ class OwnArguments:
             split_address(address)
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The arguments that differ from their defaults."""
         return {
             one.name: getattr(self, one.name)
             for one in fields(self)

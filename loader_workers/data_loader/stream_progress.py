@@ -45,7 +45,7 @@ def why_not_resumable(loader: Any, saved: Mapping[str, Any]) -> str:
 def why_not_provable(loader: Any, saved: Mapping[str, Any], reshuffles: bool) -> str:
     """Why some rank cannot tell that it would skip the batches that it had taken."""
     rank, ranks = rank_and_count()
-    # Then no rank's order follows a seed of its own, so the replay of the rank that saved speaks for all.
+    # In these cases all ranks share one seed, so the replay of the rank that saved proves every rank's.
     if accelerate.loader_arguments() is not None or (reshuffles and isinstance(loader.dataset, LoopSource)):
         return ""
     if ranks > 1 and lightning_setup():
@@ -59,7 +59,7 @@ def why_not_provable(loader: Any, saved: Mapping[str, Any], reshuffles: bool) ->
 
 
 def epoch_of(dataset: Any) -> int | None:
-    """What was given to its `set_epoch`."""
+    """What was given to the data set's `set_epoch`, if it keeps that under a usual name."""
     if not hasattr(dataset, "set_epoch"):
         return None
     values = (getattr(dataset, name, None) for name in ("epoch", "_epoch"))

@@ -34,7 +34,7 @@ def require_sampler(sampler: Any) -> None:
 
 
 def sampler_for_queue(sampler: Any, shuffle: bool) -> Sampler:
-    """The one that `BatchQueue`'s two arguments stand for."""
+    """The sampler that `BatchQueue`'s two arguments stand for."""
     if sampler is None:
         return Shuffle() if shuffle else InOrder()
     if not _is_sampler(sampler):

@@ -47,7 +47,7 @@ class Arena:
         self.address: list[int | str] = []
         """Empty if the memory cannot be shared."""
         self.error = ""
-        """Why not."""
+        """Why the memory cannot be shared."""
         self._size = 0
         self._descriptor: int | None = None
         name = f"stoker-{secrets.token_hex(8)}"

@@ -75,7 +75,7 @@ def rank_and_count() -> tuple[int, int]:
 
 
 def launched_rank_and_count() -> tuple[int, int]:
-    """The same, but with no group it goes by the variables that a launcher such as torchrun has set."""
+    """As `rank_and_count`, but with no group it reads the variables that torchrun has set."""
     if _has_group() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return rank_and_count()
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

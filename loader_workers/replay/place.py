@@ -8,21 +8,21 @@ import msgpack
 class Place(NamedTuple):
     epoch: int = -1
     number: int = 0
-    """The reads in this epoch. One that raised an error or found the end counts too."""
+    """The reads in this epoch. A read that raised an error, or found the end, counts too."""
     checksum: int = 0
-    """Of all those reads."""
+    """Of all the reads in this epoch."""
     first: int = 0
     """The checksum after one read. Most streams that do not repeat themselves differ there already."""
     start: bytes = b""
     """The states of the global generators and the data set's own, as the epoch began."""
     end: bytes = b""
-    """The same as the stream ended. Empty until then."""
+    """Those generators' states as the stream ended. Empty until then."""
     shortcut: bytes = b""
     """A nest: an earlier `number` and `checksum`, the generators there, and the source's `state_dict`s."""
     earlier: tuple[int, ...] = ()
     """The reads in each earlier epoch of this copy."""
     origin: int = 0
-    """`first` of the first of those epochs."""
+    """What `first` was in the earliest of those epochs."""
     read_ahead: int = 0
     """Reads beyond `number` that a loop left behind when it stopped early."""
     doubt: str = ""
@@ -31,7 +31,7 @@ class Place(NamedTuple):
     """This epoch's `Loop`."""
 
     def changes_since(self, before: "Place") -> bytes:
-        """For most batches, a dozen bytes."""
+        """The fields that differ, for `after`. For most batches they take a dozen bytes."""
         return msgpack.packb({field: new for field, new in enumerate(self) if new != before[field]})
 
     def after(self, changes: bytes) -> "Place":

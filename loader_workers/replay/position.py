@@ -14,7 +14,7 @@ class StreamPosition:
     def __init__(self, epoch: int, places: Sequence[Place], taken: int = 0, turn: int = 0) -> None:
         self.epoch, self.turn = epoch, turn
         self.places = list(places)
-        """After what the loop has taken from each worker. Until then, a place is of the epoch before."""
+        """Each worker's, after the batches that the loop has taken. Before any, it is the last epoch's."""
         self.asked = [place.number if place.epoch == epoch else 0 for place in places]
         """How many of each worker's batches have a permit."""
         self.loop = b""
@@ -28,11 +28,11 @@ class StreamPosition:
         return bool(place.end) and place.epoch == self.epoch
 
     def mark(self, taken: int, turn: int) -> None:
-        """Call it as a batch is given out. So one that failed counts only once the loop has gone on."""
+        """Call it as a batch is given out, so a batch that failed counts only once the loop has gone on."""
         self._marks.append((taken, turn, tuple(self.places)))
 
     def save(self, taken: int | None) -> dict[str, Any] | None:
-        """As it was after this many batches, or with None as it is now. None if that is too long ago."""
+        """The position after `taken` batches, or now if that is None. None if that is too long ago."""
         marks = {count: (turn, places) for count, turn, places in self._marks}
         if taken is not None and taken not in marks:
             return None

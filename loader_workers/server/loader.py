@@ -51,7 +51,7 @@ class Loader:
         raise NotImplementedError
 
     def _rewind(self, permit: Permit) -> bool:
-        """Get ready to build the last permit again, if that can be done."""
+        """Get ready to build the last permit again. False if that cannot be done."""
         return permit.task not in messages.SCANS
 
     def _gathers(self, message: messages.Permits) -> bool:

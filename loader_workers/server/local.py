@@ -31,7 +31,7 @@ class LocalLoaders:
         count: int | None = None,
         arena: Arena | None = None,
     ) -> None:
-        """With a `count`, the further listeners are spare. Other ranks can read counters in an `arena`."""
+        """With a `count`, only so many loaders start. Other ranks can read counters in an `arena`."""
         self.worker_counters = cells = counters.allocate(len(listeners), arena)
         self.resize(count or len(listeners))
         self._listeners = listeners

@@ -45,7 +45,7 @@ class MarkedChildren:
 
 
 def is_marking() -> bool:
-    """Whether this thread, or the one that it was forked from, is running a data set's code."""
+    """Whether this thread, or the thread that forked this process, is running a data set's code."""
     return _marking.get()
 
 

@@ -65,7 +65,7 @@ class Reaper:
             time.sleep(0.001)
 
     def wake(self) -> None:
-        """Also if it was stopped."""
+        """Have the reaper look at its state now, even if a signal has stopped it."""
         if self._process:
             with suppress(ProcessLookupError):
                 os.kill(self._process, signal.SIGCONT)
@@ -140,7 +140,7 @@ class Reaper:
         return not self._closing[0] and os.getppid() == self._owner
 
     def _wait_for(self, supervisor: int) -> int | None:
-        """Its wait status, or None once the loaders are no longer wanted. Orphans are reaped meanwhile."""
+        """The supervisor's wait status, or None once the loaders are not wanted. Orphans are reaped too."""
         while self._wanted():
             ended, status = os.waitpid(-1, os.WNOHANG)
             if ended == supervisor:

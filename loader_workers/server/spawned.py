@@ -24,7 +24,7 @@ _CHECK_SECONDS = 0.5
 
 
 class SpawnedLoaders:
-    """As `LocalLoaders`."""
+    """It has the methods of `LocalLoaders`."""
 
     def __init__(self, setup: WorkerSetup, listeners: Sequence[Listener], hang_seconds: float) -> None:
         self.addresses = [address for address, _ in listeners]
@@ -67,7 +67,10 @@ class SpawnedLoaders:
 
 
 class _PickledParts:
-    """Arrives still pickled. Its locks and shared tensors can be pickled only while a process is spawned."""
+    """Pickles the data set as the process is spawned, the only time when its locks can be pickled.
+
+    Each worker unpickles its own copy.
+    """
 
     def __init__(self, parts: Callable[[], Any]) -> None:
         self._parts = parts

@@ -72,16 +72,16 @@ class Supervisor:
 
     @property
     def loaders(self) -> set[int]:
-        """Their process ids."""
+        """The loaders' process ids."""
         return {child.process for child in self._children.values()}
 
     def check(self) -> None:
         """Start the loaders that are missing, and kill those that are stuck. Call it once a tick or more."""
         before, self._checked = self._checked, time.monotonic()
-        seconds = min(self._checked - before, 2 * TICK_SECONDS)  # any more, and the whole run was suspended
+        seconds = min(self._checked - before, 2 * TICK_SECONDS)  # a longer gap means a suspended run
         for worker, cells in enumerate(self._worker_counters):
             if worker in self._children and not self._alive(self._children[worker], cells, seconds):
-                # What it started may hang, or hold its sockets open and so hide its death.
+                # The loader's own children may hang, or hold its sockets open and so hide its death.
                 processes.kill_group(self._children.pop(worker).process)
                 cells[counters.RESTARTS] += 1
             if worker not in self._children and not cells[counters.CLOSING]:
@@ -163,7 +163,7 @@ class Supervisor:
 
 
 def _open(spec: DataSpec, owners_group: int) -> Builder | str:
-    """A message if the data cannot be opened."""
+    """The builder, or a message if the data cannot be opened."""
     files.reopen_files()
     try:
         with _able_to_prompt(owners_group):

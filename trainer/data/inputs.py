@@ -67,7 +67,7 @@ class Inputs(Stateful):
         self._per_step, self._publish_delay = per_step, publish_delay
         self._on_device = on_device
         self.on_batch: Callable[[Any, Permit], None] | None = None
-        """Is shown each batch that is taken, if it is set before any reader is opened."""
+        """Is called with each batch that is taken. Set it before any reader is opened."""
         self.readers: list[Reader] = []
         """The list is replaced and never changed, since the metrics server's thread reads it."""
         self._stream_readers: dict[str, Reader] = {}

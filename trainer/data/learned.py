@@ -10,7 +10,7 @@ from trainer.stateful import Stateful
 class LearnedResult(Stateful):
     def __init__(self, cache: LearnedCache) -> None:
         self.digest = ""
-        """Its name in permits. Empty until there is a result."""
+        """The result's name in permits. Empty until there is a result."""
         self._cache, self._serialized = cache, b""
 
     @property

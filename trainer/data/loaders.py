@@ -63,7 +63,7 @@ class Loaders:
         return min(max(self.feed.default_queue_size(stream, self.per_rank), 2 * at_once), MAX_PERMITS)
 
     def _size_automatically(self, stack: ExitStack, sizer: Sizer) -> None:
-        """The number stays as it is if some rank cannot map the owner's memory."""
+        """The number of loaders stays fixed if some rank cannot map the memory of the rank that owns them."""
         feed, info, arena = self.feed, self._group.info, stack.enter_context(closing(Arena()))
         assert isinstance(feed, SocketFeed)
         if isinstance(feed.local, LocalLoaders):

@@ -21,7 +21,7 @@ class HiddenPadding:
         return real
 
     def restore(self, batches: Sequence[Any]) -> tuple[Sequence[Any], Collection[int]]:
-        """With the padding, and its positions. A list of the job's own may hold anything, and gets none."""
+        """The batches with their padding, and the padding's positions. A list of the job's own gets none."""
         for real, padded in self._lists:
             if batches is real and len(real) == padded.real and all(map(operator.is_, real, padded)):
                 return padded, range(padded.real, len(padded))

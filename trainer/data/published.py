@@ -9,7 +9,7 @@ from trainer.stateful import Stateful
 class PublishedValues(Stateful):
     def __init__(self) -> None:
         self.current: dict[str, float] = {}
-        """Published before this step. It is replaced and never changed, since permits refer to it."""
+        """Published before this step. The dict is replaced and never changed, since permits refer to it."""
         self.pending: dict[str, float] = {}
         """Published during this step."""
 

@@ -104,7 +104,7 @@ def _has_exited(child: int) -> bool:
 
 
 def _end(child: int) -> int:
-    """Returns its wait status."""
+    """Kill the fork and its children. Returns the fork's wait status."""
     with suppress(ProcessLookupError):
         os.kill(child, signal.SIGKILL)  # it may not have made its group yet
     processes.kill_group(child)
