@@ -97,7 +97,7 @@ def test_the_sequence_does_not_depend_on_how_it_is_taken_or_resumed(counts, seed
     def make():
         return TokenPlan([23], Shuffle(), seed, 20, np.arange(23).reshape(-1, 1) % 9, pool=5)
 
-    taken, cursor = [], make().start()
+    taken, cursor = [], IndexedCursor()
     for count in counts:
         plan = make()
         draws, cursor = plan.take(IndexedCursor.load(cursor.dump()), count)
