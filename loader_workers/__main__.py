@@ -50,7 +50,7 @@ def configure(arguments: Sequence[str]) -> tuple[DataSpec, HostOptions]:
     else:
         spec, shared = DataSpec({"train": _stream_of(named.job)}, named.name), []
     given.refuse_unknown([*known, *function.keys], shared)
-    if shared:  # the file's port is the ranks', and they may be on this host
+    if shared:  # a run's config file gives the ranks' metrics port, and they may be on this machine
         given.file.pop("metrics.port", None)
         (given.file.get("metrics") or {}).pop("port", None)
     values = parser.parse(given.values(known)).as_dict()
@@ -64,7 +64,7 @@ def configure(arguments: Sequence[str]) -> tuple[DataSpec, HostOptions]:
 
 
 def _stream_of(data: Any) -> Stream:
-    """For `BatchQueue` and `DataLoader`, a function returns a data set, or a loader that has one."""
+    """A host for `BatchQueue` or `DataLoader` is given a function that returns a data set or a loader."""
     if isinstance(data, torch.utils.data.DataLoader):
         return Stream(lambda: data.dataset, own_collate(data))
     return Stream(lambda: data)

@@ -21,7 +21,7 @@ def serve_metrics(
     status: Callable[[], bytes] | None = None,
     until: ExitStack | None = None,
 ) -> str:
-    """Serve from a background thread, `until` a stack closes or else the process ends. Returns the URL.
+    """Serve from a background thread, until the stack `until` closes or the process ends. Returns the URL.
 
     `status` gives JSON for `/status`: text and lists, which do not fit Prometheus labels.
     """

@@ -1,4 +1,4 @@
-"""Folder listings in which whatever cannot be reached is an error, so that no data is silently left out."""
+"""Folder listings. An entry that cannot be reached is an error, so that no data is silently left out."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _HIDDEN = re.compile(rf"\.|({SYSTEM_FOLDER})$", re.I)
 
 
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """The entries that are not hidden, in no fixed order. Every link among them leads somewhere."""
+    """The entries that are not hidden, in no fixed order. A broken symlink is an error."""
     try:
         with os.scandir(folder) as entries:
             visible = [entry for entry in entries if not _HIDDEN.match(entry.name)]

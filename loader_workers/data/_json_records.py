@@ -1,4 +1,4 @@
-"""Tells a data set that is stored as JSON from text or source code that only resembles one."""
+"""Distinguishes a data set that is stored as JSON from text or source code that only looks like JSON."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from loader_workers.data.text import is_gzip, read_lines
 from loader_workers.errors import StokerError
 
-__all__ = ["DOCUMENT_KEY", "plain_lines"]
+__all__ = ["DOCUMENT_KEY", "plain_text_files"]
 
 _CHECKED_LINES = 20
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
@@ -17,12 +17,8 @@ _DOCUMENT_KEYS = ("text", "content", "body", "document", "prompt", "instruction"
 DOCUMENT_KEY = re.compile(rf'"(?:{"|".join(_DOCUMENT_KEYS)})"\s*:')
 
 
-def plain_lines(paths: Sequence[Path]) -> Iterator[str]:
-    """The lines of all the files. A file of JSON records is refused. Each is opened once, so pipes work."""
-    return itertools.chain.from_iterable(_checked_files(paths))
-
-
-def _checked_files(paths: Sequence[Path]) -> Iterator[Iterator[str]]:
+def plain_text_files(paths: Sequence[Path]) -> Iterator[Iterator[str]]:
+    """Each file's lines. A file of JSON records is refused. A file is opened only once, so pipes work."""
     suffixes = [(path.with_suffix("") if is_gzip(path) else path).suffix.lower() for path in paths]
     # A few .json files among others are a source tree's configuration and fixtures.
     mostly_json = 2 * suffixes.count(".json") >= len(paths)

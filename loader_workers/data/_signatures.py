@@ -9,7 +9,7 @@ __all__ = ["SIGNATURE_BYTES", "format_of", "refuse_other_formats"]
 SIGNATURE_BYTES = 512
 
 _LFS_POINTER = "a Git LFS pointer"
-# Each is long enough, or holds a control character, so that no text starts with it by chance.
+# Each signature is long, or holds a control character, so that no text starts with it by chance.
 _SIGNATURES = {
     _LFS_POINTER: rb"version https://git-lfs\.github\.com/spec/v1\r?\n",
     "a gzip file": rb"\x1f\x8b\x08",

@@ -28,7 +28,7 @@ class Lines:
         # An array, not a list: reference counting would trigger copy-on-write in every forked loader.
         self._offsets = array("q", [start])
         digest = hashlib.sha256()
-        checked = is_gzip(path)  # it was unpacked by `read_lines`
+        checked = is_gzip(path)  # `read_lines` has checked a gzip file while unpacking it
         while start < self._file.size:
             block = self._file.read(start, self._file.line_end(start + _BLOCK_BYTES, MAX_LINE_BYTES + 2))
             ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + start + 1

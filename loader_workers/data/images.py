@@ -36,17 +36,17 @@ __all__ = [
 # An allowlist: Pillow reads many more formats, and for EPS it runs an external program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-# These raise an error. They are images, so skipping them like other files would silently drop data.
+# Such a file raises an error. It is an image, so skipping it like other files would silently drop data.
 UNREADABLE_SUFFIXES = (".heic", ".heif", ".avif")
-# A file with a rarer suffix is left out if an image beside it has its name, as a camera's JPEG does its raw
-# file's. Otherwise the first of these are read, and the others raise an error.
+# A file with a rare suffix is left out if a common image has the same stem, as a camera's JPEG and raw file
+# do. Otherwise `_RARE_SUFFIXES` are read, and `_RARE_UNREADABLE_SUFFIXES` raise an error.
 _RARE_SUFFIXES = (".jpe", ".jif", ".mpo", ".apng", ".pbm", ".pnm")
 _RARE_UNREADABLE_SUFFIXES = (
     *(".jxl", ".jp2", ".j2k", ".hif", ".tga", ".pcx", ".dib", ".psd", ".svg", ".exr", ".hdr", ".dcm"),
     *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
 )
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".7z", ".rar", ".jpg.gz", ".jpeg.gz", ".png.gz")
-# These are not opened to look for an image, since a data set may have one beside each of its images.
+# Such files are not opened to see whether they are images, since a data set may have one for each image.
 _SIDECAR_SUFFIXES = (".txt", ".json", ".xml", ".xmp", ".cls", ".csv", ".npy", ".thm", ".db")
 _LEAVE_OUT = "or leave it out by moving it away or starting its name with a dot"
 MAX_FOLDER_DEPTH = 32
@@ -67,7 +67,7 @@ def read_image(
     """The image in 8-bit `mode` ("RGB" or "L"), with EXIF rotation applied and transparency made white.
 
     `path` may also be the file's content, as a tar's row holds it.
-    A JPEG is decoded faster, at a half to an eighth of its size, if `at_least` pixels a side remain.
+    With `at_least`, a JPEG is decoded faster, at 1/2 to 1/8 of its size, if each side keeps that many pixels.
     `formats` holds Pillow's names of the formats to accept. None accepts all that Pillow reads.
     """
     pillow, image_ops = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
@@ -98,7 +98,7 @@ def read_image(
 
 
 def _with_8_bits(image: Image, name: str) -> Image:
-    """Scale deep grey levels, which convert() would clip at 255. The file's header gives the white level."""
+    """Scale grey levels of over 8 bits, which convert() would clip at 255. The header gives white's level."""
     tags = getattr(image, "tag_v2", {})
     signed = _SIGNED in tags.get(_SAMPLE_FORMAT, ())
     if not (signed or image.mode.startswith(("I", "F"))):
@@ -189,7 +189,7 @@ def _images_below(folder: str, depth: int = 0) -> Iterator[str]:
             yield entry.path
         elif name.endswith(UNREADABLE_SUFFIXES):
             raise _unreadable(entry)
-        elif name.endswith(_RARE_SUFFIXES) or name.endswith(_RARE_UNREADABLE_SUFFIXES):
+        elif name.endswith((*_RARE_SUFFIXES, *_RARE_UNREADABLE_SUFFIXES)):
             if stems is None:
                 stems = {Path(other.name).stem for other in entries if other.name.lower().endswith(SUFFIXES)}
             if Path(entry.name).stem in stems:

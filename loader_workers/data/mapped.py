@@ -36,7 +36,7 @@ class Mapped:
 
     @classmethod
     def spool(cls, chunks: Iterable[bytes], name: str) -> Self:
-        """Write `chunks` to a temporary file and map it. It is unlinked, so a crash leaves nothing behind."""
+        """Write `chunks` to a temporary file and map it. The file has no name, so a crash leaves nothing."""
         try:
             with tempfile.TemporaryFile() as file:
                 file.writelines(chunks)

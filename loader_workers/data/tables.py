@@ -25,8 +25,8 @@ def read_table(
     """Each row's line number and its cells, which stay text and are never empty.
 
     Each column is given as a sequence of lower-case aliases. The first alias is its key in the row.
-    The header is the first row that names all of `columns`. Lines above it are skipped as a title, but one
-    for which `is_data` is true is refused. Where the title or the header comes again, it is skipped again.
+    The header is the first row that names all of `columns`. Lines above it are skipped as a title, unless
+    `is_data` is true for such a line, which is an error. Repeats of the title or the header are skipped too.
     """
     # In files that were joined end to end, any line may start with a byte-order mark.
     lines = (line.lstrip("\ufeff") for line in read_lines(path))
@@ -115,7 +115,7 @@ def _is_header(
 ) -> bool:
     """Whether a row names all the columns, and has only such names where its data would be read."""
     names = [cell.casefold() for cell in cells]
-    # Data may well hold one column's name, so where one column is read, the others must agree.
+    # A data cell may equal its column's name. So if only one column is read, every cell must be a name.
     tested = (
         [names[index] for index in needed if index < len(names)]
         if len(needed) > 1

@@ -39,8 +39,8 @@ def read_lines(path: Path) -> Iterator[str]:
 def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     """The lines of a stream, each yielded as soon as it is complete. `name` is for error messages.
 
-    CRs inside lines are strays if the lines outnumber them, and line ends if not. So while there are as many
-    CRs as lines, the lines are held back.
+    A few CRs inside lines are kept as text. With as many such CRs as lines, the file ends its lines in CR
+    alone, and is refused. Lines are held back for as long as that is undecided.
     """
     held: list[str] = []
     inner_crs = 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from loader_workers.data._folders import visible_entries
-from loader_workers.data._json_records import plain_lines
+from loader_workers.data._json_records import plain_text_files
 from loader_workers.data._signatures import refuse_other_formats
 from loader_workers.data.mapped import Mapped
 from loader_workers.data.text import read_lines
@@ -93,7 +93,8 @@ def read_text(paths: Sequence[Path], name: str, *, raw_json: bool = False) -> To
 
     A file of JSON records, such as JSON Lines, is refused unless `raw_json` is set.
     """
-    lines = itertools.chain.from_iterable(map(read_lines, paths)) if raw_json else plain_lines(list(paths))
+    files = map(read_lines, paths) if raw_json else plain_text_files(list(paths))
+    lines = itertools.chain.from_iterable(files)
     return Tokens(Mapped.spool((f"{line}\n".encode() for line in lines), name), np.dtype("u1"), 256)
 
 
@@ -115,13 +116,13 @@ def files_under(path: Path) -> list[Path]:
             if entry.is_file():
                 files.append(folder / entry.name)
             elif entry.is_dir():
-                # Links come last, so that a folder which has two names is read under its own.
+                # Symlinks come last, so that a folder is read under its real name if possible.
                 (folders.append if entry.is_symlink() else folders.appendleft)(folder / entry.name)
     return sorted(files)
 
 
 class Windows:
-    """The tokens in `span`, as windows of `context` + 1 that overlap by one: a token is a target once."""
+    """The tokens in `span`, as windows of `context` + 1 that overlap by one, so no target repeats."""
 
     def __init__(self, tokens: Tokens, span: range, context: int) -> None:
         if len(span) <= context:

@@ -1,4 +1,7 @@
-"""Which loader a partition's permits go to. Any other would give the same batch, but must open it first."""
+"""Which loader a partition's permits go to.
+
+Any loader would give the same batch, but a new loader must first open the partition and read up to the batch.
+"""
 
 import bisect
 import itertools
@@ -7,24 +10,24 @@ from collections.abc import Container, Hashable, Sequence
 from loader_workers.protocol.messages import Permit
 
 _EARLY_BATCHES = 32
-"""Up to here, reading a partition again costs less than leaving a loader idle for the rest of the epoch."""
+"""Before this batch, reading a partition again costs less than leaving a loader idle for the whole epoch."""
 _MAX_REMEMBERED = 1 << 16
 
 
 class Affinity:
     def __init__(self) -> None:
-        self._loaders: dict[Hashable, tuple[str, int]] = {}  # each with its name and its workers
+        self._loaders: dict[Hashable, tuple[str, int]] = {}  # each loader's name and number of workers
         self.has_costly_partitions = False
-        """Some partition would have to be read again from its start if its loader went."""
+        """Whether some partition would have to be read again from its start if its loader were removed."""
         self._subset: Sequence[Hashable] = ()
         self._ranks = 1
         self._local: set[Hashable] = set()
         self._sorted: list[Hashable] = []
         self._worker_totals: list[int] = []
-        self._homes: dict[tuple[int, int, int], Hashable] = {}
+        self._homes: dict[tuple[int, int, int], Hashable] = {}  # the loader that has each partition open
 
     def join(self, key: Hashable, workers: int, name: str, local: bool) -> None:
-        """`name` is the same on every rank, and for a local loader also the same as its replacement's."""
+        """`name` must be the same on every rank. A local loader's replacement must have its name too."""
         self._loaders[key] = name, workers
         if local:
             self._local.add(key)
@@ -37,12 +40,12 @@ class Affinity:
             self._sort()
 
     def retire(self, key: Hashable) -> None:
-        """It will take no more permits, and will not be replaced."""
+        """Remove a loader that will not be replaced, so that its partitions move to other loaders."""
         self._local.discard(key)
         self.leave(key)
 
     def use_subset(self, hosts: Sequence[Hashable], ranks: int) -> None:
-        """This rank has only these hosts, in the ring's order.
+        """Note that this rank connects only to `hosts`, which are in the order of `subset.ring_of`.
 
         Each rank then puts its n-th partition on its n-th host, which spreads all ranks' partitions evenly.
         """

@@ -16,22 +16,22 @@ class Request:
 
     permit: Permit
     open: bool = True
-    """Neither answered nor cancelled."""
+    """The permit has been neither answered nor cancelled."""
     waiting: bool = False
-    """Queued, to be given to a loader."""
+    """The permit is in the scheduler's queue, to be given to a loader."""
     retried: bool = False
-    """A loader has failed it, so it has no preferred loader any more."""
+    """A loader has failed to deliver, so the permit has no preferred loader any more."""
     timeouts: int = 0
     holders: list["Peer"] = field(default_factory=list)
     answer: Answer | None = None
     memory: Any = None
     only: Hashable = None
-    """The key of the one loader that may have it, as for a `DataLoader`'s worker. It then never times out."""
+    """The key of the only loader that may build it, such as a `DataLoader`'s worker. It never times out."""
     priority: int = NORMAL
     issued: float | None = None
-    """When it was first given to a loader."""
+    """When the permit was first given to a loader."""
     hedged: "Peer | None" = None
-    """The host that seemed too slow, for which a second host was asked."""
+    """The first host, if it seemed so slow that a second host was asked too."""
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,7 @@ class Attempt:
     cancelled: bool = False
     slot: Any = None
     excused: float = 0.0
-    """When its loader was last seen waiting for a store's rate limit. Its timeout counts from then."""
+    """When the loader was last seen waiting for a store's rate limit. The timeout counts from then."""
 
 
 @dataclass(eq=False, slots=True)
@@ -56,30 +56,31 @@ class Peer:
 
     key: Any
     name: str
-    """The same on every rank."""
+    """The name is the same on every rank."""
     workers: int
     build_seconds: float
     remote: bool = False
     measured: bool = False
-    """Until it is, `build_seconds` is borrowed from the others."""
+    """Whether this loader has built a batch. Until then, `build_seconds` is copied from other loaders."""
     late: bool = False
-    """It missed a deadline and has not been heard from since."""
+    """The loader missed a deadline and has not answered since."""
     backoff: int = 0
-    """How many of the next permits that prefer it are placed by load instead, after a slow answer."""
+    """After a slow answer: how many of the next permits that prefer this loader are placed by load."""
     queued_seconds: float = 0.0
-    """How long that answer's permit waited in the host's queue."""
+    """How long the latest answer's permit waited in the host's queue."""
     paces: dict[str, float] = field(default_factory=dict)
+    """The seconds for a batch of each stream, from the host's latest `Status`."""
     wait_seconds: float = 0.0
-    """This and `paces` are from a host's latest `Status`."""
+    """The wait in the host's queue, from its latest `Status`."""
     draining: bool = False
-    """It gets no more permits."""
+    """The loader gets no more permits."""
     next_probe: float = 0.0
     attempts: dict[int, Attempt] = field(default_factory=dict)
     lost: dict[int, Attempt] = field(default_factory=dict)
     """Attempts that were given up. Their slots may still be written to."""
 
     def work_seconds(self) -> float:
-        """For this rank's permits and one more."""
+        """How long the loader needs for this rank's open permits and one more."""
         return (len(self.attempts) + 1) * max(self.build_seconds, SHORTEST_SECONDS) / self.workers
 
     def finish_seconds(self) -> float:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from loader_workers.fleet.affinity import Affinity
 from loader_workers.fleet.pacing import Pacing
-from loader_workers.fleet.peers import SHORTEST_SECONDS, Attempt, Peer, Request
+from loader_workers.fleet.peers import Attempt, Peer, Request
 from loader_workers.plan import partitioned
 from loader_workers.protocol.messages import FIRST, NORMAL, PROBE, SCANS, Permit, Status
 
@@ -24,12 +24,10 @@ _TIMEOUT_FACTOR = 4
 _LOST_AFTER = 8
 """After this many times its timeout an attempt counts as lost, and its loader may be asked again."""
 _PARTITION_PATIENCE = 12
-"""A partition's permit gets this many times as long, since another loader would have to open it first."""
+"""A partition's permits get this many times the timeout, since another loader would have to reopen it."""
 _MOVE_PARTITIONS = 3
 """A host that is this many times slower loses the partitions that are cheap to move."""
 _PROBE_SECONDS = 0.5
-_MAX_BACKOFF = 32
-"""Bounded, so that a loader gets its share again some time after a stall."""
 _GOLDEN = 0x9E3779B97F4A7C15
 """2^64 over the golden ratio. Any run of its multiples, modulo 2^64, is spread evenly."""
 _SILVER = 0x6A09E667F3BCC909
@@ -37,20 +35,20 @@ _SILVER = 0x6A09E667F3BCC909
 
 
 class _Choices(NamedTuple):
-    """The loaders, as they stand for one stream's permits."""
+    """The loaders that can get one stream's permits, grouped by how well they keep up."""
 
     everyone: list[Peer]
     on_time: list[Peer]
     too_slow: list[Peer]
     avoided: list[Hashable]
-    """The keys of those that should not get partitions."""
+    """The keys of the loaders that should not get partitions."""
 
 
 class PermitScheduler:
     """The open permits of one rank, and the loaders that work on them."""
 
     def __init__(self, reissue_seconds: float, tie_break: int = 0, hedges: bool = True) -> None:
-        """`tie_break` decides between equally good loaders, so that ranks do not all pick the same."""
+        """`tie_break` decides between equally good loaders, so that ranks pick different ones."""
         self.loaders: dict[Hashable, Peer] = {}
         self.waiting: deque[Request] = deque()
         self.pacing = Pacing(self.loaders)
@@ -58,7 +56,6 @@ class PermitScheduler:
         self._reissue_seconds, self._hedges = reissue_seconds, hedges
         self._tie_break = tie_break
         self._numbers = itertools.count()
-        self._answer_seconds = 0.0  # the recent mean over all loaders, with the wait in their queues
         self._sorted: list[Peer] = []
         self._worker_totals: list[int] = []  # running totals of their workers
         self.affinity = Affinity()
@@ -82,11 +79,11 @@ class PermitScheduler:
             if not attempt.request.holders or not attempt.overdue:
                 self.reissued += self.retry(attempt.request)
         attempts = [*loader.attempts.values(), *loader.lost.values()]
-        loader.attempts, loader.lost = {}, {}  # or the cycle would keep their slots until the next collection
+        loader.attempts, loader.lost = {}, {}  # a reference cycle would keep their slots from being freed
         return attempts
 
     def release(self, permit: Permit) -> Request:
-        """Training's permits are issued long before their batches are needed, so all others go first."""
+        """Queue a permit. Training batches are prefetched far ahead, so other streams' permits go first."""
         request = Request(permit, waiting=True, priority=NORMAL if permit.stream == "train" else FIRST)
         self.waiting.append(request)
         return request
@@ -138,7 +135,7 @@ class PermitScheduler:
                 self.drain(key)
 
     def drain(self, key: Hashable) -> None:
-        """The loader gets no more permits, and loses its partitions."""
+        """Give the loader no more permits, and move its partitions to other loaders."""
         self.affinity.retire(key)
         if loader := self.loaders.get(key):
             loader.draining = True
@@ -154,9 +151,9 @@ class PermitScheduler:
         return key in self.loaders and number in self.loaders[key].attempts
 
     def answered(
-        self, key: Hashable, number: int, build_seconds: float, queued_seconds: float = 0.0, now: float = 0.0
+        self, key: Hashable, number: int, build_seconds: float, queued_seconds: float, now: float
     ) -> Attempt | None:
-        """End an attempt. If its request is still open, this is the first answer. None if unknown.
+        """End an attempt and return it, or None if it is unknown. An open request got its first answer.
 
         `build_seconds` is 0 if the loader has built nothing.
         """
@@ -171,29 +168,20 @@ class PermitScheduler:
         loader.late = False
         if not build_seconds or request.only is not None or request.permit.task != "batch":
             return attempt
-        self._record(loader, build_seconds, queued_seconds)
+        self.pacing.answered(attempt, build_seconds, queued_seconds, now)
         if request.open and request.timeouts and request.permit.plan == partitioned.KIND:
             self.affinity.move(request.permit, key)
-        if request.open and now:
-            self.pacing.answered(attempt, now)
-        if request.open and (loser := request.hedged) and loser in request.holders:
-            loser.late = True
-            if loser not in self.pacing.slow(request.permit.stream):  # it cannot report that its link is slow
-                loser.backoff = _MAX_BACKOFF // 4
         return attempt
 
     def expire(self, now: float, throttled: Container[Hashable] = ()) -> list[Attempt]:
-        """Queue overdue permits again, and those that soon will be. Returns the attempts to cancel.
+        """Queue permits again that are overdue or worth hedging. Returns the attempts to cancel.
 
         Call it only after reading the answers that have come. `throttled` has the loaders that wait for a
         store's rate limit. They keep their permits, since another loader would ask the same store.
         """
         unwanted = []
-        fastest = min((loader.build_seconds for loader in self.loaders.values()), default=0.0)
+        self.pacing.forgive_idle_loaders()
         for loader in self.loaders.values():
-            if not loader.attempts:  # or one slow batch would keep it idle for good
-                loader.build_seconds += 0.1 * (fastest - loader.build_seconds)
-                loader.queued_seconds *= 0.9
             for attempt in reversed(list(loader.attempts.values())):
                 if loader.key in throttled:
                     attempt.excused = now
@@ -245,7 +233,7 @@ class PermitScheduler:
                 return preferred
         if request.holders:  # a second copy helps only on a loader that keeps up
             candidates = [one for one in choices.on_time if one not in request.holders]
-        else:  # if all are late, the batches are slow
+        else:  # if every loader is late, the batches themselves are slow
             candidates = choices.on_time or choices.everyone
         return min(candidates, key=Peer.finish_seconds, default=None)
 
@@ -277,23 +265,10 @@ class PermitScheduler:
             and len(self.loaders) > 1
         )
 
-    def _record(self, loader: Peer, build_seconds: float, queued_seconds: float) -> None:
-        if not loader.build_seconds:  # the first answer: assume the same speed of the others
-            for other in self.loaders.values():
-                other.build_seconds = build_seconds
-        weight = 0.2 if loader.measured else 1.0
-        loader.build_seconds += weight * (build_seconds - loader.build_seconds)
-        loader.measured, loader.queued_seconds = True, queued_seconds
-        seconds = max(build_seconds + queued_seconds, SHORTEST_SECONDS)
-        usual = self._answer_seconds or seconds
-        # No backoff for ordinary variation, and a long one for a loader whose every batch would stall a rank.
-        loader.backoff = min(int((seconds / usual) ** 2 / 3), _MAX_BACKOFF)
-        self._answer_seconds = usual + 0.1 * (seconds - usual)
-
     def _attempt(self, request: Request, loader: Peer, now: float) -> Attempt:
         in_partition = request.permit.plan == partitioned.KIND
         is_fixed = request.only is not None or (in_partition and self.affinity.is_local(loader.key))
-        if is_fixed or request.permit.task in SCANS:  # only a death issues it again
+        if is_fixed or request.permit.task in SCANS:  # reissued only if the loader dies
             timeout_seconds = math.inf
         else:
             expected = loader.work_seconds() + loader.build_seconds

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,13 +20,13 @@ class Memory(NamedTuple):
 
 class CpuSeconds(NamedTuple):
     running: float
-    """With that of its children that have ended."""
+    """CPU time, including that of the process's children that have ended."""
     queued: float
-    """Waiting for a core."""
+    """Time spent waiting for a core."""
 
 
 def cores() -> int:
-    """Those that this process may run on, or fewer if a cgroup's quota pays for fewer."""
+    """How many cores this process may run on, capped by its cgroups' CPU quotas."""
     count = len(os.sched_getaffinity(0))
     for folder, unified in _cgroups("cpu"):
         with suppress(OSError, ValueError):  # there is no quota here
@@ -37,14 +38,14 @@ def cores() -> int:
 
 
 def memory() -> Memory:
-    """The machine's, or that of the cgroup with the least room. Cached files count as available."""
-    machine = _fields(_PROC / "meminfo")
+    """The memory of the machine, or of the cgroup with the least room. The page cache counts as available."""
+    machine = read_fields(_PROC / "meminfo")
     found = [Memory(machine["MemAvailable:"] << 10, machine["MemTotal:"] << 10)]
     for folder, unified in _cgroups("memory"):
         with suppress(OSError, ValueError, KeyError):  # there is no limit here
             names = ("max", "current") if unified else ("limit_in_bytes", "usage_in_bytes")
             limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
-            stat, prefix = _fields(folder / "memory.stat"), "" if unified else "total_"
+            stat, prefix = read_fields(folder / "memory.stat"), "" if unified else "total_"
             found.append(
                 Memory(limit - used + stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"], limit)
             )
@@ -52,7 +53,7 @@ def memory() -> Memory:
 
 
 def cpu_seconds(process: int) -> CpuSeconds:
-    """0 if it is gone."""
+    """Both times are 0 if the process has ended."""
     running = queued = 0.0
     with suppress(OSError):
         ticks = (_PROC / f"{process}/stat").read_bytes().rpartition(b")")[2].split()[11:15]
@@ -62,18 +63,15 @@ def cpu_seconds(process: int) -> CpuSeconds:
 
 
 def private_bytes(process: int) -> int:
-    """The memory that it shares with no other process. 0 if that is not known."""
+    """The memory that the process shares with no other, or 0 if that is not known."""
     with suppress(OSError, KeyError):
-        return _fields(_PROC / f"{process}/smaps_rollup")["Private_Dirty:"] << 10
+        return read_fields(_PROC / f"{process}/smaps_rollup")["Private_Dirty:"] << 10
     return 0
 
 
-def _fields(path: Path) -> dict[str, int]:
-    return {
-        words[0]: int(words[1])
-        for words in map(str.split, path.read_text().splitlines())
-        if words[1].isdigit()
-    }
+def read_fields(path: Path) -> dict[str, int]:
+    """The numbers in a file of `name number` lines, as /proc and cgroups have them."""
+    return {name: int(number) for name, number in re.findall(r"(?m)^(\S+)[ \t]+(\d+)\b", path.read_text())}
 
 
 def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:

@@ -1,4 +1,4 @@
-"""Changes the number of local loaders as a run goes on. A machine's ranks read it from shared memory."""
+"""Changes the number of local loaders during a run. A machine's ranks read that number from shared memory."""
 
 import logging
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from loader_workers.server.local import LocalLoaders
 log = logging.getLogger("stoker")
 
 WINDOW_SECONDS = 2.0
-_RESERVE, _SHORTAGE = 0.10, 0.03  # shares of all memory: left alone when growing, and at which loaders go
+_RESERVE, _SHORTAGE = 0.10, 0.03
+"""Shares of all memory. New loaders must leave the first available. Below the second, loaders are removed."""
 _SLOTS_PER_LOADER = 2
 
 
@@ -59,7 +60,7 @@ class _Totals(NamedTuple):
 
 
 class Scaler:
-    """In the rank that owns the loaders."""
+    """Measures the loaders and applies a `Sizer`'s decisions. It runs in the rank that owns the loaders."""
 
     def __init__(self, loaders: LocalLoaders, shared: SharedCount, sizer: Sizer) -> None:
         self._loaders, self._shared, self._sizer = loaders, shared, sizer
@@ -68,14 +69,14 @@ class Scaler:
         self._settling = True  # new loaders have yet to start, and the queues to fill
 
     def tick(self, now: float, batch_bytes: int, keeps_all: bool) -> None:
-        """With `keeps_all`, no loader is given back."""
+        """With `keeps_all`, loaders may be added but are never removed."""
         if now < self._next_look:
             return
         self._next_look, count = now + WINDOW_SECONDS, self._sizer.count
         cells = self._loaders.worker_counters[:count]
         start, end = self._start, self._totals(now, cells)
         if start and end.batches - start.batches < (1 if self._settling else 3) * count:
-            return  # too few to go by
+            return  # too few batches to judge by
         self._start = end
         if start is None:
             return
@@ -83,17 +84,12 @@ class Scaler:
             self._settling = False
             return
         window = _between(start, end)
-        if self._sizer.decide(window, self._room(window, cells[0], batch_bytes), keeps_all) != count:
-            self._resize(count)
-            self._start, self._settling = (
-                self._totals(now, self._loaders.worker_counters[: self._sizer.count]),
-                True,
-            )
-
-    def _resize(self, before: int) -> None:
-        count = self._shared.count = self._sizer.count
-        self._loaders.resize(count)
-        log.info(f"local loaders: {before} -> {count}, since {self._sizer.reason}")
+        wanted = self._sizer.decide(window, self._room(window, cells[0], batch_bytes), keeps_all)
+        if wanted != count:
+            self._shared.count = wanted
+            self._loaders.resize(wanted)
+            log.info(f"local loaders: {count} -> {wanted}, since {self._sizer.reason}")
+            self._start, self._settling = self._totals(now, self._loaders.worker_counters[:wanted]), True
 
     def _totals(self, now: float, cells: Sequence[memoryview]) -> _Totals:
         return _Totals(

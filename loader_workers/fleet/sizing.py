@@ -7,10 +7,10 @@ from dataclasses import dataclass
 _WAIT = 0.02
 """Ranks that wait for a smaller share of the time need no more loaders."""
 _SATURATED, _TARGET = 0.75, 0.6
-"""Shares of the loaders' time spent building: above which they cause a wait, and what to aim for."""
+"""Shares of the loaders' time spent building. Above the first they are a bottleneck. The second is ideal."""
 _OVERLOAD = 1.1
 _REMEMBERED = 5
-"""Windows. Loaders are given back only if none of these needed them."""
+"""Loaders are removed only if they were not needed in this many windows in a row."""
 _RETRY_SECONDS = 60.0
 
 
@@ -36,10 +36,10 @@ class Window:
 
 class Sizer:
     def __init__(self, least: int, most: int, cores: float) -> None:
-        """It starts with `least`. `cores` is how many the loaders may keep busy."""
+        """The count starts at `least`. `cores` is how many cores the loaders may keep busy."""
         self.count = self._least = least
         self.reason = ""
-        """For the latest decision."""
+        """The reason for the latest decision, for the log."""
         self._most, self._cores = most, cores
         self._needed: deque[int] = deque(maxlen=_REMEMBERED)
         self._before: tuple[int, Window] | None = None  # the latest growth, which is still to be judged
@@ -49,7 +49,7 @@ class Sizer:
         return window.wait >= _WAIT and window.building >= _SATURATED * self.count
 
     def decide(self, window: Window, room: int, keeps_all: bool = False) -> int:
-        """`room` is how many more loaders the memory has room for. It is negative if some should go."""
+        """`room` is how many more loaders the memory has room for. It is negative if memory is short."""
         count, before, self._before = self.count, self._before, None
         self._hold_seconds -= window.seconds
         self._needed.append(math.ceil(window.building / _TARGET))

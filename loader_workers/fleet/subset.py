@@ -5,16 +5,16 @@ import math
 from collections.abc import Container, Iterable, Sequence
 
 SUBSET_HOSTS = 32
-"""A rank takes this many. It takes more only if some hosts would otherwise have fewer than two ranks."""
+"""A rank connects to this many hosts, or to more if some host would otherwise have fewer than two ranks."""
 
 
 def ring_of(addresses: Iterable[str]) -> list[str]:
-    """The same order on every rank, in which neighbours are unlikely to fail together."""
+    """The hosts in an order that all ranks share, and in which neighbours are unlikely to fail together."""
     return sorted(addresses, key=lambda address: hashlib.sha256(address.encode()).digest())
 
 
 def subset(ring: Sequence[str], rank: int, ranks: int, failing: Container[str] = ()) -> list[str]:
-    """Failing hosts stay in it, since they may recover, but do not count.
+    """A rank's hosts. Failing hosts stay in the list, since they may recover, but do not fill a place.
 
     A host that is added or removed shifts a rank's subset by one host at most.
     """

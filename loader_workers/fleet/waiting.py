@@ -16,15 +16,15 @@ _SUSPENDED_SECONDS = 10.0
 @dataclass(frozen=True)
 class Timeouts:
     wait_seconds: float = LoaderOptions.wait_seconds
-    """For a loader host to answer, when there is no loader at all."""
+    """How long to wait for a loader host to answer, when there is no loader at all."""
     reissue_seconds: float = LoaderOptions.reissue_seconds
-    """The least time that a loader has for a permit before another gets it too."""
+    """The least time that a loader has for a permit before a second loader gets it too."""
     stall_seconds: float = 600.0
-    """For any one batch."""
+    """How long to wait for any one batch."""
     hang_seconds: float = LoaderOptions.hang_seconds
-    """Until a local loader that is stuck is replaced."""
+    """How long a local loader may be stuck before it is replaced."""
     quiet_seconds: float = 5.0
-    """Until a wait is logged."""
+    """How long a wait lasts before it is logged."""
     hedge: bool = LoaderOptions.hedge
     """Whether a second host may be asked before `reissue_seconds`."""
 
@@ -49,8 +49,11 @@ class Wait:
         self._throttled, self._throttled_seconds = False, 0.0
 
     def advance(self, now: float, throttled: bool = False) -> float:
-        """Returns the seconds so far. A loader's wait for a store's rate limit has a deadline of its own."""
-        if (gap := now - self._now) > _SUSPENDED_SECONDS:  # by Ctrl-Z or a scheduler, and so were the loaders
+        """Returns the seconds waited so far.
+
+        `throttled` time, in which a loader waits for a store's rate limit, has its own deadline elsewhere.
+        """
+        if (gap := now - self._now) > _SUSPENDED_SECONDS:  # Ctrl-Z or a scheduler paused the whole job
             self._start, self._alone_since = self._start + gap, self._alone_since + gap
         elif throttled:
             self._throttled_seconds, self._alone_since = self._throttled_seconds + gap, now
@@ -58,7 +61,7 @@ class Wait:
         return now - self._start
 
     def check(self, alone: bool, describe_loaders: Callable[[], str]) -> None:
-        """Raises if it has lasted too long. `alone` says that there is no loader at all."""
+        """Raise `Starved` if the wait has lasted too long. `alone` says that there is no loader at all."""
         now, seconds, limit = self._now, self._now - self._start, None
         if not alone:
             self._alone_since = now

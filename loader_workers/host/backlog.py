@@ -1,7 +1,7 @@
 """A host's permits, and which is built next. No socket or clock is in here.
 
-Workers are given only enough to keep them busy, so that the rest can still be reordered or cancelled.
-The run that has had the least of their time goes next, and within a run the priority decides.
+Workers get only enough permits to keep them busy, so that the rest can still be reordered or cancelled.
+The run that has had the least worker time goes next, and within a run the priority decides.
 """
 
 from collections import defaultdict, deque
@@ -13,7 +13,7 @@ from loader_workers.plan import partitioned
 from loader_workers.protocol.messages import NORMAL, PROBE, Status
 
 AHEAD_SECONDS = 0.05
-"""The work that a worker is given at once, if that is more than a batch."""
+"""A worker is given this many seconds of work at once, and at least one batch."""
 _MAX_STARTED = 1024  # each holds a slot, and slots cost descriptors
 _CHANGE = 1.3
 """A status is worth sending if a time in it has changed by this factor."""
@@ -21,7 +21,7 @@ _IDLE_SECONDS = 600.0
 
 
 @dataclass(eq=False)
-class _Run:
+class _RunQueue:
     paces: defaultdict[str, Pace]
     first: deque[Work] = field(default_factory=deque)
     normal: deque[Work] = field(default_factory=deque)
@@ -33,8 +33,8 @@ class _Run:
 
 
 @dataclass(eq=False)
-class _Partition:
-    """A partition's permits. They are for one worker, so they wait for it and not for the others."""
+class _PartitionQueue:
+    """A partition's permits. One worker builds them all, so they wait only for that worker."""
 
     waiting: deque[Work] = field(default_factory=deque)
     started: int = 0
@@ -44,14 +44,15 @@ class Backlog:
     def __init__(self, workers: int) -> None:
         self.probes = 0
         self._workers = workers
-        self._runs: dict[str, _Run] = {}
-        self._waiting: dict[_Run, None] = {}  # the runs that have a permit for any worker
-        self._partitions: dict[Hashable, _Partition] = {}
-        self._ready: deque[Work] = deque()  # from partitions
+        self._runs: dict[str, _RunQueue] = {}
+        self._waiting: dict[_RunQueue, None] = {}  # the runs that have a permit for any worker
+        self._partitions: dict[Hashable, _PartitionQueue] = {}
+        self._ready: deque[Work] = deque()  # the permits that partitions have admitted
         self._open: dict[Work, None] = {}
         self._by_attempt: dict[tuple[bytes, int], Work] = {}
-        self._started = self._shared = 0  # all that workers have, and those of no partition
-        self._shared_seconds = self._clock = 0.0
+        self._started = 0  # how many permits the workers have
+        self._shared, self._shared_seconds = 0, 0.0  # how many of them are of no partition, and their cost
+        self._clock = 0.0  # the `used_seconds` of the run that was served last
         self._probing = False
 
     def __len__(self) -> int:
@@ -68,13 +69,13 @@ class Backlog:
         return run in self._runs and self._runs[run].open * runs >= len(self._open)
 
     def open_run(self, name: str, now: float) -> None:
-        """The run has a status from now until it has long been idle."""
+        """Note that the run is active. `statuses` lists it until it has been idle for `_IDLE_SECONDS`."""
         if name not in self._runs:
-            self._runs[name] = _Run(defaultdict(lambda: Pace(self._workers)))
+            self._runs[name] = _RunQueue(defaultdict(lambda: Pace(self._workers)))
         self._runs[name].active = now
 
     def add(self, work: Work) -> bool:
-        """False if it is declined: a probe while another runs, or while no worker is idle."""
+        """Queue a permit. Returns False for a probe while another probe runs, or while no worker is idle."""
         if work.priority == PROBE:
             if self._probing or self._waiting or self._started >= self._workers:
                 return False
@@ -84,7 +85,7 @@ class Backlog:
         self._open[work], self._by_attempt[work.peer, work.attempt] = None, work
         run.open += 1
         if key := _partition_of(work):
-            self._partitions.setdefault(key, _Partition()).waiting.append(work)
+            self._partitions.setdefault(key, _PartitionQueue()).waiting.append(work)
             self._advance(key)
             return True
         (run.first if work.priority > NORMAL else run.normal).append(work)
@@ -121,7 +122,7 @@ class Backlog:
             self._shared_seconds = self._shared_seconds - work.cost if self._shared else 0.0
 
     def cancel(self, peer: bytes, attempt: int) -> Work | None:
-        """The work, if it had not been started and so is to be declined now."""
+        """Returns the work if no worker has it yet, and the caller must then decline it."""
         work = self._by_attempt.get((peer, attempt))
         if work is None:
             return None
@@ -132,25 +133,24 @@ class Backlog:
         return work
 
     def cancel_queued(self) -> list[Work]:
-        """For draining."""
+        """Remove and return all the work that no worker has yet."""
         queued = [one for one in self._open if not one.admitted]
         for work in queued:
             self._close(work)
         return queued
 
     def statuses(self, now: float, throttled: bool = False) -> dict[str, Status]:
-        """Each run's. It is the same object as last time unless it has changed noticeably."""
-        for name in [
-            name for name, run in self._runs.items() if not run.open and now - run.active > _IDLE_SECONDS
-        ]:
-            del self._runs[name]
+        """Each run's status, which is the same object as last time unless it has changed noticeably."""
+        for name, run in list(self._runs.items()):
+            if not run.open and now - run.active > _IDLE_SECONDS:
+                del self._runs[name]
         for run in self._runs.values():
             seconds = {stream: pace.seconds(now, 2 * AHEAD_SECONDS) for stream, pace in run.paces.items()}
             # Ranks send their permits together, so a wait counts only if the last call saw it too.
             wait = now - next((one.received for one in run.normal if not one.done), now)
             lasting, run.wait_seconds = min(wait, run.wait_seconds), wait
             status = Status({stream: each for stream, each in seconds.items() if each}, lasting)
-            if throttled:  # the host keeps its times, or ranks would take their requests to another host
+            if throttled:  # keep the old times, or ranks would move to a host that asks the same store
                 status = run.status._replace(throttled=True)
             if _differ(status, run.status):
                 run.status = status
@@ -171,7 +171,7 @@ class Backlog:
         return work
 
     def _advance(self, key: Hashable) -> None:
-        """Give a partition's worker its next permits: the one it builds, and enough to follow that."""
+        """Give a partition's worker its next permits: one to build, and `AHEAD_SECONDS` of work more."""
         partition = self._partitions[key]
         while partition.waiting and (
             partition.waiting[0].done

@@ -40,10 +40,6 @@ class HostCollector(Collector):
             ("probes", "Batches built only to see whether this host is still slow.", host.backlog.probes),
             ("sent_bytes", "Bytes of batches sent to ranks.", host.sent_bytes),
             ("dropped_messages", "Malformed or oversized messages, and refused keys.", host.dropped),
-            (
-                "permits_reissued",
-                "Permits given to a second process of this host.",
-                self._feed.reissued,
-            ),
+            ("permits_reissued", "Permits given to a second process of this host.", self._feed.reissued),
         ):
             yield CounterMetricFamily(f"loader_{name}", text, value)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from loader_workers.protocol.messages import Permit
-from loader_workers.transfer.senders import Route
+from loader_workers.transfer.senders import Outbox
 
 _SAMPLES = 9
 _FORGET_SECONDS = 60.0
@@ -23,22 +23,22 @@ class Work:
     priority: int
     received: float
     size: int = 0
-    """Of the permit, in bytes."""
+    """The permit's size in bytes."""
     slot_bytes: int = 0
     """The room that the rank has for a batch that comes over a data connection."""
-    route: Route | None = None
-    """Its data connections, when the permit came."""
+    outbox: Outbox | None = None
+    """The outbox of the data connections that the rank had when the permit came."""
     admitted: bool = False
-    """It is with a worker, or next in line for one."""
+    """The permit is with a worker, or next in line for one."""
     started: float = 0.0
     cost: float = 0.0
-    """The seconds that it was expected to take."""
+    """The seconds that the batch was expected to take."""
     wanted: bool = True
     done: bool = False
 
 
 class Pace:
-    """Of one stream of one run."""
+    """The time for a batch of one stream of one run."""
 
     def __init__(self, workers: int) -> None:
         self.built_seconds = 0.0
@@ -58,9 +58,10 @@ class Pace:
         self._latest, self.built_seconds = now, sum(self._built) / len(self._built)
 
     def seconds(self, now: float, least_running: float) -> float:
-        """The median of the last batches; or, if more, the age at which most batches are still unfinished.
+        """The median time of the last batches, or 0 if nothing is known.
 
-        That age counts only above `least_running` and twice the median. It is 0 if nothing is known.
+        If most batches of some age are still unfinished, and that age is above both `least_running` and twice
+        the median, the age is returned instead.
         """
         built = median_low(self._built) if self._built and now - self._latest < _FORGET_SECONDS else 0.0
         started, running = list(self._started), 0

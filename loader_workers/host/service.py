@@ -14,6 +14,7 @@ import zmq
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Request
+from loader_workers.fleet.resources import read_fields
 from loader_workers.host.backlog import Backlog
 from loader_workers.host.pace import Work
 from loader_workers.host.subscribers import Subscribers
@@ -37,7 +38,7 @@ _Reply = list[tuple[messages.Answer, Any]]
 
 
 def endpoint_for(address: str, guarded: bool) -> str:
-    """Where to bind. Unless `guarded` by keys or waived with `--insecure`, only loopback will do."""
+    """The endpoint to bind. It must be on loopback unless `guarded`, by keys or by `--insecure`."""
     host, port = split_address(address)
     endpoints = resolve("0.0.0.0" if host == "*" else host, port)
     if not endpoints:
@@ -62,10 +63,9 @@ def _listen(endpoint: str) -> socket.socket:
 
 
 def _unaccounted_bytes() -> int:
-    """Private memory, beyond what copies of the batches in our slots explain. Encryption makes two."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    private, slots = (int(status.get(key, "0").split()[0]) << 10 for key in ("RssAnon", "RssShmem"))
-    return max(0, private - 2 * slots)
+    """This process's private memory, less the two copies that encryption makes of each batch in a slot."""
+    status = read_fields(Path("/proc/self/status"))
+    return max(0, status.get("RssAnon:", 0) - 2 * status.get("RssShmem:", 0)) << 10
 
 
 class Host:
@@ -104,11 +104,11 @@ class Host:
         return self._dropped + self._senders.refused
 
     def serve(self) -> None:
-        """Until `draining` is set and the batches that were begun by then have been sent."""
+        """Serve until `draining` is set and the batches that were begun by then have been sent."""
         while not self.draining:
             self._serve_once()
         self._subscribers.announce_drain()
-        for work in reversed(self.backlog.cancel_queued()):  # a rank puts each at the front of its queue
+        for work in reversed(self.backlog.cancel_queued()):  # a rank requeues each permit at the front
             self._decline(work)
         deadline = monotonic() + _DRAIN_SECONDS
         while len(self.backlog) and monotonic() < deadline:
@@ -129,7 +129,7 @@ class Host:
         for request in self._finished:
             assert request.answer is not None
             self.backlog.finish(self._started[request], request.answer.build_seconds, now)
-        while work := self.backlog.next(now):  # before sending, so that the workers do not wait for that
+        while work := self.backlog.next(now):  # before answers are sent, so that no worker idles
             request = self._feed.release(work.permit)
             request.priority, self._started[request] = max(work.priority, messages.NORMAL), work
         self._feed.send()
@@ -144,7 +144,7 @@ class Host:
     def _open(self) -> zmq.Socket:
         router = self._feed.connections.context.socket(zmq.ROUTER)
         router.setsockopt(zmq.IPV6, "[" in self.endpoint)
-        # ZeroMQ cuts off a peer whose frame is over this. The margin lets us count those just over ours.
+        # ZeroMQ silently cuts off a peer whose frame is larger. With a margin, we can count oversized frames.
         router.setsockopt(zmq.MAXMSGSIZE, 2 * messages.MAX_HEADER_BYTES)
         router.setsockopt(zmq.RCVHWM, 16)
         router.setsockopt(zmq.SNDHWM, 4 * messages.MAX_PERMITS)
@@ -213,7 +213,7 @@ class Host:
         fullness = max(len(self.backlog) / MAX_OPEN_PERMITS, (self._open_bytes + size) / MAX_OPEN_BYTES)
         if fullness > 1 or (fullness > 0.75 and self.backlog.is_greedy(run)):
             raise Malformed("too many open permits")
-        if size > messages.MAX_HEADER_BYTES // 2:  # they may grow as they are passed on
+        if size > messages.MAX_HEADER_BYTES // 2:  # permits may grow on their way to a worker
             raise Malformed("oversized permits")
         if message.session != self._hello.session:
             return
@@ -222,17 +222,9 @@ class Host:
         for attempt, _, slot_bytes, permit in message.assignments:
             if permit.stream not in self._hello.streams:
                 raise Malformed("a permit for no stream")
-            work = Work(
-                permit,
-                peer,
-                attempt,
-                run,
-                message.priority,
-                now,
-                size // len(message.assignments),
-                slot_bytes,
-            )
-            work.route = self._senders.routes.get(peer) if slot_bytes else None
+            permit_bytes = size // len(message.assignments)
+            outbox = self._senders.outboxes.get(peer) if slot_bytes else None
+            work = Work(permit, peer, attempt, run, message.priority, now, permit_bytes, slot_bytes, outbox)
             self._open_bytes += work.size
             if self.draining or not self.backlog.add(work):
                 self._decline(work)
@@ -242,7 +234,7 @@ class Host:
         self._send_message(work.peer, messages.Answers([messages.Answer(work.attempt, "declined")]))
 
     def _forward(self, now: float) -> None:
-        """Send finished answers. A rank's small ones share a message, which saves work at both ends."""
+        """Send finished answers. A rank's small answers share a message, which saves work at both ends."""
         replies: dict[bytes, _Reply] = {}
         for request in self._finished:
             assert request.answer is not None
@@ -256,8 +248,8 @@ class Host:
                 queued_seconds=max(0.0, now - work.received - answer.build_seconds),
             )
             self.sent_bytes += answer.size + len(answer.tree)
-            route, work.route = work.route, None
-            if route and LARGE_BATCH_BYTES < answer.size <= work.slot_bytes and route.send(answer, memory):
+            outbox, work.outbox = work.outbox, None
+            if outbox and LARGE_BATCH_BYTES < answer.size <= work.slot_bytes and outbox.send(answer, memory):
                 continue
             replies.setdefault(work.peer, []).append((answer, memory))
             if len(answer.tree) > _SMALL_TREE_BYTES or answer.size > LARGE_BATCH_BYTES or answer.error:
@@ -268,7 +260,7 @@ class Host:
 
     def _send(self, peer: bytes, reply: _Reply) -> None:
         header = messages.encode(messages.Answers([answer for answer, _ in reply]))
-        # Sent straight from the slots, which are free again when ZeroMQ lets go of them.
+        # The frames are sent straight from the slots, which are free again when ZeroMQ lets go of them.
         frames = [memory for _, memory in reply if memory is not None]
         self._socket.send_multipart([peer, header, *frames], copy=False)
 

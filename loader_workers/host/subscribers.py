@@ -30,7 +30,7 @@ class Subscribers:
         self._update(peer, subscriber)
 
     def publish(self, statuses: Mapping[str, Status]) -> None:
-        """The ranks of a run that is not among them are forgotten."""
+        """Send each rank its run's status if that has changed. Ranks of runs with no status are forgotten."""
         before, self._statuses = self._statuses, statuses
         if statuses != before:
             self._ranks = {peer: one for peer, one in self._ranks.items() if one.run in statuses}

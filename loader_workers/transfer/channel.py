@@ -16,17 +16,18 @@ from loader_workers.protocol import messages
 LARGE_BATCH_BYTES = 256 << 10
 """Smaller batches go over ZeroMQ, where several can share a message."""
 OPEN_SECONDS = 5.0
-_PIECE_BYTES = 1 << 20  # it is still in the CPU's cache when it is sent, or decrypted
+_PIECE_BYTES = 1 << 20  # small enough to stay in the CPU's cache between the cipher and the socket
 _TAG_BYTES, _NONCE_BYTES, _LENGTH_BYTES = 16, 12, 4
 _PIECES_PER_CIPHER = 1 << 16
 """At most 64 GiB, a sixth of what TLS 1.3 lets one AES-GCM key encrypt (RFC 8446, section 5.5)."""
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 20_000}
 _TCP_OPTIONS["TCP_NOTSENT_LOWAT"] = 128 << 10  # bytes that wait long in the kernel leave the CPU's cache
-_LOCAL_BUFFER_BYTES = 256 << 10  # likewise. Only a link with a delay needs the large buffers that Linux grows
+_LOCAL_BUFFER_BYTES = 256 << 10
+"""Within one machine, small socket buffers stay in the cache. Only a link with latency needs large ones."""
 
 
 class Channel:
-    """For one thread. Any failure is an `OSError`. The GIL is free while bytes move."""
+    """One end of a connection, for one thread. Any failure is an `OSError`. Transfers release the GIL."""
 
     def __init__(self, connection: socket.socket, side: Literal["host", "rank"], key: bytes | None) -> None:
         """With None for `key`, nothing is encrypted."""
@@ -45,7 +46,7 @@ class Channel:
             self._piece = memoryview(bytearray(_PIECE_BYTES + _TAG_BYTES))
 
     def expect(self, record: bytes) -> None:
-        """Receive a record whose content is known. Under a key, that proves that the other end holds it."""
+        """Receive a record whose content is known. If encrypted, it proves that the sender has the key."""
         self.receive_into(received := bytearray(len(record)))
         if received != record:
             raise ConnectionError("another program is at the other end")
@@ -74,7 +75,7 @@ class Channel:
             self.socket.sendall(sealed)
 
     def receive_into(self, buffer: Any) -> None:
-        """Fill it with what one `send` of the same size has sent."""
+        """Fill `buffer` with what one `send` of the same size has sent."""
         data = memoryview(buffer)
         if not self._encrypts:
             fill(self.socket, data)
@@ -92,7 +93,7 @@ class Channel:
 
 
 def _ciphers_and_nonces(key: bytes, sender: str) -> Iterator[tuple[Any, bytes]]:
-    """A pair for each piece that `sender` sends."""
+    """A cipher and a nonce for each piece that `sender` sends."""
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     from cryptography.hazmat.primitives.hashes import SHA256
     from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
@@ -112,6 +113,6 @@ def fill(connection: socket.socket, data: memoryview) -> None:
 
 
 def shut_down(connection: socket.socket) -> None:
-    """Ends any call on it, in any thread, and also if a forked process has a copy."""
+    """End any call on the socket, in any thread. Unlike `close`, this works if a fork has a copy of it."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -23,9 +23,9 @@ class Receivers:
         """
         self.port, self.started = tickets.port, monotonic()
         self.slots: dict[int, np.ndarray] = {}
-        """Where each attempt's batch goes. Add it before the permit is sent."""
+        """Where each attempt's batch goes. Add the slot before the permit is sent."""
         self.answers: deque[messages.Answer] = deque()
-        """Those whose batches are in their slots."""
+        """The answers whose batches have arrived in their slots."""
         self.is_open = False
         self.open_error = self.error = ""
         """Why a connection could not be opened, and why one that was open has ended."""

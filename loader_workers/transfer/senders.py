@@ -16,19 +16,19 @@ from loader_workers.transfer.channel import OPEN_SECONDS, Channel, fill, shut_do
 _MAX_CONNECTIONS = 512
 """Further ranks get their batches over ZeroMQ."""
 _MAX_OPENING = 256
-"""Connections that have yet to prove themselves. A rank needs one round trip, so the oldest makes way."""
+"""The most connections in their handshake. A rank needs only one round trip, so the oldest is dropped."""
 _IDLE_SECONDS = 1.0
 
 
-class Route:
-    """The data connections of one request for tickets. Whichever is free takes the next batch."""
+class Outbox:
+    """The batches for one rank's data connections. Whichever connection is free sends the next batch."""
 
     def __init__(self) -> None:
         self.batches = queue.SimpleQueue[tuple[bytes, Any] | None]()
         self.threads: set[threading.Thread] = set()
 
     def send(self, answer: messages.Answer, memory: Any) -> bool:
-        """In the background. False if the connections have ended, or the rank is far behind in reading."""
+        """Queue a batch. Returns False if the connections have ended, or the rank is far behind."""
         if not self.threads or self.batches.qsize() >= messages.MAX_PERMITS:
             return False
         self.batches.put((messages.encode(messages.Answers([answer._replace(outcome="slot")])), memory))
@@ -41,18 +41,19 @@ class Senders:
         self.listener, self._encrypts = listener, encrypts
         self.refused = 0
         """Connections that gave no valid ticket, did not hold its key, or found no place."""
-        self.routes = weakref.WeakValueDictionary[bytes, Route]()
-        """Each peer's newest. A batch must take the one that its permit found, whose end knows its slot."""
-        self._tickets: dict[bytes, tuple[Route, bytes]] = {}  # the route and the key of each unused one
+        self.outboxes = weakref.WeakValueDictionary[bytes, Outbox]()
+        """Each rank's newest outbox. A batch must use the outbox from when its permit came, since only
+        those connections know the batch's slot."""
+        self._tickets: dict[bytes, tuple[Outbox, bytes]] = {}  # each unused ticket's outbox and key
         self._opening: dict[socket.socket, None] = {}  # oldest first
         self._lock, self._room = threading.Lock(), threading.Semaphore(_MAX_CONNECTIONS)
 
     def tickets_for(self, peer: bytes, count: int) -> messages.Tickets:
-        self.routes[peer] = route = Route()
+        self.outboxes[peer] = outbox = Outbox()
         tickets = [secrets.token_bytes(TICKET_BYTES) for _ in range(min(count, messages.MAX_TICKETS))]
         keys = [secrets.token_bytes(KEY_BYTES) for _ in tickets]
         with self._lock:
-            self._tickets |= {ticket: (route, key) for ticket, key in zip(tickets, keys, strict=True)}
+            self._tickets |= {ticket: (outbox, key) for ticket, key in zip(tickets, keys, strict=True)}
             while len(self._tickets) > messages.MAX_TICKETS * _MAX_CONNECTIONS:
                 del self._tickets[next(iter(self._tickets))]
         return messages.Tickets(self.listener.getsockname()[1], tickets, keys)
@@ -74,12 +75,12 @@ class Senders:
             connection.close()
 
     def flush(self, seconds: float) -> None:
-        """Send what is queued, and end."""
+        """Send the queued batches and end the connections, waiting at most `seconds`."""
         self.listener.close()
         deadline = monotonic() + seconds
-        threads = [(route, thread) for route in list(self.routes.values()) for thread in tuple(route.threads)]
-        for route, _ in threads:
-            route.batches.put(None)
+        threads = [(one, thread) for one in list(self.outboxes.values()) for thread in tuple(one.threads)]
+        for outbox, _ in threads:
+            outbox.batches.put(None)
         for _, thread in threads:
             thread.join(max(0.0, deadline - monotonic()))
 
@@ -88,23 +89,23 @@ class Senders:
             stack.enter_context(connection)
             stack.callback(shut_down, connection)  # the rank then asks again for all that it lacks
             try:
-                channel, route = self._open(connection, stack)
+                channel, outbox = self._open(connection, stack)
             except (OSError, KeyError):
                 self.refused += 1
                 return
-            route.threads.add(thread := threading.current_thread())
-            stack.callback(route.threads.discard, thread)
+            outbox.threads.add(thread := threading.current_thread())
+            stack.callback(outbox.threads.discard, thread)
             with suppress(OSError):
-                while _send_next(channel, route):
+                while _send_next(channel, outbox):
                     pass
 
-    def _open(self, connection: socket.socket, stack: ExitStack) -> tuple[Channel, Route]:
-        """The ticket travels in the clear, so each end then sends it under the key."""
+    def _open(self, connection: socket.socket, stack: ExitStack) -> tuple[Channel, Outbox]:
+        """The handshake. The ticket first travels in the clear, so each end then sends it encrypted too."""
         try:
             connection.settimeout(OPEN_SECONDS)
             fill(connection, memoryview(received := bytearray(TICKET_BYTES)))
             with self._lock:  # a ticket opens one connection, or its key's nonces would repeat
-                route, key = self._tickets.pop(ticket := bytes(received))
+                outbox, key = self._tickets.pop(ticket := bytes(received))
             if not self._room.acquire(blocking=False):
                 raise ConnectionError("the host has no place left")
             stack.callback(self._room.release)
@@ -112,7 +113,7 @@ class Senders:
             channel.send(ticket)
             channel.expect(ticket)
             connection.settimeout(None)
-            return channel, route
+            return channel, outbox
         finally:
             self._end_opening(connection)
 
@@ -121,13 +122,13 @@ class Senders:
             self._opening.pop(connection, None)
 
 
-def _send_next(channel: Channel, route: Route) -> bool:
-    """False once the connection is to end. A batch's slot is free again when this returns."""
+def _send_next(channel: Channel, outbox: Outbox) -> bool:
+    """Send one batch, whose slot is free again on return. Returns False when the connection should end."""
     try:
-        batch = route.batches.get(timeout=_IDLE_SECONDS)
+        batch = outbox.batches.get(timeout=_IDLE_SECONDS)
     except queue.Empty:
         with suppress(BlockingIOError):
-            channel.socket.recv(1, socket.MSG_DONTWAIT)  # a rank sends nothing, so it has gone
+            channel.socket.recv(1, socket.MSG_DONTWAIT)  # a rank sends nothing, so this is its hang-up
             return False
         return True
     if batch:

@@ -18,10 +18,10 @@ _EMPTY = np.empty(0, np.int64)
 
 
 class PackedRows(StageRows):
-    """The cursor is where the next row starts: upstream's cursor before that document, and an offset in it.
+    """Packed rows. The cursor says where the next row starts: a document's upstream cursor, and an offset.
 
     With a `seed`, the global random generators are seeded for each document. A document that is read again
-    from a cursor then gets the augmentation that it had, though it is now read for a later batch.
+    after a resume then gets the same augmentation as before, although it is now read for a later batch.
     """
 
     def __init__(self, upstream: Rows, length: int, overlap: bool, seed: int | None, cursor: Any) -> None:
@@ -30,7 +30,7 @@ class PackedRows(StageRows):
         self._start = list(cursor[:4]) if cursor else [upstream.cursor(), 0, 0, _NO_TOKEN]
         self._before, self._number, self._offset, self._last_token = self._start
         self._reported = cursor[4] if cursor else 0
-        """Bad rows since the row's start that have been raised. After a jump they are not raised again."""
+        """How many `BadRow`s have been raised since this row's start. A resume does not raise them again."""
         self._met = 0
         self._next_number = self._number
         self._document: np.ndarray | None = None
@@ -38,7 +38,7 @@ class PackedRows(StageRows):
         self._room = length - self._overlap
         self._ended = False
         self._origins: list[Origin] | None = None
-        """If they are kept: of the documents in `_pieces`, or of the last row's while that is empty."""
+        """After `keep_origins`: the origins of the documents in `_pieces`, or else in the last row."""
 
     def __next__(self) -> dict[str, np.ndarray]:
         if self._document is not None:
@@ -46,7 +46,7 @@ class PackedRows(StageRows):
         if self._room and self._seed is None:
             self._fill()
         elif self._room:
-            with undisturbed():  # what later stages draw must not depend on whether a document was read
+            with undisturbed():  # later stages' random draws must not depend on reading a document
                 self._fill()
         if not self._pieces:
             raise StopIteration
@@ -117,7 +117,7 @@ class PackedRows(StageRows):
         self._origins = []
 
     def origin(self) -> Origin:
-        """The token that `overlap` repeats does not count, since a cursor does not tell its document."""
+        """The row's documents, except that of the token which `overlap` repeats: no cursor records it."""
         assert self._origins is not None
         return self._origins
 

@@ -15,10 +15,10 @@ from loader_workers.data.shards._packing import PackedRows
 from loader_workers.data.shards._stages import (
     Epoch,
     FilteredRows,
-    FirstRows,
     MappedRows,
     MixedRows,
     StridedRows,
+    TakenRows,
 )
 from loader_workers.data.shards._tokenizer import Tokenizer, add_tokens
 from loader_workers.errors import StokerError
@@ -29,7 +29,7 @@ class Source(Resumable):
     """`Shards`, or a stage after it. Each method returns a new source, and reads nothing."""
 
     _calls_user_code = False
-    """It may then draw from the global random generators."""
+    """Whether a stage runs the user's code, which may draw from the global random generators."""
 
     def map(self, function: Callable[[Any], Any]) -> Source:
         """`function(row)` in place of each row. It must keep nothing from one row to the next."""
@@ -58,9 +58,9 @@ class Source(Resumable):
         """Joins the rows' `tokens` end to end, and cuts them into dicts of three arrays of `length`.
 
         `tokens` has the ids. `documents` numbers the row's documents from 1, and is 0 at padding, which
-        fills a partition's last row. `positions` counts from 0 in each of them.
+        fills a partition's last row. `positions` counts from 0 in each document.
 
-        With `overlap`, a row starts with the last token of the one before, and the first row with padding.
+        With `overlap`, a row starts with the previous row's last token, and the first row with padding.
         Each token is then in `tokens[1:]`, the targets of a language model, exactly once.
         """
         return _Pack(self, _whole_number(length, 1 + bool(overlap), "pack's length"), bool(overlap))
@@ -142,7 +142,7 @@ class _Take(_Stage):
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         before, given = cursor or (None, 0)
         limit = len(range(partition.number, self._count, partition.of))
-        return FirstRows(self._upstream.open(partition, before), limit, given)
+        return TakenRows(self._upstream.open(partition, before), limit, given)
 
     def _share(self, rank: int, ranks: int) -> Self:
         share = super()._share(rank, ranks)
@@ -179,7 +179,7 @@ class _Mix(Source):
         self._sources, self._weights, self._ending = sources, weights, epoch
         self._calls_user_code = any(source._calls_user_code for source in sources)
         if all(source._seed is not None for source in sources):
-            self._seed = 0  # each source adds its own
+            self._seed = 0  # each source adds its own seed
         splits = {source._split_by_rank for source in sources}
         self._split_by_rank = None if None in splits else True in splits
 

@@ -18,7 +18,7 @@ _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
 def apply(function: Callable[[Any], Any], row: Any, rows: Rows) -> Any:
-    """`function(row)`, where `rows` has just given the row. An error that is the row's own is a `BadRow`."""
+    """Call `function` on the latest row of `rows`. An error that the row causes becomes a `BadRow`."""
     try:
         return function(row)
     except (BadRow, MemoryError):
@@ -31,7 +31,7 @@ def apply(function: Callable[[Any], Any], row: Any, rows: Rows) -> Any:
 
 
 class StageRows:
-    """Rows made from other rows. By default they have the same cursor."""
+    """The base of a stage's rows. By default the cursor is that of the upstream rows."""
 
     def __init__(self, upstream: Rows) -> None:
         self._upstream = upstream
@@ -64,7 +64,7 @@ class MappedRows(StageRows):
 class FilteredRows(StageRows):
     def __init__(self, upstream: Rows, keep: Callable[[Any], Any]) -> None:
         super().__init__(upstream)
-        self._keep = lambda row: bool(keep(row))  # an array has no truth value, which is the row's error too
+        self._keep = lambda row: bool(keep(row))  # so that an array's error in `bool` is a `BadRow` too
 
     def __next__(self) -> Any:
         while True:
@@ -73,7 +73,7 @@ class FilteredRows(StageRows):
                 return row
 
 
-class FirstRows(StageRows):
+class TakenRows(StageRows):
     def __init__(self, upstream: Rows, limit: int, given: int) -> None:
         super().__init__(upstream)
         self._limit, self._given = limit, given
@@ -90,7 +90,7 @@ class FirstRows(StageRows):
 
 
 class StridedRows(StageRows):
-    """Every `stride`-th row, after the first `ahead`. A bad row takes a turn, so one reader reports it."""
+    """Every `stride`-th row, after skipping `ahead`. Bad rows count too, so each is reported only once."""
 
     def __init__(self, upstream: Rows, stride: int, ahead: int) -> None:
         super().__init__(upstream)
@@ -111,7 +111,7 @@ class StridedRows(StageRows):
 
 
 class _Passes:
-    """One source's rows, pass after pass. In each pass the partitions share the rows anew."""
+    """One source's rows, pass after pass. Each pass divides the rows among the partitions anew."""
 
     def __init__(self, source: Resumable, index: int, partition: Partition, cursor: Any) -> None:
         self._source, self._index, self._partition = source, index, partition
@@ -132,7 +132,7 @@ class _Passes:
                 if self._has_given or not self.finished:
                     self.finished, self._empty_shares, self._has_given = self.finished + 1, 0, False
                     raise
-                # To keep the weights, a partition whose share of a repeat is empty reads the next one's.
+                # To keep the mix's weights, a partition whose share of a later pass is empty reads the next.
                 self._empty_shares += 1
                 if self._empty_shares >= self._partition.of:
                     raise StokerError(
@@ -144,7 +144,7 @@ class _Passes:
 
     def _open(self) -> Rows:
         number, count, seed = self._partition
-        # Shares differ in size. If a partition kept its own, the rows of a small one would come more often.
+        # Shares differ in size. If they did not rotate, the rows of a small share would come more often.
         share = (number + self.finished + self._empty_shares) % count
         partition = Partition(share, count, derive(seed, "mix", self._index, self.finished))
         rows = self._source.open(partition, self._cursor)

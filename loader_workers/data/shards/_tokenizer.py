@@ -68,7 +68,7 @@ class Tokenizer:
         if self._backend is None:
             return np.frombuffer(data, np.uint8).astype(np.int64)
         ids = self._ids(text)
-        if not self._special.keys().isdisjoint(ids):  # a Unigram model has them among its ordinary pieces too
+        if not self._special.keys().isdisjoint(ids):  # Unigram has special tokens as ordinary pieces too
             found = {id_: token for id_, token in self._special.items() if len(token) > 1 and token in text}
             spelled = {id_: self._ids(token[0]) + self._ids(token[1:]) for id_, token in found.items()}
             ids = [part for id_ in ids for part in spelled.get(id_, (id_,))]
@@ -82,11 +82,11 @@ class Tokenizer:
         return self._backend.decode(list(map(int, ids)), skip_special_tokens=False)
 
     def fingerprint(self) -> str:
-        """A hash of its content, wherever that came from. It says nothing of a function's code."""
+        """A hash of the tokenizer's content, wherever it was loaded from. A function's code is not hashed."""
         return f"{self._digest}-{self.end}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_backend": None}  # its own pickle forgets `encode_special_tokens`
+        return vars(self) | {"_backend": None}  # the backend's pickle forgets `encode_special_tokens`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -102,7 +102,7 @@ class Tokenizer:
         try:
             settings = json.loads(text) | {"truncation": None, "padding": None}
             model = settings["model"]
-            if model.get("dropout"):  # it draws from a generator that cannot be seeded
+            if model.get("dropout"):  # BPE dropout uses a generator that cannot be seeded
                 model["dropout"] = None
             self.json = json.dumps(settings, separators=(",", ":"))
             self._backend = tokenizers.Tokenizer.from_str(self.json)
@@ -202,7 +202,7 @@ def _download(name: str) -> tuple[Path, Path | None]:
 
 
 def _end_of_object(source: Any) -> int | None:
-    """Where transformers, tiktoken and SentencePiece keep it."""
+    """The id of the end token, under the names that transformers, tiktoken and SentencePiece give it."""
     for name in "eos_token_id", "sep_token_id", "eot_token", "eos_id":
         value = getattr(source, name, None)
         if isinstance(value := value() if callable(value) else value, int) and value >= 0:
@@ -211,7 +211,7 @@ def _end_of_object(source: Any) -> int | None:
 
 
 def _encoder_of(source: Any) -> Callable[[str], Any]:
-    if hasattr(source, "split_special_tokens"):  # one of transformers' that is written in Python
+    if hasattr(source, "split_special_tokens"):  # a "slow" tokenizer of transformers
         return partial(source.encode, add_special_tokens=False, split_special_tokens=True, verbose=False)
     encode = getattr(source, "encode_ordinary", None) or getattr(source, "encode", source)
     if not callable(encode):

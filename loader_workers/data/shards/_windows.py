@@ -1,8 +1,8 @@
 """The order of rows. Checkpoints depend on it, so a change here needs a new `ORDER_VERSION`.
 
 Files are cut into pieces by their sizes alone, and the pieces are dealt to the partitions. A partition
-divides its pieces, in file order, among a few strands, and shuffles those of each strand. A window is the
-next rows of every strand, shuffled. So each window draws from all over the data, even when that is sorted.
+divides its pieces, in file order, among a few strands, and shuffles each strand's pieces. A window is the
+next rows of every strand, shuffled. So each window draws from all over the data, even if the data is sorted.
 """
 
 import _thread
@@ -31,17 +31,17 @@ ORDER_VERSION = 1
 _MIN_STRANDS, _MAX_STRANDS = 4, 16
 _MAX_PIECES = 1 << 17  # dealing this many takes a tenth of a second
 _MAX_PIECES_PER_TAKE = 8  # bounds the requests for a window of tiny files
-_BYTES_PER_ROW = 1024  # a window has no more rows than if each had this size, since Python objects are large
+_BYTES_PER_ROW = 1024  # a smaller row counts as this size in a window, since Python objects are large
 
 
 class PieceLayout:
-    """How files are cut and dealt. It opens none of them."""
+    """How files are cut into pieces, and the pieces dealt to partitions. No file is opened for that."""
 
     def __init__(self, files: Sequence[File], grain: Grain, window_bytes: int, shuffle: bool) -> None:
         self.files, self.shuffle, self._grain = files, shuffle, grain
         self._sizes = np.array([file.stat.size for file in files], np.int64)
         self._whole = np.array([bool(file.compression) for file in files])
-        # Resuming reads each strand's compressed file or row group again, so large ones get fewer strands.
+        # Resuming reads each strand's compressed file or row group again, so large units get fewer strands.
         unit = max(grain.unit_bytes, int(self._sizes[self._whole].sum()) // max(int(self._whole.sum()), 1), 1)
         self._strands = min(max(2 * window_bytes // unit, _MIN_STRANDS), _MAX_STRANDS) if shuffle else 1
         self.window_bytes = window_bytes if shuffle else window_bytes // _MIN_STRANDS
@@ -56,7 +56,7 @@ class PieceLayout:
         total = int(self._sizes.sum())
         enough = total // (partitions * max(self._strands, _MIN_STRANDS))
         wanted = min(enough, self._full_piece_bytes)
-        # A lone partition has all parts of the data, however it is cut.
+        # A single partition gets all the data however it is cut, so its pieces can be larger.
         grain = self._grain.piece_bytes * (self._grain.shard_pieces if partitions == 1 else 1)
         return max((max(wanted, total // _MAX_PIECES) + grain // 2) // grain, 1) * grain
 
@@ -93,9 +93,9 @@ class PieceLayout:
 
 
 def _deal(sizes: np.ndarray, partitions: int, seed: int) -> np.ndarray:
-    """The partition of each piece: the largest first, each to the partition that has least."""
-    # Sizes within a few percent count as equal, so that each epoch deals differently. Among those, neighbours
-    # are dealt one after another, which gives every partition some of each part of the data.
+    """The partition of each piece: largest first, each goes to the partition with the fewest bytes."""
+    # Sizes within a few percent count as equal, so that each epoch deals differently. Among equal pieces,
+    # neighbours are dealt one after another, which gives every partition some of each part of the data.
     fraction, exponent = np.frexp(sizes)
     rough = exponent * 32 + (fraction * 32).astype(np.int64)
     pieces = np.arange(len(sizes))
@@ -115,7 +115,7 @@ def _shuffled(count: int, seed: int) -> np.ndarray:
     return np.argsort(scramble(np.arange(count), seed), kind="stable")
 
 
-class _Run(NamedTuple):
+class _RowRun(NamedTuple):
     """Rows that follow each other in one piece."""
 
     piece: Piece
@@ -142,14 +142,14 @@ class _Strand:
     def finished(self) -> bool:
         return self.piece >= len(self._pieces)
 
-    def take(self) -> list[_Run]:
+    def take(self) -> list[_RowRun]:
         """This strand's rows for the next window."""
-        runs: list[_Run] = []
+        runs: list[_RowRun] = []
         room, last = self._share_bytes, min(self.piece + _MAX_PIECES_PER_TAKE, len(self._pieces))
         while self.piece < last:
             file, number, of = self._pieces[self.piece].tolist()
             piece, taken = Piece(self._files[file], number, of), list[Row]()
-            runs.append(_Run(piece, self.row, taken))
+            runs.append(_RowRun(piece, self.row, taken))
             if self._rows is None:
                 self._rows = self._reader.rows(piece, self.row)
             for size, row in self._rows:
@@ -183,11 +183,11 @@ class Windows:
         self._seed = derive(partition.seed, "window", partition.number) if layout.shuffle else None
         self._closed, self._threads, self._pid = reader.closed, layout.files[0].store.threads, os.getpid()
         self._rows: list[Row] = []  # the rest of the window, last first
-        # To name the last row. Keeping the window's rows would also keep all that a stage adds to them.
+        # `where` names the last row from these. Keeping the rows would keep all that stages add to them.
         self._reader, self._order, self._runs = reader, list[int](), list[tuple[Piece, int, int]]()
         self._last: Row = {}
-        self._origins: list[Origin] | None = None  # of the window's rows in file order, if they are kept
-        self._ahead: list[Future[list[_Run]]] = []
+        self._origins: list[Origin] | None = None  # after `keep_origins`: the window's, in file order
+        self._ahead: list[Future[list[_RowRun]]] = []
         self._ahead_places = self._places
         self._started = self._ended = self._is_closed = False
 
@@ -235,7 +235,7 @@ class Windows:
             return
         self._is_closed = True
         if pool:
-            # The garbage collector may call this in any thread, whatever locks that holds. So it takes none.
+            # The garbage collector may call `close` in a thread that holds any lock, so it must take no lock.
             with suppress(RuntimeError):  # the interpreter is exiting
                 _thread.start_new_thread(_end_threads, (pool, self._closed))
         self._rows, self._runs, self._order, self._ahead, self._strands = [], [], [], [], []
@@ -245,7 +245,7 @@ class Windows:
             self.close()
 
     def _last_index(self) -> int:
-        """Of the last row given, in the window before it was shuffled."""
+        """The index that the last row given had in the window before shuffling."""
         return self._order[self._given - 1] if self._order else self._given - 1
 
     def _next_window(self) -> None:

@@ -58,12 +58,12 @@ def test_a_silent_hosts_partitions_go_to_the_one_that_answers():
     scheduler = scheduler_of(hosts=[("a", 1), ("b", 1)])
     send(scheduler, 100)
     for number in list(scheduler.loaders["b"].attempts):
-        scheduler.answered("b", number, 0.01).request.open = False
+        scheduler.answered("b", number, 0.01, 0, now=0).request.open = False
     scheduler.expire(5)
     assert not scheduler.issue(5)
     scheduler.expire(13)
     for attempt in scheduler.issue(13):
-        scheduler.answered("b", attempt.number, 0.01).request.open = False
+        scheduler.answered("b", attempt.number, 0.01, 0, now=13).request.open = False
     assert set(send(scheduler, 101, now=13).values()) == {"b"}
 
 

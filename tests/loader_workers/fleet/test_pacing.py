@@ -27,7 +27,7 @@ class Rank:
         return self.scheduler.issue(self.now)
 
     def answer(self, attempt):
-        self.scheduler.answered(attempt.loader.key, attempt.number, 0.2, now=self.now)
+        self.scheduler.answered(attempt.loader.key, attempt.number, 0.2, 0, self.now)
         attempt.request.open = False
 
     def run(self, steps):

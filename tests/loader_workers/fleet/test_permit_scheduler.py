@@ -49,7 +49,7 @@ class Faults(RuleBasedStateMachine):
         raise AssertionError("only batches that have arrived are taken")
 
     def deliver(self, sent):
-        attempt = self.scheduler.answered(sent.loader.key, sent.number, 0.01)
+        attempt = self.scheduler.answered(sent.loader.key, sent.number, 0.01, 0, self.now)
         assert attempt is self.writable.pop(sent.number, None), "a slot must be freed exactly once"
         if attempt and attempt.request.open:
             attempt.request.open = False
@@ -138,7 +138,7 @@ def test_an_overdue_permit_goes_to_another_loader_with_a_doubled_deadline():
     (second,) = scheduler.issue(5.1)
     assert second.request is request and second.loader is not first.loader
     assert (first.timeout_seconds, second.timeout_seconds, scheduler.reissued) == (5, 10, 1)
-    assert scheduler.answered(first.loader.key, first.number, 6.0) is first  # the slow batch is not lost
+    assert scheduler.answered(first.loader.key, first.number, 6.0, 0, 6.0) is first  # a slow batch is kept
 
 
 def test_a_late_loader_gets_nothing_new_until_it_answers():
@@ -170,7 +170,7 @@ def test_faster_loaders_and_larger_hosts_get_more_permits():
         attempts = scheduler.issue(0)
         shares = {key: sum(one.loader.key == key for one in attempts) for key in scheduler.loaders}
         for one in attempts:
-            scheduler.answered(one.loader.key, one.number, 0.01 if one.loader.key == "fast" else 0.04)
+            scheduler.answered(one.loader.key, one.number, 0.01 if one.loader.key == "fast" else 0.04, 0, 0)
     assert shares == {"slow": 10, "fast": 40, "host": 40}
 
 
@@ -178,7 +178,7 @@ def test_a_loader_that_has_not_answered_yet_is_not_taken_for_a_fast_one():
     scheduler = ledger_of("a", "b")
     scheduler.release(permit(0))
     (first,) = scheduler.issue(0)
-    scheduler.answered(first.loader.key, first.number, 0.05)
+    scheduler.answered(first.loader.key, first.number, 0.05, 0, 0)
     for number in range(1, 9):
         scheduler.release(permit(number))
     assert sum(attempt.loader is first.loader for attempt in scheduler.issue(0)) == 4
@@ -196,7 +196,7 @@ def assign(ranks, hosts, steps, seconds=lambda host: 0.1, queued=lambda host: 0.
             scheduler.release(permit(step * ranks + rank))
             (attempt,) = scheduler.issue(step)
             host = attempt.loader.key
-            scheduler.answered(host, attempt.number, seconds(host), queued(host))
+            scheduler.answered(host, attempt.number, seconds(host), queued(host), step)
             counts[host] += 1
         yield counts
 
@@ -224,7 +224,7 @@ def test_a_loader_that_joins_gets_its_share_and_one_that_left_gets_nothing():
             scheduler.leave("a")
         scheduler.release(permit(number))
         (attempt,) = scheduler.issue(0)
-        scheduler.answered(attempt.loader.key, attempt.number, 0.1)
+        scheduler.answered(attempt.loader.key, attempt.number, 0.1, 0, 0)
         counts[number // 50, attempt.loader.key] += 1
     assert counts[1, "c"] == pytest.approx(50 / 3, abs=2)
     assert (counts[2, "a"], counts[2, "c"]) == (0, pytest.approx(25, abs=2))
@@ -243,7 +243,7 @@ def test_a_long_wait_in_a_hosts_queue_does_not_stretch_its_next_deadline():
         scheduler.release(permit(number))
         (attempt,) = scheduler.issue(0)
         assert attempt.timeout_seconds == REISSUE_SECONDS
-        scheduler.answered("a", attempt.number, 0.1, queued)
+        scheduler.answered("a", attempt.number, 0.1, queued, 0)
 
 
 def test_a_permit_is_not_tied_to_the_preferred_loader_that_failed_it():
@@ -252,6 +252,6 @@ def test_a_permit_is_not_tied_to_the_preferred_loader_that_failed_it():
     for _ in range(3):
         (attempt,) = scheduler.issue(0)
         tried.add(attempt.loader.key)
-        scheduler.answered(attempt.loader.key, attempt.number, 0.1)
+        scheduler.answered(attempt.loader.key, attempt.number, 0.1, 0, 0)
         scheduler.retry(request)
     assert tried == {"a", "b"}

@@ -34,8 +34,8 @@ def connect(senders, tickets):
         select.select([senders.listener], [], [])
         senders.accept()
     wait_until(lambda: receivers.is_open or receivers.open_error)
-    receivers.route = senders.routes[b"rank"]
-    wait_until(lambda: receivers.route.threads)
+    receivers.outbox = senders.outboxes[b"rank"]
+    wait_until(lambda: receivers.outbox.threads)
     return closing(receivers)
 
 
@@ -43,11 +43,11 @@ def test_batches_arrive_in_their_slots_over_several_connections(senders):
     with connect(senders, senders.tickets_for(b"rank", 3)) as receivers:
         slots = {number: np.zeros(4 << 20, np.uint8) for number in range(12)}
         receivers.slots |= slots
-        assert all(receivers.route.send(Answer(n, "frame", size=len(BATCH) - n), BATCH[n:]) for n in slots)
+        assert all(receivers.outbox.send(Answer(n, "frame", size=len(BATCH) - n), BATCH[n:]) for n in slots)
         wait_until(lambda: len(receivers.answers) == len(slots))
     for answer in receivers.answers:
         assert np.array_equal(slots.pop(answer.attempt)[: answer.size], BATCH[answer.attempt :])
-    wait_until(lambda: not receivers.route.send(Answer(0, "frame", size=0), b""))  # it notices the rank's end
+    wait_until(lambda: not receivers.outbox.send(Answer(0, "frame", size=0), b""))  # it sees the hang-up
 
 
 def test_no_batch_is_lost_to_connections_that_the_rank_has_just_closed(senders):
@@ -55,7 +55,9 @@ def test_no_batch_is_lost_to_connections_that_the_rank_has_just_closed(senders):
         pass
     with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
         receivers.slots |= {number: np.zeros(10, np.uint8) for number in range(20)}
-        assert all(receivers.route.send(Answer(number, "frame", size=10), BATCH[:10]) for number in range(20))
+        assert all(
+            receivers.outbox.send(Answer(number, "frame", size=10), BATCH[:10]) for number in range(20)
+        )
         wait_until(lambda: len(receivers.answers) == 20)
 
 
@@ -76,7 +78,7 @@ def test_a_ticket_opens_one_connection(senders):
 def test_a_batch_that_fits_no_slot_ends_the_connection_and_writes_nothing(senders, attempt):
     with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
         receivers.slots[0] = slot = np.zeros(100, np.uint8)
-        receivers.route.send(Answer(attempt, "frame", size=len(BATCH)), BATCH)
+        receivers.outbox.send(Answer(attempt, "frame", size=len(BATCH)), BATCH)
         assert "fits no slot" in wait_until(lambda: receivers.error) and not slot.any()
 
 
@@ -111,7 +113,7 @@ def test_a_long_connection_changes_its_cipher(senders, monkeypatch):
     assert len({cipher.encrypt(bytes(12), b"", None) for cipher, _ in pairs}) == 3
     with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
         receivers.slots[0] = slot = np.zeros_like(BATCH)
-        receivers.route.send(Answer(0, "frame", size=len(BATCH)), BATCH)
+        receivers.outbox.send(Answer(0, "frame", size=len(BATCH)), BATCH)
         assert wait_until(lambda: receivers.answers) and np.array_equal(slot, BATCH)
 
 
@@ -152,7 +154,7 @@ def test_closing_ends_a_thread_that_is_in_the_middle_of_a_batch(senders):
     before = set(threading.enumerate())
     with connect(senders, senders.tickets_for(b"rank", 1)) as receivers:
         receivers.slots[0] = np.zeros(len(BATCH), np.uint8)
-        receivers.route.send(Answer(0, "frame", size=len(BATCH)), BATCH[: 1 << 20])
+        receivers.outbox.send(Answer(0, "frame", size=len(BATCH)), BATCH[: 1 << 20])
         wait_until(lambda: not receivers.slots)
     assert not any(one.name == "stoker-receiver" for one in set(threading.enumerate()) - before)
     assert not receivers.answers
