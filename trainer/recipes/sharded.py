@@ -16,14 +16,14 @@ else:
     Url = restricted_string_type("URL", r"^[\w:+.-]+://")
 
 Location: TypeAlias = Url | Path
-"""A URL stays text, since `Path` would drop a slash. A `Path` is saved as an absolute one."""
+"""A URL stays a string, since `Path` would turn `//` into `/`. A `Path` is saved as an absolute path."""
 
 _CREDENTIALS = re.compile(r"^(?:s3|gs)://[^/]*:.*@|\?.*=")
 _BAD_ROWS_AT_THE_START = 1000
 
 
 def refuse_credentials(**options: Location | None) -> None:
-    """A bucket's URL takes no key. A query may hold a secret under any name, so none is stored."""
+    """Refuse a bucket's URL with a password, and any URL with a query, which may hold a secret."""
     for name, value in options.items():
         if isinstance(value, str) and _CREDENTIALS.search(value):
             raise StokerError(
@@ -33,12 +33,12 @@ def refuse_credentials(**options: Location | None) -> None:
 
 
 def is_held_out(content: bytes, share: float) -> bool:
-    """By a hash of the content, so that copies are on the same side, in whichever files they lie."""
+    """A hash of the content decides, so that duplicates are never split between training and validation."""
     return zlib.crc32(content) < share * 2**32
 
 
 def readable(source: Iterable[Any]) -> Iterator[Any]:
-    """The rows that are not bad, for `Job.learn`. Training reports the others, unless they are all bad."""
+    """The good rows, for `Job.learn`. Bad rows are left for training to report, unless no row is good."""
     rows, found = iter(source), False
     errors: list[BadRow] = []
     while len(errors) < _BAD_ROWS_AT_THE_START:

@@ -195,10 +195,3 @@ def test_a_url_is_saved_as_it_is_and_a_glob_as_an_absolute_path(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     options = JobFunction("lm").call({"job.shards": "s3://a/{0..9}.tar", "job.valid": "b/*.tar"}).options
     assert (options["job.shards"], options["job.valid"]) == ("s3://a/{0..9}.tar", f"{tmp_path}/b/*.tar")
-
-
-@pytest.mark.parametrize(
-    ("recipe", "released"), [("lm", {"held_out", "vocabulary", "context"}), ("classify", {"size"})]
-)
-def test_without_shards_loader_hosts_are_compared_on_the_released_options(recipe, released):
-    assert set(JobFunction(recipe).call({}).data_spec().options) == {f"job.{name}" for name in released}

@@ -7,7 +7,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,15 @@ from torch.nn import functional
 from trainer import Data, Hook, Job, Loss, Run, StokerError
 from trainer.recipes.bags.data import (
     UNLABELLED,
+    BagBatch,
     Bags,
-    Batch,
     collate,
     default_bags,
     learn,
     read_bag,
     read_bags,
 )
+from trainer.recipes.common import line_by_line
 from trainer.recipes.logistic import fit_logistic
 
 __all__ = ["job"]
@@ -97,7 +98,7 @@ def job(
         learn=learn,
         loss=loss,
         validate=validate,
-        predict=predict,
+        predict=line_by_line(label_bag),
         hooks={"baseline": Hook(bag_mean_baseline)},
         defaults={
             "epochs": 15,
@@ -130,12 +131,12 @@ def margin_loss(scores: Tensor, labels: Tensor) -> Tensor:
     return functional.multilabel_margin_loss(scores, indices.sort(descending=True).values, reduction="sum")
 
 
-def loss(model: Scorer, batch: Batch) -> Loss:
+def loss(model: Scorer, batch: BagBatch) -> Loss:
     return Loss(margin_loss(pool(model(batch.instances), batch.present), batch.labels), len(batch.labels))
 
 
 def validate(run: Run) -> dict[str, float]:
-    def score(model: Scorer, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def score(model: Scorer, batch: BagBatch) -> tuple[Tensor, Tensor, Tensor]:
         scores = model(batch.instances)
         correct = (scores.argmax(2) == batch.instance_labels)[batch.instance_labels != UNLABELLED]
         return pool(scores, batch.present), batch.labels, correct
@@ -151,7 +152,7 @@ def validate(run: Run) -> dict[str, float]:
 def bag_mean_baseline(run: Run) -> dict[str, float]:
     """One logistic regression for each label, on the mean of a bag's standardised instances."""
 
-    def means(model: Scorer, batch: Batch) -> tuple[Tensor, Tensor]:
+    def means(model: Scorer, batch: BagBatch) -> tuple[Tensor, Tensor]:
         mean = batch.instances.sum(1) / batch.present.sum(1, keepdim=True)
         return (mean - model.mean) / model.spread, batch.labels
 
@@ -174,15 +175,11 @@ def mean_average_precision(scores: Tensor, labels: Tensor) -> float:
     return sum(averages) / max(len(averages), 1)
 
 
-def predict(model: Scorer, data: Data, lines: Iterator[str]) -> Iterator[str]:
-    """For each .npz file of one bag: all labels from best to worst, and each instance's top label."""
+def label_bag(model: Scorer, data: Data, path: str) -> str:
+    """For the .npz file of one bag: all labels from best to worst, and each instance's top label."""
     names = data.learned["names"]
-    for line in lines:
-        if not line.strip():
-            yield ""
-            continue
-        instances = torch.from_numpy(read_bag(Path(os.path.expanduser(line)), len(model.mean)))
-        scores = model(instances.to(model.mean.device))
-        ranked = sorted(zip(names, scores.amax(0).tolist(), strict=True), key=lambda pair: -pair[1])
-        best = [names[label] for label in scores.argmax(1).tolist()]
-        yield json.dumps({"labels": {name: round(score, 3) for name, score in ranked}, "instances": best})
+    instances = torch.from_numpy(read_bag(Path(os.path.expanduser(path)), len(model.mean)))
+    scores = model(instances.to(model.mean.device))
+    ranked = sorted(zip(names, scores.amax(0).tolist(), strict=True), key=lambda pair: -pair[1])
+    best = [names[label] for label in scores.argmax(1).tolist()]
+    return json.dumps({"labels": {name: round(score, 3) for name, score in ranked}, "instances": best})

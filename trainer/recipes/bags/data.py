@@ -1,4 +1,4 @@
-"""The loaders' data sets: bags of vectors from an .npz file, from Fashion-MNIST, or generated."""
+"""The data sets: bags of vectors from an .npz file, from Fashion-MNIST, or generated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from loader_workers.data.fashion import CLASSES, fashion_mnist
 UNLABELLED = -1
 
 
-class Batch(NamedTuple):
+class BagBatch(NamedTuple):
     instances: Any
     """(bags, the largest bag's size, features)"""
     present: Any
@@ -55,14 +55,14 @@ class Bags:
         return fingerprint(self.instances, self.instance_labels, *layout, self.labels, np.array(self.names))
 
 
-def collate(bags: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Batch:
+def collate(bags: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> BagBatch:
     vectors, labels, instance_labels = zip(*bags, strict=True)
     sizes = np.array([len(bag) for bag in vectors])
     present = np.arange(sizes.max()) < sizes[:, None]
     instances = np.zeros((*present.shape, vectors[0].shape[1]), vectors[0].dtype)
     padded_labels = np.full(present.shape, UNLABELLED)
     instances[present], padded_labels[present] = np.concatenate(vectors), np.concatenate(instance_labels)
-    return Batch(*map(torch.from_numpy, (instances, present, np.stack(labels), padded_labels)))
+    return BagBatch(*map(torch.from_numpy, (instances, present, np.stack(labels), padded_labels)))
 
 
 def learn(bags: Bags) -> dict[str, Any]:

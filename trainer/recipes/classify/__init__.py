@@ -1,7 +1,6 @@
 """Image classification. JPEG decoding is the usual bottleneck, so this job gains most from more loaders."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from trainer.recipes.classify.decoders import NEW_RUN, Decoder, decoder_of, read
 from trainer.recipes.classify.photos import RunPhotos, learn
 from trainer.recipes.classify.resnet import BLOCKS, ResNet
 from trainer.recipes.classify.samples import Samples
+from trainer.recipes.common import line_by_line
 from trainer.recipes.sharded import Location, refuse_credentials
 
 __all__ = ["job"]
@@ -89,19 +89,12 @@ def job(
         total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
         return Loss(total, len(labels), {"accuracy": (logits.argmax(1) == labels).sum()})
 
-    def predict(model: ResNet, data: Data, lines: Iterator[str]) -> Iterator[str]:
-        names = list(data.learned["classes"])
-        for line in lines:
-            if not line.strip():
-                yield ""
-                continue
-            photo = read_crop(Path(os.path.expanduser(line)), size, False, decoder_of(decoder, data.learned))
-            pixels = on_device.decode([photo], size, model.head.weight.device)
-            probability, label = model(pixels)[0].softmax(0).max(0)
-            yield f"{names[label]}\t{probability:.3f}"
+    def classify_photo(model: ResNet, data: Data, path: str) -> str:
+        photo = read_crop(Path(os.path.expanduser(path)), size, False, decoder_of(decoder, data.learned))
+        pixels = on_device.decode([photo], size, model.head.weight.device)
+        probability, label = model(pixels)[0].softmax(0).max(0)
+        return f"{list(data.learned['classes'])[label]}\t{probability:.3f}"
 
-    # Only when it is given, so that a run without it accepts loader hosts of a release that lacks it.
-    data_options = ["size", *(["decoder"] if decoder else [])]
     on_folders = Job(
         model=lambda data: ResNet(len(data.learned["classes"]), depth, width),
         train=lambda: photos(train=True),
@@ -111,7 +104,7 @@ def job(
         learn=lambda train_set: learn(train_set) | NEW_RUN,
         loss=loss,
         setup=name_classes,
-        predict=predict,
+        predict=line_by_line(classify_photo),
         hooks={"baseline": Hook(majority_class), "mistakes": Hook(show_mistakes)},
         defaults={
             "epochs": 60,
@@ -124,7 +117,7 @@ def job(
             "valid.mode": "max",
             "checkpoint.every": "10epoch",
         },
-        data_options=data_options,
+        data_options=["size", "decoder", "label", "classes"],
         free_options=["images", "valid_images", "shards", "valid"],
     )
     if not shards:
@@ -138,8 +131,6 @@ def job(
         # The schedule needs the run's length, and a stream does not tell how long an epoch is.
         defaults={key: value for key, value in on_folders.defaults.items() if key != "epochs"}
         | {"steps": 480},
-        # Only here, so that a run on folders still accepts loader hosts of a release without these options.
-        data_options=[*data_options, "label", "classes"],
     )
 
 
@@ -151,7 +142,8 @@ def name_classes(run: Run) -> None:
 def majority_class(run: Run) -> dict[str, float]:
     """The accuracy of always predicting the training set's most common class."""
     labels = torch.cat(run.collect("valid", lambda _, batch: batch[1]))
-    majority = run.data.learned.get("majority", labels.mode().values)  # `--job.classes` counts nothing
+    # With `--job.classes` the training set is not counted, so the validation set's majority stands in.
+    majority = run.data.learned.get("majority", labels.mode().values)
     return {"accuracy": (labels == majority).double().mean().item()}
 
 

@@ -17,7 +17,7 @@ SMALLEST_AREA = 0.25
 
 
 class Crop(NamedTuple):
-    """In pixels of a photo of `of_width` by `of_height`."""
+    """A rectangle, in the pixels of a photo whose full size is `of_width` by `of_height`."""
 
     left: float
     top: float
@@ -29,7 +29,7 @@ class Crop(NamedTuple):
 
     @classmethod
     def choose(cls, photo_size: tuple[int, int], augment: bool) -> Crop:
-        """A random one, or else the central square."""
+        """A random crop if `augment` is set, or else the central square."""
         full_width, full_height = photo_size
         if not augment:
             side = 0.875 * min(photo_size)
@@ -41,10 +41,10 @@ class Crop(NamedTuple):
         return cls(left, top, width, height, random.random() < 0.5, *photo_size)
 
     def of_tensor(self, photo: Tensor, size: int) -> Tensor:
-        """From uint8 of shape (3, height, width), at any scale. On a GPU, the result is not yet rounded."""
+        """Crop a uint8 photo of shape (3, height, width), decoded at any scale. A GPU returns floats."""
         rows = _span(self.top, self.height, self.of_height, photo.shape[1])
         part = photo[None, :, rows, _span(self.left, self.width, self.of_width, photo.shape[2])]
-        part = part if part.is_cpu else part.float()  # only CPUs have a kernel for bytes
+        part = part if part.is_cpu else part.float()  # only the CPU interpolates uint8
         part = functional.interpolate(part, (size, size), mode="bilinear", antialias=True)
         return (part.flip(3) if self.flip else part)[0]
 

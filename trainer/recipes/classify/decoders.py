@@ -17,9 +17,9 @@ from trainer.recipes.classify.crops import Crop
 
 Decoder = Literal["turbo", "device", "pillow"]
 NEW_RUN = {"decoder": "turbo"}
-"""Kept with what a run has learned, so that it keeps its default. Release 080d4e2 had only Pillow."""
+"""A new run stores its default decoder in `learned`. An older run has no such key, and keeps Pillow."""
 MAX_DEVICE_PIXELS = 1 << 22
-"""A GPU decodes a JPEG at its full size, so a larger one is left to a loader, which can skip detail."""
+"""A GPU decodes a JPEG at its full size, so a larger JPEG is left to a loader, which can skip detail."""
 _MAX_DEVICE_REDUCTION = 64  # CUDA's antialiasing keeps its filter in shared memory
 _ORIENTATION = 0x0112  # the EXIF tag
 _END_OF_IMAGE = b"\xff\xd9"
@@ -32,7 +32,7 @@ class Jpeg(NamedTuple):
     crop: Crop
 
     def decode(self, size: int) -> np.ndarray:
-        """On the CPU, at a half to an eighth of its size if the crop then still has `size` pixels a side."""
+        """Decode on the CPU, at 1/2 to 1/8 of the size if the crop then still has `size` pixels a side."""
         shrink = max(
             one for one in (1, 2, 4, 8) if one == 1 or one * size <= min(self.crop.width, self.crop.height)
         )
@@ -42,7 +42,7 @@ class Jpeg(NamedTuple):
         }
         try:
             return require("simplejpeg", "images").decode_jpeg(self.content, **(least if shrink > 1 else {}))
-        except ValueError:  # libjpeg has warned of damage, which Pillow may pass over
+        except ValueError:  # simplejpeg refuses slightly damaged files, which Pillow may still read
             return np.array(read_image(self.content.tobytes()))
 
 
@@ -51,13 +51,13 @@ def decoder_of(given: Decoder | None, learned: Any) -> Decoder:
 
 
 def read_crop(file: Path | bytes, size: int, augment: bool, decoder: Decoder) -> np.ndarray | Jpeg:
-    """Pixels of shape (size, size, 3). With `device`, a JPEG that a GPU decodes well is left to it."""
+    """Pixels of shape (size, size, 3). The `device` decoder leaves a JPEG undecoded if it suits a GPU."""
     if decoder != "pillow" and (opened := _open_plain_jpeg(file)):
         content, header = opened
         jpeg = Jpeg(np.frombuffer(content, np.uint8), Crop.choose(header.size, augment))
         if decoder == "device" and _suits_a_gpu(header, size):
             return jpeg
-        with suppress(StokerError):  # the error below names the file
+        with suppress(StokerError):  # `read_image` below raises it again, with the file's name
             return cut(jpeg.decode(size), jpeg.crop, size)
     image = read_image(file, at_least=2 * size)
     crop = Crop.choose(image.size, augment)
@@ -69,9 +69,9 @@ def cut(photo: np.ndarray, crop: Crop, size: int) -> np.ndarray:
 
 
 def _open_plain_jpeg(file: Path | bytes) -> tuple[bytes, Any] | None:
-    """Its bytes and its header, if it is a whole, upright JPEG in colour. `read_image` handles the rest."""
+    """The bytes and header of a whole, upright colour JPEG. None for any file that needs `read_image`."""
     pillow = require("PIL.Image", "images")
-    with suppress(Exception):  # which `read_image` meets too, and explains
+    with suppress(Exception):  # `read_image` meets the same error, and explains it
         content = file if isinstance(file, bytes) else file.read_bytes()
         header = pillow.open(io.BytesIO(content), formats=("JPEG",))
         if (
@@ -84,7 +84,7 @@ def _open_plain_jpeg(file: Path | bytes) -> tuple[bytes, Any] | None:
 
 
 def _suits_a_gpu(header: Any, size: int) -> bool:
-    """Baseline YCbCr with a usual subsampling. nvJPEG decodes others on the host, or not at all."""
+    """Whether it is baseline YCbCr with a usual subsampling. nvJPEG decodes others on the CPU, or fails."""
     return (
         header.width * header.height <= MAX_DEVICE_PIXELS
         and max(header.size) <= _MAX_DEVICE_REDUCTION * size

@@ -29,8 +29,8 @@ def decode(photos: Photos, size: int, device: torch.device) -> Tensor:
     """uint8 of shape (batch, size, size, 3)."""
     if device.type != "cuda":
         return _pixels(photos, size, device)
-    # nvJPEG writes from a stream of its own into memory from the current one, without waiting for it. So that
-    # one must be idle, and the training stream is not.
+    # nvJPEG allocates on the current CUDA stream, but writes on its own stream without waiting for the
+    # current one. So the current stream must be idle. The training stream is busy, so use a side stream.
     stream, training = _stream(device), torch.cuda.current_stream(device)
     stream.synchronize()
     with torch.cuda.stream(stream):
@@ -63,7 +63,7 @@ def _decode(jpegs: list[Jpeg], size: int, device: torch.device) -> list[Tensor]:
             return io.decode_jpeg(
                 [torch.from_numpy(one.content) for one in jpegs], io.ImageReadMode.RGB, device
             )
-        except torch.OutOfMemoryError:  # or the pixels would depend on the free memory
+        except torch.OutOfMemoryError:  # falling back to the CPU would make pixels depend on free memory
             raise
         except RuntimeError:
             pass

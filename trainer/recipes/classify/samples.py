@@ -14,7 +14,7 @@ from trainer.recipes.classify.decoders import Decoder, decoder_of, read_crop
 from trainer.recipes.sharded import Location, is_held_out, readable
 
 HELD_OUT_IMAGES = 5000
-"""Validation on held-out images stops here, since finding all of them means reading all the shards."""
+"""The most held-out images to validate on, since finding all of them means reading all the shards."""
 MAX_CLASSES = 100_000
 _LABELS = ("cls", "json.label", "json.cls", "json.class", "json", "txt")
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -26,8 +26,8 @@ Sample = Mapping[str, Any]
 class _MixedShards(Shards):
     """Asks for so few partitions that each has several compressed tars, which cannot be cut.
 
-    A micro-batch comes from one partition. If the tars are sorted and it has only one, the micro-batch has
-    one class. BatchNorm then removes what tells the classes apart, and the model learns nothing of use.
+    A micro-batch comes from one partition. If the tars are sorted by class and a partition has only one tar,
+    a micro-batch has one class. BatchNorm then removes what tells classes apart, and the model cannot learn.
     """
 
     @property
@@ -46,7 +46,7 @@ class Samples:
         label: str | None,
         classes: Sequence[str] | None,
         size: int,
-        decoder: Decoder | None = None,
+        decoder: Decoder | None,
     ) -> None:
         self._decoder = decoder
         self._shards, self._valid, self._held_out, self._size = shards, valid, held_out, size
@@ -66,7 +66,7 @@ class Samples:
         return samples.map(partial(self._example, augment=False))
 
     def learn(self, _: Source) -> dict[str, Any]:
-        """The classes' indices by name and, if the shards had to be read for that, the most common class."""
+        """Each class's index by name. Without `--job.classes`, the most common class too."""
         source = Shards(str(self._shards), shuffle=False)
         labelled = readable(source.map(lambda sample: (self._label(sample), self._is_held_out(sample))))
         if self._classes:
@@ -133,7 +133,7 @@ def _index_of(label: str, indices: Mapping[str, int]) -> int:
         if str(number) in indices:  # it has leading zeros
             return indices[str(number)]
         if number < len(indices) and not _NUMBER.fullmatch(next(iter(indices))):
-            return number  # the classes have names, and the shards count them
+            return number  # the classes have names, and the shards hold their indices
     raise StokerError(f"the run was not started with a class {label!r:.60}")
 
 

@@ -9,6 +9,7 @@ import torch
 
 from loader_workers import require
 from trainer import Data, Job, MetaModel, Run, StokerError, Stream
+from trainer.recipes.common import check_at_least, check_fractions
 
 __all__ = ["job"]
 
@@ -60,14 +61,11 @@ def job(
         new_tokens: The most tokens in an answer of `stoker predict`.
         merge: Make `stoker export --to` write the base model with the adapters merged into it.
     """
-    sizes = {"lora_rank": (lora_rank, 1), "max_length": (max_length, 2), "new_tokens": (new_tokens, 1)}
-    for name, (size, least) in sizes.items():
-        if size is not None and size < least:
-            raise StokerError(f"--job.{name} must be at least {least}, not {size}")
+    check_at_least(1, lora_rank=lora_rank, new_tokens=new_tokens)
+    check_at_least(2, max_length=max_length)
+    check_fractions(lora_dropout=lora_dropout)
     if lora_alpha is not None and not 0 < lora_alpha < math.inf:
         raise StokerError(f"--job.lora_alpha must be above 0, not {lora_alpha}")
-    if not 0 <= lora_dropout < 1:
-        raise StokerError(f"--job.lora_dropout must be at least 0 and under 1, not {lora_dropout}")
     if lora_targets == []:
         raise StokerError("--job.lora_targets must name at least one module")
     for name, given in {
@@ -82,7 +80,7 @@ def job(
 
     for module in "transformers", "peft":
         require(module, "finetune")
-    # Only now, so that `--help` and the errors above need neither the extra nor the seconds to import it.
+    # Imported late, so that `--help` and the errors above need no transformers, which takes seconds to load.
     from trainer.recipes.finetune import attention, batches, examples, loss, outputs
     from trainer.recipes.finetune.model import Lora, initial_weights, make_model
 

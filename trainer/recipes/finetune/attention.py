@@ -10,14 +10,14 @@ from trainer.recipes.finetune.loss import logits_at
 
 _LENGTH = 4
 _MOST_LEAK, _MOST_SHIFT = 0.05, 0.25
-"""As shares of what context does to the logits. They leave room for rounding in bf16."""
+"""Tolerances for rounding in bf16, relative to how much a change of earlier tokens changes the logits."""
 
 
 @torch.no_grad()
 def check_attention(model: Any, device: torch.device, packed: bool) -> None:
-    """Every rank must call it, since the model may be sharded."""
+    """Refuse a model that is not causal or mixes packed examples. FSDP needs every rank to call this."""
     config = model.config.get_text_config()
-    if packed and getattr(config, "attention_chunk_size", None):  # too far apart for the check below
+    if packed and getattr(config, "attention_chunk_size", None):  # the rows below are too short to show it
         raise StokerError("this model's attention depends on the place in a row; leave out --job.pack")
     draw = torch.Generator().manual_seed(0)
     first, other, second = torch.randint(config.vocab_size, (3, _LENGTH), generator=draw)
@@ -25,7 +25,7 @@ def check_attention(model: Any, device: torch.device, packed: bool) -> None:
     ids = torch.stack([torch.cat(row) for row in rows]).to(device)
 
     def halves(positions: Tensor | None) -> Tensor:
-        """(row, half, position, vocabulary)"""
+        """The logits, with the shape (row, half, position, vocabulary)."""
         logits = logits_at(model, ids, positions, torch.arange(ids.numel(), device=device))
         return logits.float().view(len(ids), 2, _LENGTH, -1)
 

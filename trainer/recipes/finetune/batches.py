@@ -14,11 +14,11 @@ _ATTENTION_WIDTH = 4096
 """About the width of a row at which attention costs as much as the rest of a model."""
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     ids: Tensor
     """(rows, width). Padding is on the right, where causal attention hides it without a mask."""
     positions: Tensor | None
-    """For packed rows. They restart at each example, from which transformers makes the attention mask."""
+    """Position ids, if packed. They restart at each example, and transformers makes the mask from them."""
     places: Tensor
     """Indices of the flattened ids whose next token has a loss. On a GPU, nonzero() would force a sync."""
     targets: Tensor
@@ -27,12 +27,12 @@ class Batch(NamedTuple):
     cut_short: int
 
 
-def pad(examples: Sequence[Example]) -> Batch:
+def pad(examples: Sequence[Example]) -> TokenBatch:
     return _lay_out([[example] for example in examples], packed=False)
 
 
-def pack(examples: Sequence[Example]) -> Batch:
-    """In the number of rows that costs least. The batch is never larger than `pad` would make it."""
+def pack(examples: Sequence[Example]) -> TokenBatch:
+    """Pack into the number of rows that costs least. The batch is never larger than `pad` would make it."""
     longest_first = sorted(examples, key=lambda example: -len(example.ids))
     most = min(len(examples), -(-sum(len(one.ids) for one in examples) // len(longest_first[0].ids)))
     layouts = [_deal(longest_first, count) for count in (*range(1, most + 1), len(examples))]
@@ -59,7 +59,7 @@ def _cost(rows: Sequence[Sequence[Example]]) -> int:
     return len(rows) * width * (_ATTENTION_WIDTH + width)
 
 
-def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> Batch:
+def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> TokenBatch:
     width = _width(rows)
     ids, positions = np.zeros((2, len(rows), width), np.int64)
     places = []
@@ -71,7 +71,7 @@ def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> Batch:
             places.append(number * width + start + example.places)
             start = end
     examples = [example for row in rows for example in row]
-    return Batch(
+    return TokenBatch(
         ids=torch.from_numpy(ids),
         positions=torch.from_numpy(positions) if packed else None,
         places=torch.from_numpy(np.concatenate(places)),

@@ -1,7 +1,7 @@
 """Renders a chat with the model's template, and finds the characters that the assistant wrote.
 
-Few templates mark them, and those that do disagree about the end-of-turn token. So the chat is rendered again
-in parts, and the parts are compared with the whole.
+Few templates mark the assistant's text, and those disagree about the end-of-turn token. So the chat is
+rendered again in parts, and the parts are compared with the whole.
 """
 
 import re
@@ -75,7 +75,7 @@ class ChatTemplate:
         if whole.startswith(so_far := so_far.removesuffix(self._after_closing)):
             end = len(so_far)
         if start is None or end is None:
-            # The template rewrites a turn when others follow it. What surrounds this one is still the same.
+            # The template rewrites earlier turns. So put a mark in this turn, and match the text around it.
             marked = self.render(_with(messages, turn, {"role": "assistant", "content": _MARK}), tools)
             before, *rest = marked.split(_MARK)
             if start is None and len(rest) == 1 and whole.startswith(before):
@@ -91,7 +91,7 @@ class ChatTemplate:
         return start, end
 
     def _refuse_omissions(self, whole: str, messages: Messages, tools: Any) -> None:
-        """A template skips, without a word, the roles and fields that it does not know."""
+        """Refuse a chat that would lose content: a template silently skips unknown roles and fields."""
         if tools and self.render(messages) == whole:
             raise StokerError(f"the chat template leaves out `tools`; {_OTHER_TEMPLATE}")
         for turn, message in enumerate(messages):
@@ -117,7 +117,7 @@ class ChatTemplate:
 
 
 def _lost_word(content: str, whole: str) -> str | None:
-    """The first that the rendered chat lacks. Tags do not count, since a template may respell them."""
+    """The first word that the rendered chat lacks. Tags do not count, since a template may respell them."""
     if content.strip() in whole:
         return None
     words = re.findall(r"\w+", re.sub(r"<[^<>\s]*>", " ", content))

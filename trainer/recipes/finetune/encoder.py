@@ -21,7 +21,7 @@ class Example(NamedTuple):
     places: np.ndarray
     """The positions whose next token has a loss."""
     targets: np.ndarray
-    """Those next tokens."""
+    """The next token at each of those positions."""
     cut_short: bool
 
 
@@ -37,7 +37,7 @@ class Encoder:
 
     @classmethod
     def of(cls, learned: Mapping[str, Any]) -> "Encoder":
-        """Kept from one batch to the next, since a tokenizer takes a second to load."""
+        """The encoder for a run. It is cached, since a tokenizer takes a second to load."""
         key = learned["files"], learned["today"]
         if cls._last is None or cls._last[0] != key:
             cls._last = key, cls(learned)
@@ -72,7 +72,7 @@ class Encoder:
         return Example(tokens[:read], kept, tokens[kept + 1], len(kept) < len(places))
 
     def prompt(self, text: str, as_chat: bool) -> list[int]:
-        """As an example begins, so that the model continues with an answer."""
+        """The ids of a prompt, laid out like a training example's start, so that the model answers it."""
         if as_chat:
             text = self.template.render([{"role": "user", "content": text}], prompt=True)
         ids = self.tokenizer(text, add_special_tokens=not as_chat, verbose=False)["input_ids"]

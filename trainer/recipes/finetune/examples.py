@@ -10,12 +10,12 @@ import numpy as np
 from loader_workers import BadRow, StokerError, current
 from trainer.recipes.finetune.encoder import Encoder, Example
 from trainer.recipes.finetune.pretrained import fetch_files, locate
-from trainer.recipes.finetune.rows import Rows
+from trainer.recipes.finetune.rows import RowFile
 
 
 class Examples:
     def __init__(self, path: Path, max_length: int | None) -> None:
-        self.rows, self.max_length = Rows(path), max_length
+        self.rows, self.max_length = RowFile(path), max_length
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,7 +69,7 @@ def learn(examples: Examples, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(learned: dict[str, Any], path: Path, size: int, max_length: int | None) -> Iterator[str]:
-    """Lines for the log. There are none if the counts are of other data, as they may be after `--init`."""
+    """Lines for the log. There are none if `learn` counted other data, as it may have before `--init`."""
     if list(learned["surveyed"]) != [str(path.absolute()), size, max_length]:
         return
     counts = learned["counts"]

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer import Loss
-from trainer.recipes.finetune.batches import Batch
+from trainer.recipes.finetune.batches import TokenBatch
 
 
 class HeadInputs:
@@ -33,12 +33,12 @@ class HeadInputs:
 
 
 def logits_at(model: Any, ids: Tensor, positions: Tensor | None, places: Tensor) -> Tensor:
-    """(places, vocabulary), where `places` indexes the flattened `ids`."""
+    """The logits at `places`, which index the flattened `ids`, with the shape (places, vocabulary)."""
     hook = model.head_inputs
     packing = {} if positions is None else {"position_ids": positions}
     hook.places = places
     try:
-        # With a cache or an attention mask, transformers would not look for packed examples.
+        # With a KV cache or an attention mask, transformers would not look for packed examples.
         logits = model(input_ids=ids, use_cache=False, return_dict=True, **packing).logits.flatten(0, 1)
         # A few models multiply by the output layer's weight without calling the layer.
         return logits if hook.places is None else logits.index_select(0, places)
@@ -46,7 +46,7 @@ def logits_at(model: Any, ids: Tensor, positions: Tensor | None, places: Tensor)
         hook.places = None
 
 
-def loss(model: nn.Module, batch: Batch) -> Loss:
+def loss(model: nn.Module, batch: TokenBatch) -> Loss:
     logits = logits_at(model, batch.ids, batch.positions, batch.places)
     cells = batch.ids.numel()
     return Loss(

@@ -1,4 +1,4 @@
-"""Makes the transformers model, with LoRA if asked, and gives its parameters their first values."""
+"""Makes the transformers model, with LoRA if asked, and gives its parameters their initial values."""
 
 import math
 import re
@@ -37,7 +37,7 @@ def make_model(
     if activation_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise StokerError(f"a {config.model_type} model does not support --job.activation_checkpointing")
-        # The first is the newer name.
+        # Newer versions of transformers call it `activation_checkpointing_enable`.
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
         enable({"use_reentrant": False})
         model.disable_input_require_grads()  # only reentrant checkpointing needs them
@@ -46,7 +46,7 @@ def make_model(
 
 def _with_lora(model: Any, lora: Lora) -> PeftModel:
     names = [name for name, _ in model.named_modules()]
-    for target in lora.targets or ():  # peft is content if any one of them matches
+    for target in lora.targets or ():  # peft ignores a misspelled target if another one matches
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise StokerError(
                 f"--job.lora_targets names {target}, but the model has no such module; give a list such as "
@@ -71,7 +71,7 @@ def _with_lora(model: Any, lora: Lora) -> PeftModel:
 
 
 def _linear_layers(model: Any) -> list[str] | str:
-    """Those of the text decoder. peft's `all-linear` also takes routers and vision towers."""
+    """The text decoder's linear layers. peft's `all-linear` also takes routers and vision towers."""
     layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     last_parts = {name: name.rpartition(".")[2] for name, _ in model.named_modules()}
     names = [
@@ -80,7 +80,7 @@ def _linear_layers(model: Any) -> list[str] | str:
         if one in layers and isinstance(one, nn.Linear | Conv1D) and "Router" not in type(one).__name__
     ]
     short = {last_parts[name] for name in names}
-    # Servers expect short names. In a mixture of experts, peft would take them to mean the fused experts.
+    # Inference servers expect short names. But in a mixture of experts, peft reads them as the fused experts.
     is_dense = not any("experts" in name for name in last_parts)
     if is_dense and names == [name for name, part in last_parts.items() if part in short]:
         return sorted(short)
@@ -88,7 +88,7 @@ def _linear_layers(model: Any) -> list[str] | str:
 
 
 def initial_weights(model: nn.Module, learned: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """LoRA starts as in peft. Each matrix is drawn whole, so the number of ranks does not matter."""
+    """The pretrained weights, and peft's initial adapters. Each is drawn whole, so ranks do not matter."""
     stored = read_weights(learned["source"])
     first: dict[int, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

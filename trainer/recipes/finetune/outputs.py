@@ -13,7 +13,7 @@ from trainer.recipes.finetune.encoder import Encoder
 
 
 def answer(model: Any, learned: Mapping[str, Any], prompts: Iterator[str], new_tokens: int) -> Iterator[str]:
-    """Greedily. A prompt is a user's message if the run trained on chats, and else a text to continue."""
+    """Greedy decoding. A prompt is a user's message if the run trained on chats, or else text to continue."""
     encoder, as_chat = Encoder.of(learned), bool(learned["counts"]["chats"])
     tokenizer, stops = encoder.tokenizer, _stop_tokens(model, learned)
     for number, prompt in enumerate(prompts, 1):
@@ -50,7 +50,7 @@ def export(model: Any, learned: Mapping[str, Any], folder: Path, merge: bool) ->
     if isinstance(model, PeftModel):
         model.save_pretrained(str(folder), save_embedding_layers=False)  # "auto" would ask the hub
     else:
-        model.generation_config = type(generation)()  # `save_pretrained` refuses some that load well
+        model.generation_config = type(generation)()  # `save_pretrained` refuses some valid configs
         model.save_pretrained(folder)
     if stops:
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
@@ -59,7 +59,7 @@ def export(model: Any, learned: Mapping[str, Any], folder: Path, merge: bool) ->
 
 
 def _stop_tokens(model: Any, learned: Mapping[str, Any]) -> list[int]:
-    """The model's own, and those that the run has ended its examples with."""
+    """The model's own end tokens, and the tokens that ended the run's training examples."""
     encoder, own = Encoder.of(learned), model.generation_config.eos_token_id
     stops = [*(own if isinstance(own, list) else [own]), encoder.tokenizer.eos_token_id]
     if learned["counts"]["chats"]:

@@ -81,7 +81,7 @@ def open_configs(files: Files) -> tuple[Any, GenerationConfig]:
 
 
 def read_weights(source: str) -> dict[str, Tensor]:
-    """`from_pretrained` renames old keys and ties weights. In the files' own type, it only maps them."""
+    """Uses `from_pretrained`, which renames old keys and ties weights. In the files' dtype it only mmaps."""
     disable_progress_bar()
     with _loading(source):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -98,7 +98,7 @@ def read_weights(source: str) -> dict[str, Tensor]:
 
 
 def _stored_dtype(source: str) -> torch.dtype:
-    """Not the config's, which may be narrower than the files' and would then round the weights."""
+    """The dtype in the weight files. The config's dtype may be narrower, and would round the weights."""
     try:
         names = {"model.safetensors"}
         cached_file(source, "model.safetensors")

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
-class Rows:
+class RowFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unit, records = ("row", _parquet(path)) if _is_parquet(path) else ("line", _jsonl(path))
@@ -57,7 +57,7 @@ class Rows:
 
 
 def row_of(record: Any) -> Row:
-    """The first form that the record has. A null counts as missing."""
+    """The record as the first that fits of: messages, prompt and completion, text. A null is missing."""
     if not isinstance(record, dict):
         raise StokerError("a row must be a JSON object, with one on each line")
     messages, prompt, completion, text = map(record.get, ("messages", "prompt", "completion", "text"))

@@ -1,13 +1,13 @@
 """Shape completion by a generative cellular automaton, after Zhang, Choi, Kim and Kim's GCA."""
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from trainer import Data, Hook, Job, StokerError, Stream
+from trainer.recipes.common import check_at_least, line_by_line
 from trainer.recipes.grow import scores
 from trainer.recipes.grow.automaton import Automaton, complete, replay
 from trainer.recipes.grow.shapes import Shapes
@@ -33,10 +33,8 @@ def job(
         max_age: Transitions after which an unfinished shape leaves the pool.
         sample_steps: Transitions in a completion, for scores, pictures and prediction.
     """
-    sizes = {"width": width, "radius": radius, "pool_batches": pool_batches, "max_age": max_age}
-    for name, value in {**sizes, "sample_steps": sample_steps}.items():
-        if value < 1:
-            raise StokerError(f"--job.{name} must be at least 1, not {value}")
+    check_at_least(1, width=width, radius=radius, pool_batches=pool_batches)
+    check_at_least(1, max_age=max_age, sample_steps=sample_steps)
     loss = partial(replay, pool_batches=pool_batches, max_age=max_age)
     return Job(
         model=lambda: Automaton(width, radius),
@@ -52,7 +50,7 @@ def job(
             "pictures": Hook(partial(scores.draw, steps=sample_steps), every=1000),
             "free_cache": Hook(lambda run: torch.cuda.empty_cache(), every=250),
         },
-        predict=partial(_predict, steps=sample_steps),
+        predict=line_by_line(partial(_complete_fragment, steps=sample_steps)),
         data_options=(),
         free_options=("shapes", "sample_steps"),
         defaults={
@@ -72,22 +70,18 @@ def job(
     )
 
 
-def _predict(model: Automaton, data: Data, lines: Iterator[str], *, steps: int) -> Iterator[str]:
-    """A line is a fragment's cells as JSON, [[row, column], ...], and so is its completion."""
+def _complete_fragment(model: Automaton, data: Data, line: str, *, steps: int) -> str:
+    """The line is a fragment's cells as JSON, [[row, column], ...], and so is its completion."""
     height, width = data.learned.shape
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            yield ""
-            continue
-        fragment = torch.zeros(1, height, width, dtype=torch.bool)
-        try:
-            if not isinstance(cells := json.loads(line), list):
-                raise ValueError("this is not a list")
-            for row, column in cells:
-                if not (type(row) is type(column) is int and 0 <= row < height and 0 <= column < width):
-                    raise ValueError(f"{[row, column]} is not a cell of the {height} x {width} grid")
-                fragment[0, row, column] = True
-        except (ValueError, TypeError) as error:
-            raise StokerError(f"line {number}: expected cells such as [[3, 4], [3, 5]]: {error}") from None
-        shape = complete(model, fragment.to(model.head.weight.device), steps)
-        yield json.dumps(shape[0].nonzero().tolist())
+    fragment = torch.zeros(1, height, width, dtype=torch.bool)
+    try:
+        if not isinstance(cells := json.loads(line), list):
+            raise ValueError("this is not a list")
+        for row, column in cells:
+            if not (type(row) is type(column) is int and 0 <= row < height and 0 <= column < width):
+                raise ValueError(f"{[row, column]} is not a cell of the {height} x {width} grid")
+            fragment[0, row, column] = True
+    except (ValueError, TypeError) as error:
+        raise StokerError(f"expected cells such as [[3, 4], [3, 5]]: {error}") from None
+    shape = complete(model, fragment.to(model.head.weight.device), steps)
+    return json.dumps(shape[0].nonzero().tolist())

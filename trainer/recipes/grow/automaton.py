@@ -68,7 +68,7 @@ def replay(model: Automaton, lane: Lane, *, pool_batches: int, max_age: int) -> 
     reachable = dilate(state, model.radius)
     losses = F.binary_cross_entropy_with_logits(logits, target.float(), reduction="none")
 
-    # An untrained model would never reach the target, so copy a share of cells from it that grows with age.
+    # An untrained model would never reach the target. So copy some of the target's cells, more with age.
     copied = torch.rand_like(logits) < (0.1 + 0.005 * age)[:, None, None]
     successor = reachable & torch.where(copied, target, torch.rand_like(logits) < logits.sigmoid())
     done = (successor & target).sum((1, 2)) >= COMPLETE_SHARE * target.sum((1, 2))

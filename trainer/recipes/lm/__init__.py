@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from loader_workers.data.shards import Tokenizer
 from loader_workers.data.tokens import Tokens, Windows, files_under, read_ids, read_text
 from trainer import Data, Job, Loss, MetaModel, Run, StokerError, Stream
+from trainer.recipes.common import check_at_least, check_fractions
 from trainer.recipes.lm.documents import PADDING, Documents
 from trainer.recipes.lm.model import GPT, flops_per_token
 from trainer.recipes.lm.prompts import continue_document, continue_ids, continue_text
@@ -99,19 +100,13 @@ def job(
             "--job.tokenizer" if tokenizer else "--job.field" if field != "text" else "a URL in --job.valid"
         )
         raise StokerError(f"{what} needs --job.shards")
-    sizes = {"vocabulary": vocabulary, "context": context, "layers": layers, "width": width, "heads": heads}
-    for name, size in {**sizes, "length": length}.items():
-        if size < 1:
-            raise StokerError(f"--job.{name} must be at least 1, not {size}")
-    for name, share in {"held_out": held_out, "dropout": dropout}.items():
-        if not 0 <= share < 1:
-            raise StokerError(f"--job.{name} must be at least 0 and under 1, not {share}")
+    check_at_least(1, vocabulary=vocabulary, context=context, layers=layers, width=width, heads=heads)
+    check_at_least(1, length=length)
+    check_at_least(0, temperature=temperature)
+    check_fractions(held_out=held_out, dropout=dropout)
     if width % heads:
         raise StokerError(f"--job.heads ({heads}) must divide --job.width ({width})")
-    if not temperature >= 0:
-        raise StokerError(f"--job.temperature must be at least 0, not {temperature}")
     classes = vocabulary if tokens else 256
-    flops = flops_per_token(classes, context, layers, width)
 
     @functools.cache  # training and validation share one memory-mapped file
     def read(path: Path | None) -> Tokens:
@@ -133,16 +128,20 @@ def job(
         return max(len(corpus) - max(round(len(corpus) * held_out), context + 1), 0)
 
     def setup(run: Run) -> None:
-        # Windows all have one length, so cuDNN's attention, which Stoker turns off, plans only once.
+        # Stoker turns cuDNN's attention off, since it plans again for each shape. Here there is one shape.
         torch.backends.cuda.enable_cudnn_sdp(True)
         for block in run.model.blocks:
             # FSDP does not shard activations, which can then take more memory than all the rest.
             block.recompute = hasattr(block, "unshard") if recompute is None else recompute
 
     def loss(model: GPT, windows: Tensor) -> Loss:
-        targets = windows[:, 1:].flatten()
-        total = F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), targets, reduction="sum")
-        return Loss(total, len(targets), tallies={"tokens": len(targets), "flops": flops * len(targets)})
+        inputs, targets = windows[:, :-1], windows[:, 1:].flatten()
+        # Only windows from shards have padding. Other data saves the kernels that mask and count it.
+        logits = model(inputs.clamp(min=0) if shards else inputs).flatten(0, 1)
+        total = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
+        count = (targets != PADDING).sum() if shards else len(targets)
+        flops = flops_per_token(logits.shape[1], context, layers, width) * len(targets)
+        return Loss(total, count, tallies={"tokens": count, "flops": flops})
 
     def predict(model: GPT, data: Data, prompts: Iterator[str]) -> Iterator[str]:
         extend: Callable[..., str] = continue_ids if tokens or shards else continue_text
@@ -169,13 +168,6 @@ def job(
     if not shards:
         return on_files
 
-    def padded_loss(model: GPT, windows: Tensor) -> Loss:
-        targets = windows[:, 1:].flatten()
-        logits = model(windows[:, :-1].clamp(min=0)).flatten(0, 1)
-        total = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
-        count, each = (targets != PADDING).sum(), flops_per_token(logits.shape[1], context, layers, width)
-        return Loss(total, count, tallies={"tokens": count, "flops": each * len(targets)})
-
     documents = Documents(shards, valid, held_out, field, tokenizer, vocabulary, context)
     return replace(
         on_files,
@@ -186,13 +178,11 @@ def job(
         train=Stream(documents.train, lengths=lambda _: context),
         valid=Stream(documents.valid, lengths=lambda _: context) if valid or held_out else None,
         learn=documents.learn,
-        loss=padded_loss,
-        # Only here, so that a run on files still accepts loader hosts of a release without this option.
         data_options=("held_out", "vocabulary", "context", "field"),
     )
 
 
 def standard_library() -> list[Path]:
-    """Its top-level modules, about 4 MB, except those that differ between installations."""
+    """The standard library's top-level modules, about 4 MB, except those that differ by installation."""
     modules = Path(sysconfig.get_path("stdlib")).glob("*.py")
     return sorted(path for path in modules if not path.name.startswith(("_sysconfig", "sitecustomize")))

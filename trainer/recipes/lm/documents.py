@@ -11,7 +11,7 @@ from loader_workers.data.shards import Shards, Source, Tokenizer
 from trainer.recipes.sharded import Location, is_held_out, readable
 
 HELD_OUT_WINDOWS = 1024
-"""Validation on held-out documents stops here, since finding all of them means reading the whole corpus."""
+"""The most held-out windows to validate on, since finding all of them means reading the whole corpus."""
 PADDING = -100
 """The target that `cross_entropy` ignores."""
 
@@ -74,7 +74,7 @@ class Documents:
 
     def _ids_for_the_model(self, row: Mapping[str, Any]) -> np.ndarray:
         ids, learned = row["tokens"], current().learned
-        if learned["fingerprint"] != self._tokenizer.fingerprint():  # `--init` keeps what was learned
+        if learned["fingerprint"] != self._tokenizer.fingerprint():  # as after `--init` from another run
             raise StokerError("--job.tokenizer is not the one that these weights were trained with")
         if len(ids) and ids.max() >= learned["vocabulary"]:
             raise StokerError(

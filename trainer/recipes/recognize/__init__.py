@@ -1,7 +1,6 @@
 """Word recognition, after MViT-TR. Trains for a fixed number of steps, sampling with replacement."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,9 +10,10 @@ from torch.nn import functional
 from loader_workers import Bootstrap, Replacement
 from loader_workers.data.images import read_image
 from trainer import Data, Hook, Job, Loss, Run, StokerError, Stream
+from trainer.recipes.common import line_by_line
 from trainer.recipes.logistic import fit_logistic
 from trainer.recipes.recognize import words
-from trainer.recipes.recognize.reader import Reader
+from trainer.recipes.recognize.reader import WordReader
 from trainer.recipes.recognize.words import END, GLYPH_HEIGHT, GLYPH_WIDTH, PAD, UNKNOWN
 
 __all__ = ["job"]
@@ -61,11 +61,11 @@ def job(
             return words.Glyphs(glyphs, fold, train, *shape)
         return words.Rendered(100_000 if train else 1000, int(train), *shape)
 
-    def model(data: Data) -> Reader:
+    def model(data: Data) -> WordReader:
         classes = UNKNOWN + 1 + len(data.learned["alphabet"])
-        return Reader(classes, data.learned["positions"], shape, width, layers)
+        return WordReader(classes, data.learned["positions"], shape, width, layers)
 
-    def loss(model: Reader, batch: tuple[Tensor, Tensor]) -> Loss:
+    def loss(model: WordReader, batch: tuple[Tensor, Tensor]) -> Loss:
         pixels, targets = batch
         logits = model(pixels)
         total = functional.cross_entropy(
@@ -81,14 +81,10 @@ def job(
         if bootstrap is not None:  # so that the model can be scored on the out-of-bag rows
             run.state["bootstrap"] = Bootstrap(bootstrap).sample(run.data.sizes["train"])
 
-    def predict(model: Reader, data: Data, lines: Iterator[str]) -> Iterator[str]:
-        for line in lines:
-            if not line.strip():
-                yield ""
-                continue
-            pixels = torch.from_numpy(words.fit(read_image(Path(os.path.expanduser(line)), "L"), *shape))
-            classes = model(pixels[None].to(model.queries.device))[0].argmax(1)
-            yield words.decode(classes.tolist(), data.learned["alphabet"])
+    def read_word(model: WordReader, data: Data, path: str) -> str:
+        pixels = torch.from_numpy(words.fit(read_image(Path(os.path.expanduser(path)), "L"), *shape))
+        classes = model(pixels[None].to(model.queries.device))[0].argmax(1)
+        return words.decode(classes.tolist(), data.learned["alphabet"])
 
     sampler = Replacement() if bootstrap is None else Bootstrap(bootstrap)
     return Job(
@@ -98,7 +94,7 @@ def job(
         learn=words.learn,
         loss=loss,
         setup=save_bootstrap_sample,
-        predict=predict,
+        predict=line_by_line(read_word),
         # Only glyph data is segmented into letters, which the baseline needs.
         hooks={"words": Hook(show_words)} | ({"baseline": Hook(per_letter_baseline)} if glyphs else {}),
         defaults={
@@ -131,7 +127,7 @@ def accuracies(answers: Tensor, targets: Tensor) -> dict[str, tuple[Tensor, Tens
 def per_letter_baseline(run: Run) -> dict[str, float]:
     """Logistic regression on each glyph's pixels. It is told where the word ends."""
 
-    def letters(_: Reader, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def letters(_: WordReader, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         pixels, targets = batch
         ink = functional.interpolate(
             1 - pixels[:, None] / 255, scale_factor=GLYPH_HEIGHT / pixels.shape[1], mode="area"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 HEADS = 4
 
 
-class Reader(nn.Module):
+class WordReader(nn.Module):
     def __init__(self, classes: int, positions: int, shape: tuple[int, int], width: int, layers: int) -> None:
         super().__init__()
         self.stem = nn.Sequential()

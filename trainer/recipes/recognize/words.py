@@ -25,7 +25,7 @@ PAD, END, UNKNOWN = -1, 0, 1  # PAD is never predicted, so it has no logit. The 
 FOLDS = 10
 MAX_WORD_LENGTH = 256
 GLYPH_HEIGHT, GLYPH_WIDTH = 16, 8
-# Tells a row of data from a title. A title may name a file too, but among other words.
+# Matches a data row's cell but not a table's title, which may name a file too, but among other words.
 IMAGE_OR_GLYPHS = re.compile(rf"\S+({'|'.join(map(re.escape, SUFFIXES))})|([0-9a-f]{{32}} *)+")
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 
 from loader_workers.data.images import read_image
 from trainer import Data, Hook, Job, Run, StokerError, Stream
+from trainer.recipes.common import check_at_least, line_by_line
 from trainer.recipes.selftune import method, network
 from trainer.recipes.selftune.images import AUGMENTATIONS, Images, augment, augmented_views
 
@@ -35,11 +35,8 @@ def job(
         warmup_epochs: Epochs before the first update of the hyperparameters.
         baseline: Also train a copy of the network that keeps the starting hyperparameters.
     """
-    if width < 1:
-        raise StokerError(f"--job.width must be at least 1, not {width}")
-    for name, value in {"lr": lr, "hyper_lr": hyper_lr, "warmup_epochs": warmup_epochs}.items():
-        if not value >= 0:
-            raise StokerError(f"--job.{name} must be at least 0, not {value}")
+    check_at_least(1, width=width)
+    check_at_least(0, lr=lr, hyper_lr=hyper_lr, warmup_epochs=warmup_epochs)
 
     def model(data: Data) -> network.Classifier:
         return network.Classifier(
@@ -66,7 +63,7 @@ def job(
             "test": Hook(lambda run: run.evaluate("test"), every="1epoch"),
             "pictures": Hook(_show_augmentation, every="10epoch"),
         },
-        predict=_predict,
+        predict=line_by_line(_classify_photo),
         data_options=(),
         free_options=("images",),
         defaults={
@@ -104,17 +101,12 @@ def _show_augmentation(run: Run) -> None:
     run.picture("augmented", tiles.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2).squeeze(0))
 
 
-def _predict(model: network.Classifier, data: Data, lines: Iterator[str]) -> Iterator[str]:
-    """For each line, the path of an image, yield the predicted label."""
+def _classify_photo(model: network.Classifier, data: Data, path: str) -> str:
     channels, rows, columns = data.learned["shape"]
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            yield ""
-            continue
-        try:
-            photo = read_image(Path(os.path.expanduser(line)), "RGB" if channels == 3 else "L", formats=None)
-        except StokerError as error:
-            raise StokerError(f"line {number}: cannot read the image {line!r}: {error}") from None
-        pixels = np.array(photo.resize((columns, rows)))
-        image = torch.from_numpy(pixels).view(1, rows, columns, channels).permute(0, 3, 1, 2)
-        yield data.learned["classes"][model(image.to(model.hyper.u.device) / 255).argmax()]
+    try:
+        photo = read_image(Path(os.path.expanduser(path)), "RGB" if channels == 3 else "L", formats=None)
+    except StokerError as error:
+        raise StokerError(f"cannot read the image {path!r}: {error}") from None
+    pixels = np.array(photo.resize((columns, rows)))
+    image = torch.from_numpy(pixels).view(1, rows, columns, channels).permute(0, 3, 1, 2)
+    return data.learned["classes"][model(image.to(model.hyper.u.device) / 255).argmax()]

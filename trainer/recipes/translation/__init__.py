@@ -6,8 +6,9 @@ from pathlib import Path
 
 from loader_workers import Mix, require
 from trainer import Hook, Job, Loss, Run, StokerError, Stream
+from trainer.recipes.common import check_at_least, check_fractions
 from trainer.recipes.translation.model import Transformer
-from trainer.recipes.translation.pairs import Batch, Corpora, collate, lengths
+from trainer.recipes.translation.pairs import Corpora, PairBatch, collate, lengths
 from trainer.recipes.translation.search import beam_search, translate
 from trainer.recipes.translation.vocabulary import decode, learn_vocabulary
 
@@ -70,12 +71,8 @@ def job(
         hidden_dropout: The dropout probability on a feed-forward block's hidden units.
     """
     sizes = {"layers": layers, "width": width, "heads": heads, "feed_forward": feed_forward}
-    for name, size in {**sizes, "vocabulary": vocabulary, "beam": beam, "read_ahead": read_ahead}.items():
-        if size < 1:
-            raise StokerError(f"--job.{name} must be at least 1, not {size}")
-    for name, share in {"dropout": dropout, "hidden_dropout": hidden_dropout, "smoothing": smoothing}.items():
-        if not 0 <= share < 1:
-            raise StokerError(f"--job.{name} must be at least 0 and under 1, not {share}")
+    check_at_least(1, **sizes, vocabulary=vocabulary, beam=beam, read_ahead=read_ahead)
+    check_fractions(dropout=dropout, hidden_dropout=hidden_dropout, smoothing=smoothing)
     if not 0.98 <= coverage <= 1:
         raise StokerError(f"--job.coverage must be from 0.98 to 1, not {coverage}")
     if width % heads:
@@ -94,7 +91,7 @@ def job(
     def stream(prefixes: list[Path], sampler: Mix | None = None) -> Stream:
         return Stream(partial(Corpora, prefixes, src, tgt), collate, lengths=lengths, sampler=sampler)
 
-    def loss(model: Transformer, batch: Batch) -> Loss:
+    def loss(model: Transformer, batch: PairBatch) -> Loss:
         sums = model(batch, smoothing)
         tokens = {"source_tokens": batch.source_tokens, "target_tokens": len(batch.labels)}
         padded_size = batch.source.numel() + batch.target.numel()
@@ -103,7 +100,7 @@ def job(
         return Loss(sums.smoothed, len(batch.labels), metrics, tokens)
 
     def bleu(run: Run) -> dict[str, float]:
-        def pairs(model: Transformer, batch: Batch) -> list[tuple[str, str]]:
+        def pairs(model: Transformer, batch: PairBatch) -> list[tuple[str, str]]:
             hypotheses = [
                 decode(run.data.learned, pieces) for pieces in beam_search(model, batch.source, beam)
             ]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainer.recipes.translation.dropout import Dropout, FeedForward
-from trainer.recipes.translation.pairs import Batch
-from trainer.recipes.translation.smoothing import Sums, cross_entropy
+from trainer.recipes.translation.pairs import PairBatch
+from trainer.recipes.translation.smoothing import LossSums, cross_entropy
 from trainer.recipes.translation.vocabulary import PAD
 
 KeysValues = tuple[Tensor, Tensor]
@@ -85,7 +85,7 @@ class DecoderLayer(EncoderLayer):
         return x + self.dropout(self.feed_forward(x)), cache
 
 
-class Stack(nn.Module):
+class LayerStack(nn.Module):
     def __init__(self, layers: Iterable[nn.Module], width: int, dropout: float) -> None:
         super().__init__()
         self.dropout = Dropout(dropout)
@@ -113,14 +113,14 @@ class Transformer(nn.Module):
         super().__init__()
         shape = width, heads, feed_forward, dropout, hidden_dropout
         self.embedding = nn.Embedding(vocabulary, width)
-        self.encoder = Stack((EncoderLayer(*shape) for _ in range(layers)), width, dropout)
-        self.decoder = Stack((DecoderLayer(*shape) for _ in range(layers)), width, dropout)
+        self.encoder = LayerStack((EncoderLayer(*shape) for _ in range(layers)), width, dropout)
+        self.decoder = LayerStack((DecoderLayer(*shape) for _ in range(layers)), width, dropout)
         nn.init.normal_(self.embedding.weight, std=_INIT_GAIN / math.sqrt(width))
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.xavier_uniform_(module.weight, _INIT_GAIN)
 
-    def forward(self, batch: Batch, smoothing: float) -> Sums:
+    def forward(self, batch: PairBatch, smoothing: float) -> LossSums:
         memory, mask = self.encode(batch.source)
         states = self.decoder(self.embed(batch.target), mask, memory)
         unpadded = states.flatten(0, 1).index_select(0, batch.places)

@@ -16,7 +16,7 @@ from trainer.recipes.translation.vocabulary import PAD, START, encode
 MAX_PIECES = 4096
 
 
-class Batch(NamedTuple):
+class PairBatch(NamedTuple):
     source: Tensor
     """(sentences, time): the pieces, END, padding."""
     target: Tensor
@@ -46,7 +46,7 @@ def lengths(corpora: Corpora) -> np.ndarray:
     return np.fromiter(sides, np.int32, 2 * len(corpora)).reshape(-1, 2)
 
 
-def collate(pairs: Sequence[tuple[str, str]]) -> Batch:
+def collate(pairs: Sequence[tuple[str, str]]) -> PairBatch:
     learned = current().learned
     sources = [encode(learned, source) for source, _ in pairs]
     targets = [encode(learned, target) for _, target in pairs]
@@ -54,7 +54,7 @@ def collate(pairs: Sequence[tuple[str, str]]) -> Batch:
         raise StokerError(f"a sentence has {longest} pieces, and the limit is {MAX_PIECES}")
     labels = pad(targets).flatten()
     places = (labels != PAD).nonzero().flatten()
-    return Batch(
+    return PairBatch(
         source=pad(sources),
         target=pad([[START, *target[:-1]] for target in targets]),
         places=places,

@@ -11,7 +11,7 @@ _CHUNK_ROWS = 1024
 _LN2 = math.log(2)
 
 
-class Sums(NamedTuple):
+class LossSums(NamedTuple):
     smoothed: Tensor
     nll: Tensor
     """The cross-entropy without the smoothing term."""
@@ -19,14 +19,14 @@ class Sums(NamedTuple):
     """The number of correct top-1 predictions."""
 
 
-def cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Sums:
+def cross_entropy(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> LossSums:
     """Summed cross-entropy of the logits `states @ weight.T`, with `F.cross_entropy`'s label smoothing."""
     if states.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-        return Sums(*_ChunkedCrossEntropy.apply(states, weight, labels, smoothing))
+        return LossSums(*_ChunkedCrossEntropy.apply(states, weight, labels, smoothing))
     log_probs = F.linear(states, weight).log_softmax(1, dtype=torch.float32)
     nll = F.nll_loss(log_probs, labels, reduction="sum")
     smoothed = (1 - smoothing) * nll - smoothing * log_probs.mean(1).sum()
-    return Sums(smoothed, nll.detach(), (log_probs.argmax(1) == labels).sum())
+    return LossSums(smoothed, nll.detach(), (log_probs.argmax(1) == labels).sum())
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from trainer import StokerError
-from trainer.recipes.finetune.rows import Rows
+from trainer.recipes.finetune.rows import RowFile
 
 QUESTION, ANSWER = {"role": "user", "content": "fünf"}, {"role": "assistant", "content": "five"}
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
@@ -21,7 +21,7 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 def read(path, content):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Rows(path)
+    return RowFile(path)
 
 
 def test_jsonl_as_windows_saves_it_gzip_and_parquet_give_the_same_rows(tmp_path):
@@ -31,7 +31,7 @@ def test_jsonl_as_windows_saves_it_gzip_and_parquet_give_the_same_rows(tmp_path)
     pyarrow.parquet.write_table(
         pyarrow.Table.from_struct_array(pyarrow.array(RECORDS)), tmp_path / "d.parquet"
     )
-    table = Rows(tmp_path / "d.parquet")
+    table = RowFile(tmp_path / "d.parquet")
     assert len({rows.fingerprint() for rows in (plain, windows, packed, table)}) == 1
     assert plain.fingerprint() != read(tmp_path / "e.jsonl", "\n".join(LINES[::-1])).fingerprint()
     assert windows[3] == (f"{tmp_path / 'b.jsonl'}, line 7", RECORDS[3])
