@@ -31,7 +31,7 @@ _PROBE_SECONDS = 0.5
 _GOLDEN = 0x9E3779B97F4A7C15
 """2^64 over the golden ratio. Any run of its multiples, modulo 2^64, is spread evenly."""
 _SILVER = 0x6A09E667F3BCC909
-"""The same for the square root of 2, as a second hash that is independent of the first."""
+"""2^64 times the fraction of the square root of 2: a second hash, which is independent of `_GOLDEN`."""
 
 
 class _Choices(NamedTuple):

@@ -57,9 +57,9 @@ class Sizer:
         if room < 0:
             count, self.reason = count + room, "memory is short"
         elif window.running > _OVERLOAD * self._cores:
-            count, self.reason = int(count * self._cores / window.running), "they took the ranks' cores"
+            count, self.reason = int(count * self._cores / window.running), "loaders took the ranks' cores"
         elif before and window.wait >= _WAIT and not _has_helped(*before, count, window):
-            self.reason = "the new ones only slowed the others"  # as when storage is the limit
+            self.reason = "more loaders were no faster"  # as when storage is the limit
             count, self._hold_seconds = before[0], self._next_hold_seconds
             self._next_hold_seconds = min(2 * self._next_hold_seconds, 16 * _RETRY_SECONDS)
         elif self.wants_more(window):
@@ -69,7 +69,7 @@ class Sizer:
             if self._hold_seconds <= 0 and min(wanted, limit) > count:
                 self._before, count = (count, window), min(wanted, limit)
         elif len(self._needed) == _REMEMBERED:
-            count, self.reason = min(count, max(self._needed)), "the others were idle"
+            count, self.reason = min(count, max(self._needed)), "some loaders were idle"
         self.count = max(count, self.count if keeps_all else self._least)
         return self.count
 

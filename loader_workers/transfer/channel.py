@@ -108,7 +108,7 @@ def _ciphers_and_nonces(key: bytes, sender: str) -> Iterator[tuple[Any, bytes]]:
 def fill(connection: socket.socket, data: memoryview) -> None:
     while data:
         if not (count := connection.recv_into(data, 0, socket.MSG_WAITALL)):
-            raise ConnectionError("the other end has closed it")
+            raise ConnectionError("the other end has closed the connection")
         data = data[count:]
 
 

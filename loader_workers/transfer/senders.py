@@ -42,8 +42,7 @@ class Senders:
         self.refused = 0
         """Connections that gave no valid ticket, did not hold its key, or found no place."""
         self.outboxes = weakref.WeakValueDictionary[bytes, Outbox]()
-        """Each rank's newest outbox. A batch must use the outbox from when its permit came, since only
-        those connections know the batch's slot."""
+        """Each rank's newest. A batch must use the outbox that its permit found: no other knows its slot."""
         self._tickets: dict[bytes, tuple[Outbox, bytes]] = {}  # each unused ticket's outbox and key
         self._opening: dict[socket.socket, None] = {}  # oldest first
         self._lock, self._room = threading.Lock(), threading.Semaphore(_MAX_CONNECTIONS)

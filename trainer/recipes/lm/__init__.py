@@ -107,6 +107,7 @@ def job(
     if width % heads:
         raise StokerError(f"--job.heads ({heads}) must divide --job.width ({width})")
     classes = vocabulary if tokens else 256
+    is_padded = bool(shards)  # other data has full windows, so its loss skips the kernels that mask padding
 
     @functools.cache  # training and validation share one memory-mapped file
     def read(path: Path | None) -> Tokens:
@@ -136,10 +137,9 @@ def job(
 
     def loss(model: GPT, windows: Tensor) -> Loss:
         inputs, targets = windows[:, :-1], windows[:, 1:].flatten()
-        # Only windows from shards have padding. Other data saves the kernels that mask and count it.
-        logits = model(inputs.clamp(min=0) if shards else inputs).flatten(0, 1)
+        logits = model(inputs.clamp(min=0) if is_padded else inputs).flatten(0, 1)
         total = F.cross_entropy(logits, targets, ignore_index=PADDING, reduction="sum")
-        count = (targets != PADDING).sum() if shards else len(targets)
+        count = (targets != PADDING).sum() if is_padded else len(targets)
         flops = flops_per_token(logits.shape[1], context, layers, width) * len(targets)
         return Loss(total, count, tallies={"tokens": count, "flops": flops})
 
