@@ -4,9 +4,7 @@ import torch
 
 from examples.gan import Gan
 from tests.harness import ROOT, reports, train, weights
-from tests.trainer.recipes.repeatable import ignores_the_number_of_ranks, survives_a_kill
-
-SMALL_GAN = ("examples.gan:job", "--job.width", 8, "--optim.schedule", "constant")
+from tests.trainer.recipes.checks import resumes_exactly_on_more_ranks
 
 
 def last(out):
@@ -35,9 +33,5 @@ def test_the_gan_moves_its_samples_out_to_the_ring(tmp_path):
     assert last(tmp_path)["coverage/on_target"] > 0
 
 
-def test_the_gan_survives_a_kill(tmp_path):
-    survives_a_kill(tmp_path, *SMALL_GAN)
-
-
-def test_the_gan_ignores_the_number_of_ranks(tmp_path):
-    ignores_the_number_of_ranks(tmp_path, *SMALL_GAN, "--steps", 20)
+def test_the_gan_resumes_exactly_and_ignores_the_number_of_ranks(tmp_path):
+    resumes_exactly_on_more_ranks(tmp_path, "examples.gan:job", "--job.width", 8)

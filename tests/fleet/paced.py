@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from loader_workers.fleet import scaler
+from loader_workers.fleet import permit_scheduler, scaler
 from tests.jobs.fragile import reach
 from trainer import Job, Loss
 from trainer.data import loaders
@@ -46,6 +46,7 @@ def rows(floats: int = 4):
 def job(floats: int = 4):
     """`STEP_SECONDS` is what a step sleeps. A run starts with one local loader, whatever the machine."""
     scaler.WINDOW_SECONDS = float(os.environ.get("WINDOW_SECONDS", scaler.WINDOW_SECONDS))
+    permit_scheduler._PROBE_SECONDS = float(os.environ.get("PROBE_SECONDS", permit_scheduler._PROBE_SECONDS))
     loaders._FIRST_LOADERS = 1
 
     def loss(model, batch):

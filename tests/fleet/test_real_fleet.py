@@ -35,13 +35,13 @@ def stop_and_compare(injector, run, ranks=1):
 
 
 def test_a_slow_host_is_named_and_only_probed_and_is_used_again_when_it_recovers(injector):
-    set_pace(pace := injector.folder / "pace", 0.5)
+    set_pace(pace := injector.folder / "pace", 0.2)
     slow, quick = (
         injector.host(job=JOB, workers=2, env={"PACE_FILE": pace}),
         injector.host(job=JOB, workers=2),
     )
-    words = "--steps", 10**6, "--loaders.connect", f"{slow.address},{quick.address}"
-    run = injector.start(*words, job=JOB, env={"STEP_SECONDS": 0.02})
+    words = "--steps", 10**6, "--queue.size", 4, "--loaders.connect", f"{slow.address},{quick.address}"
+    run = injector.start(*words, job=JOB, env={"STEP_SECONDS": 0.02, "PROBE_SECONDS": 0.05})
     (url,) = rank_urls(run)
     wait_until(lambda: metric(url, "trainer_slow_hosts") and metric(slow.url, "loader_probes_total"))
     set_pace(pace, 0)
@@ -52,17 +52,15 @@ def test_a_slow_host_is_named_and_only_probed_and_is_used_again_when_it_recovers
 
 
 def test_local_loaders_grow_for_sleeping_examples_and_are_given_back(injector):
-    set_pace(pace := injector.folder / "pace", 0.2)
-    env = {"PACE_FILE": pace, "STEP_SECONDS": 0.02, "WINDOW_SECONDS": 0.2}
+    set_pace(pace := injector.folder / "pace", 0.06)
+    env = {"PACE_FILE": pace, "STEP_SECONDS": 0.01, "WINDOW_SECONDS": 0.1}
     run = injector.start("--steps", 10**6, job=JOB, env=env, ranks=2)
     urls = rank_urls(run)
     wait_until(lambda: min(metric(url, "trainer_local_loaders") for url in urls) >= 4, lambda: run.output)
     set_pace(pace, 0)
     wait_until(lambda: len(injector.processes("stoker-loader")) == 1, lambda: run.output)
-    assert [metric(url, "trainer_local_loaders") for url in urls] == [
-        1,
-        1,
-    ] and "local loaders: 1 -> 2" in run.output
+    wait_until(lambda: [metric(url, "trainer_local_loaders") for url in urls] == [1, 1])
+    assert "local loaders: 1 -> 2" in run.output
     stop_and_compare(injector, run, ranks=2)
 
 
@@ -81,12 +79,20 @@ def epochs(loaders, count=2, during=lambda queue: None, **options):
         return torch.cat([during(queue) or batch.clone() for _ in range(count) for batch in queue])
 
 
+@pytest.fixture(scope="module")
+def six_epochs():
+    """As the consumer builds them itself."""
+    return epochs(0, 6)
+
+
 def receivers_of(queue):
     return [one.receivers for one in queue._feed.connections.by_socket.values() if one.receivers]
 
 
 @pytest.mark.parametrize("keyed", [False, True])
-def test_large_batches_come_over_data_connections_which_are_opened_again_if_they_break(injector, keyed):
+def test_large_batches_come_over_data_connections_which_are_opened_again_if_they_break(
+    injector, six_epochs, keyed
+):
     keys = injector.folder / "keys" if keyed else None
     host = injector.host("--job.floats", LARGE, *["--keys", keys] * (keyed and make_keys(keys)), job=ROWS)
     broken = []
@@ -98,7 +104,7 @@ def test_large_batches_come_over_data_connections_which_are_opened_again_if_they
                 next(iter(receivers._open)).shutdown(socket.SHUT_RDWR)
 
     got = epochs([host.address], 6, break_two, keys=keys)
-    assert len(broken) == 2 and torch.equal(got, epochs(0, 6))
+    assert len(broken) == 2 and torch.equal(got, six_epochs)
     wait_until(lambda: not any(one.name == "stoker-receiver" for one in threading.enumerate()))
 
 
@@ -111,7 +117,9 @@ def test_a_data_loader_that_keeps_its_hosts_loses_no_batch_between_epochs(inject
         assert len(list(itertools.islice(loader, length))) == length
 
 
-def test_large_batches_still_come_if_the_data_port_cannot_be_reached(injector, monkeypatch, caplog):
+def test_large_batches_still_come_if_the_data_port_cannot_be_reached(
+    injector, six_epochs, monkeypatch, caplog
+):
     host, closed = injector.host("--job.floats", LARGE, job=ROWS), int(injector.address().rpartition(":")[2])
     receivers = connections.Receivers
     monkeypatch.setattr(
@@ -119,7 +127,7 @@ def test_large_batches_still_come_if_the_data_port_cannot_be_reached(injector, m
         "Receivers",
         lambda ip, tickets, *rest: receivers(ip, tickets._replace(port=closed), *rest),
     )
-    assert torch.equal(epochs([host.address]), epochs(0))
+    assert torch.equal(epochs([host.address]), six_epochs[: 2 * 64])
     assert caplog.text.count(f"cannot reach port {closed} of the loader host {host.address}") == 1
 
 

@@ -2,30 +2,30 @@
 
 import pytest
 
-from tests.harness import reports, same_weights, start, train, wait_until, weights
+from tests.harness import reports, same_weights, train, weights
 
 
 def final(results, key):
     return [report[key] for report in results if key in report][-1]
 
 
-def kill_and_resume_changes_nothing(folder, recipe, *options):
-    """Returns the resumed run's folder, and the step that it resumed from."""
-    words = f"tests.jobs.stalling:{recipe}", *options, "--steps", 12, "--checkpoint.every", 5
-    calm, out = folder / "undisturbed", folder / "killed"
-    train(*words, "--loaders.local", 1, "--out", calm, ranks=2)
+def resumes_exactly(folder, *job, at=5, steps=12, ranks=(2, 2)):
+    """A run that resumes from step `at`, with other loaders, ends as the unbroken run. Returns its folder.
 
-    run = start(*words, "--loaders.local", 1, "--queue.size", 2, "--out", out, ranks=2, env={"STALL_AT": 7})
-    run.wait_for("standing still")
-    wait_until((out / "checkpoints/latest").exists)
-    for rank in 0, 1:
-        run.kill(rank)
-    run.finish()
-    assert not same_weights(weights(out), weights(calm))
+    `ranks` has the number of ranks of each run. tests/faults shows that a kill leaves such a checkpoint.
+    """
+    unbroken, resumed, middle = folder / "unbroken", folder / "resumed", f"step-{at:08}"
+    job = *job, "--steps", steps, "--checkpoint.every", at, "--checkpoint.milestone", at
+    train(*job, "--loaders.local", 0, "--queue.size", 2, "--out", unbroken, ranks=ranks[0])
+    again = "--resume", unbroken / "checkpoints" / middle, "--loaders.local", 2, "--queue.size", 5
+    assert f"resuming at step {at} " in train(*job, *again, "--out", resumed, ranks=ranks[1]).output
+    assert same_weights(resumed, unbroken)
+    assert not same_weights(resumed, weights(unbroken, middle))
+    expected = reports(unbroken)
+    for key in {key for report in expected for key in report if key.startswith(("valid/", "baseline/"))}:
+        assert final(reports(resumed), key) == pytest.approx(final(expected, key))
+    return resumed
 
-    resumed = train(*words, "--loaders.local", 2, "--queue.size", 5, "--out", out, ranks=2)
-    assert "resuming at step 5 " in resumed.output
-    assert same_weights(out, calm)
-    for key in {key for report in reports(calm) for key in report if key.startswith(("valid/", "baseline/"))}:
-        assert final(reports(out), key) == pytest.approx(final(reports(calm), key))
-    return out, 5
+
+def resumes_exactly_on_more_ranks(folder, *job, **when):
+    resumes_exactly(folder, *job, "--parallel", "exact", "--batch.per_step", 4, ranks=(1, 3), **when)

@@ -6,7 +6,7 @@ import torch
 
 from loader_workers import StokerError
 from tests.harness import reports, stoker, train
-from tests.trainer.recipes.checks import final, kill_and_resume_changes_nothing
+from tests.trainer.recipes.checks import final, resumes_exactly
 from trainer.recipes.bags import Scorer, job, loss, margin_loss, mean_average_precision
 from trainer.recipes.bags.data import collate, default_bags, read_bag, read_bags
 
@@ -45,8 +45,8 @@ def test_it_beats_the_bag_mean_and_labels_instances_that_it_was_never_told_about
     assert set(list(json.loads(answer)["labels"])[:2]) == {"h", "c"}
 
 
-def test_a_kill_and_resume_changes_nothing(file, tmp_path):
-    kill_and_resume_changes_nothing(tmp_path, "bags", "--job.bags", file, "--optim.decay_every", "1epoch")
+def test_a_resume_changes_nothing(file, tmp_path):
+    resumes_exactly(tmp_path, "bags", "--job.bags", file, "--optim.decay_every", "1epoch")
 
 
 def test_the_margin_loss_has_its_known_value():

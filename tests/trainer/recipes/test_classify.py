@@ -9,7 +9,7 @@ from PIL import Image
 from loader_workers import StokerError
 from loader_workers.data.images import class_folders
 from tests.harness import reports, stoker, train
-from tests.trainer.recipes.checks import final, kill_and_resume_changes_nothing
+from tests.trainer.recipes.checks import final, resumes_exactly
 from trainer import Data
 from trainer.recipes.classify import job
 from trainer.recipes.classify.decoders import read_crop
@@ -53,8 +53,8 @@ def test_a_validation_folder_with_fewer_classes_keeps_their_numbers(folder, tmp_
     assert "the run was not started with a class 'mint'" in refused.output
 
 
-def test_a_kill_and_resume_changes_nothing(folder, tmp_path):
-    kill_and_resume_changes_nothing(tmp_path, "classify", "--job.images", folder, *SMALL)
+def test_a_resume_changes_nothing(folder, tmp_path):
+    resumes_exactly(tmp_path, "classify", "--job.images", folder, *SMALL)
 
 
 def test_held_out_images_are_never_trained_on(folder):

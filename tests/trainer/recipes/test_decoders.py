@@ -98,16 +98,24 @@ def command(tmp_path_factory):
         (folder / str(number % 2)).mkdir(exist_ok=True)
         kind = "PNG" if number % 7 == 0 else "JPEG"
         (folder / f"{number % 2}/{number}.jpg").write_bytes(photo((90 + number, 80), kind=kind, seed=number))
-    return ["--job.images", folder, "--job.size", 40, "--job.width", 2, "--batch.size", 4, "--device", "cpu"]
+    words = ["classify", "--job.images", folder, "--job.size", 40, "--job.width", 2, "--batch.size", 4]
+    return [*words, "--optim.schedule", "constant", "--device", "cpu"]
 
 
-def test_on_a_cpu_the_device_decoder_trains_validates_and_predicts_as_the_default_does(command, tmp_path):
+@pytest.fixture(scope="module")
+def turbo(command, tmp_path_factory):
+    """A run with the default decoder."""
+    train(*command, "--steps", 4, "--out", out := tmp_path_factory.mktemp("turbo"))
+    return out
+
+
+def test_on_a_cpu_the_device_decoder_trains_validates_and_predicts_as_turbo_does(command, turbo, tmp_path):
+    train(*command, "--job.decoder", "device", "--steps", 4, "--out", tmp_path)
     answers = []
-    for name, options in ("turbo", []), ("device", ["--job.decoder", "device"]):
-        train("classify", *command, *options, "--steps", 6, "--out", tmp_path / name)
-        answers.append(stoker("predict", tmp_path / name, stdin=f"{command[1]}/1/1.jpg\n").stdout)
-        answers.append([one["valid/loss"] for one in reports(tmp_path / name) if "valid/loss" in one])
-    assert same_weights(tmp_path / "turbo", tmp_path / "device") and answers[:2] == answers[2:]
+    for out in turbo, tmp_path:
+        answers.append(stoker("predict", out, stdin=f"{command[2]}/1/1.jpg\n").stdout)
+        answers.append([one["valid/loss"] for one in reports(out) if "valid/loss" in one])
+    assert same_weights(turbo, tmp_path) and answers[:2] == answers[2:]
 
 
 def as_released(words):
@@ -117,10 +125,9 @@ def as_released(words):
     return main(words)
 
 
-def test_a_run_that_began_before_there_was_a_choice_keeps_pillow(command, tmp_path):
-    words = ["classify", *command, "--optim.schedule", "constant"]
-    Started(f"{__name__}:as_released", [*words, "--steps", 3, "--out", tmp_path / "old"]).finish(check=True)
-    for name, options in ("old", []), ("pillow", ["--job.decoder", "pillow"]), ("new", []):
-        train(*words, *options, "--steps", 6, "--out", tmp_path / name)
+def test_a_run_that_began_before_there_was_a_choice_keeps_pillow(command, turbo, tmp_path):
+    Started(f"{__name__}:as_released", [*command, "--steps", 2, "--out", tmp_path / "old"]).finish(check=True)
+    for name, options in ("old", []), ("pillow", ["--job.decoder", "pillow"]):
+        train(*command, *options, "--steps", 4, "--out", tmp_path / name)
     assert same_weights(tmp_path / "old", tmp_path / "pillow")
-    assert not same_weights(tmp_path / "old", tmp_path / "new")
+    assert not same_weights(tmp_path / "old", turbo)

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import reports, stoker, train
-from tests.trainer.recipes.repeatable import ignores_the_number_of_ranks, survives_a_kill
+from tests.harness import Started, reports, stoker, train
+from tests.trainer.recipes.checks import final, resumes_exactly_on_more_ranks
 from trainer import Data, StokerError
+from trainer.main import main
 from trainer.recipes.grow import job
 from trainer.recipes.grow.automaton import Automaton, dilate, replay
 from trainer.recipes.grow.scores import chamfer
-from trainer.recipes.grow.shapes import Shapes
+from trainer.recipes.grow.shapes import GENERATED, Shapes
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +44,19 @@ def test_it_beats_every_baseline_and_completes_a_new_fragment(bars, tmp_path):
     assert empty == "[]"
 
 
+def with_few_outlines(words):
+    GENERATED.update(train=256, valid=16, test=16)  # scoring the baselines on 256 outlines takes seconds
+    return main(words)
+
+
 def test_with_no_options_it_trains_on_outlines_and_its_samples_differ(tmp_path):
-    train("grow", "--steps", 2, "--job.sample_steps", 1, "--job.width", 2, "--out", tmp_path)
-    assert next(report["test/diversity"] for report in reports(tmp_path) if "test/diversity" in report) > 0
+    words = "grow", "--steps", 2, "--job.sample_steps", 1, "--job.width", 2, "--out", tmp_path
+    Started(f"{__name__}:with_few_outlines", words).finish(check=True)
+    assert final(reports(tmp_path), "test/diversity") > 0
 
 
-def test_the_pools_survive_a_kill(bars, tmp_path):
-    survives_a_kill(tmp_path, *small(bars), more=10)
-
-
-def test_the_number_of_ranks_does_not_matter(bars, tmp_path):
-    ignores_the_number_of_ranks(tmp_path, *small(bars), "--steps", 12)
+def test_the_pools_resume_exactly_and_the_number_of_ranks_does_not_matter(bars, tmp_path):
+    resumes_exactly_on_more_ranks(tmp_path, *small(bars))
 
 
 def test_the_pool_reads_only_when_low_and_retires_the_old():

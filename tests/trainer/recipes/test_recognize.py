@@ -5,7 +5,7 @@ from PIL import Image
 
 from loader_workers import StokerError
 from tests.harness import reports, stoker, train
-from tests.trainer.recipes.checks import final, kill_and_resume_changes_nothing
+from tests.trainer.recipes.checks import final, resumes_exactly
 from trainer.recipes.recognize import accuracies, job
 from trainer.recipes.recognize.words import END, PAD, UNKNOWN, Glyphs, Labelled, Rendered, decode, encode
 from trainer.storage.checkpoint import Checkpoint
@@ -43,9 +43,9 @@ def test_it_learns_a_table_of_images_and_predicts_with_the_table_gone(tmp_path):
     assert stoker("predict", out, stdin=lines).stdout == "007\n\nNA\nné\n"
 
 
-def test_a_kill_and_resume_changes_nothing_and_validates_at_once(glyphs, tmp_path):
-    out, step = kill_and_resume_changes_nothing(tmp_path, "recognize", "--job.glyphs", glyphs, *SMALL)
-    assert step in [report["step"] for report in reports(out) if "valid/word_accuracy" in report]
+def test_a_resume_changes_nothing_and_validates_at_once(glyphs, tmp_path):
+    out = resumes_exactly(tmp_path, "recognize", "--job.glyphs", glyphs, *SMALL, at=5)
+    assert 5 in [report["step"] for report in reports(out) if "valid/word_accuracy" in report]
 
 
 def test_a_bootstrap_run_keeps_the_sample_that_it_trains_on(glyphs, tmp_path):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from loader_workers.context import Context, active
 from tests.harness import reports, stoker, train
-from tests.trainer.recipes.repeatable import ignores_the_number_of_ranks, survives_a_kill
+from tests.trainer.recipes.checks import resumes_exactly_on_more_ranks
 from trainer import Data, StokerError
 from trainer.recipes.selftune import images, job, ridge
 from trainer.recipes.selftune.method import Responsive
@@ -83,12 +83,8 @@ def test_prediction_sees_an_image_as_a_viewer_shows_it(tmp_path):
     assert seen == [upright.tolist()] * 4
 
 
-def test_values_on_their_way_to_the_loaders_survive_a_kill(file, tmp_path):
-    survives_a_kill(tmp_path, *small(file), checkpoint=12, more=20)
-
-
-def test_the_number_of_ranks_does_not_matter(file, tmp_path):
-    ignores_the_number_of_ranks(tmp_path, *small(file), "--steps", 25)
+def test_values_on_their_way_to_the_loaders_resume_exactly_on_any_number_of_ranks(file, tmp_path):
+    resumes_exactly_on_more_ranks(tmp_path, *small(file), at=12, steps=28)
 
 
 def test_a_batch_is_built_with_the_published_values_and_carries_them():
