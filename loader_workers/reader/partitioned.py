@@ -88,7 +88,8 @@ class PartitionedReader(Reader):
         super().close()
 
     def _plan_next_share(self) -> None:
-        self.refill()
+        if self._demand.delay or not self._is_open:
+            self.refill()
         self._deal(1)
         if self._failure and not self._shares:
             raise StokerError(self._failure)
