@@ -12,6 +12,7 @@ from urllib.parse import urljoin
 
 from loader_workers.errors import StokerError
 from trainer.storage.ownership import is_locked
+from trainer.storage.records import STATUS, read_status
 
 _TIMEOUT_SECONDS = 10
 _MAX_RANKS_SHOWN = 16
@@ -33,7 +34,7 @@ def show_status(target: str | None) -> None:
 
 
 def _newest_run(runs: Path) -> Path:
-    found = list(runs.glob("*/status.json"))
+    found = list(runs.glob(f"*/{STATUS}"))
     if not found:
         raise StokerError(f"there is no run in {runs.absolute()}; name a run's folder or a rank's URL")
     return max(found, key=lambda path: path.stat().st_mtime).parent
@@ -50,13 +51,12 @@ def _fetch_status(url: str) -> dict[str, Any]:
 
 def _read_status(folder: Path) -> dict[str, Any]:
     locked = is_locked(folder)  # check first: a finishing run writes its status, then unlocks
-    try:
-        status = json.loads((folder / "status.json").read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if not (folder / STATUS).exists():
         why = (
             "its run is still starting" if locked else "it is not the folder of a run that has begun training"
         )
-        raise StokerError(f"{folder} has no status.json: {why}") from None
+        raise StokerError(f"{folder} has no {STATUS}: {why}")
+    status = read_status(folder)
     if status["state"] == "running" and not locked:
         status["state"] = "killed"
     return status
@@ -85,7 +85,7 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     if mirror := status.get("mirror"):  # an earlier release wrote none
         yield from _describe_mirror(mirror)
 
-    # Show the slowest ranks, which are those that wait least for the others.
+    # Show the slowest ranks, which wait least for the others.
     timed = sorted((one for one in status["usage"] if one["seconds"]), key=lambda one: one["peer_seconds"])
     if timed:
         yield "\n  rank   data  compute  other ranks"

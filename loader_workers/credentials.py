@@ -10,7 +10,7 @@ Secret: TypeAlias = Annotated[str, "Secret"]
 """The type of a job's option that is never stored, logged or compared. It is given at every start."""
 
 HIDDEN = "<secret>"
-"""Stands where a secret was."""
+"""Takes the place of a secret."""
 
 _PURPOSES = (
     "api|access|account|auth|bearer|bot|client|deploy|download|license|login|oauth|private|read|refresh|sas|"
@@ -28,8 +28,12 @@ _LOGIN = re.compile(
     r"|(?:(?<=://)|(?<=\w:/))[^\s/:\[]*:(?:[^\s/]*|(?!\d+/)[^\s@]{0,200})(?=@)",
     re.IGNORECASE,
 )
+_PASSWORD = r"[^/@]*:(?!\d+/).*@"
+"""After the :// of text that is known to be one URL, in which a password may hold any character."""
+_NAME_BEFORE_HOST = ("abfs", "abfss", "az", "ftp", "hdfs", "oci", "sftp", "smb", "ssh")
+"""Protocols in which `name@host` gives a user or a container, and never a token."""
 _FIELD = re.compile(r"((?<=[?&;])[\w-]{1,40}|\b[Pp]assword)=([^\s&;'\"]+)")
-"""Of a query, or of a database's connection string."""
+"""A `name=value` in a query, or in a database's connection string."""
 _BESIDE_A_SIGNATURE = re.compile(
     r"(x-amz-[\w-]+|x-goog-[\w-]+|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
     r"|s[eiprstv]|spr|sip|srt|sk(oid|tid|[tesv]))=",
@@ -76,8 +80,15 @@ def without_credentials(url: str) -> str:
     if "://" not in url:
         return url
     url = re.sub(r"^(https?://[^/?]*/[^?]*)\?[^/@]*=.*", r"\1", url)  # first, since a query may hold an @
-    url = re.sub(r"(?<=://)(?:[^/@]*:(?!\d+/).*|[^/]*)@", "", url)
+    url = re.sub(rf"(?<=://)(?:{_PASSWORD}|[^/]*@)", "", url)
     return re.sub(r"\?.*" if url.startswith("http") else r"\?[^/]*=.*", "", url)
+
+
+def may_hold_secret(url: str) -> bool:
+    """Whether the URL has a password, a token or any query."""
+    protocol, _, rest = url.partition("://")
+    has_token = "@" in rest.partition("/")[0] and protocol not in _NAME_BEFORE_HOST
+    return has_token or "?" in rest or bool(re.match(_PASSWORD, rest))
 
 
 def remember(value: Any, is_secret: bool = False) -> None:
@@ -91,7 +102,7 @@ def remember(value: Any, is_secret: bool = False) -> None:
 
 
 def hide(text: str) -> str:
-    """A message without the remembered secrets, and without those in any URL."""
+    """The text without the remembered secrets, and without the secrets of any URL in it."""
     for secret in sorted(_remembered, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return redact(text)
@@ -127,7 +138,7 @@ def _is_secret_field(field: re.Match[str]) -> bool:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is quoted in Python, or in a URL. Of a URL's `user:password`, also the password alone."""
+    """The secret as Python or a URL would quote it. For `user:password`, also the password alone."""
     for part in secret, secret.strip(), secret.partition(":")[2]:
         for spelling in part, repr(part)[1:-1], quote(part), quote_plus(part), unquote(part):
             if len(spelling) >= _SHORTEST_REPLACED and spelling not in HIDDEN:

@@ -1,4 +1,4 @@
-"""`--mirror`: a copy of the run in an fsspec store, and reading checkpoints from one.
+"""`--mirror`: a copy of the run in an fsspec store, and reading checkpoints from a URL.
 
 See docs/reference/mirror.md.
 """

@@ -4,13 +4,16 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from loader_workers import StokerError
 from trainer.mirror import urls
-from trainer.mirror.contents import RECORDS, Contents, Saved
-from trainer.mirror.store import Speed
+from trainer.mirror.contents import Contents
+from trainer.mirror.folder import MirrorFolder
 from trainer.mirror.store_process import StoreProcess
+from trainer.storage.catalogue import Saved
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import find_checkpoint, no_substitute
 from trainer.storage.manifest import Damaged, step_name
@@ -18,9 +21,10 @@ from trainer.storage.manifest import Damaged, step_name
 log = logging.getLogger("stoker")
 
 SILENCE_SECONDS = 60.0
-"""How long a store may be silent when nothing can be done without it."""
+"""How long a store may be silent when the run cannot do without it."""
 BRIEF_SILENCE_SECONDS = 15.0
-"""And when the run can go on without it."""
+"""How long a store may be silent when the run can go on without it."""
+_Result = TypeVar("_Result")
 
 
 class RemoteRun:
@@ -31,43 +35,32 @@ class RemoteRun:
         self.url, self._store, self._tick = store.url, store, tick
         self._damaged: set[tuple[str, str]] = set()
         self.lost_steps: set[int] = set()
-        """Those that a download has found damaged."""
+        """The steps that a download has found damaged."""
 
-    def contents(self, needed: bool = True, out: Path | None = None) -> Contents:
+    def call(self, work: Callable[[MirrorFolder], _Result], needed: bool = True) -> _Result:
         silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
-        found = self._store.call("contents", silence, lambda _: self._tick(), out=out and str(out.absolute()))
-        return Contents.from_plain(found)
-
-    def try_writing(self, needed: bool, with_bytes: bool) -> Speed:
-        silence = SILENCE_SECONDS if needed else BRIEF_SILENCE_SECONDS
-        return Speed(*self._store.call("try_writing", silence, lambda _: self._tick(), with_bytes=with_bytes))
+        return self._store.call(work, silence, lambda _: self._tick())
 
     def download(
         self, contents: Contents, choose: Callable[[Contents], Sequence[Saved]], to: Path
     ) -> Checkpoint | None:
-        """The first of those chosen that proves whole. `to` is laid out like a run's `checkpoints`."""
+        """The first chosen checkpoint that proves whole. `to` is laid out like a run's `checkpoints`."""
         while chosen := [one for one in choose(contents) if (one.folder, one.id) not in self._damaged]:
             saved = chosen[0]
             try:
-                self._call("download", folder=saved.folder, manifest=saved.manifest, to=str(to.absolute()))
+                self.call(partial(MirrorFolder.download, saved=saved, to=to.absolute()))
                 return Checkpoint(to / step_name(saved.step), saved.manifest)
             except Damaged as error:
                 self._damaged.add((saved.folder, saved.id))
-                contents = self.contents()
-                # Unless its run has only pruned or replaced it meanwhile.
+                contents = self.call(MirrorFolder.contents)
+                # A checkpoint that its run has pruned or replaced meanwhile is not lost.
                 if saved in contents.whole or saved.folder in contents.damaged:
                     log.warning(f"warning: {error}; it is not used")
                     self.lost_steps.add(saved.step)
         return None
 
-    def download_step(self, contents: Contents, step: int, to: Path) -> Checkpoint | None:
+    def download_step(self, contents: Contents, step: int | None, to: Path) -> Checkpoint | None:
         return self.download(contents, lambda now: [one for one in now.live()[::-1] if one.step == step], to)
-
-    def download_records(self, to: Path) -> None:
-        self._call("download_records", names=RECORDS, to=str(to.absolute()))
-
-    def _call(self, name: str, **arguments: object) -> None:
-        self._store.call(name, SILENCE_SECONDS, lambda _: self._tick(), **arguments)
 
 
 class CheckpointUrl:
@@ -84,18 +77,18 @@ class CheckpointUrl:
         return f"{self._root}/checkpoints/{step_name(checkpoint.step)}"
 
     def manifests(self) -> list[Checkpoint]:
-        """Of those that `download` would try, in its order. Their files are not there."""
+        """The checkpoints that `download` would try, in its order. Only their manifests are fetched."""
         with closing(StoreProcess(self._root)) as store:
-            chosen = self._choose(RemoteRun(store, self._tick).contents(needed=False))
+            chosen = self._choose(RemoteRun(store, self._tick).call(MirrorFolder.contents, needed=False))
         if not chosen:
             raise StokerError(f"{self.url} holds no checkpoint")
         return [Checkpoint(Path(self._root, "checkpoints", one.folder), one.manifest) for one in chosen]
 
     def download(self, to: Path, with_best: bool = False) -> Checkpoint:
-        """`with_best` puts the best checkpoint of its run beside it."""
+        """`with_best` also downloads the run's best checkpoint, into the same folder."""
         with closing(StoreProcess(self._root)) as store:
             remote = RemoteRun(store, self._tick)
-            contents = remote.contents()
+            contents = remote.call(MirrorFolder.contents)
             if not (found := remote.download(contents, self._choose, to)):
                 why = (
                     contents.damaged.get(self._name)
@@ -111,7 +104,7 @@ class CheckpointUrl:
                 if self._is_exact and lost > found.step and not is_best:
                     raise no_substitute(f"step {lost} in {self._root} is damaged", self.url_of(found))
             if (with_best or self._best) and (step := found.best_step) not in (None, found.step):
-                best = remote.download_step(contents, step or 0, to)
+                best = remote.download_step(contents, step, to)
                 if self._best and not best:
                     problem = f"{self._root} has no whole copy of step {step}, which had the best score"
                     raise no_substitute(problem, self.url_of(found))
@@ -126,7 +119,7 @@ class CheckpointUrl:
 
 
 def warn_of_damage(contents: Contents, after_step: int) -> list[int]:
-    """Of the later checkpoints, which a listing has already shown to be damaged. Returns their steps."""
+    """Warn of each later checkpoint that the listing shows to be damaged. Returns their steps."""
     steps = []
     for folder, problem in contents.damaged.items():
         if (step := int(folder.rpartition("-")[2])) > after_step:
@@ -137,7 +130,7 @@ def warn_of_damage(contents: Contents, after_step: int) -> list[int]:
 
 @contextmanager
 def open_checkpoint(location: str | Path, tick: Callable[[], None] = lambda: None) -> Iterator[Checkpoint]:
-    """A run's best checkpoint, else its newest, or the one named. A download is deleted afterwards."""
+    """The checkpoint named, or a run's best, or else its newest. A download is deleted afterwards."""
     if not urls.is_url(str(location)):
         yield find_checkpoint(Path(location).expanduser(), best=True)
         return

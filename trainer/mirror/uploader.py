@@ -7,15 +7,17 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from loader_workers.errors import StokerError, explain
-from trainer.mirror.errors import Refused
-from trainer.mirror.store import Speed
-from trainer.mirror.store_process import TICK_SECONDS, NoAnswer, StoreProcess
-from trainer.mirror.transfer import HELD
+from trainer.mirror.errors import NoAnswer, Refused
+from trainer.mirror.folder import Speed
+from trainer.mirror.holding import HELD
+from trainer.mirror.store_process import TICK_SECONDS, StoreProcess
+from trainer.mirror.update import RunStart, update
 
 log = logging.getLogger("stoker")
 
@@ -23,7 +25,7 @@ SILENCE_SECONDS = 300.0
 """After this long with no progress, an upload begins again on new connections."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 _REQUESTS_IN_TURN = 20
-"""About how many follow one another, between a run's last save and its end."""
+"""About how many requests follow one another between a run's last save and its end."""
 _LEAST_SECONDS = 1.0
 
 
@@ -31,19 +33,19 @@ _LEAST_SECONDS = 1.0
 class MirrorStatus:
     url: str
     step: int | None
-    """Of the newest checkpoint that this start has put there, or found there."""
+    """The step of the newest checkpoint that this start has put in the mirror, or found there."""
     lag_seconds: float
-    """How long ago the run first saved something newer than the mirror has. 0 if it has the newest."""
+    """How long ago the run first saved something newer than the mirror has. 0 if it is up to date."""
     error: str | None
     """Why the last try failed."""
     complete: bool
-    """It has every checkpoint that it should, and nothing is left to copy."""
+    """The mirror has every checkpoint that it should, and nothing is left to copy."""
 
 
 class Uploader:
     def __init__(self, store: StoreProcess, out: Path) -> None:
         self.speed = Speed()
-        """As it was tried at the start."""
+        """As measured by the trial write at the start."""
         self._store, self._out = store, out.absolute()
         self._thread: threading.Thread | None = None
         self._changed = threading.Condition()
@@ -55,14 +57,14 @@ class Uploader:
         self._has_claimed = self._closed = self._hurried = False
 
     def start(self, run: str, in_place: bool) -> None:
-        who = {"out": str(self._out), "run": run, "start": secrets.token_hex(8), "in_place": in_place}
+        start = RunStart(self._out, run, secrets.token_hex(8), in_place)
         if in_place:
             self.saved()
-        self._thread = threading.Thread(target=self._run, args=[who], name="stoker-mirror", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[start], name="stoker-mirror", daemon=True)
         self._thread.start()
 
     def saved(self) -> None:
-        """The folder has a new checkpoint."""
+        """Ask for an update, since the folder has a new checkpoint."""
         with self._changed:
             self._asked += 1
             self._unmirrored.append((self._asked, monotonic()))
@@ -80,10 +82,10 @@ class Uploader:
         return isinstance(self._error, Refused)
 
     def seconds_to_upload(self, size_bytes: int, frozen_bytes: int, seconds_to_write: float) -> float:
-        """An estimate for another checkpoint, after any under way. A dead store adds nothing."""
+        """An estimate for one more checkpoint, after any upload under way. It is 0 for a failing store."""
         if self._error:
             return 0.0
-        size_bytes += frozen_bytes if self._step is None else 0  # they go with the first checkpoint
+        size_bytes += frozen_bytes if self._step is None else 0  # sent with the first checkpoint
         # Verifying the files takes about as long as writing them did.
         each = self._upload_seconds or size_bytes * self.speed.seconds_per_byte + seconds_to_write
         requests = max(_LEAST_SECONDS, _REQUESTS_IN_TURN * self.speed.seconds_per_request)
@@ -114,15 +116,15 @@ class Uploader:
         if self._thread:  # otherwise the folder may be another run's
             shutil.rmtree(self._out / "checkpoints" / HELD, ignore_errors=True)
 
-    def _run(self, who: dict[str, Any]) -> None:
+    def _run(self, start: RunStart) -> None:
         pause, silence = 0.0, SILENCE_SECONDS
         while asked := self._next_request(pause):
             try:
-                self._update(asked, silence, who)
+                self._update(asked, silence, start)
                 pause = 0.0
             except Exception as error:
                 pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-                if isinstance(error, NoAnswer):  # it may only be slow, and must then get through in the end
+                if isinstance(error, NoAnswer):  # a store that is only slow must get through in the end
                     silence *= 2
                 self._note_failure(asked, error)
 
@@ -133,7 +135,7 @@ class Uploader:
             self._hurried = False
             return None if self._closed else self._asked
 
-    def _update(self, asked: int, silence: float, who: dict[str, Any]) -> None:
+    def _update(self, asked: int, silence: float, start: RunStart) -> None:
         def on_news(news: dict[str, Any]) -> None:
             self._has_claimed |= "claimed" in news
             if "warning" in news:
@@ -143,7 +145,7 @@ class Uploader:
                     self._step, self._upload_seconds = news["step"], news.get("seconds", self._upload_seconds)
                     self._unmirrored = [one for one in self._unmirrored if one[0] > asked]
 
-        done = self._store.call("update", silence, on_news, has_claimed=self._has_claimed, **who)
+        done = self._store.call(partial(update, start=start, has_claimed=self._has_claimed), silence, on_news)
         if self._error:
             with suppress(StokerError):
                 log.info(f"the mirror {self._store.url} works again")

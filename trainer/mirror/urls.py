@@ -1,31 +1,26 @@
-"""The URLs that name a mirror, or a checkpoint in one."""
+"""The URLs that name a mirror, or a checkpoint in a mirror."""
 
 import os
 import re
 
+from loader_workers.credentials import may_hold_secret
+from loader_workers.store.urls import LOCAL_PROTOCOLS, is_chained, is_url, local_path
 from trainer.mirror.errors import Refused
 
-_NAME_BEFORE_HOST = ("abfs", "abfss", "az", "ftp", "hdfs", "oci", "sftp", "smb", "ssh")
-"""Protocols in which `name@host` gives a user or a container, and never a token."""
 _WITH_BUCKETS = ("abfs", "abfss", "az", "gcs", "gs", "hf", "oci", "s3", "s3a")
-"""If a variable for the bucket is not set, their libraries take the first folder's name for it."""
-
-
-def is_url(location: str) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.:-]*://", location))
+"""In `s3://$UNSET/runs/a`, the libraries of these protocols would take `runs` for the bucket."""
 
 
 def checked(location: str) -> str:
-    """A URL with no slash at its end, or an absolute path. Its errors quote neither, for fear of a secret."""
+    """A URL with no slash at its end, or an absolute path. No error quotes it, since it may hold a secret."""
     if not is_url(location):
-        return os.path.abspath(os.path.expanduser(location))
+        return os.path.abspath(local_path(location))
     protocol, _, rest = location.partition("://")
-    if protocol == "file":
+    if protocol in LOCAL_PROTOCOLS:
         return checked(rest)
-    if "::" in protocol or re.search(r"::\w+://", rest):
+    if is_chained(location):
         raise Refused("a chained URL (with '::') cannot hold checkpoints; give the store's own URL")
-    has_name = "@" in rest.partition("/")[0] and protocol not in _NAME_BEFORE_HOST
-    if has_name or "?" in rest or re.match(r"[^/@]*:(?!\d+/).*@", rest):
+    if may_hold_secret(location):
         raise Refused(
             f"the {protocol}:// URL has a password, a token or a query, which logs and checkpoints would "
             "record; give credentials in the environment or in fsspec's configuration"

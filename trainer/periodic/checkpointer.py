@@ -1,23 +1,24 @@
 """Saves the `TrainState`. Every rank takes part, since lanes and shards are gathered or written."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from loader_workers import StokerError
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
-from trainer.storage.checkpoint import BLOCK, FROZEN
+from trainer.storage.catalogue import read_catalogue
+from trainer.storage.checkpoint import BLOCK
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
 from trainer.storage.layouts import Layout
 from trainer.storage.lineage import Lineage
-from trainer.storage.manifest import Damaged, read_manifest
+from trainer.storage.manifest import FROZEN
 from trainer.train_state import TrainState
 
 _HOLD_SECONDS, _HOLD_SHARE = 5.0, 0.01
-"""All copies that are only held may take this long, and this share of the run's time."""
+"""All calls of `hold` together may take this many seconds, plus this share of the run's time."""
 
 
 class Checkpointer:
@@ -38,27 +39,22 @@ class Checkpointer:
         """`metadata` goes into each manifest."""
         self._state, self._writer, self._parallelism = state, writer, parallelism
         self._group, self._timer, self._layout, self._frozen = group, timer, layout, frozen
-        self._keep, self._lineage, self._metadata = (
-            keep,
-            lineage,
-            {**metadata, "lineage": lineage.state_dict()},
-        )
-        self._has_memory, self._named = False, list[int]()
+        self._keep, self._lineage = keep, lineage
+        self._metadata = {**metadata, "lineage": lineage.state_dict()}
+        self._has_memory = False
+        self._named: list[int] = []  # the steps that warnings have named
         self._started, self._hold_seconds = monotonic(), 0.0
 
     def save(self, step: int, milestone: bool, best_step: int | None, prune: bool) -> None:
         """Returns once the state is copied. It is written in the background."""
         self._copy(step, milestone, best_step)
         if self._writer:
-            self._writer.write_held(
-                self._keep if prune else None,
-                (best_step, self._lineage.gone_back_to, *self._named[:1], *self._named[-1:]),
-            )
+            self._writer.write_held(self._keep if prune else None, self._named[:1] + self._named[-1:])
 
     def hold(self, step: int, milestone: bool, best_step: int | None) -> None:
         """Copy the state, to be written if the run fails before the next save.
 
-        After an error the ranks may be anywhere, and could no longer gather it.
+        After an error the ranks may be in different collectives, and could no longer gather the state.
         """
         start = monotonic()
         allowed = _HOLD_SECONDS + _HOLD_SHARE * (start - self._started) - self._hold_seconds
@@ -80,7 +76,7 @@ class Checkpointer:
                 self._writer.reserve(self._own(files))
 
     def wait(self) -> None:
-        """Until the latest checkpoint is on disk."""
+        """Wait until the latest checkpoint is on disk."""
         self._timer.enter("save")
         if self._writer:
             self._writer.wait()
@@ -88,17 +84,18 @@ class Checkpointer:
     def keep_newest_before(self, step: int) -> str:
         """The path of the newest checkpoint of an earlier step, if there is one.
 
-        The first and the latest that this returns are not pruned, since a warning has named them.
+        The first and the latest of the checkpoints returned are not pruned, since a warning names them.
         """
         self.wait()
         return self._group.broadcast(self._group.rank == 0 and self._name_newest_before(step))
 
     def _name_newest_before(self, step: int) -> str:
-        for saved, path in reversed(self._writer.folder.steps().items()) if self._writer else ():
-            with suppress(Damaged):
-                if saved < step and self._lineage.wrote(read_manifest(path)):
-                    self._named.append(saved)
-                    return str(path)
+        if self._writer:
+            folder = self._writer.folder.path
+            for saved in reversed(read_catalogue(folder, skipping=StokerError)):
+                if saved.step < step and self._lineage.wrote(saved.manifest):
+                    self._named.append(saved.step)
+                    return str(folder / saved.folder)
         return ""
 
     def _copy(self, step: int, milestone: bool, best_step: int | None) -> None:

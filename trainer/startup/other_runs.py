@@ -19,12 +19,14 @@ _SAME_AS_UNSET = {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip":
 
 
 def check_same_run(start: StartPoint, training: Training, given: Collection[str]) -> None:
-    """For a run that resumes. `given` lists the options of this command."""
+    """Refuse to resume a run that this command does not describe. `given` lists the command's options."""
     config, schedules = training.config, training.schedules
     has_no_step_left = is_at_end(config.options, training.progress, training.early_stopping)
+    keys = _compared_keys(start, training)
     if start.unasked_mirror and Path(start.options["out"]).resolve() != config.out.resolve():
-        changes = _changes(start, training, is_named=False)
-        changes += [f"--{key} is left out" for key in _left_out(start, training, given, has_no_step_left)]
+        changes = _changes(start, training, keys, is_named=False)
+        left_out = _left_out(start, training, given, keys if has_no_step_left else [])
+        changes += [f"--{key} is left out" for key in left_out]
         if changes:
             raise StokerError(
                 f"the mirror {start.unasked_mirror} holds the run of the folder {start.options['out']}, and "
@@ -33,8 +35,8 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
                 "goes on with the run itself"
             )
     is_named = "out" in {*given, *config.job.defaults}
-    changes = _changes(start, training, is_named) if has_no_step_left else []
-    if changes and not _is_an_earlier_stage(start, training):
+    changes = _changes(start, training, keys, is_named) if has_no_step_left else []
+    if changes and not _is_an_earlier_stage(start, training, keys):
         places = "--out and --mirror" if config.options.mirror else "--out"
         raise StokerError(
             f"the run in {start.path} has no step left to train, and this is another: {'; '.join(changes)}. "
@@ -42,7 +44,7 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
             f"{how_to_train_further(schedules)}"
         )
     if not has_no_step_left:
-        assert start.checkpoint  # its own options, since going back takes the latest length
+        assert start.checkpoint  # not `start.options`, which after going back have the latest length
         changed = config.changed(start.checkpoint.options, PLANNED_WITH)
         check_keeps_horizon(schedules, training.progress, training.target_steps, changed)
 
@@ -58,7 +60,7 @@ def check_keeps_mirror(latest: Mapping[str, Any], config: RunConfig, given: Coll
 
 
 def check_is_no_mirror(folder: RunFolder) -> None:
-    """A copy of a mirror is a run. The mirror itself is not, since its own run may still write to it."""
+    """Refuse a mirror as `--out`, since its own run may still write to it. A copy of a mirror is fine."""
     mirror = (folder.path / MARKER).exists() and folder.read_config().get("mirror")
     if mirror and Path(urls.checked(mirror)).resolve() == folder.path.resolve():
         raise StokerError(
@@ -66,27 +68,27 @@ def check_is_no_mirror(folder: RunFolder) -> None:
         )
 
 
-def _changes(start: StartPoint, training: Training, is_named: bool) -> list[str]:
+def _changes(start: StartPoint, training: Training, keys: list[str], is_named: bool) -> list[str]:
     """`is_named` is whether the user has named this run's own folder."""
-    changes = training.config.changes(start.options, _compared_keys(start, training))
+    changes = training.config.changes(start.options, keys)
     changes = changes or [f"the optimizer has another {key}" for key in training.changed_settings]
     if training.config.function.is_ambiguous and not is_named:
         changes.append("a Job object, or a function that has been defined again, may differ in anything")
     return changes
 
 
-def _left_out(start: StartPoint, training: Training, given: Collection[str], at_end: bool) -> list[str]:
-    """What a sweep's baseline would inherit: a source of weights, or at the run's end any option."""
+def _left_out(start: StartPoint, training: Training, given: Collection[str], keys: list[str]) -> list[str]:
+    """What the mirror's run was given and this command lacks: `--resume`, `--init`, or any of `keys`."""
     lineage, options = start.lineage, training.config.options
     is_branch = lineage.resume and lineage.resume.run != lineage.run
     source = "resume" if is_branch else "init" if lineage.init else None
     sources = [source] if source and not (options.resume or options.init) else []
-    inherited = {*(start.given or ())}.intersection(_compared_keys(start, training)).difference(given)
-    return sources + sorted(inherited if at_end else ())
+    inherited = {*(start.given or ())}.intersection(keys).difference(given)
+    return sources + sorted(inherited)
 
 
 def _compared_keys(start: StartPoint, training: Training) -> list[str]:
-    """A job's free options include the places of its data, which differ between machines."""
+    """The options that make a run what it is. Paths among a job's free options differ between machines."""
     before, now = start.options, training.config.state_dict()
     free = [f"job.{name}" for name in training.config.job.free_options]
     alike = [key for key in free if "/" in str(before.get(key))]
@@ -95,10 +97,10 @@ def _compared_keys(start: StartPoint, training: Training) -> list[str]:
     return [key for key in before if key.startswith(prefixes) and key not in alike]
 
 
-def _is_an_earlier_stage(start: StartPoint, training: Training) -> bool:
-    """A script that trains in stages runs them all again after a crash, and the first have nothing to do."""
+def _is_an_earlier_stage(start: StartPoint, training: Training, keys: list[str]) -> bool:
+    """A script that trains in stages runs them all again after a crash, and finished stages do nothing."""
     config, earlier = training.config, start.earlier_values(training.config)
-    changed = config.changed(start.options, _compared_keys(start, training))
+    changed = config.changed(start.options, keys)
     now = config.named.comparable(config.state_dict(), changed)
     had_these = earlier is None or all(now[key] in earlier[key] for key in changed)
     return had_these and _is_past_its_end(training)

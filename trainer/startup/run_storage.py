@@ -11,7 +11,6 @@ from typing import Any
 from loader_workers import StokerError
 from trainer.mirror import urls
 from trainer.mirror.download import RemoteRun
-from trainer.mirror.history import History
 from trainer.mirror.restore import Restore
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
@@ -25,6 +24,7 @@ from trainer.startup.start_point import NamedCheckpoints, StartPoint, find_start
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.manifest import step_name
+from trainer.storage.records import read_status
 from trainer.storage.run_folder import RunFolder, writing
 from trainer.storage.shared_folder import SharedFolder
 
@@ -36,17 +36,17 @@ _QUIET_SECONDS = 2.0
 
 
 class RunStorage:
-    """Every rank calls its methods, in the order in which they stand."""
+    """Every rank calls the public methods, in the order in which they are defined."""
 
     def __init__(self, process: RankProcess, locations: Locations) -> None:
         self.folder: RunFolder | None = None
-        """Only rank 0 has it."""
+        """None except on rank 0."""
         if process.group.rank == 0:
             self.folder = process.cleanup.enter_context(closing(RunFolder(locations.out)))
         check_owner = self.folder.ownership.check if self.folder else lambda: None
         self.checkpoints = CheckpointFolder(locations.out / "checkpoints", check_owner)
         self.writer: CheckpointWriter | None = None
-        """Rank 0 has one, and under `--checkpoint.sharded` every rank."""
+        """Rank 0 has a writer, and under `--checkpoint.sharded` every rank does."""
         self._process, self._locations = process, locations
         # The store's waits have deadlines of their own, so no rank's watchdog may count them as a stall.
         self._excuse_wait = process.watchdog.waiting_for_data
@@ -63,17 +63,17 @@ class RunStorage:
     def find_start(self) -> StartPoint:
         start = self._find_start(self.folder) if self.folder else StartPoint()
         start = start.broadcast(self._process.group)
-        if not self._locations.mirror:  # from which rank 0 gets the run on any host
+        if not self._locations.mirror:  # with a mirror, rank 0 gets the run on any host
             self._refuse_newer_work_elsewhere()
         return start
 
     def latest_options(self) -> dict[str, Any]:
-        """Those of the run's latest start, which may have written no checkpoint. Only rank 0 gets any."""
+        """The options of the run's latest start, which may have saved nothing. Empty except on rank 0."""
         holder = self._restore or self.folder
         return holder.read_config() if holder else {}
 
     def open(self, sharded: bool, has_time_limit: bool) -> None:
-        """Once the options have been checked."""
+        """Lock the folder and make the writer, once the options have been checked."""
         if self._restore and self._uploader:
             self._uploader.speed = self._restore.try_writing(with_bytes=has_time_limit)
         if self.folder:
@@ -103,12 +103,6 @@ class RunStorage:
             self.folder.ownership.claim()
         if self._restore:
             self._restore.accept()
-        with writing(self.checkpoints.path):  # also without --mirror, which a later start may give again
-            history = History(self.checkpoints.path)
-            if start.in_place:
-                history.go_on_from(step)
-            else:
-                history.clear()
         aside = self.checkpoints.continue_from(start.checkpoint if start.resumes else None, best_step)
         self.folder.rewind(step if start.in_place else None, aside)
         self.folder.write_config(options)
@@ -129,7 +123,7 @@ class RunStorage:
     def finish(self, seconds: float, retry: bool, interrupted: Callable[[], bool]) -> str | None:
         """The last checkpoint is on disk. Waits up to `seconds`, and returns what the mirror then lacks.
 
-        Ctrl-C ends the wait. If it is what has stopped the run, the mirror still gets one try.
+        Ctrl-C ends the wait. If Ctrl-C is what stopped the run, the mirror still gets one try.
         """
         if interrupted():
             problem = self._wait_for_mirror(min(seconds, ONE_TRY_SECONDS), retry=False)
@@ -223,7 +217,7 @@ def _refuse_restart_after_unmirrored(folder: RunFolder) -> None:
 
     A run that a signal has stopped goes on, since that is how torchrun changes the number of machines.
     """
-    status = folder.read_status()
+    status = read_status(folder.path)
     if status.get("state") == "unmirrored" and not (status["stopped_by"] or "").startswith("SIG"):
         ended = monotonic() - (time() - status["updated"])
         if command_start() < ended < process_start(os.getpid()):

@@ -1,1 +1,1 @@
-"""What is on disk: the run's folder, the checkpoint format, retention and export."""
+"""What is on disk: the run's folder, the checkpoint format, the catalogue, retention and going back."""

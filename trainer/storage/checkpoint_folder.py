@@ -1,4 +1,4 @@
-"""A run's `checkpoints` folder: finding the one to resume from, adding new ones, and pruning."""
+"""A run's `checkpoints` folder: finding where to resume, adding checkpoints, and pruning."""
 
 import itertools
 import logging
@@ -12,8 +12,12 @@ from time import time
 from typing import Any
 
 from loader_workers import StokerError
+from loader_workers.store.disk import sync
+from trainer.storage import retention
+from trainer.storage.catalogue import Saved, read_catalogue, step_folders
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
-from trainer.storage.files import allocate, checksums, sync, write_files
+from trainer.storage.files import allocate, checksums, write_files
+from trainer.storage.going_back import History
 from trainer.storage.manifest import (
     FROZEN,
     FROZEN_FILE,
@@ -80,19 +84,19 @@ class CheckpointFolder:
         self.path, self.check_owner = path, check_owner
         self.latest: tuple[int, float] | None = None
         """The step and time of the newest checkpoint that is safely on disk."""
-        self.recent: list[int] = []
-        """The steps of the checkpoints, in order, without the milestones that pruning has passed."""
-        self._opened: dict[Path, Checkpoint | None] = {}  # by `newest`, with None for the damaged
+        self._catalogue: dict[
+            int, Saved
+        ] = {}  # kept up to date, since a run may have many milestones to read
+        self._opened: dict[Path, Checkpoint | None] = {}  # by `newest`; None for a damaged checkpoint
 
     def steps(self) -> dict[int, Path]:
-        found = (path for path in self.path.glob("step-*") if STEP_NAME.fullmatch(path.name))
-        return dict(sorted((int(path.name[5:]), path) for path in found))
+        return step_folders(self.path)
 
     def path_of(self, step: int) -> Path:
         return self.path / step_name(step)
 
     def newest(self, or_earlier: bool = True) -> Checkpoint | None:
-        """The newest that is not damaged. Raises if all are, since starting over would hide the loss."""
+        """The newest undamaged checkpoint. Raises if all are damaged: starting over would hide the loss."""
         paths = list(self.steps().values())
         while paths:
             try:
@@ -112,7 +116,7 @@ class CheckpointFolder:
         return None
 
     def recover(self) -> None:
-        """Clear away what a killed writer, or a copy, left. Only the holder of the folder's lock may."""
+        """Clear away what a killed writer or a copy has left. The caller must hold the folder's lock."""
         self.check_owner()
         for replaced in self.path.glob(".replaced-*"):
             original = self.path / replaced.name.removeprefix(".replaced-")
@@ -161,7 +165,7 @@ class CheckpointFolder:
         return aside
 
     def check_writable(self) -> None:
-        """Do now what a save does, since some file systems lack a part of it."""
+        """Try each operation that a save needs, since some file systems lack one of them."""
         partial, renamed = self.path / ".partial-0", self.path / ".pruned-0"
         with writing(self.path):
             partial.mkdir(parents=True)
@@ -171,12 +175,14 @@ class CheckpointFolder:
             shutil.rmtree(renamed)
 
     def continue_from(self, checkpoint: Checkpoint | None, best_step: int | None) -> Path | None:
-        """Make this the folder of a run that goes on from `checkpoint`, which may be another folder's.
+        """Make this the folder of a run that goes on from `checkpoint`, which may lie elsewhere.
 
-        Returns the folder to which it has moved the checkpoints that the run does not descend from, if any.
+        Checkpoints that the run does not descend from are set aside. Returns their new folder, if any.
         """
         with writing(self.path):
             ours = checkpoint.step if checkpoint and checkpoint.path.parent.samefile(self.path) else -1
+            # Even without --mirror, which a later start may give again.
+            History(self.path).go_on_from(ours if ours >= 0 else None)
             others = {step: path for step, path in self.steps().items() if step > ours}
             self._delete_unused_frozen()
             if checkpoint:
@@ -191,8 +197,9 @@ class CheckpointFolder:
                 self._delete(link)
             self._link("latest", ours)
             self._link("best", best_step)
-        self.recent, self._opened = list(self.steps()), {}
-        if ours in self.recent:
+        self._catalogue = {saved.step: saved for saved in read_catalogue(self.path, skipping=StokerError)}
+        self._opened = {}
+        if ours in self._catalogue:
             self.latest = ours, (self.path / step_name(ours) / MANIFEST).stat().st_mtime
         return aside
 
@@ -207,30 +214,26 @@ class CheckpointFolder:
         self._link("latest", step)
         self._link("best", best_step)
         sync(self.path)
-        self.latest, self.recent = (step, time()), sorted({*self.recent, step})
+        self.latest = step, time()
+        self._catalogue[step] = Saved(final.name, read_manifest(final))
         if again:
             self._clear(replaced)
 
-    def prune(self, keep: int, spared: Collection[int | None]) -> None:
-        """Delete all but the latest `keep`, the milestones, and those of the `spared` steps."""
-        for step in self.recent[:-keep]:
-            if step not in spared:
-                self.recent = [other for other in self.recent if other != step]
-                try:
-                    manifest = read_manifest(self.path / step_name(step))
-                except StokerError:
-                    continue  # it may be a milestone, and someone may be able to repair it
-                if not manifest["milestone"]:
-                    with writing(self.path):
-                        self._delete(self.path / step_name(step), manifest)
-                        self._delete_unused_frozen()
+    def prune(self, keep: int, pinned: Collection[int]) -> None:
+        """Delete the checkpoints that `retention` does not keep."""
+        for saved in retention.to_prune(list(self._catalogue.values()), keep, pinned):
+            del self._catalogue[saved.step]
+            if saved.is_in(self.path):
+                with writing(self.path):
+                    self._delete(self.path / saved.folder, saved.manifest)
+                    self._delete_unused_frozen()
 
     def _copy_best(self, checkpoint: Checkpoint, others: dict[int, Path]) -> Path | None:
-        """Copy its run's best checkpoint under a hidden name; or if `others` has it, remove it from them."""
+        """Copy the run's best checkpoint under a hidden name, unless it can be taken out of `others`."""
         try:
             best = _best_of(checkpoint)
         except Damaged as error:
-            log.warning(f"warning: {error}; this run has no best one until it beats that score")
+            log.warning(f"warning: {error}; this run has no best checkpoint until it beats that score")
             return None
         if not best:
             return None
@@ -245,7 +248,7 @@ class CheckpointFolder:
         return copy
 
     def _copy_frozen(self, checkpoint: Checkpoint) -> None:
-        """So that this run does not depend on the folder that it was resumed from."""
+        """Copy the frozen weights, so that this run does not depend on the folder that it resumed from."""
         for file in checkpoint.frozen_files:
             ours = self.path / FROZEN / file.name
             if not (ours.exists() and (ours.samefile(file) or checksums([ours]) == [ours.stem])):
@@ -255,10 +258,10 @@ class CheckpointFolder:
                 sync(ours.parent)
 
     def _delete_unused_frozen(self) -> None:
-        """Those that no checkpoint names, whether it is set aside or has been renamed."""
+        """Delete the frozen weights that no checkpoint names, not even one that is set aside or renamed."""
         unused = {file.stem: file for file in (self.path / FROZEN).glob("*") if _OURS.fullmatch(file.name)}
         manifests = self.path.glob(f"**/{MANIFEST}")
-        with suppress(StokerError):  # a damaged manifest may name any, and someone may be able to repair it
+        with suppress(StokerError):  # a damaged manifest may name any file, and someone may repair it
             while unused and (manifest := next(manifests, None)):
                 for checksum in read_manifest(manifest.parent).get(FROZEN, ()):
                     unused.pop(checksum, None)
@@ -269,13 +272,13 @@ class CheckpointFolder:
         """`best` and `latest` are symlinks. A copy of a run that follows links makes them folders."""
         copies = []
         for path in (self.path / name for name in _LINKS):
-            with suppress(Damaged, OSError):  # then it is the user's
+            with suppress(Damaged, OSError):  # a folder with no manifest is the user's
                 if not path.is_symlink() and read_manifest(path):
                     copies.append(path)
         return copies
 
     def _delete(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
-        """It is renamed first, so that no checkpoint is found half deleted."""
+        """Rename the checkpoint first, so that no reader finds it half deleted."""
         self._clear(path.rename(self.path / f".pruned-{path.name}"), manifest)
 
     def _clear(self, hidden: Path, manifest: dict[str, Any] | None = None) -> None:
@@ -296,7 +299,7 @@ class CheckpointFolder:
         return next(path for n in itertools.count(1) if not (path := self.path / f"{stem}-{n}").exists())
 
     def _link(self, name: str, step: int | None) -> None:
-        """Links are for people. Stoker does without one if the file system has none, or its name is taken."""
+        """Links are only for people, so none is made if the file system lacks them or the name is taken."""
         link, fresh = self.path / name, self.path / f".link-{name}"
         if os.path.lexists(link) and not _is_our_link(link):
             return

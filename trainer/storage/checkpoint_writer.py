@@ -23,7 +23,7 @@ _SLOW_DISK = 50e6
 
 
 class CheckpointWriter:
-    """Rank 0's commits checkpoints. With `shared`, every rank has one, and all are given the same calls."""
+    """Only rank 0 commits a checkpoint. With `shared`, every rank has a writer and makes the same calls."""
 
     def __init__(self, folder: CheckpointFolder, shared: SharedFolder | None = None) -> None:
         self.folder, self._shared = folder, shared
@@ -38,9 +38,9 @@ class CheckpointWriter:
         self._lock, self._failing, self._closed = threading.Lock(), False, False
         self._longest_seconds = 0.0
         self.size_bytes = 0
-        """Of this rank's files in a checkpoint, once they are known."""
+        """The size of this rank's files in a checkpoint, once they are known."""
         self.frozen_bytes = 0
-        """Of the files that the checkpoints share."""
+        """The size of the frozen weights, which the checkpoints share."""
 
     def reserve(self, files: Files) -> None:
         """Before the first copy, allocate the memory for such files in the background."""
@@ -50,30 +50,30 @@ class CheckpointWriter:
         self._start(self._snapshot.reserve, sizes)
 
     def seconds_to_write(self) -> float:
-        """An estimate for another checkpoint, which must wait for the one under way."""
+        """An estimate for another checkpoint, which must wait for any write under way."""
         return (self._longest_seconds or self.size_bytes / _SLOW_DISK) * (1 + self.busy)
 
     def hold(self, files: Files, metadata: Mapping[str, Any]) -> None:
         """Copy a checkpoint's files, for `write_held` or `write_after_failure`."""
         self.wait()
         if self._held:
-            Snapshot.sizes(files)  # if they cannot be saved, keep the copy that can
+            Snapshot.sizes(files)  # raises before the held copy is lost, if these files cannot be saved
             if self._shared:
-                self._shared.barrier()  # on every rank
+                self._shared.barrier()  # until every rank has passed that check
         with self._unless_failing():
             self._held = None
         self._snapshot.take(files)
         self._copies, self.size_bytes = self._copies + 1, self._snapshot.size_bytes
         self._held = metadata
 
-    def write_held(self, keep: int | None, spared: Collection[int | None]) -> None:
+    def write_held(self, keep: int | None, pinned: Collection[int]) -> None:
         """Start writing. Afterwards prune, unless `keep` is None."""
         with self._unless_failing():
             metadata, self._held = self._held, None
-            self._start(self._write_and_prune, metadata, keep, spared)
+            self._start(self._write_and_prune, metadata, keep, pinned)
 
     def write_after_failure(self) -> None:
-        """Finish the write under way, or make that of the held copy. Any thread may call it, once."""
+        """Finish the write under way, and write any held copy. Any thread may call this, once."""
         with self._lock:
             self._failing = True
         if self._shared:
@@ -86,7 +86,7 @@ class CheckpointWriter:
                 log.info(f"saved step {held['step']} in {self.folder.path}")
 
     def close(self) -> None:
-        """Before the folder is unlocked. A write that is still under way is never committed."""
+        """Call this before the folder is unlocked. A write that is still under way is never committed."""
         with self._lock:
             self._closed = True
 
@@ -128,13 +128,13 @@ class CheckpointWriter:
         self._idle = idle
 
     def _write_and_prune(
-        self, metadata: Mapping[str, Any], keep: int | None, spared: Collection[int | None]
+        self, metadata: Mapping[str, Any], keep: int | None, pinned: Collection[int]
     ) -> None:
         start = monotonic()
         try:
             self._write(metadata)
             if keep and self._commits:
-                self.folder.prune(keep, spared)
+                self.folder.prune(keep, pinned)
             self._longest_seconds = max(self._longest_seconds, monotonic() - start)
             for callback in self.on_saved:
                 callback()
@@ -142,9 +142,8 @@ class CheckpointWriter:
             self._error = error
             if self._shared and self._shared.failing and self._commits:
                 log.warning(f"warning: step {metadata['step']} was not saved: {error}")
-            if not (
-                self._shared or self._closed
-            ):  # other ranks may still be writing; the next start cleans up
+            # With shards, other ranks may still be writing, so only the next start cleans up.
+            if not (self._shared or self._closed):
                 with suppress(OSError, StokerError):
                     self.folder.recover()
 

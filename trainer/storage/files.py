@@ -1,22 +1,21 @@
 """Writing large files quickly and durably, and their checksums."""
 
-import errno
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO
 
 import numpy as np
+
+from loader_workers.store.disk import read_chunks, sync
 
 _ALIGNMENT = 4096  # of the memory, the offset and the length of direct I/O
 _CHUNK_BYTES = 64 << 20
 _HASH_THREADS = 8
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
-"""Some file systems sync only files. A rename that they lose costs the newest checkpoint, and no other."""
 
 
 def allocate(size: int) -> np.ndarray:
@@ -53,20 +52,12 @@ def _write_directly(file: IO[bytes], content: np.ndarray) -> int:
 
 
 def checksums(paths: Iterable[Path]) -> list[str]:
-    def checksum(path: Path) -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
-
     with ThreadPoolExecutor(_HASH_THREADS) as pool:
         return list(pool.map(checksum, paths))
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not (path.is_dir() and error.errno in _CANNOT_SYNC):
-            raise
-    finally:
-        os.close(descriptor)
+def checksum(path: Path, on_progress: Callable[[], None] = lambda: None) -> str:
+    digest = hashlib.sha256()
+    for chunk in read_chunks(path, on_progress):
+        digest.update(chunk)
+    return digest.hexdigest()

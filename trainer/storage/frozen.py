@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loader_workers.store.disk import sync
 from trainer.model.keys import parameters_by_key
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.shards import local
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.files import sync
 from trainer.storage.layouts import Layout
 from trainer.storage.manifest import FROZEN
 from trainer.storage.run_folder import writing
@@ -24,15 +24,15 @@ _COLUMNS = 1021  # odd, so that flipping every word's top bit changes a row's su
 
 
 class FrozenWeights:
-    """A job may change a parameter that needs no gradient, as it does an EMA teacher's, and a write through
-    `.data` leaves no trace. So each save compares their values, and keeps those that have changed."""
+    """A job may change a frozen parameter, such as an EMA teacher's, and a write through `.data` leaves no
+    trace. So each save compares the frozen values, and stores any that have changed in the checkpoint."""
 
     def __init__(
         self, model: nn.Module, layout: Layout, parallelism: Parallelism, group: Group, folder: Path | None
     ) -> None:
         """`folder` is the run's `checkpoints`, on the ranks that write."""
         self.files: list[str] = []
-        """Their checksums."""
+        """The checksums of the files that hold the frozen weights."""
         self._model, self._layout, self._parallelism = model, layout, parallelism
         self._group, self._folder = group, folder
         self._fingerprints: dict[str, bytes] | None = None  # of this rank's shards, as they are in the files
@@ -47,7 +47,7 @@ class FrozenWeights:
             self._fingerprints = {name: fingerprint(weights[name]) for name in names}
 
     def leave_out(self, parts: Mapping[str, Any]) -> dict[str, Any]:
-        """A `TrainState`'s parts without the weights that `files` has. The first call writes those."""
+        """A `TrainState`'s parts without the weights that `files` has. The first call writes `files`."""
         weights = parts["model"]
         if self._fingerprints is None:
             parameters = parameters_by_key(self._model).items()
@@ -71,7 +71,7 @@ class FrozenWeights:
         }
 
     def _write(self, weights: Mapping[str, Tensor]) -> list[str]:
-        """One tensor at a time, since a copy of them all may not fit in memory."""
+        """Write one tensor at a time, since a copy of them all may not fit in memory."""
         file, checksum = TensorFile(self._layout.weights_file(weights)), None
 
         def gathered(name: str) -> Tensor:

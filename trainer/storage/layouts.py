@@ -15,7 +15,7 @@ from trainer.storage.tensor_file import DTYPES
 
 
 class Layout:
-    """The default: rank 0 writes whole tensors, so every rank must help to gather those that are sharded."""
+    """The default: rank 0 writes whole tensors, so every rank must help to gather sharded tensors."""
 
     def __init__(self, model: nn.Module, group: Group) -> None:
         self._model, self._group = model, group
@@ -26,9 +26,9 @@ class Layout:
         return named | {BLOCK: {name: part for name, part in parts.items() if name not in BY_NAME}}
 
     def weights_file(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """This rank's shard file for some of the model's weights. Tied ones are in it once."""
+        """This rank's shard file for some of the model's weights. Tied weights are stored once."""
         parameters = parameters_by_key(self._model)
-        # A buffer is rank 0's to write, since a job's own step may have left others on other ranks.
+        # Rank 0 writes the buffers, since a job's own step may leave different values on other ranks.
         shards = {name: self._shard(one, only_rank_0=name not in parameters) for name, one in weights.items()}
         tied: dict[Any, Shard] = {}
         return shard_file(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.storage.old_releases import name_of_unnamed_run
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -60,5 +61,5 @@ def manifest_checksum(manifest: Mapping[str, Any]) -> str:
 
 
 def run_of(manifest: Mapping[str, Any]) -> str:
-    """Release 080d4e2 named no run. One that goes on from such a checkpoint is named after it."""
-    return manifest["lineage"]["run"] if manifest.get("lineage") else manifest_checksum(manifest)[:16]
+    lineage = manifest.get("lineage")
+    return lineage["run"] if lineage else name_of_unnamed_run(manifest_checksum(manifest))

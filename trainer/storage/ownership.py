@@ -1,4 +1,4 @@
-"""Whose a folder is: a user's, an earlier run's, or this start's. Torch stays out, for `stoker status`."""
+"""Keeps a run from writing over a user's files or another run. It needs no torch, for `stoker status`."""
 
 import errno
 import fcntl
@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import IO
 
 from loader_workers import StokerError
+from trainer.storage.old_releases import is_unmarked_run
+from trainer.storage.records import LOG, RECORDS, STATUS
 
 _LOCK = ".lock"
 _OWNER = ".stoker-run"
-"""Makes a folder a run's. It holds a random name of the latest start, which alone may write."""
-_RECORDS = ("config.yaml", "metrics.jsonl", "losses.jsonl", "status.json", ".stops")
+"""Marks a run's folder. The file holds a random name of the latest start, which alone may write."""
 _CHECKPOINT_NAME = re.compile(r"best|latest|step-\d+")
 
 _open_locks: set[IO[bytes]] = set()
@@ -43,8 +44,8 @@ class Ownership:
         self._folder.mkdir(parents=True, exist_ok=True)
         file = (self._folder / _LOCK).open("ab")
         try:
-            # This kind belongs to the open file. A plain POSIX lock would end as soon as the job closed
-            # another descriptor of it, as it does when it copies the folder.
+            # An OFD lock belongs to the open file. A plain POSIX lock would end as soon as the job closed
+            # another descriptor of the file, as when the job copies the folder.
             _set_lock(file, fcntl.F_WRLCK)
         except OSError as error:  # where the file system has no locks, `check` keeps two runs apart
             if error.errno in (errno.EACCES, errno.EAGAIN):
@@ -63,13 +64,13 @@ class Ownership:
                 _set_lock(file, fcntl.F_UNLCK)  # a child that C code has forked may share the open file
 
     def claim(self) -> None:
-        """Once the run is accepted, and before it changes anything."""
+        """Make this start the only writer. Call it once the run is accepted, before any change."""
         start = secrets.token_hex(8)
         (self._folder / _OWNER).write_text(start)
         self._start = start
 
     def check(self) -> None:
-        """Before each write. The lock may be lacking, or deleted, or unknown to other machines."""
+        """Raise if a later start has claimed the folder. Locks may be unsupported, deleted or per machine."""
         if not self._start:
             return
         with suppress(OSError):
@@ -89,21 +90,18 @@ def is_locked(folder: Path) -> bool:
 
 def _in_the_way(folder: Path) -> str | None:
     """A file that a run would replace, add to or move. A start that was refused leaves its lock and log."""
-    names = [name for name in (*_RECORDS, "train.log") if os.path.lexists(folder / name)]
+    names = [name for name in (*RECORDS, STATUS, ".stops") if os.path.lexists(folder / name)]
     if (folder / _LOCK).exists():
-        names = [name for name in names if name != "train.log"]
+        names = [name for name in names if name != LOG]
     paths = [path for path in folder.glob("checkpoints/*") if _CHECKPOINT_NAME.fullmatch(path.name)]
     paths += folder.glob(f"pictures/*-{'[0-9]' * 8}.png")
     return next(iter(names + [str(path.relative_to(folder)) for path in paths]), None)
 
 
 def _is_run(folder: Path) -> bool:
-    """A run of an earlier release has no `_OWNER`, and neither has a copy of a mirror or of checkpoints."""
-    if (folder / _OWNER).exists() or any(folder.glob("checkpoints/*/state.msgpack")):
-        return True
-    with suppress(OSError):
-        return b'"target_steps"' in (folder / "status.json").read_bytes()
-    return False
+    """A copy of a mirror, or of a run's checkpoints, has no `_OWNER`."""
+    has_saved = any(folder.glob("checkpoints/*/state.msgpack"))
+    return (folder / _OWNER).exists() or has_saved or is_unmarked_run(folder)
 
 
 def _set_lock(file: IO[bytes], kind: int) -> None:
@@ -111,7 +109,7 @@ def _set_lock(file: IO[bytes], kind: int) -> None:
 
 
 def _close_in_child() -> None:
-    """Or a process that the job has forked would keep the folder locked after its rank has died."""
+    """Otherwise a process that the job has forked would keep the folder locked after its rank has died."""
     while _open_locks:
         _open_locks.pop().close()
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,9 +13,9 @@ import yaml
 
 from loader_workers import StokerError
 from loader_workers.protocol import messages, nest
+from loader_workers.store.urls import PROTOCOL
 from trainer.storage.ownership import Ownership
-
-METRICS, LOSSES = "metrics.jsonl", "losses.jsonl"
+from trainer.storage.records import CONFIG, LOSSES, METRICS, read_status
 
 
 @contextmanager
@@ -28,8 +27,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def local(path: Path) -> Path:
-    """`Path` would take `s3://bucket` for a folder named `s3:`."""
-    if match := re.match(r"([A-Za-z][\w+.-]+):/", str(path)):
+    """Refuse a URL, since `Path` would take `s3://bucket` for a folder named `s3:`."""
+    if match := PROTOCOL.match(str(path)):
         raise StokerError(
             f"{match[1]}://{str(path)[match.end() :]} is a URL; give a local path, or mount the store"
         )
@@ -78,13 +77,13 @@ class RunFolder:
                 document.setdefault(section, {})[name] = value
             else:
                 document[key] = value
-        self.replace("config.yaml", yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
+        self.replace(CONFIG, yaml.safe_dump(document, sort_keys=False, allow_unicode=True).encode())
 
     def read_config(self) -> dict[str, Any]:
-        """The latest start's options, by their dotted keys. Empty if there has been none."""
+        """The latest start's options, by their dotted keys. Empty before the first start."""
         values: dict[str, Any] = {}
         with suppress(FileNotFoundError, yaml.YAMLError):
-            for name, value in (yaml.safe_load((self.path / "config.yaml").read_bytes()) or {}).items():
+            for name, value in (yaml.safe_load((self.path / CONFIG).read_bytes()) or {}).items():
                 is_section = isinstance(value, dict)
                 values |= (
                     {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
@@ -92,15 +91,13 @@ class RunFolder:
         return values
 
     def read_status(self) -> dict[str, Any]:
-        with suppress(FileNotFoundError, ValueError):
-            return json.loads((self.path / "status.json").read_bytes())
-        return {}
+        return read_status(self.path)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self.append(METRICS, to_json({"step": step, **values}))
 
     def forget(self, step: int, keys: Collection[str]) -> set[str]:
-        """Take these metrics of one step out of the file. Returns those that it had."""
+        """Take these metrics of one step out of the file. Returns the keys that were found."""
         records, found = list(self.records(METRICS)), set[str]()
         for record in records:
             for key in record.keys() & keys if record["step"] == step else ():
@@ -111,7 +108,7 @@ class RunFolder:
         return found
 
     def rewind(self, step: int | None, aside: Path | None) -> None:
-        """Forget the records after `step`, or all. A copy goes `aside`, with those steps' checkpoints."""
+        """Drop the records after `step`, or with None all. First copy them to `aside`, if it is given."""
         for name in METRICS, LOSSES:
             if aside and (self.path / name).exists():
                 with writing(aside):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainer.storage.tensor_file import METADATA, Piece, StoredTensor, read_file
+from trainer.storage.tensor_file import METADATA, StoredRows, StoredTensor, read_file
 
 
 class Shard(NamedTuple):
@@ -34,12 +34,12 @@ def read_shard_files(paths: Iterable[Path]) -> dict[str, StoredTensor]:
             shard, first = stored[entry["key"]], entry["first_row"]
             ((_, offset, rows),) = shard.pieces
             tensor = tensors.setdefault(name, StoredTensor(shard.dtype, entry["shape"], []))
-            tensor.pieces.append(Piece(path, offset, range(first, first + len(rows))))
+            tensor.pieces.append(StoredRows(path, offset, range(first, first + len(rows))))
     return tensors
 
 
 def missing_rows(tensors: Mapping[str, StoredTensor]) -> list[str]:
-    """The tensors whose pieces do not add up to them."""
+    """The names of the tensors that lack some of their rows."""
     return [
         name
         for name, one in tensors.items()

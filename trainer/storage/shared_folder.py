@@ -23,10 +23,10 @@ class SharedFolder:
     """Reports go through torchrun's store, since the writers' threads cannot use the ranks' collectives."""
 
     def __init__(self, path: Path, group: Group) -> None:
-        """Raises unless what each rank writes to `path`, rank 0 can read."""
+        """Raises unless rank 0 can read what each rank writes to `path`."""
         self.rank, self._size, self._group = group.rank, group.size, group
         self.label = group.broadcast(secrets.token_hex(4))
-        """Of this start of the run, so that a rank that is left from another cannot write into its files."""
+        """Names this start, so that a rank left over from an earlier start cannot write into its files."""
         self.failing = False
         """The run is ending on an error, so other ranks may never report."""
         self._store = dist.PrefixStore("shards", group.store)
@@ -37,11 +37,11 @@ class SharedFolder:
         self._store.set(f"{folder.name}/{self.rank}", json.dumps(files))
 
     def barrier(self) -> None:
-        """Only for the training thread."""
+        """Only the training thread may call this."""
         self._group.barrier()
 
     def heartbeat(self) -> None:
-        """After a failure: this rank is still writing."""
+        """After a failure, tell rank 0 that this rank is still writing."""
         self._store.add(_HEARTBEATS, 1)
 
     def collect(self, folder: Path) -> dict[str, str]:

@@ -17,7 +17,7 @@ Files = Mapping[str, Any]
 
 
 class Snapshot:
-    """Its memory is reused, to save page faults."""
+    """The memory is reused from one save to the next, to avoid page faults."""
 
     def __init__(self) -> None:
         self._memory: dict[str, np.ndarray] = {}
@@ -33,7 +33,7 @@ class Snapshot:
         return {name: _lay_out(name, content).size for name, content in files.items()}
 
     def reserve(self, sizes: Mapping[str, int]) -> None:
-        """Fault in the pages now, so that the first `take` is as quick as the rest."""
+        """Fault in the pages now, so that the first `take` is as quick as later calls."""
         for name, size in sizes.items():
             self._buffer(name, size)[:: mmap.PAGESIZE] = 0
 

@@ -1,7 +1,7 @@
 """safetensors files, byte for byte as that library writes them.
 
 The library needs all tensors at once, and maps a file to read it. Here a file is laid out in a snapshot's
-memory or written one tensor at a time, and rows are read without keeping any other in memory.
+memory or written one tensor at a time, and rows are read without keeping other rows in memory.
 """
 
 import hashlib
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loader_workers.store.disk import sync
 from trainer.stateful import SavedTensor
-from trainer.storage.files import sync
 
 METADATA = "__metadata__"
 DTYPES = {
@@ -39,7 +39,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-"""In the order in which a file has them: the widest first, so that every tensor is aligned."""
+"""In the order in which a file stores them: the widest first, so that every tensor is aligned."""
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ORDER = {dtype: place for place, dtype in enumerate(_NAMES)}
 
@@ -76,7 +76,7 @@ class TensorFile:
                 )
 
     def save(self, path: Path, value_of: Callable[[str], Tensor]) -> str:
-        """Write and fsync it, asking for one of `tensors` at a time. Returns its checksum."""
+        """Write and fsync the file, asking `value_of` for one tensor at a time. Returns its checksum."""
         checksum = hashlib.sha256(self._header)
         with path.open("wb") as file:
             file.write(self._header)
@@ -88,7 +88,7 @@ class TensorFile:
         return checksum.hexdigest()
 
 
-class Piece(NamedTuple):
+class StoredRows(NamedTuple):
     """Some rows of a tensor, and where they are."""
 
     path: Path
@@ -99,13 +99,13 @@ class Piece(NamedTuple):
 class StoredTensor(SavedTensor):
     """A tensor on disk, whose rows may be in several files."""
 
-    def __init__(self, dtype: torch.dtype, shape: Any, pieces: list[Piece]) -> None:
+    def __init__(self, dtype: torch.dtype, shape: Any, pieces: list[StoredRows]) -> None:
         super().__init__(dtype, shape)
         self.pieces = pieces
 
     @classmethod
     def whole(cls, dtype: torch.dtype, shape: Any, path: Path, offset: int) -> "StoredTensor":
-        return cls(dtype, shape, [Piece(path, offset, range(shape[0] if shape else 1))])
+        return cls(dtype, shape, [StoredRows(path, offset, range(shape[0] if shape else 1))])
 
     def __getitem__(self, rows: Any) -> Tensor:
         count, *row_shape = self.shape or (1,)
@@ -135,6 +135,6 @@ def read_file(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A view, if the tensor is contiguous."""
+    """The tensor's bytes, as a view if the tensor is contiguous."""
     flat = tensor.detach().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride

@@ -14,7 +14,7 @@ import zlib
 from pathlib import Path
 
 IDLE_SECONDS = 3600
-"""How long other data must have lain unused before it makes room."""
+"""How long the entries of another data set must be unused before they are evicted."""
 _RECOUNT_SECONDS = 60
 _ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.range")
 _CHECKSUM_BYTES = 4
@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = 4
 
 class Cache:
     def __init__(self, folder: Path, limit_bytes: int, owner: str) -> None:
-        """`owner` stands for the data in use, whose entries never make room."""
+        """`owner` identifies the data set in use, whose entries are never evicted."""
         self._folder, self._limit_bytes, self._owner = folder, limit_bytes, _hash(owner, 8)
         self._next_recount = 0.0
 

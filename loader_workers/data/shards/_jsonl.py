@@ -12,12 +12,12 @@ from typing import Any
 
 from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import (
-    Damaged,
     Grain,
     Piece,
     Place,
     Reader,
     Row,
+    Unreadable,
     check_format,
     missing_column,
     row_name,
@@ -48,7 +48,7 @@ class JsonlReader(Reader):
         return self._line_at(file, place)
 
     def _lines(self, piece: Piece) -> Iterator[tuple[int, bytes]]:
-        """Each line, or nothing of one that is too long, after its offset, or its number if compressed."""
+        """Each line's offset (in a compressed file, its number) and its bytes; no bytes if it is too long."""
         file, limit, number = piece.file, self.max_row_bytes, 0
         at, stop = max(piece.start - 1, 0), float("inf") if file.compression else piece.stop
         stream = self.stream(piece)
@@ -78,7 +78,7 @@ class JsonlReader(Reader):
                     if number == 1 and not piece.start and not line.endswith(b"\n"):
                         _check_only_line(file, line)
                     yield place, line
-        except Damaged as error:
+        except Unreadable as error:
             raise StokerError(f"{file.url}, after line {number}: {error}") from None
 
     def _parse(self, file: File, place: int, line: bytes) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class JsonlReader(Reader):
 
     @cached_property
     def _newlines(self) -> dict[File, list[tuple[int, int]]]:
-        """By file, sorted offsets with the newlines before each. A batch's lines lie close to each other."""
+        """By file, sorted offsets with the count of newlines before each, so that none is counted twice."""
         return {}
 
 

@@ -38,9 +38,9 @@ class _Footer(NamedTuple):
     metadata: Any
     tail: bytes
     leaves: list[int]
-    """The columns of the file that store those asked for."""
+    """The indices of the file's physical columns that hold the wanted columns."""
     first_rows: list[int]
-    """The number of each row group's first row, and then of all rows."""
+    """The index of each row group's first row, followed by the file's count of rows."""
 
 
 class _Group(NamedTuple):
@@ -137,7 +137,7 @@ class ParquetReader(Reader):
         return [numbers[start:stop] for start, stop in pairwise(column.offsets.to_pylist())]
 
     def _numbers(self, values: Any) -> Any:
-        """An array of its own, since torch warns of read-only ones. `to_numpy` would import pandas."""
+        """A copy, since torch warns of read-only arrays. `to_numpy` would import pandas."""
         if values.null_count:
             return values.to_pylist()
         types, kind, data = self._arrow.types, values.type, values.buffers()[1] or b""
@@ -219,7 +219,7 @@ def _group(footer: _Footer, number: int) -> _Group:
 
 
 class _Source(io.RawIOBase):
-    """A file for pyarrow, which serves its many small reads from a few large ones."""
+    """A file for pyarrow, which serves pyarrow's many small reads from a few large requests."""
 
     def __init__(self, reader: Reader, file: File, tail: bytes) -> None:
         self._reader, self._file, self._at = reader, file, 0

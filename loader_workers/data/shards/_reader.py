@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from loader_workers.data._signatures import refuse_other_formats
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._stores import Closed
 from loader_workers.errors import BadRow, StokerError, require
+from loader_workers.store.base import Closed
 
 Row = dict[str, Any] | Callable[[], dict[str, Any]]
 """A row, or a function that makes it or raises `BadRow` when its turn comes."""
@@ -45,17 +45,17 @@ class Piece(NamedTuple):
 
 
 class Grain(NamedTuple):
-    """How finely files can be cut, going by the first of them."""
+    """How finely the files can be cut into pieces, as estimated from the first file."""
 
     unit_bytes: int
-    """A row, or a Parquet row group."""
+    """The size of a row, or of a Parquet row group."""
     piece_bytes: int
     """The smallest piece. Only small data is cut so finely, to give each partition some of all its parts."""
     shard_pieces: int = 1
-    """How many of those are worth a partition."""
+    """How many such pieces are worth a partition."""
 
 
-class Damaged(StokerError):
+class Unreadable(StokerError):
     """A file cannot be read further. The reader that catches this adds the file and the row."""
 
 
@@ -78,11 +78,11 @@ class Reader:
         raise NotImplementedError
 
     def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
-        """The piece's rows after the first `skip`, each with its size, which only the file may settle."""
+        """The piece's rows after the first `skip`, each with a size that depends on the file alone."""
         raise NotImplementedError
 
     def place(self, piece: Piece, index: int, row: Row) -> Place:
-        """Of a row that `rows` gave, which has `index` rows before it in the piece. It may be slow."""
+        """Where the piece's row number `index`, which `rows` gave, lies in its file. This may be slow."""
         raise NotImplementedError
 
     def name(self, piece: Piece, index: int, row: Row) -> str:
@@ -90,7 +90,7 @@ class Reader:
         return row_name(piece.file, self.place(piece, index, row))
 
     def origin(self, piece: Piece, index: int, row: Row) -> dict[str, Any]:
-        """The same as fields, and with the file in full."""
+        """The row's place and its file's full URL, as fields."""
         unit, value = self.place(piece, index, row)
         return {"file": piece.file.url, unit: value}
 
@@ -118,7 +118,7 @@ class Reader:
 
 
 class StridedReader(Reader):
-    """Of each piece, the rows of another reader from number `first` on, `stride` apart."""
+    """Takes every `stride`-th row of each piece from another reader, beginning with row `first`."""
 
     def __init__(self, inner: Reader, first: int, stride: int) -> None:
         self._inner, self._first, self._stride = inner, first, stride
@@ -148,7 +148,7 @@ def missing_column(column: str, present: Any) -> str:
 
 
 def check_format(file: File, head: bytes, expected: str) -> None:
-    """Name the format of a file that is known to be not what its name says."""
+    """Refuse a file whose first bytes show another format than its suffix does."""
     refuse_other_formats(head, file.url, expected, "give it the suffix of its format, or convert it")
 
 
@@ -234,13 +234,13 @@ def _gunzip(packed: io.BufferedReader) -> Iterator[bytes]:
             while chunk := unpacked.read1(1 << 18):
                 yield chunk
     except EOFError:
-        raise Damaged("the file is cut short") from None
+        raise Unreadable("the file is cut short") from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise Damaged(f"the gzip data is corrupt ({error})") from None
+        raise Unreadable(f"the gzip data is corrupt ({error})") from None
 
 
 def _unzstd(packed: io.BufferedReader) -> Iterator[bytes]:
-    """Frame by frame, because zstandard's own stream reader takes a cut file for a whole one."""
+    """Frame by frame, because zstandard's own stream reader does not notice a truncated file."""
     zstandard = require("zstandard", "shards")
     context, frame, data = zstandard.ZstdDecompressor(), None, b""
     while data := data or packed.read(_ZSTD_INPUT_BYTES):
@@ -248,9 +248,9 @@ def _unzstd(packed: io.BufferedReader) -> Iterator[bytes]:
         try:
             chunk = frame.decompress(data)
         except zstandard.ZstdError as error:
-            raise Damaged(f"the Zstandard data cannot be unpacked ({error})") from None
+            raise Unreadable(f"the Zstandard data cannot be unpacked ({error})") from None
         data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
         if chunk:
             yield chunk
     if frame:
-        raise Damaged("the file is cut short")
+        raise Unreadable("the file is cut short")

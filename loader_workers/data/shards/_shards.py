@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,14 +14,15 @@ from loader_workers.data.shards._base import Partition, Rows
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
 from loader_workers.data.shards._listing import File, list_files
+from loader_workers.data.shards._listing.child import at_start
 from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import Grain, Reader, StridedReader, check_compression
-from loader_workers.data.shards._remote.child import at_start
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
 from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive, permute
+from loader_workers.store.urls import PROTOCOL
 
 _READERS: dict[str, type[Reader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
 _HEAD_BYTES = 1 << 18
@@ -75,7 +75,7 @@ class Shards(Source):
             if isinstance(flag, str):  # "false" would count as true
                 raise StokerError(f"{name} must be True or False, not {flag!r}")
         self._split_by_rank = None if split_by_rank is None else bool(split_by_rank)
-        if cache is not None and re.match(r"$|[\w+-]{2,}:/", os.fspath(cache)):
+        if cache is not None and (not os.fspath(cache) or PROTOCOL.match(os.fspath(cache))):
             raise StokerError(
                 "cache must be a local folder, not an empty name or a URL; leave it out for none"
             )
@@ -132,8 +132,8 @@ class Shards(Source):
 class _RankLayout(PieceLayout):
     """The pieces of one rank, which are the same in every epoch.
 
-    So no row is repeated or lost if ranks differ in their seeds or their workers, or if one has begun a loop
-    more than the others, as to look at a batch.
+    So no row is repeated or lost if ranks differ in their seeds or their workers, or if one rank has begun
+    an extra loop, say to look at a batch.
     """
 
     def __init__(self, whole: PieceLayout, rank: int, ranks: int) -> None:

@@ -16,7 +16,16 @@ from itertools import groupby, islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import Damaged, Grain, Piece, Place, Reader, Row, check_format, refuse
+from loader_workers.data.shards._reader import (
+    Grain,
+    Piece,
+    Place,
+    Reader,
+    Row,
+    Unreadable,
+    check_format,
+    refuse,
+)
 from loader_workers.errors import StokerError
 
 _BLOCK = 512
@@ -24,7 +33,7 @@ _END = bytes(_BLOCK)
 _REGULAR, _WITHOUT_DATA, _EXTENSIONS = b"0\x007", b"123456", b"xXgLK"
 _MAX_EXTENSION_BYTES = 1 << 20
 _LINKS = {ord("1"): ("a hard link", "--hard-dereference"), ord("2"): ("a symbolic link", "--dereference")}
-# Any length of zeros is the padding of some record size, so only those that people choose can count.
+# Any length of zeros is the padding of some record size, so only the sizes that people choose can count.
 _BLOCKING_FACTORS = (*range(1, 129), 200, 250, 400, 500, 1000, 2000, 4000, *(1 << n for n in range(8, 14)))
 _DEFAULT_RECORD_BYTES = 20 * _BLOCK
 _MAX_PADDING_BYTES = (max(_BLOCKING_FACTORS) + 2) * _BLOCK
@@ -74,7 +83,7 @@ class TarReader(Reader):
                 if at < stop < at + _BLOCK + size:
                     data = stream.read(size if size <= limit else min(size, _BLOCK))
                     if any(_size(data[i : i + _BLOCK]) is not None for i in range(0, len(data), _BLOCK)):
-                        raise Damaged(f"the member {name} is itself a tar; {_NESTED}")
+                        raise Unreadable(f"the member {name} is itself a tar; {_NESTED}")
                 base = name.rfind("/") + 1
                 dot = name.find(".", base)
                 suffix = name[dot + 1 :].lower()
@@ -103,7 +112,7 @@ class TarReader(Reader):
                         else:
                             row[suffix] = stream.read(size) if data is None else data
                 last_header = at
-        except Damaged as error:
+        except Unreadable as error:
             place = "" if key is None else f", at key {key}"
             raise StokerError(f"{file.url}{place}: {error}") from None
         if suffixes:
@@ -137,9 +146,9 @@ class _Keys:
 
 
 def _check_adjacent(file: File, head: bytes) -> None:
-    """Finds at start-up what pieces would find later, or never if they are small."""
+    """Refuse scattered members at start-up. Reading would find them later, or with small pieces never."""
     members, whole = [], False
-    with suppress(Damaged):  # the head ends anywhere, and real damage is reported in its place
+    with suppress(Unreadable):  # the head ends anywhere, and reading reports any real damage later
         for _, name, _, link in _members(io.BytesIO(head), Piece(file, 0, 1)):
             base = name.rfind("/") + 1
             if (dot := name.find(".", base)) > base and not link and not _METADATA.match(name):
@@ -178,9 +187,9 @@ def _members(
         kind = header[156]
         if kind in _EXTENSIONS:
             if size > _MAX_EXTENSION_BYTES:
-                raise Damaged(f"the header at byte {at} is corrupt")
+                raise Unreadable(f"the header at byte {at} is corrupt")
             if len(data := read(size)) < size:
-                raise Damaged(_CUT_SHORT)
+                raise Unreadable(_CUT_SHORT)
             if kind == ord("L"):
                 extended[b"path"] = data.partition(b"\0")[0]
             elif kind in b"xX" and (b"path=" in data or b"size=" in data):
@@ -190,7 +199,7 @@ def _members(
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if kind == ord("S") or (extended and any(one.startswith(b"GNU.sparse") for one in extended)):
-                raise Damaged(f"the member at byte {at} is sparse; write the tar without --sparse")
+                raise Unreadable(f"the member at byte {at} is sparse; write the tar without --sparse")
             if extended:
                 name, size, extended = extended.get(b"path", name), int(extended.get(b"size", size)), {}
             if kind in _REGULAR:
@@ -203,7 +212,7 @@ def _members(
                 yield at, "", size, None
         at += _BLOCK + size + -size % _BLOCK
         if at > sys.maxsize:
-            raise Damaged(_CUT_SHORT)
+            raise Unreadable(_CUT_SHORT)
         seek(at)
         header = read(_BLOCK)
     _check_end(stream, header, at, piece)
@@ -231,10 +240,10 @@ def _pax_records(data: bytes, at: int) -> dict[bytes, bytes]:
     while data:
         length = data[:20].partition(b" ")[0]
         if not length.isdigit() or not len(length) < int(length) <= len(data):
-            raise Damaged(f"the header at byte {at} is corrupt")
+            raise Unreadable(f"the header at byte {at} is corrupt")
         name, _, value = data[len(length) + 1 : int(length) - 1].partition(b"=")
         if name == b"size" and not (value.isdigit() and len(value) < 20):
-            raise Damaged(f"the header at byte {at} is corrupt")
+            raise Unreadable(f"the header at byte {at} is corrupt")
         records[name], data = value, data[int(length) :]
     return records
 
@@ -251,19 +260,19 @@ def _check_head(file: File, head: bytes) -> None:
 def _check_end(stream: io.BufferedIOBase, block: bytes, at: int, piece: Piece) -> None:
     """Reads to the end of the file, which also checks the checksum of a compressed one."""
     if len(block) < _BLOCK:
-        raise Damaged(_CUT_SHORT)
+        raise Unreadable(_CUT_SHORT)
     if block != _END:
-        raise Damaged(f"the header at byte {at} is corrupt")
+        raise Unreadable(f"the header at byte {at} is corrupt")
     zeros = _BLOCK
     while zeros <= _MAX_PADDING_BYTES and (block := stream.read(1 << 16)):
         if block.strip(b"\0"):
             nested = f". If a member is itself a tar, {_NESTED}" if piece.start else ""
-            raise Damaged(
+            raise Unreadable(
                 f"the archive ends at byte {at} but the file goes on, so it is corrupt or joined{nested}"
             )
         zeros += len(block)
     if not _is_padding(zeros, at + zeros):
-        raise Damaged(
+        raise Unreadable(
             f"from byte {at} there are more zeros than a tar's padding, as in an unfinished download; "
             "fetch the file again, or if it is whole, write it with tar's default blocking factor"
         )

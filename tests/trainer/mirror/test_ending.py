@@ -18,7 +18,7 @@ from tests.trainer.mirror.runs import (
     unmirrored,
 )
 from tests.trainer.steering import test_time_limit
-from trainer.mirror import store as stores
+from trainer.mirror import folder
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
 
@@ -94,16 +94,16 @@ def test_torchrun_does_not_wait_again_for_a_dead_mirror_when_it_restarts_the_ran
 
 
 def test_a_time_limit_allows_for_a_slow_store_before_any_upload_has_been_timed(tmp_path, monkeypatch):
-    now, store = [0.0], stores.open_store(str(tmp_path), lambda: None)
+    now, mirror = [0.0], folder.MirrorFolder(str(tmp_path), lambda: None)
 
-    def write(path, content, write=store.write):
+    def write(path, content, write=mirror.store.write):
         now[0] += 0.5 + len(content) / 1e6
         write(path, content)
 
-    store.write = write
-    monkeypatch.setattr(stores, "monotonic", lambda: now[0])
+    mirror.store.write = write
+    monkeypatch.setattr(folder, "monotonic", lambda: now[0])
     uploader = Uploader(StoreProcess(str(tmp_path)), tmp_path)
-    uploader.speed = store.try_writing(with_bytes=True)
+    uploader.speed = mirror.try_writing(with_bytes=True)
     assert uploader.speed == pytest.approx((0.5, 1e-6), rel=0.01) and now[0] < 2
     assert 3000 < uploader.seconds_to_upload(10**9, 2 * 10**9, seconds_to_write=0) < 3030
     assert not list(tmp_path.glob("checkpoints/*"))

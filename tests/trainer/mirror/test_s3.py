@@ -6,10 +6,11 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from loader_workers.store import s3
 from tests import harness
 from tests.object_store import STALL
 from tests.trainer.mirror.runs import train
-from trainer.mirror import store as stores
+from trainer.mirror.folder import MirrorFolder
 
 PART_BYTES = 5 << 20
 """The smallest that S3 takes."""
@@ -17,8 +18,8 @@ PART_BYTES = 5 << 20
 
 def upload(words):
     """In a process of its own, since fsspec reads the environment once, and starts a thread."""
-    stores.CHUNK_BYTES = PART_BYTES
-    stores.open_store(words[0], lambda: None).upload(Path(words[1]), "checkpoints/a/state.bin")
+    s3.PART_BYTES = PART_BYTES
+    MirrorFolder(words[0], lambda: None).upload(Path(words[1]), "a/state.bin")
 
 
 @pytest.fixture

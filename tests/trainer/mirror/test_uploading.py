@@ -25,15 +25,14 @@ from tests.trainer.mirror.runs import (
     stored,
     train,
 )
-from trainer.mirror import transfer
-from trainer.mirror.contents import Lister, local_checkpoints
 from trainer.mirror.errors import Refused
-from trainer.mirror.history import History
-from trainer.mirror.store import open_store
-from trainer.mirror.update import MirrorUpdater
+from trainer.mirror.folder import MirrorFolder
+from trainer.mirror.update import MirrorUpdater, RunStart
+from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import Checkpoint, write_manifest
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.files import checksums
+from trainer.storage.going_back import History
 from trainer.storage.manifest import Damaged
 
 
@@ -121,7 +120,7 @@ def save(out, step, content, best_step=None, milestone=False, run="a"):
 
 def update(out, mirror, changes=None):
     """One start's updates, killed before the first change to the mirror that `changes` does not allow."""
-    store, made = open_store(str(mirror), lambda: None), itertools.count()
+    (store, updater), made = updater_of(out, mirror), itertools.count()
 
     def counted(method):
         def change(*arguments):
@@ -132,7 +131,6 @@ def update(out, mirror, changes=None):
         return change
 
     store.write, store.upload, store.delete = map(counted, (store.write, store.upload, store.delete))
-    updater = MirrorUpdater(store, lambda **_: None, out, "a", os.urandom(4).hex(), in_place=True)
     try:
         while not updater.update(has_claimed=False):
             pass
@@ -143,11 +141,11 @@ def update(out, mirror, changes=None):
 
 def restored(mirror, to):
     """The content of the checkpoint that a restore would pick, which is verified."""
-    store = open_store(str(mirror), lambda: None)
-    contents = Lister(store).contents()
+    folder = MirrorFolder(str(mirror), lambda: None)
+    contents = folder.contents()
     assert not contents.damaged
     for newest in contents.live()[-1:]:
-        transfer.download(store, newest, to)
+        folder.download(newest, to)
         return (to / f"step-{newest.step:08d}/state.bin").read_text().removeprefix("state.bin ")
 
 
@@ -207,7 +205,7 @@ def test_the_mirrors_best_stays_until_a_better_one_has_arrived(tmp_path):
     shutil.rmtree(out / "checkpoints/step-00000004")
     save(out, 8, "new", best_step=6)
     update(out, mirror)
-    assert [one.step for one in local_checkpoints(mirror / "checkpoints")] == [4, 8]
+    assert [one.step for one in read_catalogue(mirror / "checkpoints")] == [4, 8]
 
 
 def test_a_file_that_was_cut_short_in_the_mirror_is_sent_again(tmp_path):
@@ -218,8 +216,8 @@ def test_a_file_that_was_cut_short_in_the_mirror_is_sent_again(tmp_path):
 
 
 def updater_of(out, mirror, run="a"):
-    store = open_store(str(mirror), lambda: None)
-    return store, MirrorUpdater(store, lambda **_: None, out, run, f"start of {run}", in_place=True)
+    folder = MirrorFolder(str(mirror), lambda **_: None)
+    return folder.store, MirrorUpdater(folder, RunStart(out, run, os.urandom(4).hex(), in_place=True))
 
 
 def test_catching_up_takes_as_many_listings_for_sixty_milestones_as_for_six(tmp_path):
@@ -227,11 +225,11 @@ def test_catching_up_takes_as_many_listings_for_sixty_milestones_as_for_six(tmp_
         for step in range(1, count + 1):
             save(tmp_path / f"out-{count}", step, "", milestone=True)
         store, updater = updater_of(tmp_path / f"out-{count}", mirror := tmp_path / f"mirror-{count}")
-        store.files = Mock(wraps=store.files)
+        store.files_in = Mock(wraps=store.files_in)
         while not updater.update(has_claimed=False):
             pass
-        assert len(local_checkpoints(mirror / "checkpoints")) == count
-        return store.files.call_count
+        assert len(read_catalogue(mirror / "checkpoints")) == count
+        return store.files_in.call_count
 
     assert listings_for(60) == listings_for(6)
 

@@ -8,7 +8,7 @@ from tests.harness import ROOT, Started, same_weights, stoker, weights
 from tests.jobs.editable import JOB, refusal, saved_steps, train
 from tests.trainer.storage.test_lineage import best_at_2, exported
 from trainer import main
-from trainer.storage import checkpoint_folder
+from trainer.storage import catalogue, checkpoint_folder
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
 
@@ -66,10 +66,12 @@ def test_a_url_is_not_taken_for_a_folder(tmp_path):
 def test_a_save_reads_no_more_manifests_as_milestones_gather(tmp_path, monkeypatch):
     folder, reads = CheckpointFolder(tmp_path), []
     writer = CheckpointWriter(folder)
-    read = checkpoint_folder.read_manifest
-    monkeypatch.setattr(checkpoint_folder, "read_manifest", lambda path: reads.append(path) or read(path))
+    read = catalogue.read_manifest
+    for module in catalogue, checkpoint_folder:
+        monkeypatch.setattr(module, "read_manifest", lambda path: reads.append(path) or read(path))
     for step in range(30):
         writer.hold({}, {"step": step, "milestone": step % 2 == 0, "best_step": None})
-        writer.write_held(2, spared=[])
+        writer.write_held(2, pinned=[])
     writer.wait()
-    assert list(folder.steps()) == [*range(0, 30, 2), 29] and len(reads) == 28
+    assert list(folder.steps()) == [*range(0, 30, 2), 29]
+    assert len(reads) == 30 + 14  # once when a checkpoint is added, and once before it is pruned

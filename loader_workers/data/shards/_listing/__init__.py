@@ -1,5 +1,6 @@
 """From globs, brace patterns, folders and URLs to a list of files with their sizes."""
 
+import glob
 import os
 import threading
 from collections import Counter, defaultdict
@@ -8,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
+from loader_workers.credentials import without_credentials
 from loader_workers.data.shards._listing import folders
 from loader_workers.data.shards._listing.braces import expand_braces
+from loader_workers.data.shards._listing.child import at_start
 from loader_workers.data.shards._listing.suffixes import format_and_compression
-from loader_workers.data.shards._remote import store_at
-from loader_workers.data.shards._remote.child import at_start
-from loader_workers.data.shards._stores import Stat, Store, origin_of
 from loader_workers.errors import StokerError
+from loader_workers.store.base import Stat, Store
+from loader_workers.store.disk import Disk
+from loader_workers.store.opening import open_for_ranges
+from loader_workers.store.urls import PROTOCOL, is_chained, local_path, origin_of
 
 _THREADS = 16
 _NAMES_AT_ONCE = 1024  # a pool keeps a future for each name that it is given
@@ -23,31 +27,58 @@ _NAMES_AT_ONCE = 1024  # a pool keeps a future for each name that it is given
 class File(NamedTuple):
     store: Store
     path: str
-    """For the store alone, since it may hold credentials."""
+    """Only for requests to the store, since the path may hold credentials."""
     stat: Stat
     url: str
-    """In full, without credentials."""
+    """The full URL, without credentials."""
     name: str
-    """Below the folder that all the files share, so the same wherever they are moved."""
+    """The path below the folder that all the files share, which stays the same if they are moved."""
     format: str
     compression: str
     twin: int = 0
-    """How many earlier files have this `url`, as those do that only a query tells apart."""
+    """How many earlier files have this `url`. Files whose URLs differ only in the query share a `url`."""
 
     def __repr__(self) -> str:
         return self.url
 
 
 def list_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[File]:
-    """In the order of the patterns, and by name within each."""
+    """The files, in the order of the patterns, and sorted by name within each pattern."""
     if "" in patterns:  # it would stand for the working directory
         raise StokerError("the name of the shards is empty; give a file, a folder, a glob or a URL")
     urls = expand_braces(patterns)
+    for url in urls:
+        _refuse_mistaken_name(url)
     origins = [origin_of(url) for url in urls]
-    stores = {origin: store_at(origin, options) for origin in set(origins)}
+    stores = {origin: open_for_ranges(origin, options) for origin in set(origins)}
     places = [(stores[origin], stores[origin].path(url)) for origin, url in zip(origins, urls, strict=True)]
     found = at_start(stores.values(), partial(_find_all, places))
     return _describe([(stores[origin], path, stat) for origin, path, stat in found])
+
+
+def _refuse_mistaken_name(url: str) -> None:
+    def exists(name: str) -> bool:
+        return os.path.exists(path := Disk().path(name)) or bool(glob.glob(path))
+
+    if url.startswith("pipe:") and not os.path.exists(url):
+        raise StokerError(
+            "WebDataset's 'pipe:' commands are not run; give the path or URL itself, "
+            "such as 's3://bucket/train-{000..127}.tar'"
+        )
+    as_list = "to read several files or patterns, give a list of them"
+    if is_chained(url):
+        raise StokerError(
+            f"chained URLs (with '::') cannot be read; for a disk cache, pass cache=FOLDER; {as_list}"
+        )
+    if origin_of(url):
+        return
+    if (slip := PROTOCOL.search(path := local_path(url))) and not exists(path[: slip.end()]):
+        raise StokerError(  # the rest of the name is not shown, since it may hold a password
+            f"the name of the shards has '{slip[0]}' in it, but is no URL and no local path; give a URL "
+            f"as a string that starts with '{slip[1]}://', since a Path drops one of the slashes"
+        )
+    if "::" in url and not exists(url):
+        raise StokerError(f"{without_credentials(url)}: '::' does not join names; {as_list}")
 
 
 def _find_all(places: list[tuple[Store, str]]) -> list[tuple[str, str, Stat]]:

@@ -9,8 +9,8 @@ from loader_workers.data._folders import SYSTEM_FOLDER
 from loader_workers.data._json_records import DOCUMENT_KEY
 from loader_workers.data._signatures import format_of
 from loader_workers.data.shards._listing import suffixes
-from loader_workers.data.shards._stores import Stat, Store
 from loader_workers.errors import StokerError
+from loader_workers.store.base import Stat, Store
 
 _METADATA = r"dataset_(infos?|dict)|state|index|manifest|meta(data)?|config|schema|sizes|(\d+_)?stats"
 _METADATA_JSON = re.compile(rf"/({_METADATA})\.json$")
@@ -52,7 +52,7 @@ def _matches(store: Store, pattern: str) -> dict[str, Stat]:
 
 
 def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat]:
-    """Without what writers leave beside shards, such as _SUCCESS, _temporary/ and .part-0.crc."""
+    """Drop what writers leave beside shards, such as _SUCCESS, _temporary/ and .part-0.crc."""
     skipped = re.compile(f"{hidden}|/({SYSTEM_FOLDER})/", re.I)
     return {path: stat for path, stat in found.items() if not skipped.search(path[len(folder) :])}
 
@@ -65,7 +65,7 @@ def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, 
             "the list of its current files, or to read them all a glob that ends in .parquet"
         )
     files = _visible(everything, folder, "/[._]")
-    # Those with another compression stay in, to be refused by name.
+    # Files with an unknown compression stay in, so that an error names them.
     named = {one for one in files if suffixes.SHARD.search(one) or suffixes.OTHER_COMPRESSION.search(one)}
     if any(one.endswith(".arrow") for one in files) and all(map(_METADATA_JSON.search, named)):
         raise StokerError(f"{store.show(folder)} {suffixes.ARROW}")

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 from huggingface_hub import constants
 
-from loader_workers.data.shards import _stores
+from loader_workers.store import base
 from tests.web_stores import WebStores
 
 
@@ -16,7 +16,7 @@ def stores(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # or the library asks the real Hub too
-    monkeypatch.setattr(_stores, "_not_before", {})
+    monkeypatch.setattr(base, "_not_before", {})
     (tmp_path / "served").mkdir()
     with WebStores(tmp_path / "served") as mocks:
         yield mocks

@@ -12,8 +12,9 @@ import pytest
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from loader_workers import BatchQueue
-from loader_workers.data.shards import Shards, _stores
+from loader_workers.data.shards import Shards
 from loader_workers.errors import StokerError
+from loader_workers.store import retries
 from tests.shard_files import epoch, ids, write_shard, write_shards
 
 SECRET = "s3cr3t"
@@ -180,12 +181,12 @@ def test_files_that_only_a_query_tells_apart_have_their_own_cache_entries(stores
 
     (stores.folder / "a.jsonl").write_text('{"id": 0}')
     shards = Shards(f"{stores.endpoint}/files/a.jsonl?part={{1,2}}", cache=tmp_path / "cache", shuffle=False)
-    monkeypatch.setattr(type(shards._layout.files[0].store), "read", read)
+    monkeypatch.setattr(type(shards._layout.files[0].store), "read_range", read)
     assert ids(shards) == ids(shards) == [1, 2]
 
 
 def test_a_broken_connection_to_the_hub_is_tried_again(stores, monkeypatch):
-    monkeypatch.setattr(_stores, "PAUSES_SECONDS", (0.0,))
+    monkeypatch.setattr(retries, "REQUEST_PAUSES_SECONDS", (0.0,))
     url, options = stores.place("hf", write_shard(stores.folder / "a.jsonl", range(5)).name)
     shards, faults = Shards(url, storage_options=options), [ConnectionError]
 

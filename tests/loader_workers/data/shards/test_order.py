@@ -16,10 +16,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from loader_workers.data.shards import Shards, _stores
+from loader_workers.data.shards import Shards
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
+from loader_workers.store.disk import Disk
 from tests.harness import ROOT, wait_until
 from tests.shard_files import SUFFIXES, drain, epoch, ids, write_shard, write_shards
 
@@ -30,13 +31,13 @@ ONLY = Partition(0, 1, 0)
 @pytest.fixture
 def reads(monkeypatch):
     """The path and size of each read from disk."""
-    seen, read = [], _stores.Store.read
+    seen, read = [], Disk.read_range
 
     def spy(self, path, stat, start, stop, *rest):
         seen.append((path, stop - start))
         read(self, path, stat, start, stop, *rest)
 
-    monkeypatch.setattr(_stores.Store, "read", spy)
+    monkeypatch.setattr(Disk, "read_range", spy)
     return seen
 
 

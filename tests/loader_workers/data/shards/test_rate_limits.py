@@ -17,8 +17,9 @@ from loader_workers.errors import Starved, StokerError
 from loader_workers.fleet.waiting import Timeouts, Wait
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.counters import RESTARTS
-from loader_workers.server.retries import Retries, asked_by
+from loader_workers.server.retries import Retries
 from loader_workers.sources import throttling
+from loader_workers.store.retries import asked_by
 from loader_workers.stream import DataSpec, Stream
 from tests.harness import Started, loader_host, start, wait_until
 from tests.jobs.fetched import Requested

@@ -11,9 +11,11 @@ import fsspec
 import pytest
 from torch.utils.data import DataLoader
 
-from loader_workers.data.shards import Shards, _cache, _stores
+from loader_workers.credentials import without_credentials
+from loader_workers.data.shards import Shards, _cache
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import StokerError
+from loader_workers.store import retries
 from tests.object_store import KEY, SECRET, STALL, Cut, ObjectStore
 from tests.shard_files import epoch, ids, write_shard, write_shards
 
@@ -27,7 +29,7 @@ def server():
 @pytest.fixture
 def store(server, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(_stores, "PAUSES_SECONDS", (0.0,) * 3)
+    monkeypatch.setattr(retries, "REQUEST_PAUSES_SECONDS", (0.0,) * 3)
     server.reset()
     return server
 
@@ -74,8 +76,10 @@ def test_a_broken_read_goes_on_from_where_it_was(tmp_path, store, remote):
 
 
 def test_a_read_with_no_answer_is_tried_again(tmp_path, store, remote, monkeypatch):
-    monkeypatch.setattr(_stores, "TIMEOUT_SECONDS", 0.5)
-    monkeypatch.setattr(_stores, "PAUSES_SECONDS", (0.0,) * 30)  # on a busy machine, others time out too
+    monkeypatch.setattr(retries, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(
+        retries, "REQUEST_PAUSES_SECONDS", (0.0,) * 30
+    )  # on a busy machine, others time out too
     write_shard(tmp_path / "a.jsonl", range(5))
     shards = remote(tmp_path, "a.jsonl")
     store.faults.append(STALL)
@@ -94,7 +98,7 @@ def test_a_store_that_stays_down_is_an_error_every_time(tmp_path, store, remote)
 def test_a_read_that_was_suspended_past_its_deadline_is_tried_again(tmp_path, store, remote, monkeypatch):
     write_shard(tmp_path / "a.jsonl", range(5))
     shards = remote(tmp_path, "a.jsonl")
-    monkeypatch.setattr(_stores, "_LAST_TRY_SECONDS", -1)
+    monkeypatch.setattr(retries, "LAST_TRY_SECONDS", -1)
     store.faults.append(500)
     assert len(epoch(shards)) == 5 and not store.faults
 
@@ -169,7 +173,7 @@ def test_no_credential_is_shown_or_kept(tmp_path, store):
     ],
 )
 def test_urls_are_shown_without_credentials(url, shown):
-    assert _stores.without_credentials(url) == shown
+    assert without_credentials(url) == shown
 
 
 def test_any_fsspec_file_system_will_do(tmp_path):
@@ -177,7 +181,7 @@ def test_any_fsspec_file_system_will_do(tmp_path):
     for path in tmp_path.iterdir():
         fsspec.filesystem("memory").pipe(f"{url}/{path.name}", path.read_bytes())
     assert epoch(Shards(url)) == epoch(Shards(f"{url}/*.tar")) == epoch(local)
-    with pytest.raises(StokerError, match="cannot read nowhere:// URLs"):
+    with pytest.raises(StokerError, match="cannot use nowhere:// URLs"):
         Shards("nowhere://a.tar")
 
 

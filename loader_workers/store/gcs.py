@@ -3,13 +3,14 @@
 import threading
 from typing import Any
 
-from loader_workers.data.shards._remote.generic import Fsspec
-from loader_workers.data.shards._remote.web import file_size, range_headers, receive, session_options
-from loader_workers.data.shards._stores import Changed, Stat
-from loader_workers.server.retries import TRANSIENT_STATUSES
+from loader_workers.compat.stores import gcs_get
+from loader_workers.store.base import Stat
+from loader_workers.store.remote import Remote
+from loader_workers.store.retries import TRANSIENT_STATUSES, FileChanged
+from loader_workers.store.web import file_size, range_headers, receive, session_options
 
 
-class Gcs(Fsspec):
+class Gcs(Remote):
     starts_in_a_child = False
 
     def _class(self) -> Any:
@@ -23,19 +24,17 @@ class Gcs(Fsspec):
         session = session_options() | {"raise_for_status": _raise_if_transient}
         return super()._connect(session_kwargs=session | self._options.get("session_kwargs", {}))
 
-    def read(
+    def read_range(
         self, path: str, stat: Stat, start: int, stop: int, parts: list, closed: threading.Event
     ) -> None:
-        """`cat_file` would begin a broken range again, with pauses that outlast the loader."""
         fs = self._fs
-        options = {"headers": fs._get_headers(range_headers(start, stop)), "params": fs._get_params({})}
 
         async def get() -> None:
-            async with (await fs._set_session()).get(fs.url(path), **options) as response:
+            async with await gcs_get(fs, path, range_headers(start, stop)) as response:
                 response.raise_for_status()
                 version = response.headers.get("x-goog-generation", stat.version)
                 if file_size(response.headers) != stat.size or version != stat.version:
-                    raise Changed
+                    raise FileChanged
                 await receive(response, start, stop, parts)
 
         self._wait(get(), closed)

@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from loader_workers.data.shards._remote.generic import Fsspec
-from loader_workers.data.shards._remote.web import file_size, range_headers
-from loader_workers.data.shards._stores import Changed, Stat
 from loader_workers.errors import require
-from loader_workers.server.retries import asked_by
 from loader_workers.sources.throttling import Patience
+from loader_workers.store.base import Stat
+from loader_workers.store.remote import Remote
+from loader_workers.store.retries import FileChanged, asked_by
+from loader_workers.store.web import file_size, range_headers
 
 
-class Hub(Fsspec):
+class Hub(Remote):
     def prepare_child(self) -> None:
-        """A listing sleeps through a rate limit unseen and without a bound, so a hook does the waiting first.
+        """The library would sleep through a rate limit silently and without a bound, so a hook waits first.
 
         The hook is on the library's one client, which in this process serves no other code.
         """
@@ -34,7 +34,7 @@ class Hub(Fsspec):
         if hooks := getattr(require("huggingface_hub", "tokenizers").get_session(), "event_hooks", None):
             hooks["response"].append(wait_if_limited)
 
-    def read(
+    def read_range(
         self, path: str, stat: Stat, start: int, stop: int, parts: list, closed: threading.Event
     ) -> None:
         """One request. The library's file would also list the folder in each loader, and retry by itself."""
@@ -47,7 +47,7 @@ class Hub(Fsspec):
         version = [*response.history, response][0].headers.get("X-Linked-Etag", "").strip('"')
         is_another = len(version) == len(stat.version) and version != stat.version
         if is_another or file_size(response.headers) != stat.size:
-            raise Changed
+            raise FileChanged
         parts.append(response.content if response.status_code == 206 else response.content[start:stop])
 
     def _url(self, path: str) -> str:
@@ -60,5 +60,5 @@ class Hub(Fsspec):
         )
 
     def _version(self, info: Mapping[str, Any]) -> str:
-        """The `blob_id` of a large file is only that of its pointer."""
+        """The `blob_id` of a large file is only the hash of its LFS pointer."""
         return info["lfs"]["sha256"] if info.get("lfs") else super()._version(info)

@@ -1,4 +1,4 @@
-"""Start-up's requests, made in a short-lived process so that the one that forks loaders stays fit to fork."""
+"""Makes start-up's requests in a short-lived child, since some libraries break in a fork after any use."""
 
 import os
 import pickle
@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-from loader_workers.data.shards._stores import Store
 from loader_workers.errors import StokerError
 from loader_workers.server import processes
+from loader_workers.store.base import Store
 
 _Result = TypeVar("_Result")
 
 
 def at_start(stores: Iterable[Store], work: Callable[[], _Result]) -> _Result:
-    """The result of `work`, which uses these stores. It must be plain data."""
+    """Run `work`, which uses these stores, and return its result. The result must be plain data."""
     apart = [store for store in stores if store.starts_in_a_child]
     if not apart:
         return work()

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_workers.credentials import without_credentials
-from loader_workers.data.shards import _stores
-from loader_workers.data.shards._remote.generic import Fsspec
-from loader_workers.data.shards._stores import Changed, Stat
 from loader_workers.errors import StokerError, require
+from loader_workers.store import retries
+from loader_workers.store.base import Stat
+from loader_workers.store.remote import Remote
 
 
-class Web(Fsspec):
+class Web(Remote):
     starts_in_a_child = False
 
     def _class(self) -> Any:
@@ -33,7 +33,7 @@ class Web(Fsspec):
     def stat_many(self, paths: list[str]) -> dict[str, Stat]:
         return {}
 
-    def read(
+    def read_range(
         self, path: str, stat: Stat, start: int, stop: int, parts: list, closed: threading.Event
     ) -> None:
         self._wait(self._get(self._fs, path, stat, start, stop, parts), closed)
@@ -53,14 +53,14 @@ class Web(Fsspec):
                 raise StokerError(f"{without_credentials(url)}: the server does not tell the file's size")
             stat = Stat(size, response.headers.get("ETag") or response.headers.get("Last-Modified", ""))
             if listed and stat != listed:
-                raise Changed
+                raise retries.FileChanged
             await receive(response, start, stop, parts)
             return stat
 
 
 def session_options() -> dict[str, Any]:
     """For an aiohttp session: Stoker's timeouts, and the environment's proxy."""
-    aiohttp, seconds = require("aiohttp", "s3"), _stores.TIMEOUT_SECONDS
+    aiohttp, seconds = require("aiohttp", "s3"), retries.TIMEOUT_SECONDS
 
     # `trust_env` would also read ~/.netrc, whose entries clash with an Authorization header.
     def request(method: str, url: Any, *, proxy: Any = None, **rest: Any) -> Any:
@@ -84,7 +84,7 @@ def range_headers(start: int, stop: int) -> dict[str, str]:
 
 
 def file_size(headers: Mapping[str, str]) -> int | None:
-    """Of the whole file, from the response to a ranged request."""
+    """The whole file's size, from the response to a ranged request."""
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     return int(size) if size.isdigit() else None
 

@@ -1,0 +1,151 @@
+"""The local disk, without fsspec, which would write a file in place and never fsync it."""
+
+import errno
+import glob
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from stat import S_ISDIR
+
+from loader_workers.errors import StokerError
+from loader_workers.store.base import Stat, Store, ignore
+from loader_workers.store.retries import FileChanged
+from loader_workers.store.urls import local_path
+
+_CHUNK_BYTES = 1 << 20
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
+"""Some file systems sync only files. A rename that they lose costs the newest checkpoint, and no other."""
+
+
+class Disk(Store):
+    threads = 2
+
+    def __init__(self, on_progress: Callable[[], None] = ignore, temporary_prefix: str = "") -> None:
+        """A file is written under a path that starts with `temporary_prefix`, and then renamed."""
+        super().__init__("", on_progress)
+        self._temporary_prefix = temporary_prefix
+
+    def path(self, url: str) -> str:
+        path = local_path(url)
+        here = glob.escape(os.getcwd()) if self.is_pattern(path) else ""
+        return os.path.abspath(os.path.join(here, path))
+
+    def show(self, path: str) -> str:
+        return path
+
+    def is_pattern(self, path: str) -> bool:
+        return glob.has_magic(path) and not os.path.exists(path)
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            return _stat(path)
+        except FileNotFoundError:
+            if not os.path.islink(path):
+                raise
+            raise StokerError(f"{path} is a link to {os.readlink(path)}, which does not exist") from None
+
+    def glob(self, pattern: str) -> dict[str, Stat]:
+        _check_listable(pattern)
+        return {path: stat for path in glob.glob(pattern, recursive=True) if (stat := self.stat(path))}
+
+    def under(self, folder: str) -> dict[str, Stat]:
+        return self.glob(f"{glob.escape(folder)}/**")
+
+    def entries(self, folder: str) -> dict[str, Stat | None]:
+        """Links to folders are left out, so that nothing is deleted through them."""
+        found = {}
+        with suppress(FileNotFoundError):
+            for path in Path(folder).iterdir():
+                with suppress(FileNotFoundError):
+                    if (stat := _stat(str(path))) or not path.is_symlink():
+                        found[path.name] = stat
+        self.on_progress()
+        return found
+
+    def read_range(
+        self, path: str, stat: Stat, start: int, stop: int, parts: list, closed: threading.Event
+    ) -> None:
+        with open(path, "rb") as file:
+            file.seek(start)
+            data = file.read(stop - start)
+        if self.stat(path) != stat:
+            raise FileChanged
+        parts.append(data)
+
+    def read(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+    def download(self, path: str, to: Path) -> None:
+        with to.open("wb") as file:
+            file.writelines(read_chunks(Path(path), self.on_progress))
+
+    def write(self, path: str, content: bytes) -> None:
+        self._put([content], Path(path), replace=True)
+
+    def upload(self, file: Path, path: str) -> None:
+        self._put(read_chunks(file, self.on_progress), Path(path), replace=False)
+
+    def copy(self, path: str, to: str) -> None:
+        self._put(read_chunks(Path(path), self.on_progress), Path(to), replace=True)
+
+    def delete(self, path: str) -> None:
+        os.unlink(path)
+
+    def delete_if_empty(self, folder: str) -> None:
+        with suppress(OSError):
+            os.rmdir(folder)
+
+    def _put(self, chunks: Iterable[bytes], final: Path, replace: bool) -> None:
+        temporary = Path(self._temporary_prefix + secrets.token_hex(8))
+        temporary.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("wb") as file:
+                file.writelines(chunks)
+            sync(temporary)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            if not replace and final.exists():
+                raise FileExistsError
+            temporary.replace(final)
+        finally:
+            temporary.unlink(missing_ok=True)
+        sync(final.parent)
+        sync(temporary.parent)
+
+
+def read_chunks(path: Path, on_progress: Callable[[], None]) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            on_progress()
+            yield chunk
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in _CANNOT_SYNC):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _stat(path: str) -> Stat | None:
+    found = os.stat(path)
+    return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
+
+
+def _check_listable(pattern: str) -> None:
+    """`glob` treats a folder that it cannot list as empty."""
+    parts = pattern.split("/")
+    first = next(depth for depth, part in enumerate(parts) if glob.has_magic(part))
+    for depth in range(first, len(parts)):
+        for folder in glob.glob("/".join(parts[: depth + (parts[depth] == "**")]) + "/", recursive=True):
+            if not any(name.startswith(("_", "lost+found")) for name in folder.split("/")[first:]):
+                try:
+                    os.scandir(folder).close()
+                except OSError as error:
+                    raise StokerError(f"{folder} cannot be listed: {error.strerror}") from None
