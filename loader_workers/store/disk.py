@@ -1,4 +1,4 @@
-"""The local disk, without fsspec, which would write a file in place and never fsync it."""
+"""The local disk. `Shards` reads it without fsspec, and fsspec would write in place with no fsync."""
 
 import errno
 import glob
@@ -6,12 +6,10 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
-from stat import S_ISDIR
 
 from loader_workers.errors import StokerError
-from loader_workers.store.base import Stat, Store, ignore
+from loader_workers.store.base import Stat, Store
 from loader_workers.store.retries import FileChanged
 from loader_workers.store.urls import local_path
 
@@ -21,11 +19,11 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF)
 
 
 class Disk(Store):
-    threads = 2
+    threads, starts_in_a_child = 2, False
 
-    def __init__(self, on_progress: Callable[[], None] = ignore, temporary_prefix: str = "") -> None:
+    def __init__(self, on_progress: Callable[[], object] = int, temporary_prefix: str = "") -> None:
         """A file is written under a path that starts with `temporary_prefix`, and then renamed."""
-        super().__init__("", on_progress)
+        super().__init__("", {}, on_progress)
         self._temporary_prefix = temporary_prefix
 
     def path(self, url: str) -> str:
@@ -41,11 +39,12 @@ class Disk(Store):
 
     def stat(self, path: str) -> Stat | None:
         try:
-            return _stat(path)
+            found = os.stat(path)
         except FileNotFoundError:
             if not os.path.islink(path):
                 raise
             raise StokerError(f"{path} is a link to {os.readlink(path)}, which does not exist") from None
+        return None if os.path.isdir(path) else Stat(found.st_size, str(found.st_mtime_ns))
 
     def glob(self, pattern: str) -> dict[str, Stat]:
         _check_listable(pattern)
@@ -54,16 +53,8 @@ class Disk(Store):
     def under(self, folder: str) -> dict[str, Stat]:
         return self.glob(f"{glob.escape(folder)}/**")
 
-    def entries(self, folder: str) -> dict[str, Stat | None]:
-        """Links to folders are left out, so that nothing is deleted through them."""
-        found = {}
-        with suppress(FileNotFoundError):
-            for path in Path(folder).iterdir():
-                with suppress(FileNotFoundError):
-                    if (stat := _stat(str(path))) or not path.is_symlink():
-                        found[path.name] = stat
-        self.on_progress()
-        return found
+    def stat_many(self, paths: list[str]) -> dict[str, Stat]:
+        return {}
 
     def read_range(
         self, path: str, stat: Stat, start: int, stop: int, parts: list, closed: threading.Event
@@ -74,9 +65,6 @@ class Disk(Store):
         if self.stat(path) != stat:
             raise FileChanged
         parts.append(data)
-
-    def read(self, path: str) -> bytes:
-        return Path(path).read_bytes()
 
     def download(self, path: str, to: Path) -> None:
         with to.open("wb") as file:
@@ -90,13 +78,6 @@ class Disk(Store):
 
     def copy(self, path: str, to: str) -> None:
         self._put(read_chunks(Path(path), self.on_progress), Path(to), replace=True)
-
-    def delete(self, path: str) -> None:
-        os.unlink(path)
-
-    def delete_if_empty(self, folder: str) -> None:
-        with suppress(OSError):
-            os.rmdir(folder)
 
     def _put(self, chunks: Iterable[bytes], final: Path, replace: bool) -> None:
         temporary = Path(self._temporary_prefix + secrets.token_hex(8))
@@ -115,7 +96,7 @@ class Disk(Store):
         sync(temporary.parent)
 
 
-def read_chunks(path: Path, on_progress: Callable[[], None]) -> Iterator[bytes]:
+def read_chunks(path: Path, on_progress: Callable[[], object]) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
             on_progress()
@@ -131,11 +112,6 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _stat(path: str) -> Stat | None:
-    found = os.stat(path)
-    return None if S_ISDIR(found.st_mode) else Stat(found.st_size, str(found.st_mtime_ns))
 
 
 def _check_listable(pattern: str) -> None:

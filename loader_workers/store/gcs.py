@@ -4,13 +4,12 @@ import threading
 from typing import Any
 
 from loader_workers.compat.stores import gcs_get
-from loader_workers.store.base import Stat
-from loader_workers.store.remote import Remote
+from loader_workers.store.base import Stat, Store
 from loader_workers.store.retries import TRANSIENT_STATUSES, FileChanged
 from loader_workers.store.web import file_size, range_headers, receive, session_options
 
 
-class Gcs(Remote):
+class Gcs(Store):
     starts_in_a_child = False
 
     def _class(self) -> Any:

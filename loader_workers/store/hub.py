@@ -7,13 +7,12 @@ from typing import Any
 
 from loader_workers.errors import require
 from loader_workers.sources.throttling import Patience
-from loader_workers.store.base import Stat
-from loader_workers.store.remote import Remote
+from loader_workers.store.base import Stat, Store
 from loader_workers.store.retries import FileChanged, asked_by
 from loader_workers.store.web import file_size, range_headers
 
 
-class Hub(Remote):
+class Hub(Store):
     def prepare_child(self) -> None:
         """The library would sleep through a rate limit silently and without a bound, so a hook waits first.
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,15 +11,14 @@ from typing import Any
 from loader_workers.compat.stores import s3_get
 from loader_workers.errors import require
 from loader_workers.store import retries
-from loader_workers.store.base import Stat
-from loader_workers.store.remote import Remote
+from loader_workers.store.base import Stat, Store
 
 PART_BYTES = 16 << 20
 _UPLOAD_ATTEMPTS = 10
 """For each request of an upload. botocore's pauses between them add up to about a minute."""
 
 
-class S3(Remote):
+class S3(Store):
     starts_in_a_child = False
 
     def _class(self) -> Any:
@@ -72,14 +71,6 @@ class CopyingS3(S3):
     def _uploads(self) -> Any:
         """A client with more attempts, since one part that fails for good costs the whole file."""
         return self._client(_UPLOAD_ATTEMPTS, read_timeout=60)
-
-    def existing(self, folder: str, names: Collection[str]) -> list[str]:
-        found = []
-        for name in names:
-            with suppress(FileNotFoundError):
-                self._request("head_object", Key=_key(f"{folder}/{name}"))
-                found.append(name)
-        return found
 
     def files_in(self, folder: str) -> dict[str, Stat]:
         found, page, prefix = {}, dict[str, str](), _key(f"{folder}/")

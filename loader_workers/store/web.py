@@ -9,11 +9,10 @@ from typing import Any
 from loader_workers.credentials import without_credentials
 from loader_workers.errors import StokerError, require
 from loader_workers.store import retries
-from loader_workers.store.base import Stat
-from loader_workers.store.remote import Remote
+from loader_workers.store.base import Stat, Store
 
 
-class Web(Remote):
+class Web(Store):
     starts_in_a_child = False
 
     def _class(self) -> Any:

@@ -12,7 +12,6 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from loader_workers import StokerError
 from loader_workers.store.base import Stat
 from loader_workers.store.disk import sync
 from loader_workers.store.opening import open_for_copying
@@ -57,10 +56,7 @@ class MirrorFolder:
         """`tell` sends news to the rank. A call with no news says that the store has answered."""
         self.url, self.tell = url, tell
         self.store = open_for_copying(origin_of(url), tell, f"{url}/checkpoints/{TEMPORARY}")
-        try:
-            self.root = self.store.path(url).rstrip("/")
-        except StokerError as error:  # the library is missing
-            raise Refused(str(error)) from None
+        self.root = self.store.path(url).rstrip("/")
         self.checkpoints = f"{self.root}/checkpoints"
         self.files: dict[str, Stat] = {}
         """By path, as of the last listing and this process's changes since."""
@@ -75,7 +71,8 @@ class MirrorFolder:
         for _ in range(_LISTINGS):
             self.files = self.store.files_in(self.checkpoints)
             self._manifests = {
-                (path, stat): (stat.version and self._manifests.get((path, stat))) or self.read(path)
+                (path, stat): (stat.version and self._manifests.get((path, stat)))
+                or self.store.read(f"{self.checkpoints}/{path}")
                 for path, stat in self.files.items()
                 if STEP_FOLDER.fullmatch(path.removesuffix(f"/{MANIFEST}")) and "/" in path
             }
@@ -85,20 +82,15 @@ class MirrorFolder:
         raise Unreachable(f"{self.url}: it lists checkpoints that it does not have")
 
     def marker(self) -> dict[str, Any]:
-        return _parse_marker(self._read(f"{self.root}/{MARKER}"))
-
-    def read(self, path: str) -> bytes | None:
-        return self._read(f"{self.checkpoints}/{path}")
+        return _parse_marker(self.store.read(f"{self.root}/{MARKER}"))
 
     def upload(self, file: Path, path: str) -> None:
         self.store.upload(file, f"{self.checkpoints}/{path}")
         self.files[path] = Stat(file.stat().st_size, "")
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
-            self.store.delete(f"{self.checkpoints}/{path}")
+        self.store.delete(f"{self.checkpoints}/{path}")
         self.files.pop(path, None)
-        self.tell()
 
     def download(self, saved: Saved, to: Path) -> None:
         """`to` is laid out like a run's `checkpoints`. Raises `Damaged` unless every file is right."""
@@ -129,7 +121,7 @@ class MirrorFolder:
 
     def download_records(self, to: Path) -> None:
         for name in RECORDS:
-            if (content := self._read(f"{self.root}/{name}")) is not None:
+            if (content := self.store.read(f"{self.root}/{name}")) is not None:
                 (to / name).write_bytes(content)
 
     def try_writing(self, with_bytes: bool) -> Speed:
@@ -151,14 +143,6 @@ class MirrorFolder:
         self.delete(path)
         return speed
 
-    def _read(self, full_path: str) -> bytes | None:
-        try:
-            return self.store.read(full_path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        finally:
-            self.tell()
-
     def _download_file(self, full_path: str, to: Path, wanted_checksum: str) -> str | None:
         """Returns what is wrong with the file, if anything."""
 
@@ -172,7 +156,7 @@ class MirrorFolder:
         return self.store.retry(attempt, full_path)
 
     def _sorted_out(self) -> Contents:
-        marker = self._read(f"{self.root}/{MARKER}")
+        marker = self.store.read(f"{self.root}/{MARKER}")
         contents = Contents(self.url, _parse_marker(marker))
         for (path, _), content in self._manifests.items():
             folder = path.partition("/")[0]
@@ -189,7 +173,7 @@ class MirrorFolder:
         return contents
 
     def _records(self) -> list[str]:
-        return self.store.existing(self.root, RECORDS)
+        return [name for name in RECORDS if self.store.exists(f"{self.root}/{name}")]
 
     def _checked(self, folder: str, manifest: bytes) -> Saved:
         saved = Saved(folder, parse_manifest(manifest, f"{self.url}/checkpoints/{folder}"))

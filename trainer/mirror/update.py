@@ -262,7 +262,8 @@ class MirrorUpdater:
     def _withdraw_if_contested(self, folder: str, saved: Saved) -> None:
         """If another new run claimed the mirror just before this manifest, it may have replaced the files."""
         if self._mirror.marker().get("run") != self._start.run:
-            if self._mirror.read(f"{folder}/{MANIFEST}") == manifest_bytes(saved.manifest):
+            stored = self._mirror.store.read(f"{self._mirror.checkpoints}/{folder}/{MANIFEST}")
+            if stored == manifest_bytes(saved.manifest):
                 self._delete_file(f"{folder}/{MANIFEST}")
             raise self._taken_over()
 

@@ -84,9 +84,7 @@ class CheckpointFolder:
         self.path, self.check_owner = path, check_owner
         self.latest: tuple[int, float] | None = None
         """The step and time of the newest checkpoint that is safely on disk."""
-        self._catalogue: dict[
-            int, Saved
-        ] = {}  # kept up to date, since a run may have many milestones to read
+        self._catalogue: dict[int, Saved] = {}  # read only once, since a run may have many milestones
         self._opened: dict[Path, Checkpoint | None] = {}  # by `newest`; None for a damaged checkpoint
 
     def steps(self) -> dict[int, Path]:

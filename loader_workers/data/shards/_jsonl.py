@@ -12,12 +12,12 @@ from typing import Any
 
 from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import (
+    Corrupt,
     Grain,
     Piece,
     Place,
     Reader,
     Row,
-    Unreadable,
     check_format,
     missing_column,
     row_name,
@@ -78,7 +78,7 @@ class JsonlReader(Reader):
                     if number == 1 and not piece.start and not line.endswith(b"\n"):
                         _check_only_line(file, line)
                     yield place, line
-        except Unreadable as error:
+        except Corrupt as error:
             raise StokerError(f"{file.url}, after line {number}: {error}") from None
 
     def _parse(self, file: File, place: int, line: bytes) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Grain(NamedTuple):
     """How many such pieces are worth a partition."""
 
 
-class Unreadable(StokerError):
+class Corrupt(StokerError):
     """A file cannot be read further. The reader that catches this adds the file and the row."""
 
 
@@ -234,9 +234,9 @@ def _gunzip(packed: io.BufferedReader) -> Iterator[bytes]:
             while chunk := unpacked.read1(1 << 18):
                 yield chunk
     except EOFError:
-        raise Unreadable("the file is cut short") from None
+        raise Corrupt("the file is cut short") from None
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise Unreadable(f"the gzip data is corrupt ({error})") from None
+        raise Corrupt(f"the gzip data is corrupt ({error})") from None
 
 
 def _unzstd(packed: io.BufferedReader) -> Iterator[bytes]:
@@ -248,9 +248,9 @@ def _unzstd(packed: io.BufferedReader) -> Iterator[bytes]:
         try:
             chunk = frame.decompress(data)
         except zstandard.ZstdError as error:
-            raise Unreadable(f"the Zstandard data cannot be unpacked ({error})") from None
+            raise Corrupt(f"the Zstandard data cannot be unpacked ({error})") from None
         data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
         if chunk:
             yield chunk
     if frame:
-        raise Unreadable("the file is cut short")
+        raise Corrupt("the file is cut short")

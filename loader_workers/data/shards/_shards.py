@@ -13,8 +13,7 @@ import numpy as np
 from loader_workers.data.shards._base import Partition, Rows
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
-from loader_workers.data.shards._listing import File, list_files
-from loader_workers.data.shards._listing.child import at_start
+from loader_workers.data.shards._listing import File, at_start, list_files
 from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import Grain, Reader, StridedReader, check_compression
 from loader_workers.data.shards._source import Source

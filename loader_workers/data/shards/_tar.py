@@ -16,16 +16,7 @@ from itertools import groupby, islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import (
-    Grain,
-    Piece,
-    Place,
-    Reader,
-    Row,
-    Unreadable,
-    check_format,
-    refuse,
-)
+from loader_workers.data.shards._reader import Corrupt, Grain, Piece, Place, Reader, Row, check_format, refuse
 from loader_workers.errors import StokerError
 
 _BLOCK = 512
@@ -83,7 +74,7 @@ class TarReader(Reader):
                 if at < stop < at + _BLOCK + size:
                     data = stream.read(size if size <= limit else min(size, _BLOCK))
                     if any(_size(data[i : i + _BLOCK]) is not None for i in range(0, len(data), _BLOCK)):
-                        raise Unreadable(f"the member {name} is itself a tar; {_NESTED}")
+                        raise Corrupt(f"the member {name} is itself a tar; {_NESTED}")
                 base = name.rfind("/") + 1
                 dot = name.find(".", base)
                 suffix = name[dot + 1 :].lower()
@@ -112,7 +103,7 @@ class TarReader(Reader):
                         else:
                             row[suffix] = stream.read(size) if data is None else data
                 last_header = at
-        except Unreadable as error:
+        except Corrupt as error:
             place = "" if key is None else f", at key {key}"
             raise StokerError(f"{file.url}{place}: {error}") from None
         if suffixes:
@@ -148,7 +139,7 @@ class _Keys:
 def _check_adjacent(file: File, head: bytes) -> None:
     """Refuse scattered members at start-up. Reading would find them later, or with small pieces never."""
     members, whole = [], False
-    with suppress(Unreadable):  # the head ends anywhere, and reading reports any real damage later
+    with suppress(Corrupt):  # the head ends anywhere, and reading reports any real damage later
         for _, name, _, link in _members(io.BytesIO(head), Piece(file, 0, 1)):
             base = name.rfind("/") + 1
             if (dot := name.find(".", base)) > base and not link and not _METADATA.match(name):
@@ -187,9 +178,9 @@ def _members(
         kind = header[156]
         if kind in _EXTENSIONS:
             if size > _MAX_EXTENSION_BYTES:
-                raise Unreadable(f"the header at byte {at} is corrupt")
+                raise Corrupt(f"the header at byte {at} is corrupt")
             if len(data := read(size)) < size:
-                raise Unreadable(_CUT_SHORT)
+                raise Corrupt(_CUT_SHORT)
             if kind == ord("L"):
                 extended[b"path"] = data.partition(b"\0")[0]
             elif kind in b"xX" and (b"path=" in data or b"size=" in data):
@@ -199,7 +190,7 @@ def _members(
             if header[345] and header[257:263] == b"ustar\0":
                 name = header[345:500].partition(b"\0")[0] + b"/" + name
             if kind == ord("S") or (extended and any(one.startswith(b"GNU.sparse") for one in extended)):
-                raise Unreadable(f"the member at byte {at} is sparse; write the tar without --sparse")
+                raise Corrupt(f"the member at byte {at} is sparse; write the tar without --sparse")
             if extended:
                 name, size, extended = extended.get(b"path", name), int(extended.get(b"size", size)), {}
             if kind in _REGULAR:
@@ -212,7 +203,7 @@ def _members(
                 yield at, "", size, None
         at += _BLOCK + size + -size % _BLOCK
         if at > sys.maxsize:
-            raise Unreadable(_CUT_SHORT)
+            raise Corrupt(_CUT_SHORT)
         seek(at)
         header = read(_BLOCK)
     _check_end(stream, header, at, piece)
@@ -240,10 +231,10 @@ def _pax_records(data: bytes, at: int) -> dict[bytes, bytes]:
     while data:
         length = data[:20].partition(b" ")[0]
         if not length.isdigit() or not len(length) < int(length) <= len(data):
-            raise Unreadable(f"the header at byte {at} is corrupt")
+            raise Corrupt(f"the header at byte {at} is corrupt")
         name, _, value = data[len(length) + 1 : int(length) - 1].partition(b"=")
         if name == b"size" and not (value.isdigit() and len(value) < 20):
-            raise Unreadable(f"the header at byte {at} is corrupt")
+            raise Corrupt(f"the header at byte {at} is corrupt")
         records[name], data = value, data[int(length) :]
     return records
 
@@ -260,19 +251,19 @@ def _check_head(file: File, head: bytes) -> None:
 def _check_end(stream: io.BufferedIOBase, block: bytes, at: int, piece: Piece) -> None:
     """Reads to the end of the file, which also checks the checksum of a compressed one."""
     if len(block) < _BLOCK:
-        raise Unreadable(_CUT_SHORT)
+        raise Corrupt(_CUT_SHORT)
     if block != _END:
-        raise Unreadable(f"the header at byte {at} is corrupt")
+        raise Corrupt(f"the header at byte {at} is corrupt")
     zeros = _BLOCK
     while zeros <= _MAX_PADDING_BYTES and (block := stream.read(1 << 16)):
         if block.strip(b"\0"):
             nested = f". If a member is itself a tar, {_NESTED}" if piece.start else ""
-            raise Unreadable(
+            raise Corrupt(
                 f"the archive ends at byte {at} but the file goes on, so it is corrupt or joined{nested}"
             )
         zeros += len(block)
     if not _is_padding(zeros, at + zeros):
-        raise Unreadable(
+        raise Corrupt(
             f"from byte {at} there are more zeros than a tar's padding, as in an unfinished download; "
             "fetch the file again, or if it is whole, write it with tar's default blocking factor"
         )

@@ -10,6 +10,7 @@ from loader_workers.store import s3
 from tests import harness
 from tests.object_store import STALL
 from tests.trainer.mirror.runs import train
+from trainer.mirror.download import open_checkpoint
 from trainer.mirror.folder import MirrorFolder
 
 PART_BYTES = 5 << 20
@@ -59,3 +60,10 @@ def test_it_lists_only_whole_folders_under_its_url_as_s3_express_demands(store, 
     store.rule = express
     train(tmp_path / "lost", "--steps", 2, "--mirror", url)
     assert "resuming at step 2" in train(tmp_path / "new", "--steps", 4, "--mirror", url)
+
+
+def test_a_download_that_fails_is_tried_again(store, first):
+    url, errors = store.upload(first / "mirror"), [500] * 2  # botocore itself tries twice
+    store.rule = lambda request: errors.pop() if "state.bin" in request.path and errors else None
+    with open_checkpoint(url) as checkpoint:
+        assert checkpoint.step == 2 and not errors

@@ -1,20 +1,21 @@
 """From globs, brace patterns, folders and URLs to a list of files with their sizes."""
 
 import glob
+import math
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from loader_workers.credentials import without_credentials
 from loader_workers.data.shards._listing import folders
 from loader_workers.data.shards._listing.braces import expand_braces
-from loader_workers.data.shards._listing.child import at_start
 from loader_workers.data.shards._listing.suffixes import format_and_compression
 from loader_workers.errors import StokerError
+from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
 from loader_workers.store.base import Stat, Store
 from loader_workers.store.disk import Disk
 from loader_workers.store.opening import open_for_ranges
@@ -22,6 +23,7 @@ from loader_workers.store.urls import PROTOCOL, is_chained, local_path, origin_o
 
 _THREADS = 16
 _NAMES_AT_ONCE = 1024  # a pool keeps a future for each name that it is given
+_Result = TypeVar("_Result")
 
 
 class File(NamedTuple):
@@ -54,6 +56,22 @@ def list_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[File
     places = [(stores[origin], stores[origin].path(url)) for origin, url in zip(origins, urls, strict=True)]
     found = at_start(stores.values(), partial(_find_all, places))
     return _describe([(stores[origin], path, stat) for origin, path, stat in found])
+
+
+def at_start(stores: Iterable[Store], work: Callable[[], _Result]) -> _Result:
+    """Run `work`, in a short-lived child if a store's library would break in loaders forked later."""
+    if not (apart := [store for store in stores if store.starts_in_a_child]):
+        return work()
+
+    def prepare_and_work(_: object) -> _Result:
+        for store in apart:
+            store.prepare_child()
+        return work()
+
+    try:
+        return in_a_fork(prepare_and_work, lambda: None, hang_seconds=math.inf)
+    except ForkLost:
+        raise StokerError(f"the process that opens {apart[0].show(apart[0].origin)} died") from None
 
 
 def _refuse_mistaken_name(url: str) -> None:

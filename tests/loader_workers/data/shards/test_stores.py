@@ -77,9 +77,7 @@ def test_a_broken_read_goes_on_from_where_it_was(tmp_path, store, remote):
 
 def test_a_read_with_no_answer_is_tried_again(tmp_path, store, remote, monkeypatch):
     monkeypatch.setattr(retries, "TIMEOUT_SECONDS", 0.5)
-    monkeypatch.setattr(
-        retries, "REQUEST_PAUSES_SECONDS", (0.0,) * 30
-    )  # on a busy machine, others time out too
+    monkeypatch.setattr(retries, "REQUEST_PAUSES_SECONDS", (0.0,) * 30)  # on a busy machine, more time out
     write_shard(tmp_path / "a.jsonl", range(5))
     shards = remote(tmp_path, "a.jsonl")
     store.faults.append(STALL)
