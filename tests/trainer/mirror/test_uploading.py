@@ -215,6 +215,17 @@ def test_a_file_that_was_cut_short_in_the_mirror_is_sent_again(tmp_path):
     assert update(out, mirror) and restored(mirror, tmp_path / "copy") == "4 old"
 
 
+def test_any_fsspec_file_system_can_hold_a_mirror(tmp_path):
+    out, mirror = tmp_path / "out", f"memory://{tmp_path.name}/a"
+    save(out, 4, "old", milestone=True)
+    update(out, mirror)
+    back(out)
+    assert update(out, mirror) and restored(mirror, tmp_path / "copy") == "3 new"
+    folder = MirrorFolder(mirror, lambda: None)
+    assert [one.step for one in folder.contents().whole] == [3]
+    assert sum(path.startswith("set-aside-step-00000004") for path in folder.files) == 3
+
+
 def updater_of(out, mirror, run="a"):
     folder = MirrorFolder(str(mirror), lambda **_: None)
     return folder.store, MirrorUpdater(folder, RunStart(out, run, os.urandom(4).hex(), in_place=True))
