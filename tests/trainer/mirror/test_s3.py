@@ -6,10 +6,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from loader_workers.store import s3
 from tests import harness
 from tests.object_store import STALL
 from tests.trainer.mirror.runs import train
-from trainer.mirror import store as stores
+from trainer.mirror.download import open_checkpoint
+from trainer.mirror.folder import MirrorFolder
 
 PART_BYTES = 5 << 20
 """The smallest that S3 takes."""
@@ -17,8 +19,8 @@ PART_BYTES = 5 << 20
 
 def upload(words):
     """In a process of its own, since fsspec reads the environment once, and starts a thread."""
-    stores.CHUNK_BYTES = PART_BYTES
-    stores.open_store(words[0], lambda: None).upload(Path(words[1]), "checkpoints/a/state.bin")
+    s3.PART_BYTES = PART_BYTES
+    MirrorFolder(words[0], lambda: None).upload(Path(words[1]), "a/state.bin")
 
 
 @pytest.fixture
@@ -58,3 +60,10 @@ def test_it_lists_only_whole_folders_under_its_url_as_s3_express_demands(store, 
     store.rule = express
     train(tmp_path / "lost", "--steps", 2, "--mirror", url)
     assert "resuming at step 2" in train(tmp_path / "new", "--steps", 4, "--mirror", url)
+
+
+def test_a_download_that_fails_is_tried_again(store, first):
+    url, errors = store.upload(first / "mirror"), [500] * 2  # botocore itself tries twice
+    store.rule = lambda request: errors.pop() if "state.bin" in request.path and errors else None
+    with open_checkpoint(url) as checkpoint:
+        assert checkpoint.step == 2 and not errors
