@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from launch.arguments import path, path_or_url
-from launch.replay import add_replay
 from loader_workers.errors import StokerError, explain
 
 _RUN = (
@@ -21,46 +19,79 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         "stoker", description="To train: torchrun --nproc_per_node=4 -m trainer.main"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command, text in (
-        (_predict, "answer each line of standard input"),
-        (_evaluate, "print validation and test results"),
+    for command, text, add_arguments in (
+        (_predict, "answer each line of standard input", _add_run),
+        (_evaluate, "print validation and test results", _add_run),
+        (
+            _replay,
+            "take a run to one step again, and print what happened in it; the run is not changed",
+            _add_step,
+        ),
     ):
-        epilog = "--job.* options, and the trainer's such as --device, replace the run's."
+        epilog = "--job.* options, and the trainer's such as --device or --precision, replace the run's."
         sub = commands.add_parser(
             command.__name__[1:], help=text, description=text, epilog=epilog, allow_abbrev=False
         )
-        sub.add_argument("run", type=path_or_url, help=_RUN)
+        add_arguments(sub)
         sub.add_argument("--job", help="module:function, for a job that is not installed")
         sub.set_defaults(command=command, takes_options=True)
     text = "write the weights as safetensors, or with --to the job's own format, for use without Stoker"
     sub = commands.add_parser("export", help=text, description=text)
-    sub.add_argument("run", type=path_or_url, help=_RUN)
+    _add_run(sub)
     if any(word.partition("=")[0] == "--to" for word in words):
         sub.set_defaults(takes_options=True)  # whose values must not be taken for the file
     else:
         sub.add_argument(
             "file",
-            type=path,
+            type=_path,
             nargs="?",
             help="the file to write (default: export.safetensors in the run, or for a URL in this folder)",
         )
-    sub.add_argument("--to", type=path, help="a new or empty folder; --job.* options then replace the run's")
+    sub.add_argument("--to", type=_path, help="a new or empty folder; --job.* options then replace the run's")
     sub.add_argument("--job", help="with --to, module:function, for a job that is not installed")
     sub.add_argument("--raw", action="store_true", help="the raw weights, even if the run kept an average")
     sub.set_defaults(command=_export)
-    add_replay(commands)
     sub = commands.add_parser("status", help="say how a run is doing, and what holds it back")
     sub.add_argument(
         "run",
-        type=path_or_url,
+        type=_path_or_url,
         nargs="?",
         help="a run's folder or a rank's metrics URL (default: the newest in runs/)",
     )
     sub.set_defaults(command=_status)
     sub = commands.add_parser("keygen", help="make the keys that admit ranks to loader hosts")
-    sub.add_argument("folder", type=path, nargs="?", default=Path("keys"), help="default: keys")
+    sub.add_argument("folder", type=_path, nargs="?", default=Path("keys"), help="default: keys")
     sub.set_defaults(command=_keygen)
     return parser
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=_path_or_url, help=_RUN)
+
+
+def _add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=_path, help="a run's folder, or the checkpoint to start from")
+    parser.add_argument("--step", type=int, required=True, help="as numbered in metrics.jsonl")
+    parser.add_argument(
+        "--save_batches", type=_path, metavar="DIR", help="write the step's batches, for torch.load"
+    )
+    parser.add_argument(
+        "--debug",
+        type=int,
+        nargs="*",
+        metavar="BATCH",
+        help="enter the debugger before the loss of these micro-batches, which count from 0 (default: each)",
+    )
+
+
+def _path(text: str) -> Path:
+    if not text:  # `Path` would take it for the working directory
+        raise argparse.ArgumentTypeError("it is empty, as from a variable that is not set")
+    return Path(text).expanduser()
+
+
+def _path_or_url(text: str) -> Path | str:
+    return text if "://" in text else _path(text)
 
 
 def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
@@ -82,6 +113,24 @@ def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
     from trainer.startup.process import run_as_rank
 
     return run_as_rank(lambda process: evaluate(process, arguments.run, UserOptions(options), arguments.job))
+
+
+def _replay(arguments: argparse.Namespace, options: list[str]) -> int:
+    from loader_workers.config.user_options import UserOptions
+    from trainer.replay.command import replay
+    from trainer.startup.process import run_as_rank
+
+    return run_as_rank(
+        lambda process: replay(
+            process,
+            arguments.run,
+            arguments.step,
+            UserOptions(options),
+            arguments.job,
+            save_to=arguments.save_batches,
+            debug=arguments.debug,
+        )
+    )
 
 
 def _export(arguments: argparse.Namespace, options: list[str]) -> int:

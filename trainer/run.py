@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from loader_workers import StokerError
-from loader_workers.protocol.nest import map_tensors
 from trainer.data.inputs import Inputs
 from trainer.data.padding import HiddenPadding
 from trainer.data.published import to_number
@@ -42,8 +41,7 @@ class JobState(Stateful):
         return self.values
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        # Copies, since `+=` on a CSR tensor resizes its memory, which a view of the checkpoint's cannot do.
-        self.values = self._device.move(map_tensors(lambda tensor: tensor.clone(), saved))
+        self.values = self._device.copy(saved)
 
 
 class JobRun:

@@ -1,7 +1,7 @@
 """The interface of everything that a checkpoint holds. `TrainState` saves and restores these parts."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,24 @@ class Stateful:
 
     def load_state_dict(self, saved: Any) -> None:
         raise NotImplementedError
+
+
+Part = TypeVar("Part", bound=Stateful)
+
+
+class NamedParts(dict[str, Part], Stateful):
+    """Several parts that a checkpoint holds as one, such as a part for each optimizer."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.items()}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.items():
+            part.check(saved[name])
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.items():
+            part.load_state_dict(saved[name])
 
 
 class SavedTensor:

@@ -1,9 +1,10 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,9 @@ from torch import Tensor
 from loader_workers import StokerError
 from loader_workers.protocol import nest
 from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, SavedTensor, Stateful, join_leaves, split_leaves
+from trainer.stateful import Mismatch, Part, SavedTensor, Stateful, join_leaves, split_leaves
 from trainer.storage.checkpoint import Checkpoint, StoredParts, read_manifest
 from trainer.storage.tensor_file import bytes_of
-
-Part = TypeVar("Part", bound=Stateful)
 
 
 class Purpose(Enum):
@@ -67,10 +66,13 @@ class TrainState:
             self._stored = StoredParts(Checkpoint(path, read_manifest(path)), averaged=False)
         self._reads_own_shards = True
 
-    def add(self, name: str, part: Part, *, for_init: bool = False) -> Part:
-        """Save `part` in every checkpoint from now on, and check and restore it from the one that is open.
+    def add(
+        self, name: str, part: Part, *, for_init: bool = False, migrate: Callable[[Any], None] | None = None
+    ) -> Part:
+        """Save `part` in every checkpoint from now on, and check and restore it from the open checkpoint.
 
-        A part that the checkpoint lacks, because an earlier release wrote it, keeps its initial state.
+        A part that the checkpoint lacks keeps its initial state. `migrate` completes the saved state in
+        place, where that needs the job. See `trainer.migrations`.
         """
         assert name not in self._parts, f"two parts are named {name}"
         assert not self._closed, f"{name} is added after `close_checkpoint`, so it would never be restored"
@@ -82,6 +84,8 @@ class TrainState:
         try:
             with self._checkpoint.reading() if self._checkpoint else nullcontext():
                 saved = self._saved_large(name) if part.large else self.saved(name)
+                if migrate:
+                    migrate(saved)
                 part.check(saved)
                 part.load_state_dict(saved)
         except Mismatch as error:

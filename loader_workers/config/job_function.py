@@ -10,8 +10,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
 
-from loader_workers.config.parsing import OptionParser, plain, upgraded
-from loader_workers.config.stored_code import code_named_by
+from loader_workers.config.migrations import upgraded
+from loader_workers.config.parsing import OptionParser, plain
 from loader_workers.config.variables import variable_for
 from loader_workers.credentials import HIDDEN, is_redacted, redact, remember, without_hidden
 from loader_workers.errors import StokerError, suggest
@@ -61,22 +61,23 @@ class NamedJob:
     def comparable(self, options: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
         """Some of a run's options without their secrets, which may differ between starts and hosts."""
         return {
-            key: without_hidden(redact(upgraded(options[key])))
+            key: without_hidden(redact(plain(upgraded(options[key]))))
             for key in keys
             if key in options and key not in self.secrets
         }
 
 
 class JobFunction:
-    def __init__(self, name: str, function: Callable[..., Any] | None = None) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, function: Callable[..., Any] | None = None, is_ambiguous: bool = False
+    ) -> None:
+        """A name `is_ambiguous` if it may stand for other code too. Then options do not tell runs apart."""
+        self.name, self.is_ambiguous = name, is_ambiguous
         self.function = function or _find(name)
-        self.is_ambiguous = False
-        """Whether its name may stand for other code too, so that its options do not tell two runs apart."""
-        self._parser = OptionParser()
-        self.keys = self.add_to(self._parser)
-        self.secrets = [key for key in self.keys if self._parser.is_secret(key)]
-        self._remember({key: self._parser.default(key) for key in self.secrets})
+        self.parser = OptionParser()
+        self.keys = self.add_to(self.parser)
+        self.secrets = [key for key in self.keys if self.parser.is_secret(key)]
+        self._remember({key: self.parser.default(key) for key in self.secrets})
 
     def add_to(self, parser: OptionParser) -> list[str]:
         return parser.add_function(self.function, "job")
@@ -90,21 +91,6 @@ class JobFunction:
                     f"as that flag or in {variable_for(key)}"
                 )
 
-    def without_code(self, saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's `job.` options, safe to `call` with. Only the user and the job may name code."""
-        values = {key: saved[key] for key in self.keys if key in saved}
-        for key, path in code_named_by(self._parser, values).items():
-            if key in given:
-                values[key] = given[key]
-            elif upgraded(saved[key]) == plain(self._parser.default(key)):
-                del values[key]
-            else:
-                raise StokerError(
-                    f"the checkpoint's --{key} names code, {path}, which Stoker does not import on a "
-                    "checkpoint's word; if you trust it, give that option again"
-                )
-        return values
-
     def call(self, values: Mapping[str, Any]) -> NamedJob:
         """A secret that `values` hides is left out."""
         values = {
@@ -117,7 +103,7 @@ class JobFunction:
             key = f"job.{name}"
             if key in self.keys and key not in values and parameter.default is parameter.empty:
                 raise StokerError(f"the job {self.name} needs --{key}")
-        parsed = self._parser.parse(values)
+        parsed = self.parser.parse(values)
         arguments = {key[4:]: _map_paths(parsed[key], Path.expanduser) for key in self.keys}
         self._remember({key: plain(parsed[key]) for key in self.keys})
         job = self.function(**arguments)
@@ -130,13 +116,13 @@ class JobFunction:
         for name in free:  # so that the run can be evaluated from another folder
             arguments[name] = _map_paths(arguments[name], Path.absolute)
         # A secret that is its parameter's default need not be given again, so nothing stands for it.
-        by_default = [key for key in self.secrets if parsed[key] and parsed[key] == self._parser.default(key)]
+        by_default = [key for key in self.secrets if parsed[key] and parsed[key] == self.parser.default(key)]
         options = {key: self._redact(key, arguments[key[4:]]) for key in self.keys if key not in by_default}
         return NamedJob(self.name, options, job, self.secrets)
 
     def _default_fills_in(self, key: str, value: Any) -> bool:
         """A parameter's default may be this URL with its password, as read from the environment."""
-        return is_redacted(value) and redact(plain(self._parser.default(key))) == value
+        return is_redacted(value) and redact(plain(self.parser.default(key))) == value
 
     def _redact(self, key: str, value: Any) -> Any:
         return redact(plain(value), key in self.secrets)

@@ -1,7 +1,6 @@
 """Converts option values from text to their annotated types, with jsonargparse."""
 
 import argparse
-import ast
 import enum
 import inspect
 import re
@@ -17,6 +16,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
+from loader_workers.config.migrations import upgraded
 from loader_workers.config.yaml_file import TextLoader
 from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError
@@ -136,19 +136,6 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | int | float) else str(value)
 
 
-def upgraded(value: Any) -> Any:
-    """Up to release 0e2fe13, a set or a class was stored as its `repr`. This gives what `plain` now does."""
-    if not isinstance(value, str):
-        return value
-    if found := re.fullmatch(r"<class '([\w.]+)'>", value):
-        return found[1] if "." in found[1] else f"builtins.{found[1]}"
-    if found := re.fullmatch(r"(?:frozenset\()?(\{.+\}|(?:frozen)?set\(\))\)?", value):
-        with suppress(ValueError, SyntaxError, TypeError):
-            if isinstance(items := ast.literal_eval(found[1].removeprefix("frozen")), set):
-                return plain(items)
-    return value
-
-
 def _copy_containers(value: Any) -> Any:
     """jsonargparse converts a list's or a dict's items in place, and the value may be a manifest's own."""
     if type(value) is dict:
@@ -208,5 +195,5 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
         return int(value)
     if required & {set, frozenset, type, Callable} and str not in required:
-        return upgraded(str(value))
+        return plain(upgraded(str(value)))
     return Path(value) if required == {Path} else str(value)

@@ -1,7 +1,6 @@
 """`stoker evaluate`: prints a checkpoint's validation and test results as JSON."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 from loader_workers import StokerError
@@ -15,6 +14,7 @@ from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
 from trainer.step.update import Updaters
+from trainer.storage.checkpoint import run_folder_of
 from trainer.storage.run_folder import to_json
 from trainer.train_state import Purpose
 
@@ -39,8 +39,7 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
             f"gathers the ranks' examples gives the run's own scores only on {start.ranks}"
         )
     # The model is given the averaged weights, so it needs no average beside them.
-    out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else Path(path)
-    config = replace(config, options=replace(config.options, average=AverageOptions(), out=out))
+    config = config.with_options(average=AverageOptions(), out=run_folder_of(Path(start.path)) or Path(path))
 
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     state = start.open_state(group)

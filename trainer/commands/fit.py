@@ -94,19 +94,19 @@ def _job_function(job: Any) -> JobFunction:
     if isinstance(job, str):
         return load_job(job)
     if isinstance(job, Job):
-        function = load_job("job", lambda: replace(job, data_options=None, free_options=()))
-        function.is_ambiguous = True
-        return function
+        return load_job("job", lambda: replace(job, data_options=None, free_options=()), is_ambiguous=True)
     if not callable(job) or isinstance(job, nn.Module):
         raise StokerError(
             f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"
         )
     if isinstance(job, partial):
         raise StokerError('give `fit` the function itself, and its arguments as options such as "job.width"')
-    function = load_job(_name_of(job), job)
-    if inspect.isfunction(job):  # a loop or a notebook may define it again, with other code or values
-        function.is_ambiguous = _first_functions.setdefault(function.name, weakref.ref(job))() is not job
-    return function
+    name = _name_of(job)
+    # A loop or a notebook may define a function again, with other code or values.
+    is_redefined = (
+        inspect.isfunction(job) and _first_functions.setdefault(name, weakref.ref(job))() is not job
+    )
+    return load_job(name, job, is_ambiguous=is_redefined)
 
 
 def _name_of(function: Any) -> str:

@@ -1,1 +1,1 @@
-"""The trainer's options, and the cadences and schedules that they spell."""
+"""The trainer's options: from the flags to the values that are resolved, checked and inherited."""

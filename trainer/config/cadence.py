@@ -1,4 +1,4 @@
-"""When things happen: every so many steps or epochs, and micro-batches per step."""
+"""When things happen: every so many steps or epochs, after a time, and micro-batches per step."""
 
 import bisect
 import math
@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from loader_workers import StokerError
 from trainer.progress import Progress
+
+_UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) *{unit} *)?" for unit in _UNITS))
 
 
 @dataclass(frozen=True)
@@ -73,3 +76,12 @@ class PerStep:
                 steps = min(math.ceil(left / self.at(step)), until - step)
                 step, left = step + steps, left - steps * self.at(step)
         return step
+
+
+def seconds_in(text: int | str, option: str) -> float:
+    """A time such as 3h50m. A bare number is refused: Slurm would mean minutes, and `timeout` seconds."""
+    amounts = match.groups() if (match := _DURATION.fullmatch(str(text).strip())) else ()
+    seconds = sum(float(amount or 0) * unit for amount, unit in zip(amounts, _UNITS.values(), strict=False))
+    if not seconds:
+        raise StokerError(f"--{option} cannot be {text!r}; give a time with units, as in 3h50m, 90m or 20s")
+    return seconds

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import nn
 
 from loader_workers import StokerError
 
@@ -19,7 +20,7 @@ WARM_UP_RUNS = 2
 _MAX_COUNTED_KEYS = 1024
 _NOT_THE_JOB = (
     str(Path(torch.__file__).parent),
-    *(str(Path(__file__).parents[1] / one) for one in ("graphs", "parallel", "step")),
+    *(str(Path(__file__).parents[1] / folder) for folder in ("compat", "graphs", "parallel", "step")),
 )
 
 Output = TypeVar("Output")
@@ -89,6 +90,17 @@ def refuse_in_capture(name: str) -> None:
             f"--cuda_graphs cannot capture a loss that uses `run.{name}`, since a replay runs no Python; "
             "use it in a hook, which can pass values to the loss in `run.state`"
         )
+
+
+def refuse_cudnn_dropout(model: nn.Module) -> None:
+    """cuDNN keeps an RNN's random state in a buffer of its own, which torch replaces at every seeding."""
+    for name, module in model.named_modules():
+        has_dropout = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+        if has_dropout and torch.backends.cudnn.enabled:
+            raise StokerError(
+                f"--cuda_graphs cannot seed the dropout within cuDNN's {type(module).__name__} "
+                f"({name or 'the model'}); use layers of their own, with `nn.Dropout` between them"
+            )
 
 
 @contextmanager

@@ -13,6 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.modules import attributes_of
+from trainer.compat.tensors import version_of
+
 _MAX_ITEMS = 10_000
 """Of a longer container, such as a data set, only the length is noted."""
 _LIBRARIES = sys.stdlib_module_names | {"loader_workers", "numpy", "torch"}
@@ -64,7 +67,7 @@ class PythonState:
         elif tensor.layout != torch.strided or tensor.is_meta:
             self._values[name] = id(tensor)
         elif tensor.is_cpu:
-            self._values[name] = tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+            self._values[name] = tensor.data_ptr(), 0 if tensor.is_inference() else version_of(tensor)
         else:
             self._values[name] = tensor.data_ptr(), tensor.shape
             self._tensors[name] = tensor.data
@@ -75,9 +78,7 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(f"{name}[{key!r}]", item) for key, item in items] if len(value) <= _MAX_ITEMS else ()
     if isinstance(value, nn.Module):
-        attributes = {**vars(value), **value._parameters, **value._buffers, **value._modules}
-        for registry in "_parameters", "_buffers", "_modules":
-            del attributes[registry]
+        attributes = attributes_of(value)
         attributes.setdefault("forward", type(value).forward)
         attributes["__class__"] = type(value)
         return [(f"{name}.{key}", one) for key, one in attributes.items()]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.compat import foreach
 from trainer.model.keys import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import copy_shard, is_sharded, local
@@ -46,12 +47,12 @@ class WeightAverage(Stateful):
         if is_sharded(parameters[0]):
             parameters, means = [local(one) for one in parameters], [local(one) for one in means]
         if isinstance(skip, Tensor):  # `lerp` cannot take one weight on the device for a list of tensors
-            changes = torch._foreach_sub(parameters, means)
-            torch._foreach_mul_(changes, (1 - skip) * weight)
-            torch._foreach_add_(means, changes)
+            changes = foreach.sub(parameters, means)
+            foreach.mul_(changes, (1 - skip) * weight)
+            foreach.add_(means, changes)
         elif not skip:
             wide = [one if one.itemsize >= 4 else one.float() for one in parameters]
-            torch._foreach_lerp_(means, wide, float(weight))
+            foreach.lerp_(means, wide, float(weight))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -75,7 +76,7 @@ class WeightAverage(Stateful):
     def load_state_dict(self, saved: Mapping[str, SavedTensor]) -> None:
         if not self.enabled:
             return
-        # Release 080d4e2 stored them by name.
+        # A parameter that the model's `state_dict` lacks is stored by its name.
         named = dict(self._model.named_parameters()) | parameters_by_key(self._model)
         for parameter, key in {one: key for key, one in named.items() if key in saved}.items():
             copy_shard(mean := _wide_like(parameter), saved[key])

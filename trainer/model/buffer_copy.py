@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-EXTRA_STATE = "_extra_state"
-"""The last part of the name under which torch keeps the result of `get_extra_state`."""
+from trainer.compat.modules import EXTRA_STATE, buffers_of, is_persistent
 
 BufferValues = Mapping[str, Tensor | None]
 
@@ -15,8 +14,8 @@ def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor | None]]:
     """Unlike the model's own method, it has extra state and buffers that are None, and only what is saved."""
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
-        for name, buffer in module._buffers.items():
-            if name not in module._non_persistent_buffers_set:
+        for name, buffer in buffers_of(module).items():
+            if is_persistent(module, name):
                 yield prefix + name, buffer
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             yield prefix + EXTRA_STATE, module.get_extra_state()
@@ -32,16 +31,16 @@ def restore_buffers(model: nn.Module, values: BufferValues) -> None:
     for name, value in values.items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        buffer = module._buffers.get(leaf)
+        buffer = buffers_of(module).get(leaf)
         if value is None:
-            module._buffers[leaf] = None
+            buffers_of(module)[leaf] = None
         elif leaf == EXTRA_STATE:
             module.set_extra_state(value.to(module.get_extra_state().device, copy=True))
         elif buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
             buffer.copy_(value)
         else:
             neighbour = next(model.parameters(), value) if buffer is None else buffer
-            module._buffers[leaf] = value.to(neighbour.device, copy=True)
+            buffers_of(module)[leaf] = value.to(neighbour.device, copy=True)
 
 
 class BufferSnapshot:

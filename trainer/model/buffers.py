@@ -8,13 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from loader_workers import StokerError
-from trainer.model.buffer_copy import (
-    EXTRA_STATE,
-    BufferValues,
-    copy_buffers,
-    named_buffers,
-    restore_buffers,
-)
+from trainer.compat import foreach
+from trainer.compat.modules import EXTRA_STATE, buffers_of
+from trainer.model.buffer_copy import BufferValues, copy_buffers, named_buffers, restore_buffers
 from trainer.ranks.group import Group, catch_lost_rank
 
 
@@ -35,7 +31,7 @@ class _FixedBuffers:
     def __init__(self, model: nn.Module, names: list[str], ranks: int) -> None:
         self._names, self._ranks = names, ranks
         split = (name.rpartition(".") for name in names)
-        self._places = [(model.get_submodule(path)._buffers, leaf) for path, _, leaf in split]
+        self._places = [(buffers_of(model.get_submodule(path)), leaf) for path, _, leaf in split]
         self._shapes = self._look_up()
         by_type = defaultdict(list)
         for number, buffer in enumerate(self._buffers):
@@ -92,12 +88,12 @@ class _FixedBuffers:
     @torch.no_grad()
     def _copy_to(self, copies: list[_Copy]) -> None:
         for copy, buffers in zip(copies, self._by_type(), strict=True):
-            torch._foreach_copy_(copy.views, buffers)
+            foreach.copy_(copy.views, buffers)
 
     @torch.no_grad()
     def _copy_from(self, copies: list[_Copy]) -> None:
         for copy, buffers in zip(copies, self._by_type(), strict=True):
-            torch._foreach_copy_(buffers, copy.views)
+            foreach.copy_(buffers, copy.views)
 
 
 class _AnyBuffers:

@@ -9,11 +9,10 @@ from trainer.stateful import Stateful
 
 
 class FrozenParts(Stateful):
-    """Parts that are in `eval()` and whose parameters are all frozen. Release 080d4e2 put them into training
-    mode, and its runs, whose checkpoints lack this part, go on as they began."""
+    """Parts that are in `eval()` and whose parameters are all frozen. The checkpoint says if they stay so."""
 
-    def __init__(self, stay_in_eval: bool) -> None:
-        self._stay_in_eval = stay_in_eval
+    def __init__(self) -> None:
+        self._stay_in_eval = True
 
     def start_training(self, model: nn.Module) -> None:
         frozen = [part for part in model.modules() if not part.training and _is_frozen(part)]

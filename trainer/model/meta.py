@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loader_workers import StokerError
+from trainer.compat.modules import is_persistent
 from trainer.job import Data, needs_arguments
 from trainer.model.keys import parameters_by_key
 from trainer.ranks.shards import allocate, copy_shard, is_sharded, local, replace_data
@@ -91,7 +92,7 @@ def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if name in module._non_persistent_buffers_set
+        if not is_persistent(module, name)
     }
 
 

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trainer.model.buffer_copy import EXTRA_STATE, named_buffers, restore_buffers
+from trainer.compat.modules import EXTRA_STATE
+from trainer.model.buffer_copy import named_buffers, restore_buffers
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, is_sharded, local
 from trainer.stateful import Mismatch, SavedTensor, Stateful

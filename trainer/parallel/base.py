@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from trainer.compat.optim import has_step_hooks
 from trainer.config.options import Options
 from trainer.job import Job, Run
 from trainer.parallel.buckets import BucketReducer
@@ -22,10 +22,7 @@ _NOTHING = nullcontext()
 
 def is_custom(optimizer: Optimizer) -> bool:
     """Whether its step runs any code but torch's."""
-    if not type(optimizer).__module__.startswith("torch.optim."):
-        return True
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+    return not type(optimizer).__module__.startswith("torch.optim.") or has_step_hooks(optimizer)
 
 
 class Parallelism:
@@ -48,14 +45,12 @@ class Parallelism:
     shards: ClassVar[bool] = False
     """It takes the `--fsdp.*` options."""
 
-    def configure(self, options: Options) -> None:
-        """Take the run's options, before any other call."""
-
-    def check(self, job: Job, options: Options) -> None:
-        """Raise `StokerError` for a job or an option that this mode cannot serve."""
+    def configure(self, job: Job, options: Options) -> None:
+        """Called first. Raises `StokerError` for a job or an option that this mode cannot serve."""
+        self.pads = self.lockstep and not job.lockstep
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        """Likewise, for an optimizer that the job has made."""
+        """Raise `StokerError` if this mode cannot step an optimizer that the job has made."""
 
     def check_optimizer_state(self, name: str, parameter: Tensor, state: Any) -> None:
         """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loader_workers import StokerError
+from trainer.compat import foreach
 from trainer.parallel.reducer import ReducedTotals, Reducer, norm_of, totals_dtype
 from trainer.ranks.group import Group, catch_lost_rank
 
@@ -91,9 +92,9 @@ class BucketReducer(Reducer):
                 views.append(view)
                 values.append(gradient)
         if first[0]:
-            torch._foreach_copy_(*first)
+            foreach.copy_(*first)
         if later[0]:
-            torch._foreach_add_(*later)
+            foreach.add_(*later)
 
     def finish(self) -> None:
         self._reduce()
@@ -111,7 +112,7 @@ class BucketReducer(Reducer):
     def scale(self, factor: Tensor | float) -> None:
         for bucket in self._buckets:
             if bucket.views:  # not the flat tensor: a NaN in its padding would never be overwritten
-                torch._foreach_mul_(bucket.views, factor)
+                foreach.mul_(bucket.views, factor)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -128,7 +129,7 @@ class BucketReducer(Reducer):
             self.totals.extra.fill_(1)
         else:
             self.totals.extra.copy_(torch.tensor(used, dtype=self.totals.extra.dtype), non_blocking=True)
-            torch._foreach_zero_([self._places[id(one)][1] for one in self._parameters if one.grad is None])
+            foreach.zero_([self._places[id(one)][1] for one in self._parameters if one.grad is None])
 
     def _reduce(self) -> None:
         self._mark_used()

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from trainer.compat import foreach
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import Reducer, Totals, norm_of, totals_dtype
@@ -59,7 +60,7 @@ class SingleRankReducer(Reducer):
         gradients, self._gradients = self._gradients, []
         if gradients[0].is_cpu and not isinstance(factor, Tensor):
             factor = _cpu_scalar(factor, self.totals.dtype)
-        torch._foreach_mul_(gradients, factor)
+        foreach.mul_(gradients, factor)
 
 
 @lru_cache(maxsize=16)

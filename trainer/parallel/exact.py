@@ -20,7 +20,8 @@ class Exact(Parallelism):
     single_threaded = True  # CPU kernels split their sums by thread, and torchrun sets the count by ranks
     independent_micro_batches = True
 
-    def check(self, job: Job, options: Options) -> None:
+    def configure(self, job: Job, options: Options) -> None:
+        super().configure(job, options)
         if job.lockstep:
             raise StokerError(
                 "--parallel exact does not support a lockstep job, whose result depends on the ranks"

@@ -13,12 +13,15 @@ from torch.optim import Optimizer
 
 from loader_workers import StokerError
 from loader_workers.protocol.nest import map_tensors
+from trainer.compat import foreach
+from trainer.compat.fsdp import update_gradient_dtypes
+from trainer.compat.transformers import hide_fsdp_from_generate
 from trainer.config.options import Options
-from trainer.job import Loss, Run
+from trainer.job import Job, Loss, Run
 from trainer.parallel.base import Parallelism
 from trainer.parallel.fsdp_blocks import check_parameters, find_blocks, replacing_parameters
 from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
-from trainer.parallel.fsdp_precision import exempt_parameters, policy_for, update_gradient_types
+from trainer.parallel.fsdp_precision import exempt_parameters, policy_for
 from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
 from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
 from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
@@ -39,7 +42,8 @@ class FullySharded(Parallelism):
     compiles_loss = False
     shards = True
 
-    def configure(self, options: Options) -> None:
+    def configure(self, job: Job, options: Options) -> None:
+        super().configure(job, options)
         self._options, self._over_gloo = options.fsdp, options.backend == "gloo"
         self._mixed = options.precision == "bf16" and options.fsdp.mixed_precision is not False
         self._run: Run | None = None  # while a job's own code runs
@@ -97,10 +101,7 @@ class FullySharded(Parallelism):
                 fully_shard(unit, mesh=self._mesh, reshard_after_forward=unit is not root, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
             unit.set_force_sum_reduction_for_comms(True)
-        for module in model.modules():
-            if hasattr(type(module), "generate"):
-                # Or transformers would all-reduce for each token, and hang unless all ranks generate.
-                vars(module).pop("_is_fsdp_managed_module", None)
+        hide_fsdp_from_generate(model)
         in_fp32 = exempt_parameters(model, self._units) if self._mixed else []
         self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks, self.pads)
         self._tensors = WholeTensors(model, self._blocks, group)
@@ -163,7 +164,7 @@ class FullySharded(Parallelism):
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
         check_parameters(self._model, self._blocks)  # the job may have unfrozen some
-        update_gradient_types(self._units)
+        update_gradient_dtypes(self._units)
         others = list(set(self._model.parameters()).difference(parameters))
         first_replica = self._mesh.ndim == 1 or self._mesh.get_coordinate()[0] == 0
         return ShardReducer(parameters, others, self._routes, group, first_replica)
@@ -303,9 +304,7 @@ class ShardReducer(Reducer):
         return self.totals.extra[0].sqrt()
 
     def scale(self, factor: Tensor | float) -> None:
-        torch._foreach_mul_(
-            self._local(), factor.to(self._norm_dtype) if isinstance(factor, Tensor) else factor
-        )
+        foreach.mul_(self._local(), factor.to(self._norm_dtype) if isinstance(factor, Tensor) else factor)
 
     def _local(self) -> list[Tensor]:
         gradients = [one.grad.to_local() for one in self._parameters if one.grad is not None]

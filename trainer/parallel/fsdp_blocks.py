@@ -6,16 +6,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from loader_workers import StokerError
+from trainer.compat.fsdp import copy_attributes
+from trainer.compat.pytree import tree_leaves
+from trainer.compat.tensors import has_hooks
+from trainer.compat.transformers import block_class_names
 from trainer.ranks.shards import is_sharded
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The items of each `nn.ModuleList`, and the classes that transformers names in `_no_split_modules`."""
-    named = {name for one in model.modules() for name in getattr(one, "_no_split_modules", None) or ()}
+    """The items of each `nn.ModuleList`, and the layers that transformers names as blocks."""
+    named = block_class_names(model)
     owners = Counter(id(one) for _, one in model.named_parameters(remove_duplicate=False))
     # A block with a tied parameter stays with the rest.
     return [
@@ -51,13 +54,6 @@ def replacing_parameters(unit: nn.Module, model: nn.Module) -> Iterator[None]:
             vars(original)["_replaced_name"], original.__class__ = name, _Replaced
 
 
-def copy_attributes(source: Tensor, target: Tensor) -> None:
-    """Such as `_no_weight_decay`. Those that FSDP and `Parameter` set are left out."""
-    vars(target).update(
-        {key: one for key, one in vars(source).items() if not key.startswith(("_fsdp", "_is_param"))}
-    )
-
-
 class _Replaced(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,11 +64,6 @@ class _Replaced(nn.Parameter):
             f"the job has kept {name} from before it was sharded, as in a list or a closure, and under "
             "--parallel fsdp that tensor is no longer the model's; take it from its module at each use"
         )
-
-
-def fsdp_groups(units: Sequence[Any]) -> list[Any]:
-    """FSDP's own object for each sharded module's parameters, to which it has no public way."""
-    return [group for unit in units if (group := unit._get_fsdp_state()._fsdp_param_group)]
 
 
 def gradient_hook_refusal(name: str) -> str:
@@ -92,7 +83,7 @@ def check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
             )
         if not parameter.is_contiguous():
             raise StokerError(f"--parallel fsdp cannot shard {name}, which is not contiguous")
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if has_hooks(parameter):
             raise StokerError(gradient_hook_refusal(name))
         if parameter.requires_grad:
             other, dtype = first.setdefault(block_of.get(parameter), (name, parameter.dtype))

@@ -22,6 +22,8 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from loader_workers import StokerError
+from trainer.compat import foreach
+from trainer.compat.tensors import has_storage, without_function_modes
 from trainer.parallel.fsdp_blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
@@ -118,7 +120,7 @@ class WholeTensors(TorchFunctionMode):
             sets_metadata = attribute == "requires_grad" or (attribute == "grad" and args[-1] is None)
             if name in _NEED_NO_VALUES or reads_metadata or sets_metadata:
                 return func(*args, **kwargs)
-        if name.removeprefix("_foreach_") in _ELEMENTWISE and args and self._shards_line_up(values):
+        if name.removeprefix(foreach.PREFIX) in _ELEMENTWISE and args and self._shards_line_up(values):
             self._local_changes += 1
             _call_with(local, func, args, kwargs)
             return args[0]
@@ -134,12 +136,12 @@ class WholeTensors(TorchFunctionMode):
 
     def _after_block(self, block: nn.Module, *_: Any) -> None:
         if len(self._whole) > self._copies_before[block] and not torch.is_grad_enabled():
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 self._exchange(_FREE_FROM - self._copies_before[block])
 
     def _refuse_stale_views(self, values: tuple[Any, ...]) -> None:
         for one in (one for value in values for one in _items(value)):
-            is_plain = type(one) in (Tensor, nn.Parameter) and torch._C._has_storage(one)
+            is_plain = type(one) in (Tensor, nn.Parameter) and has_storage(one)
             if is_plain and (name := self._released.get(StorageWeakRef(one.untyped_storage()))):
                 raise StokerError(
                     f"the job has kept a view of {name} across a call of the trainer, and under --parallel "
@@ -242,7 +244,7 @@ def _items(value: Any) -> Any:
 
 
 def _call_with(change: Callable[[Tensor], Tensor], func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    def changed(value: Any) -> Any:
+    def changed(value: Any) -> Any:  # pytree is slower, and would turn a `torch.Size` into a tuple
         if type(value) in (list, tuple):
             return type(value)(map(changed, value))
         return change(value) if isinstance(value, DTensor) else value

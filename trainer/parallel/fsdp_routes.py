@@ -18,13 +18,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from loader_workers import StokerError
+from trainer.compat.distributed import collectives_so_far
+from trainer.compat.fsdp import copy_attributes, set_resharding
+from trainer.compat.modules import forward_hooks
+from trainer.compat.pytree import tree_leaves
+from trainer.compat.tensors import has_hooks, has_reentrant_checkpoint, leaves_in, version_of
 from trainer.job import Loss
-from trainer.parallel.fsdp_blocks import copy_attributes, fsdp_groups, gradient_hook_refusal
+from trainer.parallel.fsdp_blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
-from trainer.ranks.process_group import collectives_so_far
 
 log = logging.getLogger("stoker")
 
@@ -44,7 +47,7 @@ class Root(nn.Module):
 
 
 def forward_hook_ids(modules: Sequence[nn.Module]) -> set[int]:
-    return {key for one in modules for key in (*one._forward_pre_hooks, *one._forward_hooks)}
+    return {key for module in modules for hooks in forward_hooks(module) for key in hooks}
 
 
 class Routes:
@@ -83,7 +86,7 @@ class Routes:
             unit.register_forward_pre_hook(partial(self._entered, members[number]), with_kwargs=True)
             unit.register_forward_hook(self._watch_for_backward, prepend=True)
             unit.register_forward_hook(lambda _, __, output: self._note_boundary(output))
-            for hooks in unit._forward_pre_hooks, unit._forward_hooks:
+            for hooks in forward_hooks(unit):
                 hooks.update({key: self._pausable(hooks[key]) for key in hooks if key not in models_hooks})
 
     def forward(self, work: Callable[[], Any]) -> Any:
@@ -99,7 +102,7 @@ class Routes:
 
     def backward(self, objective: Tensor) -> None:
         for number, whole in self._whole.items():
-            if whole._backward_hooks or whole._post_accumulate_grad_hooks:  # from the forward pass
+            if has_hooks(whole):  # which the forward pass has registered
                 raise StokerError(gradient_hook_refusal(self._names[number]))
         self._agree(_END)
         hidden = not self._gathered and self._fill_gaps(_graph_of(objective))
@@ -154,7 +157,7 @@ class Routes:
                     whole.grad_dtype = torch.float32
                 owner = self._root.model.get_submodule(self._names[number].rpartition(".")[0])
                 if not isinstance(owner, nn.RNNBase):  # for cuDNN it moves its weights, in place
-                    self._versions[number] = whole._version
+                    self._versions[number] = version_of(whole)
 
     def _note_boundary(self, values: Any) -> None:
         if not self._in_backward:
@@ -171,10 +174,10 @@ class Routes:
 
     def _fill_gaps(self, nodes: set[Any]) -> bool:
         """Give zeros to parameters that only other ranks used. Returns whether a graph may hide some."""
-        leaves = {node.variable for node in nodes if hasattr(node, "variable")}
+        leaves = leaves_in(nodes)
         used = [self._whole.get(number) in leaves for number in range(len(self._shards))]
         reached = [not boundary.isdisjoint(nodes) for boundary in self._boundaries]
-        reentrant = any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+        reentrant = has_reentrant_checkpoint(nodes)
         table = self._of_all_ranks([*used, *reached, reentrant])
         differs = (table != table[0]).any(0).tolist()
         # A block that is called twice is reduced twice, and the zeros would serve only the first.
@@ -237,17 +240,12 @@ class Routes:
             shard.grad = summed.clone() if shard.grad is None else shard.grad.add_(summed)
 
     def _set_sharding(self, on: bool) -> None:
-        # FSDP's own switches would not do: after a backward pass within a forward, it reshards regardless.
-        for group in fsdp_groups(self._units):
-            if on:
-                del group.reshard
-            else:
-                group.reshard = lambda: None
+        set_resharding(self._units, on)
         self._root.set_requires_gradient_sync(on)
 
     def _reset(self) -> None:
         for number, version in self._versions.items():
-            if self._whole[number]._version != version:
+            if version_of(self._whole[number]) != version:
                 raise StokerError(
                     f"the forward pass changed {self._names[number]} in place, which --parallel fsdp would "
                     "lose, since that is a temporary copy; change it in the job's step, after `run.update`"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loader_workers import StokerError
+from trainer.compat import foreach
 
 
 class Totals:
@@ -109,7 +110,7 @@ def norm_of(gradients: list[Tensor], dtype: torch.dtype) -> Tensor | float:
     """On a CPU it is a float. On a GPU it takes three operations, however many gradients there are."""
     if gradients[0].is_cpu:
         return math.sqrt(sum(_sum_of_squares(one, dtype) for one in gradients))
-    norms = torch._foreach_norm(gradients, 2, dtype)
+    norms = foreach.norm(gradients, 2, dtype)
     return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
 
 

@@ -59,16 +59,13 @@ class EarlyStopping(Stateful):
             "goal": self._goal(),
             "best": self.best,
             "to_beat": self._to_beat,
-            "stale": self._without_improvement,
+            "without_improvement": self._without_improvement,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if saved["goal"] == self._goal():  # scores of another metric cannot be compared with these
-            self.best, self._to_beat, self._without_improvement = (
-                saved["best"],
-                saved["to_beat"],
-                saved["stale"],
-            )
+            self.best, self._to_beat = saved["best"], saved["to_beat"]
+            self._without_improvement = saved["without_improvement"]
 
     def _goal(self) -> list[str]:
         return [self._options.metric, self._options.mode]

@@ -95,6 +95,10 @@ class Device:
         """A nest with its tensors on this device."""
         return map_tensors(lambda tensor: tensor.to(self.torch), nest)
 
+    def copy(self, nest: Any) -> Any:
+        """`move` for saved state. `+=` on a CSR tensor resizes its memory, which a view cannot do."""
+        return self.move(map_tensors(lambda tensor: tensor.clone(), nest))
+
     def read_later(self, values: torch.Tensor) -> Callable[[], list[float]]:
         """Start copying numbers to the host. Calling the result waits only for the work queued until now."""
         if not self.cuda:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from loader_workers import StokerError
 from loader_workers.protocol import nest
 from loader_workers.streaming.peers import Transfers, start_transfers
+from trainer.compat.distributed import disconnect
 from trainer.ranks.rendezvous import RankInfo
 
 NO_TIMEOUT = timedelta(days=7)
@@ -38,13 +39,6 @@ def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator
             r"\[\S*gloo\S*\] |\. This is typically caused.*", "", text
         )  # gloo's source line and advice
         raise RankLost(f"{trouble}: {text.strip()}") from None
-
-
-def disconnect(gloo: Any) -> None:
-    """gloo has no call for this, but it closes all its connections when a wait times out."""
-    with suppress(RuntimeError):
-        other = (gloo.rank() - 1) % gloo.size()
-        gloo.recv([torch.zeros(1)], other, _NEVER_SENT + 1).wait(timedelta(milliseconds=1))
 
 
 class Group:

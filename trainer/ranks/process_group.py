@@ -4,10 +4,9 @@ import os
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _abort_process_group, _world
 
 from loader_workers import StokerError
-from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank, disconnect
+from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
 
 NCCL_DEFAULTS = {
     # After an error, ProcessGroupNCCL sleeps for four times this long before it ends the process, so that
@@ -46,17 +45,3 @@ def check_process_group(backend: str, group: Group) -> None:
         raise StokerError(
             f"torch's process group has {dist.get_backend_config()}, but the run needs {backend}"
         )
-
-
-def collectives_so_far() -> int:
-    """That this rank has begun on the default group."""
-    return _world.default_pg._get_sequence_number_for_group()  # type: ignore[union-attr]
-
-
-def abort_process_groups() -> None:
-    """Make every collective fail, here and on the ranks that wait for this one. Any thread may call it."""
-    for group in list(_world.pg_map):
-        if group.size() > 1 and "gloo" in dist.get_backend_config(group):
-            disconnect(group._get_backend(torch.device("cpu")))
-    if dist.is_initialized() and "nccl" in dist.get_backend_config():
-        _abort_process_group()

@@ -10,10 +10,9 @@ from functools import cache
 import torch.distributed as dist
 
 from loader_workers import StokerError
+from trainer.compat.distributed import NCCL_DUMP_KEY
 
 _POLL_SECONDS = 0.01
-_NCCL_DUMP_KEY = "exception_dump"
-"""ProcessGroupNCCL sets it on an error, outside any prefix. A later attempt would take it for its own."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,9 @@ class Rendezvous:
         name = secrets.token_hex(8)
         self._names.set(f"name/{info.rank}", name)
         attempt = self._answer(name) if info.rank == 0 else self._confirm(name)
-        if info.rank == 0:  # every rank of the last attempt is gone, and none of this one has started NCCL
-            shared.delete_key(_NCCL_DUMP_KEY)
+        if info.rank == 0:
+            # This attempt would take the last attempt's error for its own. No rank has started NCCL yet.
+            shared.delete_key(NCCL_DUMP_KEY)
         # The main thread gets a connection of its own, since its waits would block the watchdog.
         self.watchdog_store = dist.PrefixStore(attempt, self._names)
         self.store = self.watchdog_store.clone()  # type: ignore[attr-defined]

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.modules import rnn_weights_released
+from trainer.compat.tensors import swap_keeping_hooks
+
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
@@ -39,14 +42,10 @@ def copy_shard(target: Tensor, whole: Any) -> None:
 
 def allocate(module: nn.Module, device: torch.device) -> None:
     """Give memory, but no values, to the tensors that are on the meta device."""
-    empty = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_meta]
-    recurrent = [one for one in module.modules() if isinstance(one, nn.RNNBase)] if empty else []
-    for layer in recurrent:
-        layer._flat_weight_refs = []  # torch swaps no tensor that has a weak reference
-    for tensor in empty:
-        replace_data(tensor, torch.empty_like(tensor, device=device))
-    for layer in recurrent:
-        layer._init_flat_weights()
+    if empty := [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_meta]:
+        with rnn_weights_released(module):
+            for tensor in empty:
+                replace_data(tensor, torch.empty_like(tensor, device=device))
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
@@ -54,7 +53,4 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, data)
-    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
-        if hooks := getattr(tensor, name):
-            setattr(tensor, name, hooks)  # which registers them with the new data
+    swap_keeping_hooks(tensor, data)

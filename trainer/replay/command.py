@@ -137,8 +137,8 @@ def _configure(
     saved = {**saved, **whole, "cuda_graphs": False, "checkpoint.frozen_once": False}
     config = configure(given, job_of(saved, job), saved, ranks=1, given_before=saved)
     skipped = str(StepRanges.of(config.options.skip_steps).up_to(step - 1)) or None
-    options = replace(config.options, out=out, profile=None, skip_steps=skipped)
-    return replace(config, named=replace(config.named, name=saved["name"]), options=options)
+    config = config.with_options(out=out, profile=None, skip_steps=skipped)
+    return replace(config, named=replace(config.named, name=saved["name"]))
 
 
 def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection | None = None) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
-from torch.utils._pytree import tree_leaves
 
 from loader_workers.protocol import data_classes
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import map_tensors
+from trainer.compat.pytree import tree_leaves
 from trainer.step.metric_sums import Totals
 from trainer.storage.run_folder import writing
 

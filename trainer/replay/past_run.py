@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
-from trainer.mirror.download import CheckpointUrl
-from trainer.mirror.urls import is_url
 from trainer.reporting.loss_log import read_losses
-from trainer.startup.start_point import StartPoint
-from trainer.storage.checkpoint import MANIFEST, Checkpoint, Damaged, StoredParts, read_manifest
-from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
+from trainer.startup.start_point import StartPoint, open_location
+from trainer.storage.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    StoredParts,
+    read_manifest,
+    run_folder_of,
+)
+from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.lineage import Lineage, Source
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
@@ -28,8 +33,7 @@ class PastRun:
         self._step, self._named, self._scratch, self._tick = step, None, scratch, tick
         if (local(path) / MANIFEST).exists():
             self._named = Checkpoint.open(path.resolve())
-            in_run = self._named.path.parent.name == "checkpoints"
-            path = self._named.path.parent.parent if in_run else self._named.path
+            path = run_folder_of(self._named.path) or self._named.path
         self._folder = path.parent if path.name == "checkpoints" else path
         self._config = RunFolder(self._folder).read_config()
         self._saved = self._own_checkpoints()
@@ -64,16 +68,16 @@ class PastRun:
         return start.options if start and not self._config else self._config
 
     def ranks(self, start: Checkpoint | None) -> int:
-        """Of that start. Release 080d4e2 did not record it in its checkpoints."""
-        if self._next and "ranks" in self._next.manifest:
-            return self._next.manifest["ranks"]
+        """How many ranks took the step. Not every checkpoint tells."""
+        if self._next and self._next.metadata["ranks"]:
+            return self._next.metadata["ranks"]
         if status := RunFolder(self._folder).read_status():
             return len(status["metrics"])  # a URL for each rank
-        return start.manifest.get("ranks", 1) if start else 1
+        return (start and start.metadata["ranks"]) or 1
 
     def horizon(self) -> int:
         """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
-        return StoredParts(self._next, averaged=False)["progress"]["horizon"] if self._next else 0
+        return StoredParts(self._next)["progress"]["horizon"] if self._next else 0
 
     def logged_losses(self, after: int) -> dict[tuple[int, str], float]:
         """By step and optimizer."""
@@ -119,12 +123,7 @@ class PastRun:
         if not path:
             raise StokerError(f"{problem}; {cure}")
         try:
-            if is_url(path):
-                checkpoint = CheckpointUrl(path, option == "init", self._tick).download(
-                    self._scratch / "source"
-                )
-            else:
-                checkpoint = find_checkpoint(Path(path).expanduser(), best=option == "init")
+            checkpoint, _ = open_location(path, option == "init", self._scratch / "source", self._tick)
         except StokerError as error:
             raise StokerError(f"{problem}, but {error}; {cure}") from None
         if recorded and recorded.weights not in ("", checkpoint.weights_checksum):

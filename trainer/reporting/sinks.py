@@ -51,10 +51,8 @@ class Sinks:
         self._warn = warn
         self._sinks: dict[str, _TensorBoard | _Wandb] = {}
         for name, start in wanted.items():
-            try:
+            with self._dropped_if_failing(name):
                 self._sinks[name] = start()
-            except Exception as error:
-                self._report(name, error)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._write(step, values)
@@ -66,24 +64,24 @@ class Sinks:
     def close(self) -> None:
         while self._sinks:
             name, sink = self._sinks.popitem()
-            try:
+            with self._dropped_if_failing(name):
                 sink.close()
-            except Exception as error:
-                self._report(name, error)
 
     def _write(self, step: int, values: Mapping[str, Any]) -> None:
         for name, sink in list(self._sinks.items()):
             fresh = {key: value for key, value in values.items() if step > sink.last_step(key)}
-            try:
-                if fresh:
+            if fresh:
+                with self._dropped_if_failing(name):
                     sink.write(step, fresh)
-            except Exception as error:
-                self._report(name, error)
-                with suppress(Exception):
-                    self._sinks.pop(name).close()
 
-    def _report(self, name: str, error: Exception) -> None:
-        self._warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
+    @contextmanager
+    def _dropped_if_failing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
+            with suppress(Exception):
+                self._sinks.pop(name).close()
 
 
 class _TensorBoard:

@@ -120,8 +120,7 @@ class Components:
         loaders.feed.on_wait.append(self.stopper.check)
 
         def prepare(model: nn.Module) -> None:
-            frozen_parts = FrozenParts(stay_in_eval=state.purpose is not Purpose.RESUME)
-            state.add("frozen_parts", frozen_parts).start_training(model)
+            state.add("frozen_parts", FrozenParts()).start_training(model)
             self.parallelism.prepare(model, self.device.torch, group)
 
         self.device.seed(derive(options.seed, "model"))

@@ -9,6 +9,7 @@ import torch
 
 from loader_workers import StokerError
 from loader_workers.protocol.messages import Permit
+from trainer import migrations
 from trainer.config.step_ranges import StepRanges
 from trainer.data.lockstep import Lockstep
 from trainer.data.streams import ArrayCache, Streams, sizes_of
@@ -28,14 +29,13 @@ from trainer.reporting.status import Status
 from trainer.reporting.usage import UsageMeter
 from trainer.run import JobRun
 from trainer.startup.build import Components, open_streams
-from trainer.startup.old_checkpoints import guess_initial_settings
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
 from trainer.step.horizon import check_enough_rates
 from trainer.step.loss_scale import LossScale
-from trainer.step.optimizer_state import OptimizerStates
+from trainer.step.optimizer_state import OptimizerState, OptimizerStates
 from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
 from trainer.step.schedule import JobSchedule, make_schedules, refuse_horizon
@@ -84,14 +84,12 @@ class Training:
         self.schedules = [updater.schedule for updater in self.updaters.values()]
         if self.target_steps and not config.job.step and not horizon:  # the default step updates once
             check_enough_rates(self.schedules, self.target_steps)
-        if start.resumes and start.given is None:
-            guess_initial_settings(optimizers, start.options, config, built.model)
         self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)
-        self.changed_settings = sorted({key for one in optimizers.parts.values() for key in one.changed})
+        self.changed_settings = sorted({key for one in optimizers.values() for key in one.changed})
         """Those of the optimizers that differ from the checkpoint's."""
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
-        self.early_stopping = state.add("judge", EarlyStopping(options.valid))  # its name in format 1
-        self._history = state.add("done", TaskHistory(start.in_place))  # likewise
+        self.early_stopping = state.add("early_stopping", EarlyStopping(options.valid))
+        self._history = state.add("done", TaskHistory(start.in_place))
         state.add("requests", built.requests)
         state.close_checkpoint()
 
@@ -145,7 +143,9 @@ def _make_updaters(
 ) -> tuple[Updaters, OptimizerStates]:
     job, options = config.job, config.options
     optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
-    states = OptimizerStates(optimizers, built.model, config.parallelism)
+    states = OptimizerStates(
+        {name: OptimizerState(one, built.model, config.parallelism) for name, one in optimizers.items()}
+    )
     schedules = make_schedules(job, options.optim, optimizers, built.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
     updaters = Updaters()
@@ -178,6 +178,8 @@ def _set_up_job(
 ) -> JobRun:
     """Call `Job.setup`, and only then restore the parts that it may have initialised."""
     job, inputs = config.job, built.inputs
+    is_unrecorded = start.resumes and start.given is None
+    initial = migrations.initial_settings(start.options, config, built.model) if is_unrecorded else {}
     if job.lanes:
         inputs.open_lanes(built.timer)
     else:
@@ -192,10 +194,10 @@ def _set_up_job(
 
     if start.resumes and (start.options["optim.schedule"] or start.options["optim.warmup"]):
         for name, updater in updaters.items():
-            optimizers.parts[name].restores_rate = isinstance(updater.schedule, JobSchedule)
+            optimizers[name].restores_rate = isinstance(updater.schedule, JobSchedule)
     state.add("flags", ModelFlags(built.model))
-    state.add("optimizers", optimizers)
-    state.add("updaters", updaters)
+    state.add("optimizers", optimizers, migrate=partial(migrations.add_layouts, optimizers, initial))
+    state.add("updaters", updaters, migrate=partial(migrations.add_scheduler_settings, updaters))
     state.add("job", built.job_state)
     state.add("skipped", built.skipped)
     state.add("inputs", inputs)

@@ -17,13 +17,13 @@ from loader_workers.config.job_function import JobFunction, NamedJob, installed_
 from loader_workers.config.parsing import OptionParser
 from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import StokerError, suggest
-from trainer.config.mistakes import refuse_mistakes
+from trainer.config.checks import check_options, refuse_mistakes
+from trainer.config.inherit import SHAPE_THE_MODEL, inherited
 from trainer.config.options import Options, nested
+from trainer.config.stored_code import without_code
 from trainer.job import Job, hook_cadences
 from trainer.parallel.modes import parallelism_named
 from trainer.ranks.kernels import disable_cudnn_attention
-from trainer.startup.check_options import check_options
-from trainer.startup.inherit import SHAPE_THE_MODEL, inherited
 from trainer.startup.run_config import LENGTH, RunConfig
 
 log = logging.getLogger("stoker")
@@ -37,9 +37,11 @@ _SCHEDULES_OF = {
 }
 
 
-def load_job(name: str, function: Callable[..., Any] | None = None) -> JobFunction:
+def load_job(
+    name: str, function: Callable[..., Any] | None = None, is_ambiguous: bool = False
+) -> JobFunction:
     disable_cudnn_attention()
-    return JobFunction(name, function)
+    return JobFunction(name, function, is_ambiguous)
 
 
 def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
@@ -81,7 +83,7 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
 
 def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:
     from_user = given.values(function.keys)
-    named = function.call(function.without_code(saved, from_user) | from_user)
+    named = function.call(without_code(function, saved, from_user) | from_user)
     if not isinstance(named.job, Job):
         raise StokerError(f"the job {function.name} returned a {type(named.job).__name__}, not a trainer.Job")
     return named

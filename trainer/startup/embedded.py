@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from time import monotonic
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,17 +17,15 @@ import torch.distributed as dist
 from loader_workers import StokerError
 from loader_workers.credentials import hide
 from loader_workers.plan.global_rng import undisturbed
+from trainer.compat.distributed import abort_process_groups
 from trainer.ranks.group import Group, RankLost
 from trainer.ranks.kernels import kernel_settings_restored
-from trainer.ranks.peer_monitor import PeerMonitor
-from trainer.ranks.process_group import abort_process_groups
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.stop import STOP_SIGNALS
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
 from trainer.reporting.console import Console
-from trainer.startup.process import CLEAN_UP_SECONDS, RankProcess, report_failure
+from trainer.startup.process import CLEAN_UP_SECONDS, RankProcess, Result, report_failure
 
-Result = TypeVar("Result")
 _INTERRUPT = signal.SIGRTMAX - 1
 """With it the watchdog's thread wakes the main one, even from a sleep or a wait for a lock."""
 _running = threading.Lock()
@@ -54,10 +52,9 @@ def run_embedded(command: Callable[[RankProcess], Result]) -> Result:
             try:
                 with interrupter:
                     group = interrupter.group = Group(info, rendezvous.store)
-                    peers = watchdog.peers = cleanup.enter_context(closing(PeerMonitor(group)))
-                    process = RankProcess(group, watchdog, console, outputs, cleanup, lambda: started, True)
-                    result = command(process)
-                    peers.finish_together()
+                    result = RankProcess(
+                        group, watchdog, console, outputs, cleanup, lambda: started, True
+                    ).run(command)
             except BaseException as error:
                 is_first = report_failure(error, info, watchdog)
                 interrupter.disconnect()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import TypeVar
 
 from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
@@ -23,6 +24,8 @@ log = logging.getLogger("stoker")
 
 CLEAN_UP_SECONDS = 20
 _AFTER_FAILURE_SECONDS = 2
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class RankProcess:
     joined: float = field(default_factory=monotonic)
     """When all ranks had loaded torch and met."""
 
+    def run(self, command: Callable[["RankProcess"], Result]) -> Result:
+        peers = self.watchdog.peers = self.cleanup.enter_context(closing(PeerMonitor(self.group)))
+        result = command(self)
+        peers.finish_together()  # torchrun ends the other ranks as soon as one exits with an error status
+        return result
+
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:
     info = RankInfo.from_environment()
@@ -55,9 +64,7 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
         with ExitStack() as cleanup, ExitStack() as outputs:
             try:
                 group = Group(info, rendezvous.store)
-                peers = watchdog.peers = cleanup.enter_context(closing(PeerMonitor(group)))
-                status = command(RankProcess(group, watchdog, console, outputs, cleanup))
-                peers.finish_together()  # torchrun ends the others as soon as one exits with an error status
+                status = RankProcess(group, watchdog, console, outputs, cleanup).run(command)
             except Exception as error:
                 console.close_bar()
                 report_failure(error, info, watchdog)

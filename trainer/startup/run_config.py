@@ -1,7 +1,7 @@
 """A run's job and resolved options. As a part of the checkpoint, it refuses a resume with other data."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -50,13 +50,15 @@ class RunConfig(Stateful):
     @cached_property
     def parallelism(self) -> Parallelism:
         parallelism = parallelism_named(self.options.parallel)
-        parallelism.configure(self.options)
-        parallelism.pads = parallelism.lockstep and not self.job.lockstep
+        parallelism.configure(self.job, self.options)
         return parallelism
 
     @property
     def lockstep(self) -> bool:
         return self.job.lockstep or self.parallelism.lockstep
+
+    def with_options(self, **changes: Any) -> "RunConfig":
+        return replace(self, options=replace(self.options, **changes))
 
     def state_dict(self) -> dict[str, Any]:
         """Every option, as plain data by its dotted key, and without secrets."""

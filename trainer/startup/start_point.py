@@ -1,7 +1,6 @@
 """Chooses the checkpoint that a run starts from: its own newest, `--resume`, `--init`, or none."""
 
 import logging
-import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.protocol import messages
+from trainer import migrations
 from trainer.mirror.download import CheckpointUrl
 from trainer.mirror.urls import checked, is_url, split
 from trainer.ranks.group import Group
@@ -34,34 +33,35 @@ class StartPoint:
     options: Mapping[str, Any] = field(default_factory=dict)
     """The checkpoint's."""
     given: list[str] | None = None
-    """Those of its options that the user gave. Release 080d4e2 did not record that."""
+    """The options that the user had given, or None if the checkpoint does not tell."""
     in_place: bool = False
     """The checkpoint is in this run's own folder."""
     ranks: int | None = None
-    """Of the start that wrote the checkpoint. Release 080d4e2 did not record that either."""
+    """How many ranks wrote the checkpoint, or None if it does not tell."""
+    step: int = 0
     # Only rank 0 has the rest.
     checkpoint: Checkpoint | None = None
     lineage: Lineage = field(default_factory=Lineage)
     origin: str = ""
-    """Release 080d4e2's record of `--resume`: a hash of its path."""
+    """A hash of the path given to `--resume`, in a run whose lineage lacks that checkpoint."""
     unasked_mirror: str = ""
     """The mirror from which the run has come into an empty folder, unless `--resume` named it."""
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
-        given, ranks = (checkpoint.manifest.get(key) for key in ("given", "ranks"))
-        path, options = str(checkpoint.path), checkpoint.options
-        return cls(purpose, path, options, given, ranks=ranks, checkpoint=checkpoint, **rest)
+        path, options, metadata = str(checkpoint.path), checkpoint.options, checkpoint.metadata
+        known = {key: metadata[key] for key in ("given", "ranks", "step")}
+        return cls(purpose, path, options, checkpoint=checkpoint, **known, **rest)
 
     @property
     def resumes(self) -> bool:
         return self.purpose is Purpose.RESUME
 
     def earlier_values(self, config: RunConfig) -> dict[str, list[Any]] | None:
-        """What the training options and the length were before. None for an earlier release's run."""
+        """The values that the training options and the length have had, or None if they are not known."""
         if not (self.checkpoint and self.resumes):
             return {}
-        if (earlier := self.checkpoint.manifest.get("earlier")) is None:
+        if (earlier := self.checkpoint.metadata["earlier"]) is None:
             return None
         changed = config.changed(
             self.options, [key for key in self.options if key.startswith(TRAINING + LENGTH)]
@@ -70,7 +70,7 @@ class StartPoint:
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""
-        sent = [self.path, self.options, self.given, self.in_place, self.ranks]
+        sent = [self.path, self.options, self.given, self.in_place, self.ranks, self.step]
         purpose, *rest = group.broadcast([self.purpose and self.purpose.name, *sent])
         return self if group.rank == 0 else StartPoint(purpose and Purpose[purpose], *rest)
 
@@ -89,14 +89,10 @@ class NamedCheckpoints:
 
     def open(self, location: str, best: bool, folder: RunFolder) -> tuple[Checkpoint, str]:
         """The checkpoint, and its path or URL."""
-        if not is_url(location):
-            checkpoint = find_checkpoint(_path(location), best)
-            return checkpoint, str(checkpoint.path)
-        url = CheckpointUrl(location, best, self._tick)
-        folder.lock()
-        self._has_downloaded = True
-        checkpoint = url.download(self._downloads, with_best=not best)
-        return checkpoint, url.url_of(checkpoint)
+        if is_url(location):
+            folder.lock()
+            self._has_downloaded = True
+        return open_location(location, best, self._downloads, self._tick, with_best=not best)
 
     def sources(self, location: str, best: bool, branch: str | None = None) -> list[Source]:
         """What `open` may give. Of a URL only the manifests are read, so a damaged one cannot be left out."""
@@ -109,6 +105,18 @@ class NamedCheckpoints:
     def delete_download(self) -> None:
         if self._has_downloaded:
             shutil.rmtree(self._downloads, ignore_errors=True)
+
+
+def open_location(
+    location: str, best: bool, downloads: Path, tick: Callable[[], None], with_best: bool = False
+) -> tuple[Checkpoint, str]:
+    """The checkpoint at a path or a URL, and the path or URL of that very checkpoint."""
+    if not is_url(location):
+        checkpoint = find_checkpoint(_path(location), best)
+        return checkpoint, str(checkpoint.path)
+    url = CheckpointUrl(location, best, tick)
+    checkpoint = url.download(downloads, with_best)
+    return checkpoint, url.url_of(checkpoint)
 
 
 def find_start_point(
@@ -147,7 +155,7 @@ def _source(checkpoint: Checkpoint, shown: str, location: str, branch: str | Non
 
 
 def _going_on_from(newest: Checkpoint) -> StartPoint:
-    origin = newest.manifest["origin"]
+    origin = newest.metadata["origin"]
     return StartPoint.at(newest, Purpose.RESUME, in_place=True, lineage=Lineage.of(newest), origin=origin)
 
 
@@ -179,7 +187,7 @@ def _for_resume(
 def _with_later_options(start: StartPoint, newest: Checkpoint) -> StartPoint:
     """Going back changes neither how long the run should be, nor which checkpoints it keeps."""
     later = {key: value for key, value in newest.options.items() if key.startswith(_OF_THE_FOLDER)}
-    given = [key for key in newest.manifest.get("given", ()) if key in later]
+    given = [key for key in newest.metadata["given"] or () if key in later]
     return replace(
         start, options={**start.options, **later}, given=None if start.given is None else start.given + given
     )
@@ -187,11 +195,8 @@ def _with_later_options(start: StartPoint, newest: Checkpoint) -> StartPoint:
 
 def _descends_from(newest: Checkpoint, named: NamedCheckpoints, location: str, branch: str | None) -> bool:
     resume = _path(location)
-    if origin := newest.manifest["origin"]:
-        same = origin == messages.digest(os.fsencode(resume.absolute())) or newest.options["resume"] == str(
-            resume
-        )
-        return same and not branch
+    if newest.metadata["origin"]:
+        return migrations.is_origin(newest.metadata, resume) and not branch
     if not (source := Lineage.of(newest).resume):
         return False
     try:

@@ -5,8 +5,6 @@ import math
 import signal
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from loader_workers import StokerError
@@ -14,8 +12,9 @@ from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import explain
 from loader_workers.metrics import serve_metrics
-from trainer import loop
-from trainer.config.duration import seconds_in
+from trainer import loop, migrations
+from trainer.config.cadence import seconds_in
+from trainer.config.inherit import log_changes, skipped_steps
 from trainer.config.step_ranges import StepRanges
 from trainer.mirror import urls
 from trainer.periodic.first_step import FirstStepDeadline
@@ -31,8 +30,6 @@ from trainer.reporting.status import Status
 from trainer.startup.advice import CommandAdvice
 from trainer.startup.build_training import Training
 from trainer.startup.configure import configure, help_text, load_job, locations
-from trainer.startup.inherit import log_changes, skipped_steps
-from trainer.startup.old_checkpoints import guess_given
 from trainer.startup.other_runs import check_keeps_mirror, check_same_run
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
@@ -40,7 +37,6 @@ from trainer.startup.run_storage import RunStorage
 from trainer.startup.start_point import StartPoint
 from trainer.step.horizon import how_to_train_further
 from trainer.storage.run_folder import RunFolder
-from trainer.train_state import TrainState
 
 log = logging.getLogger("stoker")
 
@@ -80,7 +76,11 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     # The latest start may have been told to skip steps, and been killed before it wrote a checkpoint.
     skips = group.broadcast(not places.resume and latest.get("skip_steps"))
     unsaved = {"skip_steps": skips} if isinstance(skips, str) else {}
-    config = state.add("options", _configure(given, function, start, unsaved, state, places.out, group.size))
+    config = _configure(given, function, start, unsaved, group.size)
+    # As an absolute path, by which a start in any working directory can tell the mirror from a copy of it.
+    mirror = config.options.mirror and urls.checked(config.options.mirror)
+    config = config.with_options(out=places.out, skip_steps=_skipped_steps(start, config), mirror=mirror)
+    state.add("options", config)
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
     deadline = _start_deadline(process, str(options.time_limit), storage) if options.time_limit else None
@@ -120,27 +120,23 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
 
 
 def _configure(
-    given: UserOptions,
-    function: JobFunction,
-    start: StartPoint,
-    unsaved: Mapping[str, str],
-    state: TrainState,
-    out: Path,
-    ranks: int,
+    given: UserOptions, function: JobFunction, start: StartPoint, unsaved: Mapping[str, str], ranks: int
 ) -> RunConfig:
     saved = dict(start.options) if start.options.get("name") == function.name else {}
-    if not start.resumes:  # `--init` takes the options that shape the model, and none of the trainer's
-        saved = {key: value for key, value in saved.items() if key.startswith("job.")}
-    function.refuse_missing_secrets((saved if start.resumes else {}) | given.values(function.keys))
+    job_options = given.values(function.keys)
+    function.refuse_missing_secrets((saved if start.resumes else {}) | job_options)
+    if not start.resumes:  # `--init` takes the job's options, which shape the model, and no others
+        return configure(given, function, {key: saved[key] for key in saved if key.startswith("job.")}, ranks)
     given_before = start.given or []
-    if start.resumes and saved and start.given is None:
-        saved, given_before = guess_given(saved, function, given.values(function.keys))
-    config = configure(given, function, {**saved, **unsaved}, ranks, given_before if start.resumes else None)
-    step = state.saved("progress")["step"] if start.resumes and saved else 0
-    skipped = skipped_steps(saved, step, config.options.skip_steps)
-    # As an absolute path, by which a start in any working directory can tell the mirror from a copy of it.
-    mirror = config.options.mirror and urls.checked(config.options.mirror)
-    return replace(config, options=replace(config.options, out=out, skip_steps=skipped, mirror=mirror))
+    if saved and start.given is None:
+        saved, given_before = migrations.options_to_inherit(saved, function, job_options)
+    return configure(given, function, {**saved, **unsaved}, ranks, given_before)
+
+
+def _skipped_steps(start: StartPoint, config: RunConfig) -> str | None:
+    goes_on = start.resumes and start.options["name"] == config.named.name
+    before, step = (start.options.get("skip_steps"), start.step) if goes_on else (None, 0)
+    return skipped_steps(before, step, config.options.skip_steps)
 
 
 def _start_metrics_server(process: RankProcess, training: Training, status: Status) -> None:

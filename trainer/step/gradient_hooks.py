@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trainer.compat.tensors import Hooks, gradient_hooks, post_accumulate_hooks, version_of
 from trainer.parallel.reducer import Reducer
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import scalar
@@ -22,8 +23,8 @@ def hooks_seeing_means(
     parameters: Sequence[Tensor], loss_scale: LossScale, count: Number, accumulated: Number
 ) -> Iterator[None]:
     """Around the backward pass of a micro-batch with this `count`. `accumulated` is that of `.grad`."""
-    on_gradient = _jobs_hooks([one._backward_hooks for one in parameters])
-    on_sum = _jobs_hooks([one._post_accumulate_grad_hooks for one in parameters])
+    on_gradient = _jobs_hooks(gradient_hooks(parameters))
+    on_sum = _jobs_hooks(post_accumulate_hooks(parameters))
     wrapped = []
     for hooks, call, number in (on_gradient, _call_with_mean, count), (on_sum, _call_on_mean, accumulated):
         if hooks:
@@ -39,11 +40,10 @@ def hooks_seeing_means(
                 table[key] = hook
 
 
-def _jobs_hooks(tables: Sequence[Any]) -> list[tuple[dict[int, Any], int]]:
+def _jobs_hooks(tables: list[Hooks]) -> list[tuple[Hooks, int]]:
     return [
         (table, key)
         for table in tables
-        if table
         for key, hook in table.items()
         if not isinstance(getattr(hook, "__self__", None), Reducer)
     ]
@@ -53,8 +53,8 @@ def _call_with_mean(hook: Callable[[Any], Any], divisor: Number, gradient: Tenso
     if gradient is None:  # a custom autograd function may give none
         return hook(None)
     mean = (gradient / divisor).to(gradient.dtype)
-    version, result = mean._version, hook(mean)
-    if result is None and mean._version == version:  # a hook that only looks must not change the rounding
+    version, result = version_of(mean), hook(mean)
+    if result is None and version_of(mean) == version:  # a hook that only looks must not change the rounding
         return None
     return ((mean if result is None else result) * divisor).to(gradient.dtype)
 

@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from loader_workers import StokerError
+from trainer.compat.modules import EXTRA_STATE
+from trainer.compat.transformers import as_if_capturing
 from trainer.config.options import Options
-from trainer.graphs.graph import Graph, GraphCache
-from trainer.graphs.libraries import as_if_capturing, refuse_cudnn_dropout
+from trainer.graphs.graph import Graph, GraphCache, refuse_cudnn_dropout
 from trainer.graphs.micro_batches import MicroBatchGraphs
 from trainer.graphs.result import Result
 from trainer.job import Loss
-from trainer.model.buffer_copy import EXTRA_STATE, named_buffers
+from trainer.model.buffer_copy import named_buffers
 from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients

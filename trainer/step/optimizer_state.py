@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from loader_workers.protocol.nest import map_tensors
 from trainer.parallel.base import Parallelism
-from trainer.stateful import Mismatch, SavedTensor, Stateful, map_leaves
+from trainer.stateful import Mismatch, NamedParts, SavedTensor, Stateful, map_leaves
 from trainer.step.optimizers import NOT_SETTINGS, changed_settings, parameters_of, settings_of
 
 log = logging.getLogger("stoker")
@@ -18,28 +18,14 @@ log = logging.getLogger("stoker")
 _ADVICE = "use --init instead"
 
 
-class OptimizerStates(Stateful):
+class OptimizerStates(NamedParts["OptimizerState"]):
     large = True
 
-    def __init__(
-        self, optimizers: Mapping[str, Optimizer], model: nn.Module, parallelism: Parallelism
-    ) -> None:
-        """Make it before a scheduler or the job changes the optimizers' settings."""
-        self.parts = {name: OptimizerState(one, model, parallelism) for name, one in optimizers.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self.parts.items()}
-
     def check(self, saved: Mapping[str, Any]) -> None:
-        if saved.keys() != self.parts.keys():
-            theirs, ours = ", ".join(saved), ", ".join(self.parts)
+        if saved.keys() != self.keys():
+            theirs, ours = ", ".join(saved), ", ".join(self)
             raise Mismatch(f"it has the optimizers {theirs}, but the job has {ours}; {_ADVICE}")
-        for name, part in self.parts.items():
-            part.check(saved[name])
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name, part in self.parts.items():
-            part.load_state_dict(saved[name])
+        super().check(saved)
 
 
 class OptimizerState(Stateful):
@@ -50,27 +36,35 @@ class OptimizerState(Stateful):
     """
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism) -> None:
-        self._optimizer, self._model, self._parallelism = optimizer, model, parallelism
-        self._initial = settings_of(optimizer)
-        self.assumed_initial = self._initial
-        """What the job made before, for a checkpoint of release 080d4e2, which has no `layout`."""
+        """Make it before a scheduler or the job changes the optimizer's settings."""
+        self.optimizer, self._model, self._parallelism = optimizer, model, parallelism
+        self.initial = settings_of(optimizer)
         self.restores_rate = True
         """False if the saved rate came from a built-in schedule, which works from the initial one."""
         self.changed: set[str] = set()
         """The settings that the job makes differently from when the checkpoint was written."""
 
     def state_dict(self) -> dict[str, Any]:
-        state, names = self._optimizer.state_dict(), self._names()
+        state, names = self.optimizer.state_dict(), self._names()
         for parameter, name in names.items():
-            self._parallelism.check_optimizer_state(name, parameter, self._optimizer.state.get(parameter))
+            self._parallelism.check_optimizer_state(name, parameter, self.optimizer.state.get(parameter))
         in_model = set(self._model.parameters())
         outside = {name: one for one, name in names.items() if one not in in_model}
-        return {**state, "layout": {**self._layout(), "initial": self._initial, "outside": outside}}
+        return {**state, "layout": self.layout() | {"outside": outside}}
+
+    def layout(self) -> dict[str, Any]:
+        """Only a `state_dict` fills in `outside`, the values of the parameters that are not the model's."""
+        names = self._names()
+        return {
+            "kind": type(self.optimizer).__name__,
+            "names": [[names[one] for one in group["params"]] for group in self.optimizer.param_groups],
+            "dtypes": [str(one.dtype) for one in parameters_of(self.optimizer)],
+            "initial": self.initial,
+            "outside": {},
+        }
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        if "layout" not in saved:
-            return self._check_without_layout(saved)
-        ours, theirs = self._layout(), saved["layout"]
+        ours, theirs = self.layout(), saved["layout"]
         if theirs["kind"] != ours["kind"]:
             raise Mismatch(f"its optimizer is {theirs['kind']}, but the job's is {ours['kind']}; {_ADVICE}")
         known = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
@@ -82,13 +76,9 @@ class OptimizerState(Stateful):
         _require_groups(made, groups, "the job's")
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         rest = self._read(_without(saved, ["state"]))
-        layout = rest.pop("layout", None) or {
-            **self._layout(),
-            "initial": self.assumed_initial,
-            "outside": {},
-        }
+        layout = rest.pop("layout")
         names = self._in_our_names(layout["names"])
         self._restore_groups(names, rest["param_groups"], layout["initial"])
         numbers = {
@@ -115,7 +105,7 @@ class OptimizerState(Stateful):
     def _names(self) -> dict[Tensor, str]:
         """A parameter that is not the model's is named by its place among such."""
         names: dict[Tensor, str] = {one: name for name, one in self._model.named_parameters()}
-        parameters = parameters_of(self._optimizer)
+        parameters = parameters_of(self.optimizer)
         outside = [one for one in parameters if one not in names]
         names |= {one: f"parameter {number} outside the model" for number, one in enumerate(outside, 1)}
         return {one: names[one] for one in parameters}
@@ -127,39 +117,18 @@ class OptimizerState(Stateful):
         ours = {name: first.setdefault(one, name) for name, one in named}
         return [[ours.get(name, name) for name in group] for group in groups]
 
-    def _layout(self) -> dict[str, Any]:
-        names = self._names()
-        return {
-            "kind": type(self._optimizer).__name__,
-            "names": [[names[one] for one in group["params"]] for group in self._optimizer.param_groups],
-            "dtypes": [str(one.dtype) for one in parameters_of(self._optimizer)],
-        }
-
-    def _check_without_layout(self, saved: Mapping[str, Any]) -> None:
-        """Only the groups' sizes and their settings' names can be compared."""
-        ours, theirs = self._optimizer.param_groups, saved["param_groups"]
-        if [len(one["params"]) for one in ours] != [len(one["params"]) for one in theirs]:
-            raise Mismatch(f"its optimizer has other parameters than the job's; {_ADVICE}")
-        if (gone := theirs[0].keys() - ours[0].keys() - set(NOT_SETTINGS)) and ours[0].keys() - theirs[
-            0
-        ].keys():
-            raise Mismatch(
-                f"its optimizer has the settings {', '.join(sorted(gone))}, which the job's "
-                f"{type(self._optimizer).__name__} lacks; {_ADVICE}"
-            )
-
     def _restore_groups(self, names: list[list[str]], saved: list[Any], initial: list[Any]) -> None:
-        places = {frozenset(group): place for place, group in enumerate(self._layout()["names"])}
-        groups, model = self._optimizer.param_groups, dict(self._model.named_parameters())
+        places = {frozenset(group): place for place, group in enumerate(self.layout()["names"])}
+        groups, model = self.optimizer.param_groups, dict(self._model.named_parameters())
         for number, (members, theirs) in enumerate(zip(names, saved, strict=True)):
             settings = _without(theirs, NOT_SETTINGS)
             if number >= len(initial):
-                settings |= _for_added_group(initial[0], self._initial[0], settings, self.restores_rate)
+                settings |= _for_added_group(initial[0], self.initial[0], settings, self.restores_rate)
             if (place := places.get(frozenset(members))) is None:
-                self._optimizer.add_param_group({**settings, "params": [model[name] for name in members]})
+                self.optimizer.add_param_group({**settings, "params": [model[name] for name in members]})
                 continue
-            if number < len(initial) and place < len(self._initial):
-                settings |= (new := _new_settings(initial[number], self._initial[place]))
+            if number < len(initial) and place < len(self.initial):
+                settings |= (new := _new_settings(initial[number], self.initial[place]))
                 self.changed |= new.keys()
             groups[place].update(settings if self.restores_rate else _without(settings, ["lr"]))
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from trainer.compat.optim import fused_step_unless
 from trainer.config.options import OptimOptions
 from trainer.job import Job, needs_arguments
 from trainer.parallel.base import Parallelism
@@ -46,11 +46,15 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """A copy of each parameter group's hyperparameters."""
     groups = [{key: one[key] for key in one if key not in NOT_SETTINGS} for one in optimizer.param_groups]
+    return storable_copy(groups, f"the settings of the {type(optimizer).__name__} optimizer")
+
+
+def storable_copy(values: Any, what: str) -> Any:
+    """A copy as a checkpoint would give it back."""
     try:
-        return nest.loads(nest.dumps(groups))
+        return nest.loads(nest.dumps(values))
     except StokerError as error:
-        kind = type(optimizer).__name__
-        raise StokerError(f"a checkpoint cannot hold the settings of the {kind} optimizer: {error}") from None
+        raise StokerError(f"a checkpoint cannot hold {what}: {error}") from None
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -60,19 +64,10 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[
 
 def step_unless(optimizer: Any, skip: Tensor | float) -> None:
     """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; for others the host must."""
-    if not isinstance(skip, Tensor) or not all(group.get("fused") for group in optimizer.param_groups):
-        if not skip:
-            optimizer.step()
-        return
-    if isinstance(optimizer, SGD):
-        # A skipped first step would leave fused SGD's momentum uninitialised.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
-                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    optimizer.found_inf = skip
-    optimizer.step()
-    del optimizer.found_inf
+    if isinstance(skip, Tensor) and all(group.get("fused") for group in optimizer.param_groups):
+        fused_step_unless(optimizer, skip)
+    elif not skip:
+        optimizer.step()
 
 
 def _check(optimizer: Any) -> None:

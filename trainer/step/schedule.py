@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from loader_workers import StokerError
-from loader_workers.protocol import nest
+from trainer.compat.optim import last_rates
 from trainer.config.cadence import Cadence
 from trainer.config.options import OptimOptions
 from trainer.job import Job, needs_arguments
 from trainer.progress import Progress
 from trainer.stateful import Mismatch, Stateful
-from trainer.step.optimizers import changed_settings, settings_of
+from trainer.step.optimizers import changed_settings, settings_of, storable_copy
 
 log = logging.getLogger("stoker")
 
@@ -63,7 +63,8 @@ class Schedule(Stateful):
     def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: Progress) -> None:
         self.position = 0
         """Updates, less those that followed a skipped one."""
-        self._steps: int | None = 0  # None in a run of release 080d4e2, which counts updates throughout
+        self._steps = 0
+        self._counts_updates = False  # even if it ends at the horizon; only a migration sets this
         self._held = self._advanced = False  # in this step
         self._optimizer, self._options, self._progress = optimizer, options, progress
         self._peaks: list[Any] = [group.get("lr") for group in optimizer.param_groups]
@@ -96,7 +97,7 @@ class Schedule(Stateful):
         self._held = True
 
     def end_step(self) -> None:
-        if self._steps is not None and (self._advanced or not self._held):
+        if self._advanced or not self._held:
             self._steps += 1
         self._held = self._advanced = False
 
@@ -108,24 +109,31 @@ class Schedule(Stateful):
             self._drops, self._bad_validations = self._drops + 1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"position": self.position, "steps": self._steps}
-        return {**counts, "cuts": self._drops, "stale": self._bad_validations, "peaks": self._peaks}
+        return {
+            "position": self.position,
+            "steps": self._steps,
+            "counts_updates": self._counts_updates,
+            "drops": self._drops,
+            "bad_validations": self._bad_validations,
+            "peaks": self._peaks,
+        }
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        # Release 080d4e2 did not record a scheduler's class.
-        unrecorded = "the job's own" if self.kind == Schedule.kind else self.kind
-        theirs = saved.get("kind", unrecorded) if "scheduler" in saved else Schedule.kind
+        theirs = saved["kind"] if "scheduler" in saved else Schedule.kind
         if theirs != self.kind:
             raise Mismatch(f"its schedule is {theirs}, but now it is {self.kind}; use --init instead")
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.position, self._steps = saved["position"], saved.get("steps")
-        self._drops, self._bad_validations = saved["cuts"], saved["stale"]
-        peaks = saved.get("peaks", [])  # those of groups that the job added follow the first one's, if equal
+        self.position, self._steps = saved["position"], saved["steps"]
+        self._counts_updates = saved["counts_updates"]
+        self._drops, self._bad_validations = saved["drops"], saved["bad_validations"]
+        peaks = saved[
+            "peaks"
+        ]  # a group that the job added follows the first group, if their peaks were equal
         self._peaks += [self._peaks[0] if peak == peaks[0] else peak for peak in peaks[len(self._peaks) :]]
 
     def _count(self) -> int:
-        return self._steps if self.ends_at_horizon and self._steps is not None else self.position
+        return self._steps if self.ends_at_horizon and not self._counts_updates else self.position
 
 
 class JobSchedule(Schedule):
@@ -143,7 +151,7 @@ class JobSchedule(Schedule):
             self.most_updates = getattr(self._scheduler, "total_steps", math.inf)
         self._on_plateaus = isinstance(self._scheduler, ReduceLROnPlateau)
         self._stepped = 0
-        self._initial = _copy(self._scheduler.state_dict(), self.kind)
+        self._initial = storable_copy(self._scheduler.state_dict(), f"the state of the {self.kind} scheduler")
         self._initial_groups = settings_of(optimizer)
         # Some schedulers, such as OneCycleLR, keep their settings in the parameter groups.
         self._rates = [_rates_in(group) for group in (*self._given_groups, *self._initial_groups)]
@@ -185,8 +193,9 @@ class JobSchedule(Schedule):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        changed = changed_settings(saved.get("initial", {}), self._initial)
-        is_new = changed or self._has_new_rates(saved) or self._has_new_function(saved["scheduler"])
+        changed = changed_settings(saved["initial"], self._initial)
+        has_new_rates = any(map(changed_settings, saved["rates"], self._rates))
+        is_new = changed or has_new_rates or self._has_new_function(saved["scheduler"])
         if is_new and not self._on_plateaus:
             log.info(f"the {self.kind} scheduler's settings have changed, so it is run again up to this step")
             return self._replay()
@@ -194,24 +203,11 @@ class JobSchedule(Schedule):
         self._scheduler.load_state_dict(_with_types_of(self._scheduler.state_dict(), state))
         self._stepped = self._due()
 
-    def _has_new_rates(self, saved: Mapping[str, Any]) -> bool:
-        if "rates" in saved:
-            return any(map(changed_settings, saved["rates"], self._rates))
-        # From release 080d4e2. The groups have been restored by now, apart from a rate that the user changed.
-        last = saved["scheduler"].get("_last_lr", [])
-        groups = zip(
-            self._optimizer.param_groups, self._given_groups, self._initial_groups, last, strict=False
-        )
-        return any(
-            group.get("initial_lr") != initial.get("initial_lr") or given["lr"] == group["lr"] != rate
-            for group, given, initial, rate in groups
-        )
-
     def _has_new_function(self, saved: Mapping[str, Any]) -> bool:
         """A `LambdaLR`, such as transformers makes, has its settings in functions, which no state holds."""
         if type(self._scheduler) is not LambdaLR or any(saved["lr_lambdas"]):
             return False
-        parts = zip(self._scheduler.lr_lambdas, saved["base_lrs"], saved["_last_lr"], strict=False)
+        parts = zip(self._scheduler.lr_lambdas, saved["base_lrs"], last_rates(saved), strict=False)
         return any(base * function(saved["last_epoch"]) != last for function, base, last in parts)
 
     def _due(self) -> int:
@@ -245,13 +241,6 @@ def _with_types_of(fresh: Any, saved: Any) -> Any:
     if isinstance(fresh, list) and isinstance(saved, list) and len(fresh) == len(saved):
         return list(map(_with_types_of, fresh, saved))
     return saved
-
-
-def _copy(state: Any, kind: str) -> Any:
-    try:
-        return nest.loads(nest.dumps(state))
-    except StokerError as error:
-        raise StokerError(f"a checkpoint cannot hold the state of the {kind} scheduler: {error}") from None
 
 
 def refuse_horizon(job: Job, optim: OptimOptions) -> None:

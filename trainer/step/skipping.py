@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from loader_workers.protocol import nest
+from trainer.compat.pytree import tree_leaves, tree_map
 from trainer.data.published import PublishedValues
 from trainer.job import Run
 from trainer.model.buffer_copy import BufferSnapshot
@@ -49,7 +49,7 @@ def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Dev
     buffers.restore()
     published.pending = pending
     for holder, saved in zip(holders, values, strict=True):
-        holder.state = device.move(nest.map_tensors(Tensor.clone, nest.loads(saved)))
+        holder.state = device.copy(nest.loads(saved))
 
 
 def _same_tensors(state: dict[Any, Any]) -> dict[Any, Any]:

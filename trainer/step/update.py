@@ -20,7 +20,7 @@ from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
-from trainer.stateful import Stateful
+from trainer.stateful import NamedParts, Stateful
 from trainer.step.gradient_hooks import hooks_seeing_means
 from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import Sums, checked
@@ -173,11 +173,14 @@ class Updater(Stateful):
             "scale": self._loss_scale.state_dict(),
         }
 
+    def check(self, saved: Mapping[str, Any]) -> None:
+        self.schedule.check(saved["schedule"])
+
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.schedule.load_state_dict(saved["schedule"])
         self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
         self._loss_scale.load_state_dict(saved["scale"])
-        length, first_step, self.latest_step = saved.get("streak", (0, 0, self._progress.step))
+        length, first_step, self.latest_step = saved["streak"]
         self.streak = Streak(length, first_step)
 
     def _accumulate(
@@ -255,7 +258,7 @@ class Updater(Stateful):
         return self._parallelism.reducer(self._parameters, self._group, subset)
 
 
-class Updaters(dict[str, Updater], Stateful):
+class Updaters(NamedParts[Updater]):
     """An updater for each of the job's optimizers, by name."""
 
     @property
@@ -267,14 +270,3 @@ class Updaters(dict[str, Updater], Stateful):
             if updater.optimizer is optimizer:
                 return updater
         raise StokerError("`run.update` needs one of `run.optimizers`, since only those are checkpointed")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: updater.state_dict() for name, updater in self.items()}
-
-    def check(self, saved: Mapping[str, Any]) -> None:
-        for name, updater in self.items():
-            updater.schedule.check(saved[name]["schedule"])
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name, updater in self.items():
-            updater.load_state_dict(saved[name])

@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from trainer import migrations
 from trainer.stateful import join_leaves, split_leaves
 from trainer.storage.files import checksums, sync
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
 from trainer.storage.shard_file import missing_rows, read_shard_files
 from trainer.storage.tensor_file import StoredTensor, read_file
 
@@ -30,10 +31,16 @@ def shard_name(part: str, rank: int, ranks: int) -> str:
     return f"{part}-{rank:05d}-of-{ranks:05d}.safetensors"
 
 
+def run_folder_of(checkpoint: Path) -> Path | None:
+    """None for a checkpoint that has been set aside, or copied out of its run."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     manifest: dict[str, Any]
+    """Exactly as it is stored, since checksums and mirrors compare it."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -69,6 +76,11 @@ class Checkpoint:
                 return
         raise StokerError(f"the checkpoint {self.path} was deleted or replaced while it was read; try again")
 
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The manifest in today's form."""
+        return migrations.manifest(self.manifest, run_of(self.manifest))
+
     @property
     def step(self) -> int:
         return self.manifest["step"]
@@ -80,11 +92,7 @@ class Checkpoint:
     @property
     def best_step(self) -> int | None:
         """Where the run had its best validation score so far."""
-        if "best_step" in self.manifest:
-            return self.manifest["best_step"]
-        with suppress(nest.Malformed):  # in release 080d4e2, beside state that may need the job's classes
-            return (self.state()["judge"]["best"] or (None, None))[1]
-        return None
+        return migrations.best_step(self.manifest, StoredParts(self))
 
     @property
     def has_average(self) -> bool:
@@ -128,7 +136,8 @@ class Checkpoint:
 
     def state(self) -> dict[str, Any]:
         """Every part of the `TrainState` but the options, the model and its average, without any shards."""
-        return nest.unpack((self.path / TREE).read_bytes(), self.block())
+        parts = StoredParts(self)
+        return {name: parts[name] for name in parts if name not in ("options", *BY_NAME)}
 
     def block(self) -> np.ndarray:
         """The memory of the tensors in `state`. It is mapped, so only what is used is read."""
@@ -143,26 +152,16 @@ class Checkpoint:
 class StoredParts(Mapping[str, Any]):
     """A checkpoint's parts by name, each read when it is used. With `averaged`, `model` is the EMA."""
 
-    def __init__(self, checkpoint: Checkpoint, averaged: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         self._checkpoint, self._averaged = checkpoint, averaged
 
     def __getitem__(self, name: str) -> Any:
-        if name == "options":
-            return self._checkpoint.options
-        # Part by part, since `run.state` may need classes that `Job.setup` defines, or that `--init` lacks.
-        try:
-            return nest.unpack(self._trees[name], self._block)
-        except nest.Malformed as error:
-            raise nest.Malformed(
-                f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
-            ) from None
+        return self._readers[name]()
 
     def large(self, name: str) -> Any:
         """A large part, with `StoredTensor`s in place of its tensors."""
-        if name == "model":
-            return self._checkpoint.stored_weights(self._averaged)
-        if name == "average":
-            return self._checkpoint.tensors(name)
+        if name in BY_NAME:
+            return self[name]
         rest, views = split_leaves(self[name], lambda leaf: is_dense(leaf) and leaf.numel() > 1)
         path, start = self._checkpoint.path / BLOCK, self._block.ctypes.data
         in_block = {
@@ -173,21 +172,33 @@ class StoredParts(Mapping[str, Any]):
         return join_leaves(nest.loads(nest.dumps(rest)), in_block | self._checkpoint.tensors(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._separate or name in self._trees
+        return name in self._readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._separate, *self._trees])
+        return iter(self._readers)
 
     def __len__(self) -> int:
-        return len(self._separate) + len(self._trees)
-
-    @property
-    def _separate(self) -> list[str]:
-        return ["options", "model", "average"] if self._checkpoint.has_average else ["options", "model"]
+        return len(self._readers)
 
     @cached_property
-    def _trees(self) -> dict[str, bytes]:
-        return nest.split((self._checkpoint.path / TREE).read_bytes())
+    def _readers(self) -> dict[str, Callable[[], Any]]:
+        """Part by part, since `run.state` may need classes that `Job.setup` defines, or `--init` lacks."""
+        checkpoint = self._checkpoint
+        trees = nest.split((checkpoint.path / TREE).read_bytes())
+        readers = migrations.parts({name: partial(self._unpack, name, tree) for name, tree in trees.items()})
+        readers["options"] = lambda: checkpoint.options
+        readers["model"] = partial(checkpoint.stored_weights, self._averaged)
+        if checkpoint.has_average:
+            readers["average"] = partial(checkpoint.tensors, "average")
+        return readers
+
+    def _unpack(self, name: str, tree: bytes) -> Any:
+        try:
+            return nest.unpack(tree, self._block)
+        except nest.Malformed as error:
+            raise nest.Malformed(
+                f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
+            ) from None
 
     @cached_property
     def _block(self) -> np.ndarray:

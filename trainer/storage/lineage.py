@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from trainer.migrations import recorded_run
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.manifest import run_of
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class Source:
     """The checkpoint that `--resume` or `--init` led to."""
 
     weights: str
-    """Their checksum. Unlike the manifest's, it stays when a step is saved again after its validation."""
+    """Their checksum, which unlike the manifest's stays when a step is saved again. If it is empty, only the
+    path that was given is known, and `name` has all of that path."""
     step: int
     name: str
     """The last part of the path that was given, which is all there is to compare once the source is gone."""
@@ -28,7 +29,7 @@ class Source:
     def of(cls, checkpoint: Checkpoint, given: Path, branch: str | None = None) -> "Source":
         via = given.name if given.name in ("latest", "best") else ""
         via = via or ("" if given.resolve() == checkpoint.path.resolve() else "latest")
-        run = checkpoint.manifest.get("lineage", {}).get("run", "")
+        run = recorded_run(checkpoint.manifest)
         return cls(checkpoint.weights_checksum, checkpoint.step, given.name, run, via, branch)
 
     def is_what_gave(self, other: "Source") -> bool:
@@ -48,11 +49,7 @@ class Lineage:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Lineage":
-        """A checkpoint of release 080d4e2 has none. It tells only the whole path given to `--init`."""
-        saved = checkpoint.manifest.get("lineage")
-        if not saved:
-            init = checkpoint.options["init"]
-            return cls(run_of(checkpoint.manifest), init=Source("", 0, init, "", "") if init else None)
+        saved = checkpoint.metadata["lineage"]
         return cls(saved["run"], *(saved[key] and Source(**saved[key]) for key in ("resume", "init")))
 
     @property
@@ -68,8 +65,8 @@ class Lineage:
 
     def wrote(self, manifest: Mapping[str, Any]) -> bool:
         """Whether a checkpoint in the run's folder is its own, and not the best that `--resume` copied."""
-        if "lineage" in manifest:
-            return manifest["lineage"]["run"] == self.run
+        if run := recorded_run(manifest):
+            return run == self.run
         return not self.resume or self.resume.run == self.run
 
     def state_dict(self) -> Mapping[str, Any]:

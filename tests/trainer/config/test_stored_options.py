@@ -13,8 +13,8 @@ from torch import nn
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer import Job, StokerError
+from trainer.migrations import options_to_inherit
 from trainer.startup.configure import configure
-from trainer.startup.old_checkpoints import guess_given
 from trainer.stateful import Mismatch
 
 
@@ -84,7 +84,7 @@ def test_a_checkpoint_cannot_have_code_imported_or_called(key, value, monkeypatc
     with pytest.raises(StokerError, match=f"--{key} names code.* give that option again"):
         resumed(saved)
     with pytest.raises(StokerError, match="names code"):
-        guess_given(saved, JobFunction(f"{__name__}:with_objects"), {})
+        options_to_inherit(saved, JobFunction(f"{__name__}:with_objects"), {})
     assert "colorsys" not in sys.modules
 
 

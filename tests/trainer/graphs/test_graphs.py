@@ -12,7 +12,7 @@ from tests.harness import Started, reports, same_weights, train, weights
 from tests.trainer.graphs import simulated
 from trainer import main
 from trainer.graphs import graph, micro_batches
-from trainer.graphs.libraries import as_if_capturing, refuse_cudnn_dropout
+from trainer.graphs.graph import refuse_cudnn_dropout
 
 JOBS = "tests.trainer.graphs.jobs"
 EVERYTHING = ["--optim.clip", 0.5, "--average.decay", 0.9, "--batch.per_step", 3]
@@ -164,13 +164,6 @@ def test_dropout_within_an_rnn_is_refused():
     refuse_cudnn_dropout(torch.nn.Sequential(torch.nn.LSTM(2, 2, 2), torch.nn.Dropout(0.1)))
     with pytest.raises(StokerError, match=r"the dropout within cuDNN's GRU \(0\)"):
         refuse_cudnn_dropout(torch.nn.Sequential(torch.nn.GRU(2, 2, 2, dropout=0.1)))
-
-
-def test_transformers_takes_the_path_of_a_capture_in_eager_runs_too():
-    helpers = pytest.importorskip("transformers.utils.import_utils")
-    with as_if_capturing():
-        assert helpers.is_tracing()
-    assert not helpers.is_tracing()
 
 
 def test_an_optimizer_that_moves_parameters_is_refused(run):

@@ -19,7 +19,7 @@ def test_only_a_frozen_part_that_is_in_eval_stays_there():
     teacher = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()).requires_grad_(False)
     model = nn.Sequential(teacher, nn.BatchNorm1d(4), nn.Dropout()).eval()  # as from `from_pretrained`
     model.append(nn.BatchNorm1d(4).requires_grad_(False))
-    FrozenParts(stay_in_eval=True).start_training(model)
+    FrozenParts().start_training(model)
     assert [name for name, module in model.named_modules() if not module.training] == ["0", "0.0", "0.1"]
 
 

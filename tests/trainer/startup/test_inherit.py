@@ -4,8 +4,8 @@ import yaml
 
 from tests.jobs.editable import pairs, saved_steps, train
 from trainer import Hook
+from trainer.config.inherit import inherited
 from trainer.config.options import Options, flat
-from trainer.startup.inherit import inherited
 
 
 def config(out):

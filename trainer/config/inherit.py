@@ -27,8 +27,6 @@ _OF_ONE_START = (
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
 """Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
-_IN_EARLIER_RELEASES = {"fsdp.mixed_precision": False}
-"""What a checkpoint that lacks an option was trained with, so that its run goes on with the same bits."""
 
 
 def inherited(
@@ -40,7 +38,7 @@ def inherited(
     change it.
     """
     values = {}
-    for key, value in {**_IN_EARLIER_RELEASES, **saved}.items():
+    for key, value in saved.items():
         together = LENGTH if key in LENGTH else (key,)
         from_job = defaults.keys() & together and not set(given).intersection(together)
         if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
@@ -48,9 +46,9 @@ def inherited(
     return values
 
 
-def skipped_steps(saved: Mapping[str, Any], step: int, wanted: int | str | None) -> str | None:
-    """`--skip_steps` for a run that is at `step`. It keeps those that were skipped, whatever is `wanted`."""
-    past, ranges = StepRanges.of(saved.get("skip_steps")).up_to(step), StepRanges.of(wanted)
+def skipped_steps(before: str | None, step: int, wanted: int | str | None) -> str | None:
+    """`--skip_steps` for a run that is at `step`. Steps already skipped stay listed, whatever is `wanted`."""
+    past, ranges = StepRanges.of(before).up_to(step), StepRanges.of(wanted)
     if trained := ranges.up_to(step).first_outside(past):
         raise StokerError(
             f"--skip_steps has step {trained}, but the run has trained on it and is at step {step}; "

@@ -1,0 +1,49 @@
+"""A tensor's version counter, storage and gradient hooks, and the nodes of the autograd graph."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Hooks = dict[int, Callable[[Any], Any]]
+"""torch's own table of a tensor's hooks. Replacing an entry replaces the hook."""
+
+has_storage = torch._C._has_storage
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def version_of(tensor: Tensor) -> int:
+    """The version rises with each change in place."""
+    return tensor._version
+
+
+def gradient_hooks(tensors: Iterable[Tensor]) -> list[Hooks]:
+    """The tables that `register_hook` has filled."""
+    return [hooks for tensor in tensors if (hooks := tensor._backward_hooks)]
+
+
+def post_accumulate_hooks(tensors: Iterable[Tensor]) -> list[Hooks]:
+    """The tables that `register_post_accumulate_grad_hook` has filled."""
+    return [hooks for tensor in tensors if (hooks := tensor._post_accumulate_grad_hooks)]
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def swap_keeping_hooks(tensor: Tensor, other: Tensor) -> None:
+    """After `swap_tensors` alone, autograd would no longer call the hooks of `tensor`."""
+    torch.utils.swap_tensors(tensor, other)
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # which registers them with the new data
+
+
+def leaves_in(nodes: Iterable[Any]) -> set[Tensor]:
+    """The tensors into whose `.grad` these autograd nodes accumulate."""
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def has_reentrant_checkpoint(nodes: Iterable[Any]) -> bool:
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
