@@ -66,7 +66,7 @@ class Job:
     """What to train. Every process builds it, so building it must open no file and make no model."""
 
     model: Callable[[], nn.Module] | Callable[[Data], nn.Module]
-    """Makes the model, and is given the `Data` if it takes an argument. For a large one, a `MetaModel`."""
+    """Makes the model, and is given the `Data` if it takes an argument. A large model is a `MetaModel`."""
     train: StreamLike
     """A function that opens the training set, or a `Stream`."""
     loss: LossFunction | None = None
@@ -87,15 +87,15 @@ class Job:
     learn: Callable[[Any], Any] | None = None
     """`learn(train_set)` returns a vocabulary, class names or the like. It runs once in a run's life."""
     optimizer: Callable[[Any], Optimizer | Mapping[str, Optimizer]] | None = None
-    """Given the model, an optimizer or several by name. Default: AdamW from `--optim.*`."""
+    """Given the model, returns an optimizer or several by name. Default: AdamW from `--optim.*`."""
     scheduler: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
-    """Given an optimizer (and the horizon in steps, if it takes that), a torch scheduler."""
+    """Given an optimizer (and the run's planned steps, if it takes them), returns a torch scheduler."""
     setup: Callable[[Run], None] | None = None
-    """Initialises `Run.state`, lanes' state and published values. On resuming, saved ones replace them."""
+    """Initialises `Run.state`, lanes' state and published values. A resume then restores the saved values."""
     step: Callable[[Run], None] | None = None
-    """One step. Default: `run.update(run.optimizer, loss, run.batches())`."""
+    """Takes one step. Default: `run.update(run.optimizer, loss, run.batches())`."""
     validate: Callable[[Run], Mapping[str, float]] | None = None
-    """Runs as a hook does. Default: `run.evaluate("valid")`."""
+    """Returns the validation scores, and runs as a hook does. Default: `run.evaluate("valid")`."""
     hooks: Mapping[str, Hook] = field(default_factory=dict)
     """Further periodic work, such as sampling, by name."""
     derived: Mapping[str, Callable[[Mapping[str, float]], float]] = field(default_factory=dict)
@@ -147,7 +147,7 @@ class Job:
         return streams
 
     def option_names(self) -> list[str]:
-        """The trainer's options, so that the loader command can check a file that both share."""
+        """The trainer's options, so that a loader host can check a config file that it shares with ranks."""
         return [*flat(Options()), *hook_cadences(self)]
 
 
@@ -191,7 +191,7 @@ class Run(Protocol):
 
     rank: int
     ranks: int
-    """How many there are at this start."""
+    """How many ranks there are at this start."""
     out: Path
     """The run's folder. Unless the hosts share a file system, only rank 0 can count on it."""
     model: Any
@@ -199,7 +199,7 @@ class Run(Protocol):
     device: torch.device
     optimizers: Mapping[str, Optimizer]
     state: dict[str, Any]
-    """The job's own, the same on every rank. Checkpointed like a lane's."""
+    """The job's own state, the same on every rank. It is checkpointed, as a lane's state is."""
     lanes: Sequence[Lane]
     """This rank's lanes, if `Job.lanes` is set. Pass them to `update` as the batches."""
 

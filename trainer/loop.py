@@ -6,7 +6,7 @@ from trainer.step.runner import StepRunner
 
 
 def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
-    """Train to the end; or, if the run must stop where its state is whole, return why."""
+    """Train to the end. If the run must stop earlier, at a state that can be saved, return why."""
     try:
         tasks.validate_at_start()
         while True:
@@ -18,7 +18,7 @@ def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
             for name in tasks.hook_names:
                 if tasks.due(f"hooks.{name}"):
                     tasks.run_hook(name)
-            if tasks.finished and not was_finished:  # one of those has ended the run, so all are due
+            if tasks.finished and not was_finished:  # a task has ended the run, so every task is now due
                 continue
             if tasks.due("save"):
                 tasks.save()

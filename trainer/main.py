@@ -28,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _adopted_by(parent: int) -> bool:
     """Whether torchrun died before this rank had set its parent-death signal.
 
-    torchrun gives each rank a session, so a parent in ours is a wrapper, such as a profiler. Any other
-    has torch loaded, unless it is the init process, which adopts orphans.
+    torchrun gives each rank a session, so a parent in this session is a wrapper, such as a profiler. Any
+    other parent is torchrun, which has torch loaded, or else the process that adopts orphans.
     """
     if os.getsid(parent) == os.getsid(0):
         return False

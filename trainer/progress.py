@@ -15,7 +15,7 @@ class Progress(Stateful):
     epoch_ended: bool = False
     """The latest step was the last of its epoch."""
     horizon: int = 0
-    """The steps that the run was planned for at its first start. 0 if that was not known."""
+    """The steps that the run was planned for at its first start, or 0 if they were not known."""
     restarts: int = 0
 
     def advance(self, epoch: int) -> None:

@@ -19,7 +19,7 @@ from trainer.periodic.evaluator import Evaluator
 from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.rendezvous import RankInfo
-from trainer.ranks.requests import Request, Requests
+from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.ranks.shards import is_sharded
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -61,7 +61,7 @@ class JobRun:
         seeds: StepSeeds,
         device: Device,
         timer: PhaseTimer,
-        requests: Requests,
+        requests: JobRequests,
         place: RankInfo,
         out: Path,
     ) -> None:
@@ -152,11 +152,11 @@ class JobRun:
 
     def save(self) -> None:
         refuse_in_capture("save")
-        self._requests.ask(Request.SAVE)
+        self._requests.ask(JobRequest.SAVE)
 
     def stop(self) -> None:
         refuse_in_capture("stop")
-        self._requests.ask(Request.STOP)
+        self._requests.ask(JobRequest.STOP)
 
     def _require_hook(self) -> None:
         if not self._seeds.activity.startswith("hook"):

@@ -17,7 +17,7 @@ class Stateful:
     """One part of a checkpoint. All ranks call its methods in one order, so they may be collectives."""
 
     large: ClassVar[bool] = False
-    """Its state is about the model's size, and the same on every rank apart from sharding. Its tensors may be
+    """The state is about the model's size, and the same on every rank apart from sharding. Its tensors may be
     saved shard by shard, and may come back as `SavedTensor`s, to be read one at a time."""
 
     def state_dict(self) -> Any:
@@ -50,7 +50,7 @@ class NamedParts(dict[str, Part], Stateful):
 
 
 class SavedTensor:
-    """A checkpoint's tensor that has not been read yet. Every rank must read the same ones in one order."""
+    """A checkpoint's tensor that has not been read yet. All ranks must read the same tensors in one order."""
 
     def __init__(self, dtype: torch.dtype, shape: Any) -> None:
         self.dtype, self.shape = dtype, torch.Size(shape)

@@ -25,14 +25,14 @@ class Purpose(Enum):
     INIT = "start from"
     """Restores the parts that are added with `for_init`. The model gets the averaged weights."""
     EVALUATE = "use"
-    """Restores every part that is added. The model gets the averaged weights."""
+    """Restores every part that is added, as for `stoker evaluate`. The model gets the averaged weights."""
 
 
 class TrainState:
     """The named parts of a run's state.
 
-    A part is restored as it is added, since later parts are built from earlier ones: the model from the
-    vocabulary, and the optimizer from the model. Rank 0 reads the files, and broadcasts what it read.
+    A part is restored as it is added, since later parts are built from earlier parts: the model from the
+    vocabulary, and the optimizer from the model. Rank 0 reads the files, and broadcasts what it has read.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class TrainState:
         return [name for name, part in self._parts.items() if part.large]
 
     def read_own_shards(self, checkpoints: Path) -> None:
-        """The run resumes from this folder, which all ranks are known to share. So each reads for itself."""
+        """Have each rank read its own shards from this folder, which all ranks are known to share."""
         if self._group.rank:
             path = checkpoints / Path(self._path).name
             self._stored = StoredParts(Checkpoint(path, read_manifest(path)), averaged=False)
@@ -112,7 +112,7 @@ class TrainState:
             return self._stored.large(name)
         whole = None if self._group.rank else self._stored.large(name)
         rest, stored = split_leaves(whole, lambda leaf: isinstance(leaf, SavedTensor))
-        # An empty tensor stands for its type, which a nest cannot hold.
+        # An empty tensor stands for a dtype, which cannot be broadcast.
         kinds = {path: [torch.empty(0, dtype=one.dtype), list(one.shape)] for path, one in stored.items()}
         rest, kinds = self._group.broadcast([rest, kinds])
         sent = {
@@ -123,7 +123,7 @@ class TrainState:
 
 
 class _BroadcastTensor(SavedTensor):
-    """Rank 0 reads all of it, and each rank keeps the rows that it asked for."""
+    """Rank 0 reads and broadcasts the whole tensor, and each rank keeps the rows that it asked for."""
 
     def __init__(
         self, dtype: torch.dtype, shape: list[int], stored: SavedTensor | None, group: Group

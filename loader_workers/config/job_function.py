@@ -55,11 +55,11 @@ class NamedJob:
         return DataSpec(streams, self.name, self.comparable(self.options, shaping), job.learn)
 
     def fixed_keys(self) -> list[str]:
-        """Of the options that a resumed run must keep."""
+        """The keys of the options that a resumed run must keep."""
         return [key for key in self.options if key[4:] not in self.job.free_options]
 
     def comparable(self, options: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-        """Some of a run's options without their secrets, which may differ between starts and hosts."""
+        """The options under `keys`, without their secrets, which may differ between starts and hosts."""
         return {
             key: without_hidden(redact(plain(upgraded(options[key]))))
             for key in keys
@@ -83,7 +83,7 @@ class JobFunction:
         return parser.add_function(self.function, "job")
 
     def refuse_missing_secrets(self, values: Mapping[str, Any]) -> None:
-        """`values` that come from a checkpoint or a `config.yaml` tell which secrets their run had."""
+        """Values from a checkpoint or a `config.yaml` have a placeholder for each secret that the run had."""
         for key in self.keys:
             if is_redacted(values.get(key)) and not self._default_fills_in(key, values[key]):
                 raise StokerError(
@@ -92,7 +92,7 @@ class JobFunction:
                 )
 
     def call(self, values: Mapping[str, Any]) -> NamedJob:
-        """A secret that `values` hides is left out."""
+        """Call the job function. An option whose secret is only a placeholder in `values` is left out."""
         values = {
             key: without_hidden(value) if is_redacted(value) else value
             for key, value in values.items()
@@ -115,13 +115,13 @@ class JobFunction:
                 )
         for name in free:  # so that the run can be evaluated from another folder
             arguments[name] = _map_paths(arguments[name], Path.absolute)
-        # A secret that is its parameter's default need not be given again, so nothing stands for it.
+        # A secret that equals its parameter's default need not be given again, so it gets no placeholder.
         by_default = [key for key in self.secrets if parsed[key] and parsed[key] == self.parser.default(key)]
         options = {key: self._redact(key, arguments[key[4:]]) for key in self.keys if key not in by_default}
         return NamedJob(self.name, options, job, self.secrets)
 
     def _default_fills_in(self, key: str, value: Any) -> bool:
-        """A parameter's default may be this URL with its password, as read from the environment."""
+        """Whether the parameter's default is this URL with its password, as read from the environment."""
         return is_redacted(value) and redact(plain(self.parser.default(key))) == value
 
     def _redact(self, key: str, value: Any) -> Any:

@@ -58,9 +58,9 @@ class HostOptions:
     Args:
         bind: Where ranks connect, as tcp://HOST:PORT. Port 0 takes any free one.
         workers: Loader processes. Default: one for each core, within a container's CPU quota.
-        keys: The folder that `stoker keygen` made. With it, only holders of the key are served.
+        keys: The folder that `stoker keygen` made. Only ranks that hold the key are then served.
         insecure: Serve beyond loopback without keys.
-        data_port: A second port, for large batches, which ranks are told of. Default: any free one.
+        data_port: A second port, for large batches. The host tells it to the ranks. Default: any free port.
     """
 
     bind: str = "tcp://127.0.0.1:5555"

@@ -62,7 +62,7 @@ class OptionParser:
         return keys
 
     def is_secret(self, key: str) -> bool:
-        """Whether an option is annotated as a `Secret`, or takes text and is named like one."""
+        """Whether an option is annotated as a `Secret`, or takes text and has a name such as `api_key`."""
         if key in self._annotated_secret:
             return True
         kinds = _members(self.type_of(key)) if names_secret(key.rpartition(".")[2]) else ()
@@ -106,7 +106,7 @@ class OptionParser:
         return self._types.get(key) or self._infer_type(key)
 
     def _infer_type(self, key: str) -> Any:
-        """For a parameter with no usable annotation, or one that jsonargparse found behind `**kwargs`."""
+        """For a parameter that has no usable annotation, or that jsonargparse found behind `**kwargs`."""
         if (default := self.default(key)) is not None:
             return Path if isinstance(default, Path) else type(default)
         accepted = [kind for kind in (bool, int, list) if self._accepts(key, kind())]
@@ -137,7 +137,7 @@ def plain(value: Any) -> Any:
 
 
 def _copy_containers(value: Any) -> Any:
-    """jsonargparse converts a list's or a dict's items in place, and the value may be a manifest's own."""
+    """jsonargparse converts a list's or a dict's items in place, which could change a manifest."""
     if type(value) is dict:
         return {key: _copy_containers(item) for key, item in value.items()}
     return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
@@ -174,7 +174,7 @@ def _read_list(key: str, text: str) -> list[Any]:
     try:
         return yaml.load(text, TextLoader)
     except yaml.YAMLError:
-        pass  # its message quotes pieces of the text, in which no secret could be recognized
+        pass  # YAML's message quotes pieces of the text, and a piece of a secret could not be hidden
     raise StokerError(f"--{key} is not a list such as [a, b]; put quotes around items with braces or commas")
 
 

@@ -27,7 +27,7 @@ _SWITCHES = (
     "help",
     "h",
 )
-"""The boolean options. The job's name may follow these."""
+"""The boolean options. A word after such a flag is the job's name, unless it is `true` or `false`."""
 
 
 class UserOptions:
@@ -60,7 +60,7 @@ class UserOptions:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "UserOptions":
-        """Python values, nested or by dotted key, in the place of flags."""
+        """Take Python values, nested or by dotted key, as if they were flags."""
         given = cls([f"--config={values['config']}"] if values.get("config") is not None else [])
         given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
         return given
@@ -74,7 +74,7 @@ class UserOptions:
         return name
 
     def values(self, known: Collection[str]) -> dict[str, Any]:
-        """What was given for these keys."""
+        """The values that the user gave for the `known` keys."""
         merged = {**flatten(self.file, known), **from_environment(known), **self.flags}
         values = {key: value for key, value in merged.items() if key in known}
         for key, value in values.items():
@@ -83,7 +83,7 @@ class UserOptions:
         return values
 
     def refuse_unknown(self, known: Collection[str], shared: Collection[str] = ()) -> None:
-        """The file and the environment may also hold the `shared` options, of another command."""
+        """`shared` lists another command's options, which the file and the environment may also hold."""
         for key in self.flags:
             if key not in known:
                 raise StokerError(
@@ -97,7 +97,7 @@ class UserOptions:
 
 
 def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Sections are one level deep, so a mapping within one is an option's value."""
+    """Sections are one level deep, so a mapping within a section is an option's value."""
     flags: dict[str, Any] = {}
     for name, value in values.items():
         is_section = isinstance(value, Mapping) and not prefix and "." not in name

@@ -11,7 +11,7 @@ _PREFIX = "STOKER_"
 _OF_LAUNCH_FILES = re.compile(
     r"STOKER_(JOB|OPTIONS|RUN|CODE|DATA|RANKS|WORKERS|KEYS|GPUS_\d|GRAFANA_PORT|PROMETHEUS_PORT)"
 )
-"""The Compose files and the Slurm script read these, from a shell that may also start a run."""
+"""The Compose files and the Slurm script read these variables, and the same shell may start a run."""
 
 
 def variable_for(key: str) -> str:
@@ -24,7 +24,7 @@ def from_environment(known: Collection[str]) -> dict[str, str]:
 
 
 def refuse_unknown_variables(known: Collection[str]) -> None:
-    """A secret is best exported once, so it may be there for a job that does not take it."""
+    """A secret's variable is allowed even if this job does not take it, since a shell exports it once."""
     names = [variable_for(key).removeprefix(_PREFIX) for key in known]
     for variable in _variables():
         name = variable.removeprefix(_PREFIX)
@@ -35,7 +35,7 @@ def refuse_unknown_variables(known: Collection[str]) -> None:
 
 
 def _variables() -> dict[str, str]:
-    """Kubernetes describes each Service in variables that begin with its name. Those are left out."""
+    """The `STOKER_*` variables, less those that Kubernetes sets for a Service whose name begins so."""
     ours = {name: value for name, value in os.environ.items() if name.startswith(_PREFIX)}
     services = [name.removesuffix("SERVICE_HOST") for name in ours if name.endswith("_SERVICE_HOST")]
     links = tuple(service + kind for service in services for kind in ("SERVICE_", "PORT"))

@@ -16,7 +16,7 @@ class TextLoader(yaml.BaseLoader):
     """Every scalar stays text until its option's type is known, so `no` and `007` survive."""
 
     def construct_scalar(self, node: Any) -> Any:
-        """YAML's other spelling of null would, as a path, be the home folder."""
+        """`~` means null in YAML. Left as text, it would be taken for the home folder."""
         return "null" if node.value == "~" and not node.style else super().construct_scalar(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:

@@ -1,1 +1,1 @@
-"""What can be done with a run beside training it from the command line."""
+"""The commands that use a run, apart from training it from the command line."""

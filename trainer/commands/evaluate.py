@@ -38,17 +38,17 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
             f"this lockstep run had {start.ranks} ranks, and is evaluated on {group.size}. A loss that "
             f"gathers the ranks' examples gives the run's own scores only on {start.ranks}"
         )
-    # The model is given the averaged weights, so it needs no average beside them.
+    # The model is loaded with the averaged weights, so it needs no EMA beside them.
     config = config.with_options(average=AverageOptions(), out=run_folder_of(Path(start.path)) or Path(path))
 
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     state = start.open_state(group)
-    without_train = config.job.all_streams().keys() - {"train"}  # which need not exist any more
+    without_train = config.job.all_streams().keys() - {"train"}  # the training data need not exist any more
     loaders, streams, _ = open_streams(process, config, state, only=without_train)
     streams.open(cache=None)
     built = Components(process, config, state, loaders, streams, saved_data(state))
     state.add("job", built.job_state)
-    state.add("inputs", built.inputs.published)  # of that part, only the published values
+    state.add("inputs", built.inputs.published)  # only the published values of that part
     state.close_checkpoint()
     built.device.set_tf32()
 

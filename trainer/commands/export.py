@@ -64,7 +64,7 @@ def _write_folder(checkpoint: Checkpoint, to: Path, raw: bool, given: UserOption
         else:
             with writing(to):
                 _write_weights(checkpoint, partial / WEIGHTS, raw)
-        for file in partial.rglob("*.safetensors"):  # which that library lets only their owner read
+        for file in partial.rglob("*.safetensors"):  # safetensors lets only a file's owner read it
             with suppress(OSError):
                 file.chmod(to.stat().st_mode & 0o666)
         for file in list(partial.iterdir()):
@@ -74,7 +74,7 @@ def _write_folder(checkpoint: Checkpoint, to: Path, raw: bool, given: UserOption
 
 
 def _write_weights(checkpoint: Checkpoint, path: Path, raw: bool) -> None:
-    """One tensor at a time. An average gets the type of the weight that it stands for."""
+    """Writes one tensor at a time. An averaged weight gets the dtype of the raw weight."""
     with checkpoint.reading():
         weights, values = checkpoint.stored_weights(), checkpoint.stored_weights(averaged=not raw)
         if unknown := sorted(values.keys() - weights.keys()):

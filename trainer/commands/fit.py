@@ -34,7 +34,7 @@ _first_functions: dict[str, weakref.ref[Any]] = {}
 
 @dataclass(frozen=True)
 class FitResult:
-    """It unpacks as `model, metrics, out`."""
+    """What `fit` returns. It unpacks as `model, metrics, out`."""
 
     metrics: dict[str, float]
     """The latest value of each entry in `metrics.jsonl`."""
@@ -46,7 +46,7 @@ class FitResult:
 
     @cached_property
     def model(self) -> nn.Module:
-        """In `eval()`, with the last step's own weights: neither the best ones, nor their average.
+        """The model in `eval()`, with the last step's weights: neither the best weights nor the EMA.
 
         A model that was sharded is read from the last checkpoint at its first use, whole and onto the CPU.
         """
@@ -60,8 +60,8 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
     """Train as `python -m trainer.main` would, alone or as one of torchrun's ranks.
 
     Args:
-        job: A `Job`, a function that returns one, or the name of either kind that the command takes.
-        options: The command's, by their names without dashes: `{"steps": 100, "batch.size": 4}`.
+        job: A `Job`, a function that returns a `Job`, or a job's name as the command takes it.
+        options: The command's options, named without dashes: `{"steps": 100, "batch.size": 4}`.
     """
     result, signal_number, unmirrored = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
     gc.collect()  # the optimizers' state is in reference cycles, and the caller may need the GPU's memory
@@ -84,7 +84,7 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
         updater.close()
     metrics = process.group.broadcast(process.group.rank == 0 and _latest_metrics(config.out))
     get_model: Callable[[], nn.Module] = model.eval
-    if config.parallelism.shards:  # a copy of the config, since this one holds the sharded model
+    if config.parallelism.shards:  # a copy of the config, since the original holds the sharded model
         get_model = partial(_read_model, replace(config), config.out.absolute())
     result = FitResult(metrics, config.out, training.progress.step, ending.finished, get_model)
     return result, training.built.stopper.signal_received(), ending.unmirrored
@@ -110,7 +110,7 @@ def _job_function(job: Any) -> JobFunction:
 
 
 def _name_of(function: Any) -> str:
-    """That which the command would be given, so that either can resume the other's run."""
+    """The name that the command would be given, so that `fit` and the command resume each other's runs."""
     module, main = function.__module__, sys.modules["__main__"]
     if module == "__main__" and hasattr(main, "__file__"):
         module = main.__spec__.name if main.__spec__ else Path(str(main.__file__)).stem
@@ -119,7 +119,7 @@ def _name_of(function: Any) -> str:
 
 
 def _latest_metrics(out: Path) -> dict[str, float]:
-    """From the file, since a run that had already finished has reported nothing."""
+    """Reads the file, since a run that had already finished has reported nothing in this process."""
     latest: dict[str, Any] = {}
     with suppress(FileNotFoundError), (out / "metrics.jsonl").open(encoding="utf-8") as lines:
         for line in lines:

@@ -26,7 +26,7 @@ def configure_alone(checkpoint: Checkpoint, given: UserOptions, job: str | None)
 
 
 def load_model(checkpoint: Checkpoint, config: RunConfig, raw: bool = False) -> tuple[nn.Module, Data]:
-    """On the CPU, and in `eval()`."""
+    """The model is on the CPU, and in `eval()`."""
     group = Group(RankInfo(), dist.HashStore())
     state = TrainState(group, Purpose.EVALUATE, str(checkpoint.path), checkpoint, raw=raw)
     data = saved_data(state)

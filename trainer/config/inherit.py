@@ -1,4 +1,4 @@
-"""Which options a run takes from its checkpoint, so that leaving one out of a command changes nothing."""
+"""Which options a run takes from its checkpoint, so that leaving an option out changes nothing."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -26,16 +26,16 @@ _OF_ONE_START = (
     *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror", "time_limit", "profile"),
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
-"""Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
+"""Prefixes of the options that say where a start runs and reports. `job.` options go to the job function."""
 
 
 def inherited(
     saved: Mapping[str, Any], given: Collection[str], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What a resumed run takes. `given` lists the options that the user has given it before.
+    """The options that a resumed run takes from its checkpoint. `given` lists those that the user has given.
 
-    Any other option follows the job's `defaults` if they have it, since the job may have been changed to
-    change it.
+    An option that the user never gave follows the job's `defaults` if they have it, since the user may have
+    edited the job in order to change that option.
     """
     values = {}
     for key, value in saved.items():

@@ -15,13 +15,14 @@ class BatchOptions:
 
     Args:
         size: Examples in a micro-batch. Default: 32.
-        tokens: Padded tokens in a micro-batch (count x the longest example), in place of a size.
-        per_step: Micro-batches in a step over all ranks, or a schedule such as 2,1000:4 (2, then 4
-            once 1000 steps are done). Default: the ranks at the run's first start.
-        pool: Examples that are sorted by length together, for token batches.
-        partitions: Parts of train's IterableDataset that are read side by side, and so the most loaders it
-            keeps busy. Default: 1; or if the source declares its shards, a multiple of `per_step` from 8
-            up, but no more than the shards.
+        tokens: Padded tokens in a micro-batch (its examples times the longest length), in place of a size.
+        per_step: Micro-batches in a step over all ranks, which sets the gradient accumulation. Or a schedule
+            such as 2,1000:4 (2, then 4 once 1000 steps are done). Default: the number of ranks at the run's
+            first start.
+        pool: How many examples are sorted by length together, for batches of `tokens`.
+        partitions: How many parts of the training IterableDataset are read side by side. Each part keeps one
+            loader busy. Default: 1; or if the source declares its shards, a multiple of `per_step` from 8 up,
+            but no more than the shards.
     """
 
     size: int | None = None
@@ -36,8 +37,8 @@ class QueueOptions:
     """The queue.
 
     Args:
-        size: Permits for each rank and stream. Default: enough to keep every loader busy. An
-            IterableDataset gets at least those of one step.
+        size: How many batches each rank prefetches from each stream. Default: enough to keep every loader
+            busy. An IterableDataset gets at least one step's batches.
     """
 
     size: int | None = None
@@ -53,7 +54,7 @@ class OptimOptions:
         eps: AdamW's epsilon. Default: 1e-8.
         weight_decay: AdamW's weight decay. Default: 0.01.
         clip: The largest gradient norm. Default: no clipping.
-        schedule: Scales each parameter group's learning rate. Default: constant.
+        schedule: The learning-rate schedule, which scales each parameter group's rate. Default: constant.
         warmup: Steps over which the rate rises. Default: none; for one_cycle, 30 percent of the run.
         floor: The last rate as a share of the peak, for linear, cosine and one_cycle. Default: 0.
         decay: The factor of each drop in the rate, for exponential and plateau. Default: 0.5.
@@ -82,11 +83,11 @@ class FsdpOptions:
 
     Args:
         shard_over: The ranks that share one copy of the model: all, host, or a number. With fewer than all,
-            the groups are replicas (HSDP). Default: all.
+            each group of ranks holds a replica (HSDP). Default: all.
         mixed_precision: Under `--precision bf16`, all-gather linear and convolution layers in bf16, and
             reduce gradients in fp32. Default: true.
         gather_for_hooks: Every rank holds the whole model while a job's own validate or hook runs. With
-            false it stays sharded, as in a job's own step. Default: true.
+            false the model stays sharded, as in a job's own step. Default: true.
     """
 
     shard_over: int | Literal["all", "host"] | None = None
@@ -111,7 +112,7 @@ class ValidOptions:
     """Validation.
 
     Args:
-        every: Steps, or epochs as 1epoch; 0 for only at the end.
+        every: Steps between validations, or epochs as 1epoch; 0 validates only at the end.
         metric: The score that picks the best checkpoint, and drives the plateau schedule and early stopping.
         mode: Whether lower or higher is better.
         patience: End the run after this many validations without a new best.
@@ -129,11 +130,11 @@ class ValidOptions:
 
 @dataclass(frozen=True)
 class CheckpointOptions:
-    """Checkpoints. One is also written at each new best score, at the end, and on stopping.
+    """Checkpoints. A run also saves at each new best score, at its end, and when it is stopped.
 
     Args:
-        every: Steps, or epochs as 1epoch; 0 for none on a cadence.
-        keep: How many of the latest to keep, beside the best and the milestones.
+        every: Steps between checkpoints, or epochs as 1epoch; 0 turns these periodic saves off.
+        keep: How many of the latest checkpoints to keep, beside the best and the milestones.
         milestone: Steps, or epochs as 10epoch, between checkpoints that are kept for good.
         frozen_once: Store the frozen parameters once for the run, and not in each checkpoint.
         sharded: Each rank writes its own shards, to a folder that all ranks share.
@@ -151,7 +152,7 @@ class ReportOptions:
     """Reports.
 
     Args:
-        every: Steps, or epochs as 1epoch; 0 for only at the end.
+        every: Steps between reports, or epochs as 1epoch; 0 reports only at the end.
         tensorboard: Also write TensorBoard events in the run's folder.
         wandb: Also log to this Weights & Biases project.
     """
@@ -169,9 +170,9 @@ class Options:
         out: The run's folder. If it holds a checkpoint, the run resumes. Default: runs/JOB.
         resume: Resume from this checkpoint, at a path or a URL. Running the same command again resumes from
             the newest checkpoint written since.
-        branch: Any label. With a new one, --resume goes back to its checkpoint again.
-        init: Start from the weights and vocabulary at this path or URL, with a fresh optimizer. A run that
-            began from these weights resumes, and any other in the folder is refused.
+        branch: Any label. With a new label, --resume goes back to its checkpoint again.
+        init: Start from the weights and vocabulary at this path or URL, with a fresh optimizer. If the folder
+            holds a run that began from these weights, that run resumes; any other run is refused.
         mirror: Copy each checkpoint to this fsspec URL, such as s3://bucket/runs/a, in the background. A run
             whose folder is gone resumes from there.
         mirror_wait_seconds: How long the end of a run waits for its last checkpoint to reach the mirror.
@@ -179,8 +180,8 @@ class Options:
             fallen to zero.
         epochs: Total epochs to train for. With steps too, whichever comes first ends the run. Default: 1.
         time_limit: Save and exit within this time of the command's start, such as 3h50m, 90m or 20s.
-        skip_steps: Steps that use up their batches and change no weight, such as 5:8,20. A range has both
-            its ends.
+        skip_steps: Steps that use up their batches and change no weight, such as 5:8,20. A range includes
+            both its ends.
         profile: Write a torch.profiler trace of these steps, such as 3:4, to the run's `profiles` folder.
         seed: Seeds the model, the order of the data, augmentation and dropout.
         parallel: How gradients are combined: ddp, fsdp (which shards the model) or exact (whose

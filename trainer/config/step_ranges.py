@@ -10,7 +10,7 @@ Range = tuple[int, int]
 
 
 class StepRanges(tuple[Range, ...]):
-    """In order, and with a gap between any two."""
+    """Sorted ranges, of which no two overlap or touch."""
 
     def __new__(cls, ranges: Iterable[Range] = ()) -> "StepRanges":
         merged: list[Range] = []
@@ -38,7 +38,7 @@ class StepRanges(tuple[Range, ...]):
         return ",".join(str(first) if first == last else f"{first}:{last}" for first, last in self)
 
     def around(self, step: int) -> Range | None:
-        """The range that has this step."""
+        """The range that contains this step, if any."""
         return next((one for one in self if one[0] <= step <= one[1]), None)
 
     def up_to(self, step: int) -> "StepRanges":

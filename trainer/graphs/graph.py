@@ -14,9 +14,9 @@ from torch import nn
 from loader_workers import StokerError
 
 MAX_GRAPHS = 8
-"""In one cache. Each graph of a micro-batch keeps its own gradients."""
+"""The most graphs in one cache. Each graph of a micro-batch keeps its own gradients."""
 WARM_UP_RUNS = 2
-"""Eager runs before a capture. They are real work, and they compile, plan and allocate what is lazy."""
+"""Eager runs before a capture. They are real training, and torch compiles, plans and allocates in them."""
 _MAX_COUNTED_KEYS = 1024
 _NOT_THE_JOB = (
     str(Path(torch.__file__).parent),
@@ -33,7 +33,7 @@ class Graph(Generic[Output]):
     capturing = False
 
     def __init__(self, function: Callable[[], Output], pool: Any = None) -> None:
-        """Graphs that share a `pool` of memory overwrite each other's outputs, so use each at once."""
+        """Graphs that share a `pool` of memory overwrite each other's outputs, so use an output at once."""
         self._graph, failure = torch.cuda.CUDAGraph(), None
         try:
             # Only this thread is restricted, since NCCL's watchdog queries events at any time.
@@ -51,7 +51,7 @@ class Graph(Generic[Output]):
             raise _refusal(failure) from None
 
     def replay(self) -> Output:
-        """Always the same tensors, with new values."""
+        """Each replay returns the same tensors, with new values."""
         self._graph.replay()
         return self._output
 
@@ -67,7 +67,7 @@ class GraphCache(dict[Hashable, Entry]):
         self._eager_runs = Counter[Hashable]()
 
     def is_warm(self, key: Hashable) -> bool:
-        """For a key without a graph: whether to capture it now. If not, the caller runs it eagerly."""
+        """Whether to capture a key that has no graph yet. If not, the caller runs it eagerly."""
         if len(self) == MAX_GRAPHS:
             return False
         if len(self._eager_runs) == _MAX_COUNTED_KEYS:
@@ -84,7 +84,7 @@ class GraphCache(dict[Hashable, Entry]):
 
 
 def refuse_in_capture(name: str) -> None:
-    """For what a loss may do on the host through the `Run`."""
+    """Refuse a method of `Run` that works on the host, if a loss calls it during a capture."""
     if Graph.capturing:
         raise StokerError(
             f"--cuda_graphs cannot capture a loss that uses `run.{name}`, since a replay runs no Python; "
@@ -105,7 +105,7 @@ def refuse_cudnn_dropout(model: nn.Module) -> None:
 
 @contextmanager
 def _forbid_syncs() -> Iterator[None]:
-    """torch then raises before CUDA sees the call. A call that CUDA refuses leaves the capture unfinished."""
+    """Have torch raise at a sync before CUDA sees it, since CUDA's refusal leaves the capture unfinished."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")

@@ -1,4 +1,4 @@
-"""Runs a micro-batch's forward and backward passes as a graph, where batches like it have come before."""
+"""Runs a micro-batch's forward and backward passes as a graph, once batches of its shapes repeat."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ from trainer.ranks.device import Device
 log = logging.getLogger("stoker")
 
 CHECK_EVERY = 500
-"""Steps between a graph's comparisons with an eager run, after those of its first two steps."""
+"""Steps between comparisons of a graph with an eager run. Its first two steps are compared too."""
 _JUDGED_AFTER = 200  # micro-batches
 _GENERATORS = ("`random`", "`numpy.random`", "torch's CPU generator")
 
@@ -30,7 +30,7 @@ class _MicroBatchGraph(Graph[Result]):
         self.inputs = take_apart(fixed)[1]
         self.checks = self.next_check = 0
         self.unchecked_from: int | None = None
-        """The first step that has used it since its last check."""
+        """The first step that has replayed this graph since its last check."""
         super().__init__(lambda: function(fixed), pool)
 
     def run(self, tensors: list[torch.Tensor]) -> Result:
@@ -54,7 +54,7 @@ class MicroBatchGraphs:
         self._function, self._roots, self._tolerance = function, roots, tolerance
         self._device, self._progress = device, progress
         self._graphs = GraphCache[_MicroBatchGraph]()
-        self._state = PythonState({})  # as the graphs were captured with
+        self._state = PythonState({})  # as it was when the graphs were captured
         self._announced = False
         self._runs = self._eager_runs = 0
         self._latest: list[Signature | None] = [(), ()]  # the last two signatures of eager runs that differ
@@ -75,7 +75,7 @@ class MicroBatchGraphs:
         return graph.run(tensors)
 
     def check_all(self) -> None:
-        """Between steps: compare each graph that was replayed since its last check. It changes nothing."""
+        """Between steps, check each graph that was replayed since its last check. The run is not changed."""
         for graph in [one for one in self._graphs.values() if one.unchecked_from]:
             batch = nest.map_tensors(torch.clone, graph.batch)
             with self._device.seeded(0), self._state.undone():
@@ -114,7 +114,7 @@ class MicroBatchGraphs:
     def _check(
         self, graph: _MicroBatchGraph, batch: Any, tensors: list[torch.Tensor], seed: int, step: int
     ) -> Result:
-        """Only the eager run counts: what the replays do to buffers is undone."""
+        """Compare two replays with an eager run. The replays are undone, so only the eager run counts."""
         replays = []
         for _ in range(2):
             with self._state.undone():

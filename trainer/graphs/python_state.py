@@ -1,4 +1,4 @@
-"""The values that a loss can reach in Python. A replay changes none of them, so the loss must not either."""
+"""The Python values that a loss can reach. A replay changes none of them, so the loss must not either."""
 
 import inspect
 import sys
@@ -17,7 +17,7 @@ from trainer.compat.modules import attributes_of
 from trainer.compat.tensors import version_of
 
 _MAX_ITEMS = 10_000
-"""Of a longer container, such as a data set, only the length is noted."""
+"""For a longer container, such as a data set, only the length is noted."""
 _LIBRARIES = sys.stdlib_module_names | {"loader_workers", "numpy", "torch"}
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _MISSING = object()
@@ -28,7 +28,9 @@ class PythonState:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._values: dict[str, Any] = {}
-        self._tensors: dict[str, Tensor] = {}  # which also keeps the memory that a graph reads from reuse
+        self._tensors: dict[
+            str, Tensor
+        ] = {}  # holding them also keeps the memory that a graph reads from reuse
         seen, waiting = {}, deque(roots.items())
         while waiting:
             name, value = waiting.popleft()
@@ -106,7 +108,7 @@ def _variables(name: str, function: Callable[..., Any]) -> Iterator[tuple[str, A
         key: function.__globals__[key] for key in _names_in(function.__code__) if key in function.__globals__
     }
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it has not been assigned
+        with suppress(ValueError):  # the variable has not been assigned
             variables[key] = cell.cell_contents
     for key, value in {**vars(function), **variables, "defaults": function.__defaults__}.items():
         yield f"{name}'s {key}", value
@@ -120,6 +122,6 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _is_library(definition: Any) -> bool:
-    """Its caches and counters are its own affair. The trainer's objects count too, but not its recipes."""
+    """A library's caches and counters may change. `Run` counts as a library, but the recipes do not."""
     module = definition.__module__ or ""
     return module.partition(".")[0] in _LIBRARIES or module == "trainer.run"

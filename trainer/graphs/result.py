@@ -15,7 +15,7 @@ _NOISE_FACTOR = 4
 
 class Result(NamedTuple):
     layout: Loss
-    """With `numbers`' entries in place of its tensors on the GPU."""
+    """The loss, with an entry of `numbers` in place of each of its GPU tensors."""
     numbers: Tensor
     gradients: Sequence[Tensor | None]
 
@@ -32,7 +32,7 @@ class Result(NamedTuple):
         return cls(map_tensors(note, loss), torch.stack(found) if found else torch.empty(0), gradients)
 
     def loss(self) -> Loss:
-        """It outlasts the next replay, at the cost of one copy however many metrics it has."""
+        """A loss that outlasts the next replay. It costs one copy, however many metrics it has."""
         numbers = iter(self.numbers.clone().unbind())
         return map_tensors(lambda _: next(numbers), self.layout)
 
@@ -66,7 +66,7 @@ def disagreement(eager: Result, replay: Result, again: Result, tolerance: float)
 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    """Relative to the larger norm. It is 0 if neither is finite, since such a step is skipped."""
+    """The distance relative to the larger norm. It is 0 if neither is finite, since that step is skipped."""
     if not first:
         return 0.0
     differences = (ours - theirs for ours, theirs in zip(first, second, strict=True))

@@ -16,7 +16,7 @@ class _Unsupported(Exception):
 
 
 def take_apart(batch: Any) -> tuple[Signature | None, list[Tensor]]:
-    """A batch's signature, and its tensors on the GPU. With a sparse or subclassed one, there is none."""
+    """A batch's signature and GPU tensors. A batch with a sparse or subclassed tensor has no signature."""
     parts: list[Any] = []
     tensors: list[Tensor] = []
     try:

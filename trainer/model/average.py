@@ -14,9 +14,9 @@ from trainer.stateful import SavedTensor, Stateful
 
 
 class WeightAverage(Stateful):
-    """It averages the parameters that an optimizer updates. Any other stands for itself.
+    """Averages the parameters that an optimizer updates. Any other parameter is its own average.
 
-    Means are in fp32 at least. In 16 bits, a thousandth of a small change rounds to nothing.
+    The averages are in fp32 at least, since in 16 bits a thousandth of a small change rounds to nothing.
     They are sharded as their parameters are, and each rank averages its own shards.
     """
 
@@ -28,7 +28,7 @@ class WeightAverage(Stateful):
         self._means: dict[Tensor, Tensor] = {}
 
     def track(self, parameters: Sequence[Tensor]) -> None:
-        """Before an optimizer first steps these."""
+        """Call this before an optimizer first steps these parameters."""
         if self.enabled:
             for one in set(self._model.parameters()).intersection(parameters).difference(self._means):
                 self._means[one] = _wide_like(one).copy_(one.detach())
@@ -39,7 +39,7 @@ class WeightAverage(Stateful):
 
     @torch.no_grad()
     def update(self, parameters: Sequence[Tensor], weight: Tensor | float, skip: Tensor | float) -> None:
-        """After an optimizer's step. If that was skipped, the average stays."""
+        """Call this after an optimizer's step. If the step was skipped, the average does not change."""
         parameters = [one for one in parameters if one in self._means]
         if not parameters:
             return
@@ -57,7 +57,7 @@ class WeightAverage(Stateful):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the averages into the model for a while."""
-        # Mostly the means themselves.
+        # For an fp32 parameter, this is the average itself and not a copy.
         rounded = {one: local(mean).to(one.dtype) for one, mean in self._means.items()}
         _swap(rounded)
         try:

@@ -11,7 +11,7 @@ BufferValues = Mapping[str, Tensor | None]
 
 
 def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor | None]]:
-    """Unlike the model's own method, it has extra state and buffers that are None, and only what is saved."""
+    """The saved buffers. Unlike torch's method, this includes extra state and buffers that are None."""
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         for name, buffer in buffers_of(module).items():
@@ -27,7 +27,7 @@ def copy_buffers(model: nn.Module) -> BufferValues:
 
 @torch.no_grad()
 def restore_buffers(model: nn.Module, values: BufferValues) -> None:
-    """A buffer that has another shape by now is replaced."""
+    """A buffer whose shape or dtype has changed since the copy is replaced, and not overwritten."""
     for name, value in values.items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
@@ -58,14 +58,14 @@ class BufferSnapshot:
         return [name for name, before in self._values.items() if not _same(before, buffers.get(name))]
 
     def restore(self, of_classes_in: str = "") -> None:
-        """All of them, or those of the modules whose classes come from one package."""
+        """Restore all buffers, or only those of modules whose classes come from the named package."""
         buffers, values = dict(named_buffers(self._model)), {}
         for name, before in self._values.items():
             owner = self._owner(name)
             if any(kind.__module__.startswith(of_classes_in) for kind in type(owner).__mro__):
                 values[name] = before
                 if getattr(before, "shape", None) != getattr(buffers.get(name), "shape", None):
-                    vars(owner).update(self._numbers[owner])  # a cache that has grown keeps its length in one
+                    vars(owner).update(self._numbers[owner])  # a cache that has grown also keeps its length
         restore_buffers(self._model, values)
 
     def _owner(self, name: str) -> nn.Module:

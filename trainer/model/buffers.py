@@ -15,7 +15,7 @@ from trainer.ranks.group import Group, catch_lost_rank
 
 
 class _Copy:
-    """Room for some buffers of one type: a flat tensor, and a view of it for each."""
+    """Room for several buffers of one dtype: a flat tensor, and a view of it for each buffer."""
 
     def __init__(self, buffers: list[Tensor]) -> None:
         sizes = [one.numel() for one in buffers]
@@ -26,7 +26,7 @@ class _Copy:
 
 
 class _FixedBuffers:
-    """While no buffer changes shape or type. Each method takes a few operations, however many there are."""
+    """For buffers that keep their shapes and dtypes. A method takes a few kernels, however many there are."""
 
     def __init__(self, model: nn.Module, names: list[str], ranks: int) -> None:
         self._names, self._ranks = names, ranks
@@ -41,11 +41,11 @@ class _FixedBuffers:
         self._before, self._after = ([_Copy(alike) for alike in self._by_type()] for _ in range(2))
 
     def still_fit(self) -> bool:
-        """Call it before each other method, since a module may replace a buffer instead of changing it."""
+        """Call this before any other method, since a module may replace a buffer instead of changing it."""
         return self._look_up() == self._shapes
 
     def values(self) -> tuple[BufferValues, BufferValues]:
-        """Those at the update's start, and those that were kept."""
+        """The buffers' values at the update's start, and the values that `keep` copied."""
         before, after = dict.fromkeys(self._names), dict.fromkeys(self._names)
         for numbers, *copies in zip(self._groups, self._before, self._after, strict=True):
             for values, copy in zip((before, after), copies, strict=True):
@@ -134,7 +134,7 @@ class Buffers:
         return bool(self._names)
 
     def begin(self) -> None:
-        """Remember their values at the start of an update."""
+        """Remember the buffers' values at the start of an update."""
         self._any, self._kept = None, False
         if self._has_extra_state:
             self._any = _AnyBuffers(self._model, self._group, copy_buffers(self._model), {})
@@ -144,7 +144,7 @@ class Buffers:
         self._fixed.begin()
 
     def keep(self) -> None:
-        """Their present values are the update's result. Only an update's first call counts."""
+        """Take the buffers' present values as the update's result. Only an update's first call counts."""
         if not self._kept:
             self._kept = True
             self._current().keep()

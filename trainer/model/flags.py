@@ -44,7 +44,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
-    """Parents come first. It calls `train`, since some modules do more there than set the flag."""
+    """`modes` lists parents first. This calls `train`, since some modules do more there than set a flag."""
     for module, training in modes.items():
         if module.training != training:
             module.train(training)

@@ -4,7 +4,7 @@ from torch import nn
 
 
 def parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Mostly their names. A wrapper, such as torch's `checkpoint_wrapper`, leaves its own name out."""
+    """A key is usually the parameter's name, but a wrapper such as `checkpoint_wrapper` leaves itself out."""
     named, keys = dict(model.named_parameters(remove_duplicate=False)), model.state_dict().keys()
     if named.keys() <= keys:
         return named

@@ -22,12 +22,12 @@ class MetaModel:
     """A `Job.model` that no rank has to hold whole. Calling it gives the whole model."""
 
     make: Callable[..., nn.Module]
-    """Makes the model, as a `Job.model` does. Its parameters go to the meta device; its buffers do not."""
+    """Makes the model, as a `Job.model` does. The parameters go to the meta device; the buffers do not."""
     weights: Callable[..., Iterable[tuple[str, Tensor]]]
     """Given the model (and the `Data`, if it takes that), yields each parameter's name and whole value.
 
     It runs with the same seed on every rank, and only when no checkpoint has the weights. It may also yield
-    buffers. Of two values for one tensor, the later counts.
+    buffers. If it yields two values for one tensor, the later value counts.
     """
 
     def __call__(self, data: Data | None = None) -> nn.Module:
@@ -56,7 +56,7 @@ class MetaModel:
         missing, unsaved = {targets[name]: name for name in empty}, _unsaved_buffers(model)
         for tensor in missing:
             if tensor.is_floating_point():
-                local(tensor).fill_(torch.nan)  # so that a value which is computed from it shows
+                local(tensor).fill_(torch.nan)  # so that a value computed from an empty tensor is noticed
         own = {_memory(one) for one in missing} - {0}
         values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
         if not isinstance(values, Iterable):

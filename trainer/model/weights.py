@@ -34,7 +34,7 @@ class BufferShapes(Stateful):
         )
 
     def _shapes(self) -> dict[str, list[Any] | None]:
-        """Each after the name of its type."""
+        """For each buffer, the name of its dtype and then its sizes."""
         return {
             name: None if one is None else [str(one.dtype), *one.shape]
             for name, one in named_buffers(self._model)
@@ -43,7 +43,7 @@ class BufferShapes(Stateful):
 
 
 class ModelWeights(Stateful):
-    """A `MetaModel` is restored once it is sharded and on its device, and any other model before."""
+    """A `MetaModel` is restored after it is sharded and on its device. Any other model is restored before."""
 
     large = True
 
@@ -91,5 +91,5 @@ class ModelWeights(Stateful):
                 tensors[name] = value[...].clone()
             elif value is not None:
                 copy_shard(target, value)
-        # Most of those are the model's own tensors. This delivers the copies, as from `get_extra_state`.
+        # Most entries are the model's own tensors. This delivers the copies, such as extra state.
         self._model.load_state_dict(tensors, strict=False)

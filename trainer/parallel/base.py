@@ -21,19 +21,19 @@ _NOTHING = nullcontext()
 
 
 def is_custom(optimizer: Optimizer) -> bool:
-    """Whether its step runs any code but torch's."""
+    """Whether the optimizer's step runs any code but torch's."""
     return not type(optimizer).__module__.startswith("torch.optim.") or has_step_hooks(optimizer)
 
 
 class Parallelism:
-    """One mode. Each run has its own copy. The defaults suit ranks that each hold the whole model."""
+    """A `--parallel` mode. Each run has its own copy. The defaults suit ranks that hold the whole model."""
 
     lockstep: ClassVar[bool] = False
     """The forward pass has collectives, so every rank must run equally many micro-batches."""
     pads = False
-    """A rank with too few runs copies that count for nothing. A lockstep job evens its batches out itself."""
+    """A rank with too few micro-batches runs copies that do not count. A lockstep job needs no copies."""
     is_exact: ClassVar[bool] = False
-    """It promises the same bits on any number of ranks."""
+    """The mode promises the same bits on any number of ranks."""
     single_threaded: ClassVar[bool] = False
     """Ranks compute on one thread, whatever `--threads` is."""
     independent_micro_batches: ClassVar[bool] = False
@@ -43,7 +43,7 @@ class Parallelism:
     compiles_loss: ClassVar[bool] = True
     """`--compile` may trace the loss function, with the model inside it. Otherwise it compiles the model."""
     shards: ClassVar[bool] = False
-    """It takes the `--fsdp.*` options."""
+    """The mode takes the `--fsdp.*` options."""
 
     def configure(self, job: Job, options: Options) -> None:
         """Called first. Raises `StokerError` for a job or an option that this mode cannot serve."""
@@ -65,7 +65,7 @@ class Parallelism:
         return function(model, batch)
 
     def end_evaluation_batch(self) -> None:
-        """After a forward pass that no backward pass follows, once its result has been used."""
+        """Called after a forward pass that no backward pass follows, once its result has been used."""
 
     def optimizer_step(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Around `optimizer.step()`."""
@@ -80,18 +80,18 @@ class Parallelism:
         return _NOTHING
 
     def wait_for_job_code(self) -> None:
-        """Within `job_code`, before any other collective of the trainer's."""
+        """Called within `job_code`, before the trainer starts a collective."""
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
-        """For one optimizer's trainable parameters. With `subset`, the model has others too."""
+        """A reducer of one optimizer's trainable parameters. With `subset`, the model has others too."""
         raise NotImplementedError
 
     def bucket_reducer(self, parameters: Sequence[Tensor], group: Group) -> BucketReducer:
-        """For CUDA graphs, which need the gradients' sums at fixed addresses. No `lockstep` mode is asked."""
+        """CUDA graphs need the gradients' sums at fixed addresses. A `lockstep` mode is never asked."""
         return BucketReducer(parameters, group, subset=False)
 
     def to_stored(self, state: Any, keep: bool) -> Any:
-        """A nest with whole, unsharded tensors. Every rank calls it; only one with `keep` uses the result."""
+        """`state` with whole tensors. Every rank calls this, and only a rank with `keep` uses the result."""
         return state
 
     def from_stored(self, whole: Tensor | SavedTensor, parameter: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from trainer.ranks.group import Group, catch_lost_rank
 
 BUCKET_BYTES = 16 << 20
 _ALL_GATHER_BYTES = 2 << 20
-"""Over all ranks. Below this, one all-gather beats the latency of gloo's ring all-reduce."""
+"""Summed over all ranks. Below this size, one all-gather is quicker than gloo's ring all-reduce."""
 _ALIGN = 16  # elements, so that fused kernels can use vector loads
 
 
@@ -82,7 +82,7 @@ class BucketReducer(Reducer):
         self._overlapping = False
 
     def add_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        """For a caller that runs every backward pass itself: a micro-batch's gradient of each parameter."""
+        """Add a micro-batch's gradient of each parameter, for a caller that runs backward passes itself."""
         first: tuple[list[Tensor], list[Tensor]] = [], []
         later: tuple[list[Tensor], list[Tensor]] = [], []
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
@@ -100,7 +100,7 @@ class BucketReducer(Reducer):
         self._reduce()
         self._updating = False
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and so no
-        # weight decay. Finding out costs a device sync, but only on a rank that missed one.
+        # weight decay. Finding out costs a device sync, but only on a rank that left a parameter unused.
         users = [1] * len(self._parameters) if self._used_all else self.totals.extra.tolist()
         for parameter, count in zip(self._parameters, users, strict=True):
             if count and parameter.grad is None:

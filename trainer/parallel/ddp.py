@@ -21,7 +21,7 @@ class DataParallel(Parallelism):
 
 
 class SingleRankReducer(Reducer):
-    """One rank has nothing to send, so its gradients stay where autograd leaves them."""
+    """A lone rank has nothing to send, so its gradients stay where autograd leaves them."""
 
     def __init__(self, parameters: Sequence[Tensor], subset: bool) -> None:
         """With `subset`, the model has other parameters, whose gradients must not be computed."""
@@ -35,7 +35,7 @@ class SingleRankReducer(Reducer):
             return
         fresh = [one for one in self._parameters if one.grad is None]
         objective.backward(inputs=self._inputs)
-        # From `a.view(n) + b.view(n)`, autograd gives both one gradient, which would be scaled twice.
+        # For `a.view(n) + b.view(n)`, autograd gives a and b one gradient, which would be scaled twice.
         storages = set()
         for parameter in fresh:
             if (gradient := parameter.grad) is None:
@@ -65,5 +65,5 @@ class SingleRankReducer(Reducer):
 
 @lru_cache(maxsize=16)
 def _cpu_scalar(value: float, dtype: torch.dtype) -> Tensor:
-    """On a CPU, torch would make such a tensor for each gradient. The factor is often the last step's."""
+    """On a CPU, torch would make this tensor again for each gradient. Steps often share their factor."""
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")

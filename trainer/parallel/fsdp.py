@@ -74,7 +74,7 @@ class FullySharded(Parallelism):
         return step_on_shards(optimizer)
 
     def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
-        """Each block is all-gathered on its own, and all the rest together, for the whole loss function."""
+        """Each block is all-gathered on its own. All other parameters stay gathered for the whole loss."""
         from torch.distributed.fsdp import fully_shard
 
         from trainer.parallel.fsdp_job_code import WholeTensors
@@ -182,15 +182,15 @@ class FullySharded(Parallelism):
 def _avoid_heap_fragmentation() -> None:
     """Have glibc map each large tensor on its own, so that freeing it returns the memory.
 
-    On its heap, gradient shards are left between the holes of each block's gathered parameters and
-    gradients. Those holes came to a quarter of a rank's memory.
+    On the heap, gradient shards lie between the holes that each block's gathered parameters and gradients
+    leave. Those holes came to a quarter of a rank's memory.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> Any:
-    """Its last dimension shards, over consecutive ranks. A first one, if there is any, replicates."""
+    """The mesh's last dimension shards over consecutive ranks. A first dimension, if any, replicates."""
     from torch.distributed.device_mesh import init_device_mesh
 
     size = shard_over if isinstance(shard_over, int) else group.size
@@ -236,7 +236,7 @@ def _no_numbers_from_shards() -> Iterator[None]:
 
 
 def _own_copy(result: Any) -> Any:
-    """A `Loss`'s numbers are read later, when the memory of any that is a parameter has been freed."""
+    """Clone a `Loss`'s numbers. They are read later, when FSDP may have freed a parameter among them."""
 
     def checked(tensor: Tensor) -> Tensor:
         if is_sharded(tensor):
@@ -259,7 +259,7 @@ def _refuse_in_state(tensor: Tensor) -> Tensor:
 
 
 class ShardReducer(Reducer):
-    """FSDP reduce-scatters the gradients. This all-reduces the totals and the squared gradient norm."""
+    """FSDP reduce-scatters the gradients. This class all-reduces the totals and the squared gradient norm."""
 
     totals: ReducedTotals
 
@@ -271,7 +271,7 @@ class ShardReducer(Reducer):
         group: Group,
         first_replica: bool,
     ) -> None:
-        """FSDP also computes the gradients of the model's `others`, which are dropped."""
+        """FSDP also computes gradients for the model's other parameters, `others`, and they are dropped."""
         self._parameters, self._others, self._norm_dtype = parameters, others, totals_dtype(parameters)
         self._routes, self._group, self._first_replica = routes, group, first_replica
         self._has_run = False
@@ -295,7 +295,7 @@ class ShardReducer(Reducer):
     def finish(self) -> None:
         clear_gradients(self._others)
         squares = self.totals.extra[0]
-        if self._first_replica:  # the others have the same gradients
+        if self._first_replica:  # the other replicas have the same gradients
             squares.add_(norm_of(self._local(), self._norm_dtype) ** 2)
         with catch_lost_rank():
             dist.all_reduce(self.totals.numbers)
@@ -308,4 +308,4 @@ class ShardReducer(Reducer):
 
     def _local(self) -> list[Tensor]:
         gradients = [one.grad.to_local() for one in self._parameters if one.grad is not None]
-        return gradients or [self.totals.numbers.new_zeros(1, dtype=self._norm_dtype)]  # torch refuses none
+        return gradients or [self.totals.numbers.new_zeros(1, dtype=self._norm_dtype)]  # torch refuses []

@@ -37,14 +37,14 @@ def _candidates(module: nn.Module, named: Collection[str]) -> Iterator[nn.Module
 
 
 def _is_container(module: nn.Module) -> bool:
-    """It is not called, so FSDP would never gather it."""
+    """A container is never called, so FSDP would never gather it."""
     containers = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
     return isinstance(module, containers) or type(module).forward is nn.Module.forward
 
 
 @contextmanager
 def replacing_parameters(unit: nn.Module, model: nn.Module) -> Iterator[None]:
-    """Around `fully_shard`. The new parameters get the old ones' attributes, and the old ones refuse use."""
+    """Around `fully_shard`. The new parameters get the old attributes, and using an old parameter raises."""
     own = {one for one in unit.parameters() if not is_sharded(one)}
     originals = {name: one for name, one in model.named_parameters() if one in own}
     yield

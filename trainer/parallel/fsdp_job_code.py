@@ -2,9 +2,9 @@
 
 DTensor's own operators would not do: `weight[0].zero_()` changes a copy, `randn_like` repeats itself in each
 shard, and an operator that only rank 0 runs may hang. So a torch function mode puts a whole copy in the place
-of each sharded tensor that the job uses. A rank that needs one asks the others on the host. They answer when
-they need one too, or else when they next call the trainer. If all ranks call a block without gradients, they
-free it afterwards, so that running the model does not make it whole.
+of each sharded tensor that the job uses. A rank that needs a copy asks the other ranks, on the host. They
+answer when they need a copy too, or else when they next call the trainer. If all ranks call a block without
+gradients, they free its copies afterwards, so that running the model does not gather all of it.
 """
 
 import copy
@@ -29,8 +29,8 @@ from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
 
 _NOTHING = -1  # what a rank asks for when it only answers
-_FREE_FROM = -2  # less a count: it asks to free all copies but the first so many
-_SOURCE = "_sharded_source"  # of `.data` and `.detach()`: the parameter that they share memory with
+_FREE_FROM = -2  # `_FREE_FROM - n` asks to free all copies but the first n
+_SOURCE = "_sharded_source"  # we set it on `.data` and `.detach()`, to the parameter whose memory they share
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 _NEED_NO_VALUES = {
     *("size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "get_device"),
@@ -55,7 +55,7 @@ class WholeTensors(TorchFunctionMode):
         self._local_changes, self._whole_model = 0, False
         self._released: dict[StorageWeakRef, str] = {}  # whole copies of which the job still has a view
         self._active = ExitStack()
-        self._copies_before: dict[nn.Module, int] = {}  # how many there were when a block was called
+        self._copies_before: dict[nn.Module, int] = {}  # how many copies there were when a block was called
         for block in blocks:
             block.register_forward_pre_hook(torch.compiler.disable(self._before_block), prepend=True)
             block.register_forward_hook(torch.compiler.disable(self._after_block))
@@ -72,13 +72,13 @@ class WholeTensors(TorchFunctionMode):
         self._activate()
 
     def answer(self) -> None:
-        """Until all ranks have come here. Call it before any other collective."""
+        """Answer other ranks' requests until all ranks have come here. Call this before any collective."""
         with self._inactive():
             while self._exchange(_NOTHING):
                 pass
 
     def keep_changes(self) -> None:
-        """Fill the shards from rank 0's copies, so that a change which only it made is kept too."""
+        """Fill the shards from rank 0's copies, so that a change which only rank 0 made is kept too."""
         self.answer()
         self._active.close()
         if changed := self._names.keys() ^ dict.fromkeys(self._model.parameters()).keys():
@@ -111,7 +111,7 @@ class WholeTensors(TorchFunctionMode):
             raise StokerError(gradient_hook_refusal(self._names[args[0]]))
         aliases = name == "detach" or (name, attribute) == ("__get__", "data")
         if aliases and not self._whole_model and self._number_of(args[0]) is not None:
-            # Unlike one of a whole copy, this stays valid, as a job that keeps a `state_dict` expects.
+            # An alias of the shard outlasts a whole copy, as a job that keeps a `state_dict` expects.
             with torch.inference_mode(False):
                 setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
             return alias
@@ -176,7 +176,7 @@ class WholeTensors(TorchFunctionMode):
         return self._whole[number] if tensor is self._shards[number] else self._whole[number].data
 
     def _exchange(self, number: int) -> bool:
-        """Gather what any rank asks for, or free what all do. Returns whether one asked for anything."""
+        """Gather what any rank asks for, or free what all ranks ask to. Returns whether any rank asked."""
         mine = torch.tensor([number, self._local_changes], device="cpu")
         asked, changes = torch.stack(self._group.all_gather_tensor(mine)).T.tolist()
         if len(set(changes)) > 1:

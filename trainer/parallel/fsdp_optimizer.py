@@ -50,7 +50,7 @@ def step_on_shards(optimizer: Optimizer) -> Iterator[None]:
 
 
 def shard_state(optimizer: Optimizer) -> None:
-    """Shard its state as the parameters are, since a checkpoint holds and restores rows.
+    """Shard an optimizer's state as its parameters are, since a checkpoint holds and restores rows.
 
     A product of matrices, as in Muon, may leave partial sums, and a job's own code leaves whole tensors.
     """
@@ -61,7 +61,7 @@ def shard_state(optimizer: Optimizer) -> None:
 
 
 class _AsIfWhole(TorchFunctionMode):
-    """Every rank runs the same step, so any of these may gather."""
+    """Every rank runs the same optimizer step, so any operation in it may all-gather."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

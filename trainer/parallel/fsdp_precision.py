@@ -1,8 +1,8 @@
 """`--fsdp.mixed_precision`: all-gather in bf16 the parameters that autocast would cast to bf16 anyway.
 
 FSDP's policy has one type for a whole block. That would round the weights of norms and embeddings, which
-autocast uses in fp32, and BatchNorm would refuse them beside its fp32 statistics. So those are exempted, one
-by one, and the forward pass computes what plain autocast does.
+autocast uses in fp32, and BatchNorm would refuse them beside its fp32 statistics. So those parameters are
+exempted one by one, and the forward pass computes what plain autocast does.
 """
 
 from typing import Any
@@ -28,9 +28,9 @@ def policy_for(unit: nn.Module, mixed: bool) -> Any:
 
 
 def exempt_parameters(model: nn.Module, units: list[Any]) -> list[nn.Parameter]:
-    """Call it on the sharded model. Returns the parameters whose gradients are reduced in fp32.
+    """Call this on the sharded model. Returns the parameters whose gradients are reduced in fp32.
 
-    A block's gradients must have one type, so their unsharded forms need `grad_dtype` set to that.
+    A block's gradients must have one dtype, so the gathered parameters need `grad_dtype` set to fp32.
     """
     exempt = {
         parameter

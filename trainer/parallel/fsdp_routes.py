@@ -4,10 +4,10 @@ FSDP2 all-gathers a block when it is called, and reduce-scatters whichever gradi
 different heads or experts, it mixes up their weights, with no error. So the ranks compare routes on the host,
 before each block and before the backward pass.
 
-- If they differ only in the parameters that they used within blocks, the missing gradients become zeros.
+- If the ranks differ only in the parameters that they used within blocks, the missing gradients become zeros.
 - If they differ in blocks, every rank gathers the whole model, finishes the micro-batch without collectives,
-  and then reduces the gradients one by one. So they do if the loss function itself takes gradients through a
-  block, as a gradient penalty does, since FSDP would free weights that the second backward pass needs.
+  and then reduces the gradients one by one. The same happens if the loss function itself takes gradients
+  through a block, as a gradient penalty does, since FSDP would free weights that the second pass needs.
 """
 
 import itertools
@@ -36,7 +36,7 @@ _GATHER_ALL = -2
 
 
 class Root(nn.Module):
-    """FSDP's outermost unit. Its forward is a whole loss function, so that may use the model in any way."""
+    """FSDP's outermost unit. Its forward is the whole loss function, which may use the model in any way."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Routes:
     ) -> None:
         """`models_hooks` has the ids of the blocks' forward hooks from before they were sharded.
 
-        With `pads`, a rank may run a copy of a batch, which a collective of the job's would pass on.
+        With `pads`, a rank may run a copy of a batch, and a collective in the job's code would count it.
         """
         self._pads, self._collectives = pads and group.size > 1, 0
         self.paused = False
@@ -72,7 +72,7 @@ class Routes:
         self._group, self._fp32_gradients = group, set(fp32_gradients)
         self._names, self._shards = zip(*root.model.named_parameters(), strict=True)
         self._whole: dict[int, Any] = {}  # FSDP's unsharded parameters, by their number in `_shards`
-        self._versions: dict[int, int] = {}  # of those, which FSDP's own writes leave alone
+        self._versions: dict[int, int] = {}  # of the unsharded parameters; FSDP's own writes leave them alone
         self._calls: list[int] = []  # the units that this forward pass has called
         self._boundaries: list[set[Any]] = []  # the autograd nodes of each call's inputs, and of its outputs
         self._gathered = self._in_backward = self._has_warned = False
@@ -139,7 +139,7 @@ class Routes:
         self._collectives = collectives_so_far() if self._pads else 0
 
     def _refuse_own_collectives(self) -> None:
-        """In a forward pass, FSDP's all come between `_before` and `_entered`."""
+        """In a forward pass, all of FSDP's own collectives come between `_before` and `_entered`."""
         is_watched = self._pads and self._calls and not (self._in_backward or self._gathered)
         if is_watched and collectives_so_far() != self._collectives:
             raise StokerError(
@@ -148,7 +148,7 @@ class Routes:
             )
 
     def _note_whole(self, members: Sequence[int]) -> None:
-        """FSDP keeps these objects for good, and frees only their storage."""
+        """FSDP keeps its unsharded parameters for good, and frees only their storage."""
         for number in members:
             if number not in self._whole:
                 whole = self._whole[number] = self._root.model.get_parameter(self._names[number])
@@ -156,7 +156,7 @@ class Routes:
                 if self._shards[number] in self._fp32_gradients:
                     whole.grad_dtype = torch.float32
                 owner = self._root.model.get_submodule(self._names[number].rpartition(".")[0])
-                if not isinstance(owner, nn.RNNBase):  # for cuDNN it moves its weights, in place
+                if not isinstance(owner, nn.RNNBase):  # an RNN moves its weights in place, for cuDNN
                     self._versions[number] = version_of(whole)
 
     def _note_boundary(self, values: Any) -> None:
@@ -173,7 +173,7 @@ class Routes:
         )
 
     def _fill_gaps(self, nodes: set[Any]) -> bool:
-        """Give zeros to parameters that only other ranks used. Returns whether a graph may hide some."""
+        """Give zeros to parameters that only other ranks used. Returns whether the graph may hide uses."""
         leaves = leaves_in(nodes)
         used = [self._whole.get(number) in leaves for number in range(len(self._shards))]
         reached = [not boundary.isdisjoint(nodes) for boundary in self._boundaries]
@@ -230,7 +230,7 @@ class Routes:
         whole = [self._whole[number] for number in range(len(self._shards))]
         used = self._of_all_ranks([one.grad is not None for one in whole]).any(0).tolist()
         for shard, parameter in itertools.compress(zip(self._shards, whole, strict=True), used):
-            # They already have the type that they are reduced in, so FSDP has left them in `.grad`.
+            # The gradients already have the dtype that they are reduced in, so FSDP has left them in `.grad`.
             mine, parameter.grad = parameter.grad, None
             if mine is None:
                 mine = torch.zeros_like(parameter, dtype=parameter.grad_dtype)

@@ -11,7 +11,7 @@ from trainer.compat import foreach
 
 
 class Totals:
-    """An update's summed loss and count. One micro-batch's are kept as they are, which launches no kernel."""
+    """An update's summed loss and count. A lone micro-batch's numbers are just kept, which needs no kernel."""
 
     total: Tensor | float = 0.0
     count: Tensor | float = 0.0
@@ -29,7 +29,7 @@ class Totals:
             self.total, self.count = self._wide(self.total) + total, self._wide(self.count) + count
 
     def add_vote(self, vote: int) -> Callable[[], int]:
-        """During an update, add a vote. After it, the result gives the sum of all the ranks' votes."""
+        """Add a vote during an update. After the update, the result gives the sum of all the ranks' votes."""
         return lambda: vote
 
     def _wide(self, value: Tensor | float) -> Tensor | float:
@@ -87,7 +87,7 @@ class Reducer:
         raise NotImplementedError
 
     def norm(self) -> Tensor | float:
-        """Of the summed gradients. It involves no other rank."""
+        """The norm of the summed gradients. Computing it involves no other rank."""
         raise NotImplementedError
 
     def scale(self, factor: Tensor | float) -> None:
@@ -107,7 +107,7 @@ def totals_dtype(parameters: Sequence[Tensor]) -> torch.dtype:
 
 
 def norm_of(gradients: list[Tensor], dtype: torch.dtype) -> Tensor | float:
-    """On a CPU it is a float. On a GPU it takes three operations, however many gradients there are."""
+    """The norm is a float on a CPU. On a GPU it takes three operations, however many gradients there are."""
     if gradients[0].is_cpu:
         return math.sqrt(sum(_sum_of_squares(one, dtype) for one in gradients))
     norms = foreach.norm(gradients, 2, dtype)

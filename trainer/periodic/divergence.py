@@ -12,7 +12,7 @@ from trainer.step.update import Streak, Updaters
 log = logging.getLogger("stoker")
 
 MAX_STREAK = 100
-"""Updates in a row. fp16's loss scale goes from its largest value to its smallest in 48."""
+"""Skipped updates in a row that end a run. fp16's loss scale goes from its largest to its smallest in 48."""
 
 
 class DivergenceCheck:

@@ -1,4 +1,4 @@
-"""Tracks validation scores: the best one, and how long it has been since one improved."""
+"""Tracks validation scores: the best score, and how long it has been since the score improved."""
 
 import math
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ class EarlyStopping(Stateful):
         self._options = options
         self._sign = 1 if options.mode == "min" else -1
         self._grace = Cadence.of(options.patience_after, "valid.patience_after")
-        # Only validations on the cadence change these two. The extra one at the end of a run must not,
-        # or a run that is ended and continued would differ from one that never stopped.
+        # Only periodic validations change these two values. The extra validation at the end of a run must
+        # not, or a run that is ended and continued would differ from a run that never stopped.
         self._to_beat = math.inf
         self._without_improvement = 0
 
@@ -44,7 +44,7 @@ class EarlyStopping(Stateful):
             self.best = score, step
 
     def update_patience(self, score: float, progress: Progress) -> bool:
-        """For a validation on the cadence. Returns whether it improved on the earlier ones."""
+        """Called for a periodic validation. Returns whether its score beats the earlier scores."""
         improved = self._sign * score < self._to_beat
         if improved:
             self._to_beat, self._without_improvement = self._sign * score, 0

@@ -31,15 +31,15 @@ from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
-from trainer.step.metric_sums import Sums, checked, combine
+from trainer.step.metric_sums import MetricSums, checked, combine
 
 log = logging.getLogger("stoker")
 
 _QUIET_SECONDS = 20.0
-"""Until a pass over a stream with no length first says how far it is, since it might be endless."""
+"""A pass over a stream with no length logs its progress after this long, since it might be endless."""
 _STALLS_IN_A_PASS = 6
 _Batches = Generator[tuple[int, int, Any, bool], None, None]
-"""A rank's batches, each after its number and its seed, and before whether it is real or is padding."""
+"""For each of a rank's batches: its number, its seed, the batch, and whether it is real and not padding."""
 
 
 class Evaluator:
@@ -70,7 +70,7 @@ class Evaluator:
     def means(
         self, stream: str, loss: Callable[[Any, Any], Loss], derived: Mapping[str, Callable[..., float]]
     ) -> dict[str, float]:
-        sums = Sums()
+        sums = MetricSums()
         self._run_pass(stream, loss, None, lambda _, result: sums.add(checked(result)))
         return combine(self._group.all_gather(sums.take()), derived)[0]
 

@@ -1,4 +1,4 @@
-"""Fails a start that reaches `--time_limit` before its first step, since the next would do the same."""
+"""Fails a start that reaches `--time_limit` before its first step, since the next start would too."""
 
 import os
 from time import monotonic
@@ -25,7 +25,7 @@ class FirstStepDeadline:
     def __init__(
         self, limit: TimeLimit, option: str, watchdog: Watchdog, started: float, joined: float
     ) -> None:
-        """`option` is the limit as the user wrote it. Raises if that time is already up."""
+        """`option` is the limit as the user wrote it. Raises if the time is already up."""
         self.limit, self._option, self._watchdog = limit, option, watchdog
         launched, self._counted_until = max(started, process_start(os.getpid())), monotonic()
         self._seconds = dict.fromkeys([_BUILDING, *PHASES.values()], 0.0) | {
@@ -41,7 +41,7 @@ class FirstStepDeadline:
         watchdog.on_tick.append(lambda _: self._check())
 
     def follow(self, progress: Progress, timer: PhaseTimer) -> None:
-        """Once the run is restored."""
+        """Call this once the run is restored."""
         self._count_time()
         self._first_step, self._progress, self._timer = progress.step, progress, timer
 

@@ -28,9 +28,9 @@ HookFunction = Callable[[Run], Mapping[str, float] | None]
 class Occasion(Enum):
     ON_CADENCE = auto()
     AT_THE_END = auto()
-    """Only because the run ends here."""
+    """The hook runs only because the run ends here."""
     ONLY_REPORTED = auto()
-    """As at a start. It must change nothing."""
+    """The hook must change nothing, as with `--valid.at_start`."""
 
 
 def hook_functions(job: Job) -> dict[str, HookFunction]:
@@ -64,12 +64,12 @@ class HookRunner:
         self._evaluator, self._seeds, self._group, self._timer = evaluator, seeds, group, timer
 
     def call(self, name: str, occasion: Occasion = Occasion.ONLY_REPORTED) -> dict[str, float]:
-        """Returns rank 0's results on every rank, so that all come to the same decisions."""
+        """Returns rank 0's results on every rank, so that all ranks come to the same decisions."""
         run = self._run
         self._timer.enter("validate")
         self._seeds.begin(f"hook {name}")
         before, buffers = nest.dumps([run.state, self._published.pending]), BufferSnapshot(run.model)
-        # Some modules change their buffers even in `eval()`. Only a hook on its cadence may mean them to.
+        # Some modules change their buffers even in `eval()`. Only a job's periodic hook may keep the changes.
         only_measures = occasion is not Occasion.ON_CADENCE or name in ("valid", "test")
         self._evaluator.restores_buffers = only_measures
         job_code = (

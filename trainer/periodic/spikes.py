@@ -10,13 +10,13 @@ from trainer.config.step_ranges import Range, describe
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.progress import Progress
 from trainer.reporting.console import number
-from trainer.step.scaling import Outcome
+from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Updater, Updaters
 
 log = logging.getLogger("stoker")
 
 WINDOW = 50
-"""Updates with which a loss is compared, and steps after a warning in which there is no other."""
+"""How many updates a loss is compared with, and how many steps must pass between two warnings."""
 _FEWEST, _MANY = 3, 20
 LONG_STREAK = 10
 """A streak is reported when it ends, or once it is this long."""
@@ -26,7 +26,7 @@ Advice = Callable[[Range, str], str]
 
 
 def is_spike(loss: float, recent: deque[float]) -> bool:
-    """Whether it is far above the highest of the recent ones, by their own spread and by their size."""
+    """Whether a loss is far above the highest recent loss, measured by their spread and by their size."""
     if len(recent) < _FEWEST or loss <= (highest := max(recent)):
         return False
     median = statistics.median(recent)
@@ -35,7 +35,7 @@ def is_spike(loss: float, recent: deque[float]) -> bool:
 
 
 class SpikeWatch:
-    """Every rank sees the same outcomes. It reads each one update late, so that no GPU waits."""
+    """Every rank sees the same outcomes. Each outcome is read one update late, so that no GPU waits."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class SpikeWatch:
         if steps[0] <= self._quiet_until:
             return
         self._quiet_until = steps[1] + WINDOW
-        self._write_losses()  # the replay that the warning advises is checked against them
+        self._write_losses()  # the replay that the warning suggests is checked against the losses
         advice = self._advice(steps, self._checkpointer.keep_newest_before(steps[0]))
         if self._rank == 0:
             log.warning(f"warning: {what}. {advice}")
@@ -80,10 +80,10 @@ class _UpdaterWatch:
         self._label, self._scales_loss = label, scales_loss
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._seen = step
-        self._streak: list[int] = []  # its steps
+        self._streak: list[int] = []  # the steps of the skipped updates
 
-    def see(self, outcome: Outcome, step: int) -> tuple[str, Range] | None:
-        """Of a step with several updates, it may be shown only one."""
+    def see(self, outcome: UpdateOutcome, step: int) -> tuple[str, Range] | None:
+        """Returns a warning and its steps, if one is due. Only one update of each step is looked at."""
         if step <= self._seen or outcome.empty:
             return None
         self._seen = step

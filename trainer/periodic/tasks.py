@@ -13,7 +13,7 @@ from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
 from trainer.periodic.spikes import Advice, SpikeWatch
 from trainer.progress import Progress
-from trainer.ranks.requests import Request, Requests
+from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.reporting.console import number
 from trainer.reporting.loss_log import LossLog
 from trainer.reporting.reporter import Reporter
@@ -69,7 +69,7 @@ class PeriodicTasks:
         skipped: SkippedExamples,
         reporter: Reporter,
         checkpointer: Checkpointer,
-        requests: Requests,
+        requests: JobRequests,
         advice: Advice,
         rank: int,
         losses: LossLog,
@@ -92,11 +92,11 @@ class PeriodicTasks:
         self._losses = losses
         self._held_step = progress.step
         self.finished = self._is_finished()
-        """It changes only with a step, a validation or a hook."""
+        """This changes only with a step, a validation or a hook."""
 
     def _is_finished(self) -> bool:
         at_end = is_at_end(self._options, self._progress, self._early_stopping)
-        return at_end or self._requests.agreed is Request.STOP
+        return at_end or self._requests.agreed is JobRequest.STOP
 
     def due(self, task: str) -> bool:
         """`task` is `report`, `valid`, `hooks.NAME` or `save`."""
@@ -109,7 +109,7 @@ class PeriodicTasks:
             wanted = wanted or self._early_stopping.best_step == progress.step
             return (
                 wanted and not self._history.is_saved(progress.step)
-            ) or self._requests.agreed is Request.SAVE
+            ) or self._requests.agreed is JobRequest.SAVE
         return wanted and self._history.last_step.get(task) != progress.step
 
     def report(self) -> None:
@@ -136,7 +136,7 @@ class PeriodicTasks:
         if not self._options.valid.at_start or "valid" not in self._hooks.functions or self.due("valid"):
             return
         step, results = self._progress.step, self._hooks.call("valid")
-        self._requests.pending = Request.NONE
+        self._requests.pending = JobRequest.NONE
         self._early_stopping.score(results)  # raises now if --valid.metric is not among them
         repeat = self._history.last_step.get("valid") == step
         self._reporter.report_hook(
@@ -150,7 +150,7 @@ class PeriodicTasks:
         self._hear_requests()
 
     def repeat(self, names: Collection[str]) -> None:
-        """For a replay: `valid` and hooks of these names, where their cadences had them run at this step."""
+        """For `stoker replay`: run `valid` and the hooks of these names, if the run did at this step."""
         for name in filter(names.__contains__, self._hooks.functions):
             task = name if name == "valid" else f"hooks.{name}"
             if (
@@ -178,7 +178,7 @@ class PeriodicTasks:
         self._divergence.after_step()
 
     def start(self) -> None:
-        self._hear_requests()  # of the job's `setup`
+        self._hear_requests()  # those that the job's `setup` made
         self._reporter.start()
 
     def finish(self) -> None:
@@ -190,7 +190,7 @@ class PeriodicTasks:
         valid, best = self._options.valid, self._early_stopping.best
         if self._early_stopping.should_stop:
             log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
-        if self._requests.agreed is Request.STOP:
+        if self._requests.agreed is JobRequest.STOP:
             log.info("the job has stopped the run")
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
@@ -213,7 +213,7 @@ class PeriodicTasks:
             updater.drop_graphs()
 
     def _before_job_code(self) -> None:
-        """Validation and hooks run the job's least tried code, often hours after the last save."""
+        """Copy the state first: validation and hooks run the job's least tried code, hours after a save."""
         self._drop_graphs()
         if (step := self._progress.step) != self._held_step:
             self._held_step = step

@@ -1,4 +1,4 @@
-"""Measures phases on a GPU. The host runs ahead of it, so the host's own times say little."""
+"""Measures phases on a GPU. The host runs ahead of the GPU, so the host's own times say little."""
 
 from collections import deque
 from typing import Any
@@ -9,9 +9,9 @@ from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.ranks.watchdog import Watchdog
 
 SHORT_SECONDS = 0.05
-"""After a longer step, the next is timed on the GPU. On shorter ones the events would cost too much."""
+"""After a longer step, the next step is timed on the GPU. On shorter steps, events would cost too much."""
 SAMPLE_EVERY = 17
-"""A prime, so that it does not fall into step with loaders or micro-batches that take turns."""
+"""A prime, so that the samples do not fall into step with loaders or micro-batches that take turns."""
 _BACKWARD_PASSES = 16
 _DECAY = 0.75  # of the earlier samples' weight, at each new sample
 
@@ -19,9 +19,9 @@ _DECAY = 0.75  # of the earlier samples' weight, at each new sample
 class CudaPhaseTimer(PhaseTimer):
     """In a timed step, each change of phase records an event, which is read once the GPU has passed it.
 
-    Of the steps that follow a short one, only a sample is timed. The time of the rest is measured on the
-    host, and is split among the phases as the sample's was. But the GPU has at most a short step or two
-    queued, so whatever a phase takes beyond `SHORT_SECONDS` is its own. That way a rare stall is not missed.
+    Of the steps that follow a short step, only a sample is timed. The other steps are measured on the host,
+    and their time is split among the phases as the sample's was. But the GPU has at most a short step or two
+    queued, so a phase's time beyond `SHORT_SECONDS` counts for that phase, and a rare stall is not missed.
     """
 
     def __init__(self, watchdog: Watchdog, stream: Any) -> None:

@@ -52,8 +52,8 @@ class Device:
             torch.cuda.set_device(self.torch)
         self._first_stream = None
         if self.cuda and options.cuda_graphs:
-            # The default stream cannot be captured. Eager work must use the captured one too, since autograd
-            # remembers each parameter's stream, and cuBLAS allocates a workspace for each.
+            # The default stream cannot be captured. Eager work must use the captured stream too, since
+            # autograd remembers each parameter's stream, and cuBLAS allocates a workspace for each stream.
             torch.cuda.synchronize()
             self._first_stream = torch.cuda.current_stream()
             torch.cuda.set_stream(side_stream(self.torch.index, "graphs"))
@@ -69,7 +69,7 @@ class Device:
         return torch.cuda.get_device_name(self.torch) if self.cuda else "CPU"
 
     def set_tf32(self) -> None:
-        """Call it once the job has made its model and run its `setup`."""
+        """Call this once the job has made its model and run its `setup`."""
         if self.cuda:
             set_tf32(self._precision)
 

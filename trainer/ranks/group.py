@@ -16,7 +16,7 @@ from trainer.compat.distributed import disconnect
 from trainer.ranks.rendezvous import RankInfo
 
 NO_TIMEOUT = timedelta(days=7)
-"""For torch's own timeouts. The watchdog ends a stalled run long before, and says why."""
+"""The value for torch's own timeouts. The watchdog ends a stalled run long before, and says why."""
 MAX_DIRECT_RANKS = 8
 _NEVER_SENT = 1  # a tag that no message has
 _FOR_EVER = timedelta(days=36_500)
@@ -35,9 +35,8 @@ def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator
         raise
     except RuntimeError as error:
         text = str(error).partition("\nException raised from")[0]  # NCCL gives the cause last
-        text = re.sub(
-            r"\[\S*gloo\S*\] |\. This is typically caused.*", "", text
-        )  # gloo's source line and advice
+        # Leave out gloo's source line and its advice.
+        text = re.sub(r"\[\S*gloo\S*\] |\. This is typically caused.*", "", text)
         raise RankLost(f"{trouble}: {text.strip()}") from None
 
 
@@ -104,7 +103,7 @@ class Group:
         return blocks
 
     def transfer(self, sends: Transfers, receives: Transfers) -> None:
-        """Two ranks list the tensors that pass between them in the same order."""
+        """Send and receive tensors. Two ranks must list the tensors between them in the same order."""
         with catch_lost_rank():
             for work in start_transfers(self._gloo, sends, receives):
                 work.wait()

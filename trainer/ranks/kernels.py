@@ -10,11 +10,11 @@ from loader_workers import StokerError
 
 
 def disable_cudnn_attention() -> None:
-    """Call it before the job is imported, so that the job can turn cuDNN's attention on again.
+    """Call this before the job is imported, so that the job can turn cuDNN's attention on again.
 
-    torch prefers it on Hopper and later GPUs, but it builds a plan for each new shape, which takes longer
-    than many steps. Switching only when shapes vary would make the kernel depend on what the process has
-    seen, and a resumed run would differ.
+    torch prefers cuDNN on Hopper and later GPUs, but cuDNN builds a plan for each new shape, which takes
+    longer than many steps. Switching only when shapes vary would make the kernel depend on what the process
+    has seen, and a resumed run would differ.
     """
     cuda = torch.backends.cuda
     if cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled() and cuda.math_sdp_enabled():
@@ -22,10 +22,10 @@ def disable_cudnn_attention() -> None:
 
 
 def set_tf32(precision: str) -> None:
-    """Call it after the job has made its own settings. It changes only those that are at torch's default.
+    """Call this after the job has made its own settings. Only settings at torch's default are changed.
 
-    It reads `fp32_precision`, since reading `allow_tf32` raises once that has been set. It writes
-    `allow_tf32`, which sets both, so that other code can still read either.
+    This reads `fp32_precision`, since reading `allow_tf32` raises once `fp32_precision` has been set. It
+    writes `allow_tf32`, which sets both, so that other code can still read either.
     """
     cudnn: Any = torch.backends.cudnn
     matmul = torch.backends.cuda.matmul
@@ -57,6 +57,6 @@ def kernel_settings_restored() -> Iterator[None]:
             torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
         for holder, precision in precisions.items():
             if holder.fp32_precision != precision:
-                # Both ways of setting it, or reading `allow_tf32` would raise.
+                # Set the precision in both ways, or reading `allow_tf32` would raise.
                 (holder if holder is torch.backends.cuda.matmul else cudnn).allow_tf32 = precision == "tf32"
                 holder.fp32_precision = precision

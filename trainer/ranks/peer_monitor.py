@@ -11,7 +11,7 @@ _CLOSE_SECONDS = 2.0
 
 
 class PeerMonitor:
-    """Each rank watches its connection to the one before it, which the kernel closes if that one dies."""
+    """Each rank watches its connection to the previous rank. The kernel closes it if that rank dies."""
 
     def __init__(self, group: Group) -> None:
         self.lost_rank: int | None = None
@@ -27,7 +27,7 @@ class PeerMonitor:
         self._group.barrier()
 
     def close(self) -> None:
-        """Also closes the group. A thread that woke during Python's shutdown would abort the process."""
+        """Also closes the group, since a thread that woke during shutdown would abort the process."""
         self.expecting_exit = True
         if self._thread.is_alive():
             self._group.disconnect()

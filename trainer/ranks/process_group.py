@@ -19,7 +19,7 @@ NCCL_DEFAULTS = {
 
 
 def init_process_group(backend: str, device: torch.device, group: Group) -> None:
-    # Whoever has set one of them wants the flight recorder, which needs torch's default for the other.
+    # A user who sets either variable wants the flight recorder, which needs torch's default for the other.
     newer_names = [name.replace("_NCCL_", "_FR_") for name in NCCL_DEFAULTS]
     if os.environ.keys().isdisjoint([*NCCL_DEFAULTS, *newer_names]):
         os.environ.update(NCCL_DEFAULTS)
@@ -35,7 +35,7 @@ def init_process_group(backend: str, device: torch.device, group: Group) -> None
 
 
 def check_process_group(backend: str, group: Group) -> None:
-    """For one that the caller has made."""
+    """Check a process group that the script which calls `fit` has made."""
     if (dist.get_rank(), dist.get_world_size()) != (group.rank, group.size):
         raise StokerError(
             f"this is rank {dist.get_rank()} of {dist.get_world_size()} in torch's process group, but "

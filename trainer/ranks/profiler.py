@@ -15,7 +15,7 @@ log = logging.getLogger("stoker")
 
 
 class StepProfiler:
-    """Each rank writes its own traces. A step's span has the reports, validation and saves that follow it."""
+    """Each rank writes its own traces. A step's span includes the reports, validation and saves after it."""
 
     def __init__(
         self, steps: StepRanges, folder: Path, rank: int, progress: Progress, timer: PhaseTimer

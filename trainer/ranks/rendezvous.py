@@ -1,4 +1,4 @@
-"""How the ranks that torchrun started find each other, and not those of an earlier attempt."""
+"""How the ranks that torchrun started find each other, and not the ranks of an earlier attempt."""
 
 import os
 import secrets
@@ -34,7 +34,7 @@ class RankInfo:
 
 @cache
 def _torchruns_store(timeout_seconds: float) -> dist.Store:
-    """Rank 0 may be its host. Were it closed after one `fit`, a quicker rank's next could join it in vain."""
+    """The store stays open: rank 0 may host it, and a quicker rank's next `fit` may have joined it."""
     return next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))[0]
 
 

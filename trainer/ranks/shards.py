@@ -25,7 +25,7 @@ def local_rows(tensor: Any) -> slice:
     """Which rows of the whole tensor `local` has."""
     if not is_sharded(tensor):
         return slice(0, len(tensor))
-    mesh = tensor.device_mesh  # its last dimension shards, and any other replicates
+    mesh = tensor.device_mesh  # the mesh's last dimension shards, and any other replicates
     return chunk(slice(0, len(tensor)), mesh.get_coordinate()[-1], mesh.shape[-1])
 
 
@@ -49,7 +49,7 @@ def allocate(module: nn.Module, device: torch.device) -> None:
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
-    """In place, so that tied tensors stay tied. Assigning to `.data` cannot move one to or from `meta`."""
+    """Works in place, so that tied tensors stay tied. Assigning to `.data` cannot move to or from `meta`."""
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))

@@ -17,7 +17,7 @@ from trainer.ranks.time_limit import TimeLimit
 from trainer.ranks.watchdog import Watchdog
 
 _READY, _WAITING, _STARVED, _OUT_OF_TIME, _SIGNALLED = range(5)
-"""Votes, of which the largest counts. A signal's number is added to the last."""
+"""The votes, of which the largest counts. A signal's number is added to `_SIGNALLED`."""
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
@@ -57,7 +57,7 @@ class Stopper:
             watchdog.on_tick.insert(0, partial(self._read_signals, pipe[0]))
 
     def wants_to_stop(self) -> bool:
-        """Also looks at the clock. Call it only where `wait_together` follows, or is under way."""
+        """This also looks at the clock. Call it only where `wait_together` follows, or is under way."""
         if self.time_limit and not self._wish:
             self.time_limit.note_chance_to_stop()
             if self.time_limit.is_near():
@@ -111,7 +111,7 @@ class Stopper:
         return self._wish == _SIGNALLED + signal.SIGINT
 
     def signal_received(self) -> int:
-        """By any rank, however late, or else 0. A collective."""
+        """The signal that any rank has received, however late, or else 0. This is a collective."""
         return max(0, self._group.max_async(self._wish)() - _SIGNALLED)
 
     def _read_signals(self, pipe: int, _: dist.Store) -> None:
@@ -120,7 +120,7 @@ class Stopper:
                 self._wish = _SIGNALLED + number
 
     def _relay(self, store: dist.Store) -> None:
-        """Tell the ranks that have no reason to stop, and may be waiting for batches that never come."""
+        """Pass a stop on to the other ranks, which may be waiting for batches that never come."""
         if self._wish:
             store.set("stop", str(self._wish))
         elif store.check(["stop"]):

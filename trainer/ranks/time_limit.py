@@ -20,7 +20,7 @@ class TimeLimit:
         seconds_to_save: Callable[[], float],
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        """By `imported`, torch was loaded. A machine that is slow at that is slow to exit too."""
+        """`imported` is when torch had loaded. A machine that loads torch slowly is slow to exit too."""
         self._seconds, self._seconds_to_save, self._clock = seconds, seconds_to_save, clock
         to_exit = max(_EXIT_SECONDS, _EXIT_SHARE * seconds, (imported - started) / 2)
         self._deadline = started + seconds - min(to_exit, _MAX_EXIT_SECONDS)
@@ -30,7 +30,7 @@ class TimeLimit:
 
     @property
     def seconds_left(self) -> float:
-        """Until the process must begin to exit."""
+        """The time until the process must begin to exit."""
         return max(0.0, self._deadline - self._clock())
 
     def note_chance_to_stop(self) -> None:
@@ -55,7 +55,7 @@ class TimeLimit:
 def command_start() -> float:
     """When this process began, on the clock of `monotonic`.
 
-    Under torchrun it is when torchrun began, so that restarting the ranks does not start the time again.
+    Under torchrun this is when torchrun began, so that restarting the ranks does not renew the limit.
     torchrun gives each rank a session, whose leader may be a wrapper.
     """
     process = os.getpid()
@@ -65,7 +65,7 @@ def command_start() -> float:
 
 
 def process_start(process: int) -> float:
-    """On the clock of `monotonic`."""
+    """When a process began, on the clock of `monotonic`."""
     age = clock_gettime(CLOCK_BOOTTIME) - int(_status_of(process)[19]) / os.sysconf("SC_CLK_TCK")
     return monotonic() - age
 

@@ -33,11 +33,11 @@ class PhaseTimer:
 
     @property
     def phase(self) -> str:
-        """Empty before the first. Any thread may read it."""
+        """The current phase, or "" before the first. Any thread may read it."""
         return self._phase
 
     def start_step(self) -> None:
-        """For a timer that samples steps."""
+        """Called at the start of each step, for a timer that samples steps."""
 
     def enter(self, phase: str) -> None:
         self._watchdog.heartbeat(PHASES[phase])
@@ -54,10 +54,10 @@ class PhaseTimer:
         self.enter(before)
 
     def update_totals(self) -> None:
-        """Before a report. Only the training thread may call it."""
+        """Called before a report, and only from the training thread."""
 
     def seconds(self) -> dict[str, float]:
-        """With the current phase, so that a long wait shows while it lasts. Any thread may call it."""
+        """Includes the current phase, so that a long wait shows while it lasts. Any thread may call this."""
         seconds, phase, since = dict(self._seconds), self._phase, self._since
         if phase:
             seconds[phase] += self._clock() - since

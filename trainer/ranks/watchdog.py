@@ -26,12 +26,12 @@ _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS 
 
 
 class Watchdog:
-    """A thread that ends this rank when another has failed, or when the run has stalled."""
+    """A thread that ends this rank when another rank has failed, or when the run has stalled."""
 
     def __init__(
         self, info: RankInfo, rendezvous: Rendezvous, interrupt: Callable[[], object] | None = None
     ) -> None:
-        """With `interrupt`, it calls that in place of exiting, and leaves it to others to show `messages`."""
+        """Given `interrupt`, the watchdog calls it in place of exiting, and the caller shows `messages`."""
         self.limit_seconds = STARTUP_SECONDS
         self.advice = ""
         """A likely cause, for the report of a stall or of a collective that gloo gave up."""
@@ -63,7 +63,7 @@ class Watchdog:
         self._waiting_for_data = True
 
     def fail(self, message: str | None, secondary: bool = False) -> bool:
-        """The first rank to fail prints its message. Later ones log theirs, unless `secondary`.
+        """The first rank to fail prints its message. Later ranks log their messages, unless `secondary`.
 
         Only a rank's first call counts, and returns True.
         """
@@ -84,7 +84,7 @@ class Watchdog:
             if first and message and not self._interrupt:
                 print(f"error: {message}", file=sys.stderr, flush=True)
             for callback in self.on_failure:
-                with suppress(Exception):  # on a full disk, for one; the message is out already
+                with suppress(Exception):  # as on a full disk; the message has been printed already
                     callback(self.messages)
             return True
 
@@ -113,7 +113,9 @@ class Watchdog:
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
                     return self.end(self._stall())
                 rank = self._rendezvous.restarted_neighbour()
-                has_finished = self.peers and self.peers.expecting_exit  # then that is its next `fit`
+                has_finished = (
+                    self.peers and self.peers.expecting_exit
+                )  # then the new name is the rank's next `fit`
                 if rank is not None and not has_finished:
                     self.end(f"rank {rank} was started again, so its old peers end too")
             except RuntimeError as error:
@@ -138,7 +140,7 @@ class Watchdog:
         )
 
     def end(self, message: str | None) -> None:
-        """From the watchdog's thread: fail, and end this rank wherever its training thread is."""
+        """Called from the watchdog's thread: fail, and end this rank wherever its training thread is."""
         if not self.fail(message, secondary=True):
             return  # the training thread is already ending the run
         if self._interrupt:

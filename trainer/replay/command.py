@@ -38,7 +38,7 @@ _NO_EFFECT = (
     *("fsdp.", "checkpoint.", "report.", "metrics."),
 )
 _TOLERANCE = 0.01
-"""Of a logged loss. Other devices and ranks round differently, and each step adds to that."""
+"""Relative to a logged loss. Other devices and ranks round differently, and each step adds to the error."""
 
 
 def replay(
@@ -133,7 +133,7 @@ def _configure(
     if saved["steps"] is not None and step > saved["steps"]:
         raise StokerError(f"the run has no step {step}: it ends at step {saved['steps']}")
     whole = {"parallel": "ddp"} if parallelism_named(saved["parallel"]).shards else {}
-    # Every option counts as given, so that none follows a job whose defaults have changed since.
+    # Every option counts as given, so that no option follows a job whose defaults have changed since.
     saved = {**saved, **whole, "cuda_graphs": False, "checkpoint.frozen_once": False}
     config = configure(given, job_of(saved, job), saved, ranks=1, given_before=saved)
     skipped = str(StepRanges.of(config.options.skip_steps).up_to(step - 1)) or None
@@ -142,7 +142,7 @@ def _configure(
 
 
 def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection | None = None) -> None:
-    """After the validation and the hooks that may shape it."""
+    """Take a step, after the validation and the hooks that may affect it."""
     job, options, progress = training.config.job, training.config.options, training.progress
     if options.epochs is not None and progress.epoch >= options.epochs:
         raise StokerError(
@@ -172,7 +172,7 @@ class _LossCheck:
         compared = []
         for name, updater in self._updaters.items():
             if (logged := self._logged.get((step, name))) is not None and updater.latest_step == step:
-                # Of several updates in a step, the run logs the one that it can read without waiting.
+                # Of several updates in a step, the run logs the update that it can read without waiting.
                 replayed = (updater.known_outcome if updater.known_step == step else updater.outcome()).loss
                 compared.append(
                     {"step": step, "loss": logged, "replayed": replayed, "agrees": _agree(logged, replayed)}

@@ -15,7 +15,7 @@ from loader_workers.protocol import data_classes
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import map_tensors
 from trainer.compat.pytree import tree_leaves
-from trainer.step.metric_sums import Totals
+from trainer.step.metric_sums import MetricTotals
 from trainer.storage.run_folder import writing
 
 
@@ -34,12 +34,12 @@ class MicroBatch:
     optimizer: str
     position: int
     sources: list[TakenBatch]
-    """What it was computed from, as far as that is known."""
-    totals: Totals = field(default_factory=dict)
+    """The batches that this call's input was computed from, as far as they are known."""
+    totals: MetricTotals = field(default_factory=dict)
     """Empty if the loss function raised."""
     count: float = math.nan
     gradient_norm: float = math.nan
-    """Of its own mean loss."""
+    """The gradient norm of this micro-batch's own mean loss."""
     non_finite_module: str | None = None
 
     @property
@@ -62,7 +62,7 @@ class Inspection:
     """By parameter, before clipping."""
 
     def on_batch(self, batch: Any, permit: Permit) -> None:
-        """Before the job's code can change it."""
+        """Record a batch before the job's code can change it."""
         if not self.active:
             return
         file = self.save_to and self.save_to / f"batch-{len(self.taken)}.pt"
@@ -91,14 +91,14 @@ def is_finite(values: Any) -> bool:
 
 
 def squared_norm(gradient: Tensor) -> float:
-    """In 64 bits, so that a large gradient is not taken for an infinite one."""
+    """Computed in 64 bits, so that a large gradient is not taken for an infinite gradient."""
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     return float(torch.linalg.vector_norm(values, dtype=torch.float64).square())
 
 
 @contextmanager
 def watching_modules(model: nn.Module, record: MicroBatch) -> Iterator[None]:
-    """Note the first module to return a value that is not finite. An inner one returns before its parent."""
+    """Note the first module to return a value that is not finite. A child returns before its parent."""
     names = {module: name for name, module in model.named_modules()}
 
     def check(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -111,7 +111,7 @@ def watching_modules(model: nn.Module, record: MicroBatch) -> Iterator[None]:
 
 @contextmanager
 def watching_gradients(parameters: list[Tensor]) -> Iterator[list[float]]:
-    """The squared norms of the mean's gradients as they arrive, before they are added to earlier ones."""
+    """Collects the squared norm of each gradient of the mean loss, before it is added to `.grad`."""
     squares: list[float] = []
 
     def note(gradient: Tensor | None) -> None:

@@ -18,7 +18,7 @@ from trainer.storage.checkpoint import (
     run_folder_of,
 )
 from trainer.storage.checkpoint_folder import CheckpointFolder
-from trainer.storage.lineage import Lineage, Source
+from trainer.storage.lineage import Lineage, SourceCheckpoint
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
 
@@ -26,10 +26,10 @@ log = logging.getLogger("stoker")
 
 
 class PastRun:
-    """It only reads, and takes no lock, so the run may still be training."""
+    """This class only reads, and takes no lock, so the run may still be training."""
 
     def __init__(self, path: Path, step: int, scratch: Path, tick: Callable[[], None]) -> None:
-        """`path` is a run's folder, or the checkpoint to start from. The others are for a download."""
+        """`path` is a run's folder, or the checkpoint to start from. `scratch` takes a download."""
         self._step, self._named, self._scratch, self._tick = step, None, scratch, tick
         if (local(path) / MANIFEST).exists():
             self._named = Checkpoint.open(path.resolve())
@@ -44,7 +44,7 @@ class PastRun:
             )
 
     def start(self, resume: str | None, init: str | None) -> StartPoint:
-        """`resume` and `init` say where the run's own are now, if they have moved."""
+        """`resume` and `init` say where the checkpoint that began the run is now, if it has moved."""
         checkpoint = self._named or self._newest_before()
         if checkpoint and (resume or init):
             raise StokerError(
@@ -62,7 +62,7 @@ class PastRun:
         return StartPoint()
 
     def options(self, start: Checkpoint | None) -> dict[str, Any]:
-        """Those of the start that took the step, which may have changed some of its checkpoint's."""
+        """The options of the start that took the step, which may differ from its checkpoint's."""
         if self._next:
             return self._next.options
         return start.options if start and not self._config else self._config
@@ -80,13 +80,13 @@ class PastRun:
         return StoredParts(self._next)["progress"]["horizon"] if self._next else 0
 
     def logged_losses(self, after: int) -> dict[tuple[int, str], float]:
-        """By step and optimizer."""
+        """The losses by step and optimizer."""
         return {
             (step, name): loss for step, name, loss in read_losses(self._folder) if after < step <= self._step
         }
 
     def _own_checkpoints(self) -> list[Checkpoint]:
-        """Oldest first. Only their manifests are checked."""
+        """The run's checkpoints, oldest first. Only their manifests are checked."""
         found = []
         for path in CheckpointFolder(self._folder / "checkpoints").steps().values():
             with suppress(Damaged):
@@ -96,7 +96,7 @@ class PastRun:
         resume, newest = self._config.get("resume"), found[-1]
         from_elsewhere = resume and not Path(resume).resolve().is_relative_to(self._folder.resolve())
         if from_elsewhere and len(found) == 1 and newest.options["out"] != self._config["out"]:
-            return []  # it has not saved yet, and this is the other run's best
+            return []  # the run has not saved yet, and this is the other run's best checkpoint
         lineage = Lineage.of(newest)
         return [one for one in found if lineage.wrote(one.manifest)]
 
@@ -116,8 +116,8 @@ class PastRun:
             )
         return StartPoint.at(checkpoint, Purpose.RESUME)
 
-    def _source(self, option: str, path: str | None, recorded: Source | None) -> Checkpoint:
-        """The other run's checkpoint that this one began from."""
+    def _source(self, option: str, path: str | None, recorded: SourceCheckpoint | None) -> Checkpoint:
+        """The other run's checkpoint that this run began from."""
         problem = f"the run has no checkpoint before step {self._step}, and began with --{option}"
         cure = f"name that checkpoint with --{option}"
         if not path:

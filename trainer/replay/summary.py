@@ -64,7 +64,7 @@ def _loss(call: MicroBatch) -> float:
 
 
 def _badness(call: MicroBatch) -> tuple[bool, float]:
-    """One that raised or is not finite comes before the one with the highest loss."""
+    """A micro-batch that raised or is not finite ranks above the micro-batch with the highest loss."""
     if not call.totals or not call.is_finite:
         return True, 0.0
     return False, _loss(call) if call.count else -math.inf

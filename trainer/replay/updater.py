@@ -18,7 +18,7 @@ from trainer.replay.inspection import (
     watching_gradients,
     watching_modules,
 )
-from trainer.step.metric_sums import Sums, checked
+from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.scaling import Number
 from trainer.step.update import StepNumbers, Updater
 
@@ -29,7 +29,7 @@ class ReplayUpdater(Updater):
     """Micro-batches have the seeds that they had, since those depend only on their positions in the step."""
 
     name = ""
-    """Its optimizer's."""
+    """The name of this updater's optimizer."""
 
     def __init__(
         self, *arguments: Any, inspection: Inspection, ranks: int, compiled: bool, **named: Any
@@ -41,7 +41,7 @@ class ReplayUpdater(Updater):
         self._buffers_of_ranks: list[BufferValues] = []
 
     def _accumulate(self, function: LossFunction, batches: Sequence[Any], *rest: Any) -> None:
-        """Each rank began with the same buffers and changed its own copy, and rank 0's were kept."""
+        """In the run, each rank changed its own copy of the buffers, and rank 0's copy was kept."""
         separate = self._ranks > 1 and self._buffers and not self._parallelism.independent_micro_batches
         self._buffers_of_ranks = [copy_buffers(self._model)] * self._ranks if separate else []
         self._count = len(batches)
@@ -78,7 +78,7 @@ class ReplayUpdater(Updater):
             # Hooks would have a compiled loss compiled again, to other kernels and other dropout masks.
             with nullcontext() if self._compiled else watching_modules(model, record):
                 loss = checked(function(model, batch))
-            record.count = float((sums := Sums()).add(loss)[1])
+            record.count = float((sums := MetricSums()).add(loss)[1])
             record.totals = sums.take()
             return loss
 
@@ -88,7 +88,7 @@ class ReplayUpdater(Updater):
         finally:
             record.sources = inspection.taken[taken_before:] or record.sources  # as a lane takes them
         record.gradient_norm = math.sqrt(sum(squares)) if record.count else math.nan
-        if record.is_finite:  # such as an attention mask's -inf
+        if record.is_finite:  # then a value that was not finite is harmless, as an attention mask's -inf is
             record.non_finite_module = None
         elif self._compiled and len(inspection.taken) == taken_before:
             with torch.compiler.set_stance("force_eager"), watching_modules(self._model, record):

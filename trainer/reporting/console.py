@@ -26,7 +26,7 @@ class Console(logging.Handler):
         log.setLevel(logging.INFO)
 
     def uninstall(self) -> None:
-        """Leave the logger as it was found."""
+        """Put the logger back as it was before."""
         self.close_bar()
         log = logging.getLogger("stoker")
         log.handlers, log.propagate, log.disabled, level = self._replaced

@@ -31,9 +31,9 @@ class Usage:
     steps: int
     seconds: float
     data_seconds: float
-    """Getting its own batches."""
+    """The time spent getting this rank's batches."""
     blocked_seconds: float
-    """With nothing to do until a batch came. The rest of `data_seconds` is unpacking and copying."""
+    """The time spent idle until a batch came. The rest of `data_seconds` is unpacking and copying."""
     compute_seconds: float
     """Forward, backward and update."""
     peer_seconds: float
@@ -44,15 +44,15 @@ class Usage:
     queued_seconds: float
     """What their permits waited in a loader host before building began. Local loaders report 0."""
     trip_seconds: float
-    """From sending each permit to reading its answer. Means something only while the rank is starved."""
+    """The time from sending each permit to reading its answer. It is meaningful only on a starved rank."""
     received_bytes: int
     queue_size: int
     loaders: float
     """This rank's share of the loader processes that it reaches. 0 when it builds batches itself."""
     host_bound: float = 0.0
-    """On a GPU, the share of recent backward passes at whose end it had no kernel left to run."""
+    """On a GPU, the share of recent backward passes at whose end the GPU had no kernel left to run."""
     partitions: int = 0
-    """Of a training stream with no length, those that have not run dry. Each is read by one loader."""
+    """The partitions of a training stream with no length that have rows left. One loader reads each."""
     could_use_graphs: bool = False
     """`--cuda_graphs` is off, and the job and the parallel mode allow it."""
 
@@ -63,7 +63,7 @@ class Usage:
 
     @property
     def work_seconds(self) -> float:
-        """The time in which it waited for nothing."""
+        """The time in which the rank waited for nothing."""
         return self.seconds - self.starved_seconds - self.peer_seconds
 
 
@@ -77,7 +77,7 @@ class Diagnosis:
     more_loaders: int = 0
     """Loader processes to add, when the cause is `loaders`."""
     loaders_wanted: int | None = None
-    """Loader processes in all, with headroom. It is below their number when some are idle."""
+    """How many loader processes the run should have, with headroom. It may be fewer than there are."""
 
 
 def diagnose(usages: Sequence[Usage]) -> Diagnosis:
@@ -140,7 +140,7 @@ def _transit_seconds(usage: Usage) -> float:
     """The seconds that a rank's batches spent on the network, at the least."""
     if not usage.queued_seconds:  # none came from a loader host
         return 0.0
-    # A rank reads answers only between steps, so each may have lain unread for a step.
+    # A rank reads answers only between steps, so each answer may have lain unread for a step.
     unread = usage.batches * (usage.seconds - usage.starved_seconds) / max(1, usage.steps)
     return usage.trip_seconds - usage.build_seconds - usage.queued_seconds - unread
 
@@ -171,8 +171,8 @@ def _unstarved_seconds(usages: Sequence[Usage]) -> float:
 def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
     """Tell apart the three places where a permit spends its time: queued, in a loader, on the network."""
     most_starved = max(usages, key=lambda usage: usage.starved_seconds / usage.seconds)
-    # Ranks that share saturated loaders are all short of them, even if one does all the waiting
-    # while the others wait for it. Loader hosts are shared by all, local loaders by one host's ranks.
+    # Ranks that share saturated loaders are all short of loaders, even if one rank does all the waiting
+    # while the others wait for it. All ranks share loader hosts, and one host's ranks share local loaders.
     starved = [
         usage
         for usage in usages

@@ -1,10 +1,10 @@
-"""`losses.jsonl`: every step's loss, which a report's mean would hide. A replay is checked against it."""
+"""`losses.jsonl`: every step's loss, which a report's mean would hide. `stoker replay` checks against it."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.reporting.records import Records
-from trainer.step.scaling import Outcome
+from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Updaters
 from trainer.storage.run_folder import LOSSES, RunFolder
 
@@ -26,7 +26,7 @@ class LossLog:
             self.write(updaters)
 
     def write(self, updaters: Updaters) -> None:
-        """Up to the latest update, so that a checkpoint is never ahead of the file. Waits for the device."""
+        """Write up to the latest update, so that no checkpoint is ahead of the file. Waits for the device."""
         if not self._records:
             return
         for name, updater in updaters.items():
@@ -35,8 +35,8 @@ class LossLog:
                 steps, losses = map(list, zip(*waiting, strict=True))
                 self._records.losses({"step": steps[-1], "optimizer": name, "steps": steps, "losses": losses})
 
-    def _add(self, optimizer: str, step: int, outcome: Outcome) -> None:
-        """Of a step with several updates, only one is logged."""
+    def _add(self, optimizer: str, step: int, outcome: UpdateOutcome) -> None:
+        """If a step has several updates, only one update is logged."""
         if not self._records or outcome.empty:
             return
         if step > self._last_step.get(optimizer, self._records.first_step):
@@ -45,7 +45,7 @@ class LossLog:
 
 
 def read_losses(folder: Path) -> Iterator[tuple[int, str, float]]:
-    """Each step, with an optimizer's name and its loss. One that was not finite is NaN."""
+    """Each step, with an optimizer's name and its loss. A loss that was not finite is NaN."""
     for record in RunFolder(folder).records(LOSSES):
         for step, loss in zip(record["steps"], record["losses"], strict=True):
             yield step, record["optimizer"], float("nan") if loss is None else loss

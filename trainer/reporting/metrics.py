@@ -1,4 +1,4 @@
-"""What a rank shows Prometheus. It is read at each scrape, so it costs nothing in between."""
+"""A rank's Prometheus metrics. They are computed at each scrape, so they cost nothing in between."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ from trainer.step.update import Updaters
 
 DEFAULT_PORT = 9400
 MAX_REPORTED = 200
-"""Series of `trainer_reported`, so that a job cannot flood Prometheus with names."""
+"""The most series of `trainer_reported`, so that a job cannot flood Prometheus with names."""
 
 
 class RankCollector(Collector):

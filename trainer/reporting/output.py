@@ -1,4 +1,4 @@
-"""Keeps a closed pipe or terminal from ending a run, whether Stoker or the job is the one that prints."""
+"""Keeps a closed pipe or terminal from ending a run, whether Stoker or the job prints."""
 
 import io
 import os
@@ -21,7 +21,7 @@ def discard_output_once_closed() -> None:
         stream = getattr(sys, name)
         if stream is None:  # it was closed from the start
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        elif stream is getattr(sys, f"__{name}__"):  # and not one that a notebook has put in its place
+        elif stream is getattr(sys, f"__{name}__"):  # and not a stream that a notebook has put in its place
             stream.flush()
             file = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
             unbuffered = stream.line_buffering or stream.write_through

@@ -13,10 +13,10 @@ from trainer.storage.run_folder import LOSSES, RunFolder, to_json
 
 
 class Records:
-    """Only rank 0 makes one.
+    """Only rank 0 has records.
 
-    A checkpoint may be from before its step's validation or hooks, and then they run again on resuming.
-    What they record replaces the folder's records of that step. The sinks keep what they have.
+    A checkpoint may be from before its step's validation or hooks, which then run again on resuming.
+    Their new results replace the folder's records of that step. TensorBoard and W&B keep the old results.
     """
 
     def __init__(self, folder: RunFolder, sinks: Sinks, first_step: int, in_place: bool) -> None:

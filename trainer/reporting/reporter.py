@@ -15,7 +15,7 @@ from trainer.reporting.job_log import JobLog
 from trainer.reporting.records import Records
 from trainer.reporting.status import Status
 from trainer.reporting.usage import UsageMeter, window_between
-from trainer.step.metric_sums import Totals, combine
+from trainer.step.metric_sums import MetricTotals, combine
 from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")
@@ -58,7 +58,7 @@ class Reporter:
             self._save_pictures()
 
     def report_steps(self) -> None:
-        """The steps since the last report. Waits for the device and for the other ranks."""
+        """Report the steps since the last report. Waits for the device and for the other ranks."""
         if self._progress.step == self._at_last_report["step"]:
             return
         sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
@@ -100,8 +100,8 @@ class Reporter:
         if window["step"]:
             log.info(self._status.update_diagnosis(usages).message)
 
-    def _means(self, all_sums: Sequence[Mapping[str, Totals]], work: Counter[str]) -> dict[str, float]:
-        """Each optimizer's means, prefixed with its name after the first. Its tallies are added to `work`."""
+    def _means(self, all_sums: Sequence[Mapping[str, MetricTotals]], work: Counter[str]) -> dict[str, float]:
+        """Each optimizer's means, prefixed with its name unless it is the first. Tallies go to `work`."""
         values: dict[str, float] = {}
         for name, updater in self._updaters.items():
             means, tallies = combine((sums[name] for sums in all_sums), self._derived)

@@ -25,7 +25,7 @@ def require_sinks(tensorboard: bool, wandb: str | None) -> None:
 
 
 class Sinks:
-    """The sinks that a run asked for. One that fails is reported once and dropped; the run goes on."""
+    """The sinks that a run asked for. A sink that fails is reported once and dropped; the run goes on."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Sinks:
         config: Mapping[str, Any],
         warn: Callable[[str], None],
     ) -> None:
-        """`step` is that of the folder's checkpoint that the run goes on from, if any.
+        """`step` is the step of the folder's checkpoint that the run resumes from, if any.
 
         `branch` changes whenever the run goes back, and `wandb` is a project's name.
         """
@@ -113,10 +113,10 @@ class _Wandb:
     """W&B cannot take a point back, so a file records the last step sent for each metric.
 
     After a kill, the steps that are taken again have the values that were sent. After going back they have
-    others, so that begins a new W&B run.
+    other values, so going back begins a new W&B run.
 
-    W&B's own step only counts rows, and the charts use ours. Were they the same, a row could
-    not be sent until the next step began, and a kill would lose it.
+    W&B's own step only counts rows, and the charts use the training step. If the two were the same, a row
+    could not be sent until the next step began, and a kill would lose it.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from trainer.storage.run_folder import RunFolder, to_json
 
 
 class Status:
-    """The HTTP server's thread reads it, so its containers are replaced and never changed."""
+    """The HTTP server's thread reads this object, so its containers are replaced and never changed."""
 
     def __init__(
         self,
@@ -30,14 +30,14 @@ class Status:
         self.diagnosis: Diagnosis | None = None
         self.metrics_urls: list[str] = []
         self.stopped_by: str | None = None
-        """`--time_limit` or a signal's name, if one has stopped the run before its end."""
+        """`--time_limit` or a signal's name, if either has stopped the run before its end."""
         self._progress, self._best, self._folder, self._checkpoints = progress, best, folder, checkpoints
         self._uploader = uploader
         self._usages: list[Usage] = []
 
     @property
     def latest_checkpoint(self) -> tuple[int, float] | None:
-        """Its step, and when it was written."""
+        """The newest checkpoint's step, and when it was written."""
         return self._checkpoints.folder.latest if self._checkpoints else None
 
     @property
@@ -56,7 +56,7 @@ class Status:
             self._folder.replace("status.json", self.to_json(state))
 
     def write_unless_saving(self) -> None:
-        """Replacing a file can wait for all that the disk is writing."""
+        """Replacing a file can block until the disk has written the whole checkpoint."""
         if self._checkpoints and not self._checkpoints.busy:
             self.write("running")
 

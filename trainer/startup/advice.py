@@ -1,4 +1,4 @@
-"""The two commands that a warning of a loss spike offers: one replays a step, and one skips it."""
+"""The two commands that a loss spike's warning suggests: one to replay the step, and one to skip it."""
 
 import os
 import shlex
@@ -21,7 +21,7 @@ class CommandAdvice:
         self._config, self._given, self._place, self._embedded = config, given, place, embedded
 
     def going_on(self, steps: Range) -> str:
-        """For a run that has stopped just before these steps."""
+        """The commands for a run that has stopped just before these steps."""
         return self._advice("go on", steps, self._config.out, {})
 
     def going_back(self, steps: Range, checkpoint: str) -> str:
@@ -31,7 +31,7 @@ class CommandAdvice:
             mirror = {"mirror": f"{options.mirror.rstrip('/')}-2"} if options.mirror else {}
             return self._advice("start again", steps, Path(f"{out.resolve()}-2"), source | mirror)
         start = {"resume": checkpoint}
-        if options.resume:  # the same one goes back only once
+        if options.resume:  # the same --resume goes back only once, unless it has a new --branch
             start["branch"] = f"skip-{self._skipped(steps)}"
         if options.init and "init" not in self._given.flags:
             start["init"] = "null"
@@ -42,7 +42,7 @@ class CommandAdvice:
 
     def _advice(self, how: str, steps: Range, out: Path, start: dict[str, str]) -> str:
         training = self._training_command({"out": str(out), **start, "skip_steps": self._skipped(steps)})
-        if self._config.job.lockstep and self._place.size > 1:  # which cannot be replayed
+        if self._config.job.lockstep and self._place.size > 1:  # one process cannot replay such a job
             return f"To {how} without {describe(steps)}:\n  {training}"
         lines = (
             f"To see why, and to {how} without {describe(steps)}:",
@@ -68,7 +68,7 @@ class CommandAdvice:
         given = from_environment(self._config.state_dict().keys() - {"name"}) | self._given.flags
         for key, value in list(given.items()):
             if is_redacted(hidden := redact(plain(value), key in self._config.named.secrets)):
-                # A secret in a flag is for the user to fill in. One in the environment counts as it is.
+                # The user fills in a flag's secret. A variable's secret is left to the environment.
                 given[key] = hidden
                 if key not in self._given.flags:
                     del given[key]

@@ -1,4 +1,4 @@
-"""Builds the components that training and evaluation share, and adds those with state to the `TrainState`."""
+"""Builds the components that training and evaluation share, and adds the stateful ones to `TrainState`."""
 
 import logging
 import math
@@ -32,7 +32,7 @@ from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.process_group import check_process_group, init_process_group
-from trainer.ranks.requests import Requests
+from trainer.ranks.requests import JobRequests
 from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -67,7 +67,7 @@ def saved_data(state: TrainState) -> Data:
 def make_model(
     job: Job, data: Data, state: TrainState, group: Group, prepare: Callable[[nn.Module], None]
 ) -> nn.Module:
-    """With the checkpoint's weights, or else with rank 0's. `prepare` puts it on its device."""
+    """The model gets the checkpoint's weights, or else rank 0's. `prepare` puts the model on its device."""
     factory: Any = job.model
     if isinstance(factory, nn.Module):
         raise StokerError("a Job's model must be a function that makes the model, such as `lambda: Net()`")
@@ -95,7 +95,7 @@ def make_model(
 
 
 class Components:
-    """Only `startup` sees this object. Every component is handed the others that it needs."""
+    """Only `startup` and the commands see this object. Each component is handed the others that it needs."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Components:
             if self.device.cuda
             else PhaseTimer(process.watchdog)
         )
-        self.stopper, self.requests, self._out = Stopper(group), Requests(group), config.out
+        self.stopper, self.requests, self._out = Stopper(group), JobRequests(group), config.out
         loaders.feed.on_wait.append(self.stopper.check)
 
         def prepare(model: nn.Module) -> None:
@@ -156,7 +156,7 @@ class Components:
             group=self.group,
             stopper=self.stopper,
             timer=self.timer,
-            # A command that only evaluates or predicts keeps no training waiting.
+            # The limit keeps an endless stream from holding up training, so `evaluate` needs none.
             stall_seconds=math.inf if state.purpose is Purpose.EVALUATE else options.stall_seconds,
         )
 
@@ -217,7 +217,7 @@ def _open_device(process: RankProcess, config: RunConfig) -> Device:
     if process.embedded:
         process.cleanup.callback(device.close)
     names = process.group.all_gather(device.name)
-    if "CPU" in names and len(set(names)) > 1:  # they would wait for each other on different backends
+    if "CPU" in names and len(set(names)) > 1:  # the ranks would wait for each other on different backends
         raise StokerError(
             f"rank {names.index('CPU')} has no GPU, but others do; fix its host, or use --device cpu"
         )

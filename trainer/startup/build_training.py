@@ -62,7 +62,7 @@ class Training:
         on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
     ) -> None:
-        """The last three are for a replay. `horizon` counts only where no checkpoint has one."""
+        """The last three arguments are for `stoker replay`. A checkpoint's horizon beats `horizon`."""
         self.config, options = config, config.options
         if config.job.lockstep and start.resumes:
             _require_same_ranks(start, process.group)
@@ -86,7 +86,7 @@ class Training:
             check_enough_rates(self.schedules, self.target_steps)
         self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)
         self.changed_settings = sorted({key for one in optimizers.values() for key in one.changed})
-        """Those of the optimizers that differ from the checkpoint's."""
+        """The optimizers' settings that differ from the checkpoint's."""
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
         self.early_stopping = state.add("early_stopping", EarlyStopping(options.valid))
         self._history = state.add("done", TaskHistory(start.in_place))
@@ -125,8 +125,8 @@ def _require_same_ranks(start: StartPoint, group: Group) -> None:
 
 
 def _target_steps(config: RunConfig, streams: Streams, lockstep: Lockstep | None) -> int | None:
-    """The step at which the run should end. For epochs of token batches it is an estimate."""
-    if "train" in streams.layouts:  # its epochs have no known length
+    """The step at which the run should end. For epochs of token batches, that step is an estimate."""
+    if "train" in streams.layouts:  # such a stream's epochs have no known length
         return config.options.steps
     limits = [config.options.steps]
     if config.options.epochs is not None:
@@ -215,7 +215,7 @@ def _make_checkpointer(
     start: StartPoint,
     writer: CheckpointWriter | None,
 ) -> Checkpointer:
-    """Call it before the job's `setup` can change the restored weights."""
+    """Call this before the job's `setup` can change the restored weights."""
     options, group, frozen = config.options.checkpoint, built.group, None
     layout = (ShardedLayout if options.sharded else Layout)(built.model, group)
     if options.frozen_once:

@@ -60,7 +60,7 @@ def help_text(function: JobFunction) -> str:
 
 
 class Locations(NamedTuple):
-    """The options that come first, since they lead to a checkpoint, which holds others."""
+    """The options that are resolved first, since they lead to the checkpoint that holds the other options."""
 
     out: Path
     resume: str | None
@@ -96,7 +96,7 @@ def configure(
     ranks: int,
     given_before: Collection[str] | None = None,
 ) -> RunConfig:
-    """`saved` holds a checkpoint's options. A run that resumes also has its `RunConfig.given`."""
+    """`saved` holds a checkpoint's options. Only a run that resumes has `given_before`, its old `given`."""
     named = _call_job(given, function, saved)
     job, known = named.job, named.job.option_names()
     given.refuse_unknown([*known, *function.keys])
@@ -145,7 +145,7 @@ shared_parser = cache(_new_parser)
 
 
 def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks: int) -> None:
-    """Fill in the defaults that depend on something, and refuse options that would have no effect."""
+    """Fill in the defaults that depend on other options, and refuse options that would have no effect."""
     if values["steps"] is None and values["epochs"] is None:
         values["epochs"] = 1
     if values["batch.size"] is None and values["batch.tokens"] is None:

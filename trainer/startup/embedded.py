@@ -1,4 +1,4 @@
-"""Runs a command as one rank within the user's own process, which it neither ends nor leaves changed."""
+"""Runs a command as one rank inside the user's process, without ending that process or changing it."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ from trainer.reporting.console import Console
 from trainer.startup.process import CLEAN_UP_SECONDS, RankProcess, Result, report_failure
 
 _INTERRUPT = signal.SIGRTMAX - 1
-"""With it the watchdog's thread wakes the main one, even from a sleep or a wait for a lock."""
+"""The watchdog's thread sends this signal to wake the main thread, even from a sleep or a lock."""
 _running = threading.Lock()
 
 
@@ -66,7 +66,7 @@ def run_embedded(command: Callable[[RankProcess], Result]) -> Result:
 
 
 def _quotes_a_secret(error: BaseException) -> bool:
-    """Python would print it, with its causes, to a scheduler's log."""
+    """Python would print the error and its causes, and so the secret, to a scheduler's log."""
     messages = "".join(traceback.format_exception(error, limit=0))
     return hide(messages) != messages
 
@@ -88,7 +88,7 @@ class _Interrupter:
         self._left.set()
 
     def interrupt(self) -> None:
-        """From the watchdog's thread."""
+        """The watchdog's thread calls this."""
         self.disconnect()
         if self._in_main_thread:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
@@ -99,7 +99,7 @@ class _Interrupter:
             os._exit(1)  # or its launcher would wait for ever
 
     def disconnect(self) -> None:
-        """A thread that is in a collective runs no handler."""
+        """Make the collectives fail, since a thread that is inside a collective runs no signal handler."""
         with self._disconnecting:
             if self.group and not self._alone:
                 self.group.disconnect()
@@ -115,7 +115,9 @@ def global_settings_restored() -> Iterator[None]:
     with ExitStack() as stack:
         for number in (*STOP_SIGNALS, _INTERRUPT) if _in_main_thread() else ():
             stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
-        if not dist.is_initialized():  # a failed run leaves its group, and another could not make one
+        if (
+            not dist.is_initialized()
+        ):  # a failed run leaves its process group, which would block the next run's
             stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         if torch.cuda.is_initialized():
             stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))

@@ -36,9 +36,9 @@ class RankProcess:
     watchdog: Watchdog
     console: Console
     outputs: ExitStack
-    """Closed first when the command ends, for as long as that takes."""
+    """Closed first when the command ends, with no deadline."""
     cleanup: ExitStack
-    """Closed last, with a deadline. Nothing is lost if that is cut short."""
+    """Closed last, with a deadline. Nothing is lost if the deadline cuts it short."""
     started: Callable[[], float] = command_start
     """Gives the time from which `--time_limit` counts."""
     embedded: bool = False
@@ -84,14 +84,14 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
 
 
 def report_failure(error: BaseException, info: RankInfo, watchdog: Watchdog) -> bool:
-    """False if the watchdog has already ended the run."""
+    """Returns False if the watchdog has already ended the run."""
     is_bug = not isinstance(error, StokerError | OSError)
     prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
     return watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
 
 
 def _exit_soon(cleanup: ExitStack) -> None:
-    """After a failure, cleaning up may wait for a GPU that waits for a dead rank. The outputs get longer."""
+    """After a failure, cleaning up may hang on a GPU that waits for a dead rank. `outputs` get more time."""
     sys.stdout.flush()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(CLEAN_UP_SECONDS)

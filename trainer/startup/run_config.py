@@ -72,7 +72,7 @@ class RunConfig(Stateful):
         return [f"--{key} is {before[key]!r} in the checkpoint but {now[key]!r} now" for key in before]
 
     def changed(self, saved: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-        """The saved values of those that differ. An option that has been added since cannot differ."""
+        """The saved values of the options that differ. An option that was added since cannot differ."""
         now, before = (self.named.comparable(side, keys) for side in (self.state_dict(), saved))
         return {key: value for key, value in before.items() if now.get(key, value) != value}
 

@@ -16,7 +16,7 @@ from trainer.startup.configure import Locations
 from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
-from trainer.storage.lineage import Lineage, Source
+from trainer.storage.lineage import Lineage, SourceCheckpoint
 from trainer.storage.run_folder import RunFolder
 from trainer.train_state import Purpose, TrainState
 
@@ -31,7 +31,7 @@ class StartPoint:
     """None for a run that starts from nothing."""
     path: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """The checkpoint's."""
+    """The checkpoint's options."""
     given: list[str] | None = None
     """The options that the user had given, or None if the checkpoint does not tell."""
     in_place: bool = False
@@ -45,7 +45,7 @@ class StartPoint:
     origin: str = ""
     """A hash of the path given to `--resume`, in a run whose lineage lacks that checkpoint."""
     unasked_mirror: str = ""
-    """The mirror from which the run has come into an empty folder, unless `--resume` named it."""
+    """The mirror that has restored the run into an empty folder, unless `--resume` named that mirror."""
 
     @classmethod
     def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
@@ -84,23 +84,23 @@ class NamedCheckpoints:
     def __init__(self, checkpoints: CheckpointFolder, tick: Callable[[], None]) -> None:
         """`tick` is called while a store is waited for."""
         self._tick, self._has_downloaded = tick, False
-        # In the run's folder, which has room for a checkpoint, and is cleared of it even after a kill.
+        # The run's folder has room for a checkpoint, and the next start clears this away after a kill.
         self._downloads = checkpoints.path / ".partial-download"
 
     def open(self, location: str, best: bool, folder: RunFolder) -> tuple[Checkpoint, str]:
-        """The checkpoint, and its path or URL."""
+        """The checkpoint, and its path or URL. A download locks the run's folder first."""
         if is_url(location):
             folder.lock()
             self._has_downloaded = True
         return open_location(location, best, self._downloads, self._tick, with_best=not best)
 
-    def sources(self, location: str, best: bool, branch: str | None = None) -> list[Source]:
-        """What `open` may give. Of a URL only the manifests are read, so a damaged one cannot be left out."""
+    def sources(self, location: str, best: bool, branch: str | None = None) -> list[SourceCheckpoint]:
+        """The checkpoints that `open` may give. A URL's are not verified, so they may be damaged."""
         if is_url(location):
             found = CheckpointUrl(location, best, self._tick).manifests()
         else:
             found = [find_checkpoint(_path(location), best)]
-        return [Source.of(one, _path(location), branch) for one in found]
+        return [SourceCheckpoint.of(one, _path(location), branch) for one in found]
 
     def delete_download(self) -> None:
         if self._has_downloaded:
@@ -126,7 +126,7 @@ def find_start_point(
     named: NamedCheckpoints,
     mirror: str | None = None,
 ) -> StartPoint:
-    """`mirror` is given if all that the folder holds has just come from there."""
+    """`mirror` is given if everything in the folder has just been restored from that mirror."""
     init = locations.init
     if locations.resume:
         return _for_resume(folder, checkpoints, named, locations.resume, locations.branch)
@@ -146,12 +146,12 @@ def find_start_point(
 
 
 def _path(location: str) -> Path:
-    """A URL too is compared as a path."""
+    """A URL becomes a path too, so that two locations can be compared."""
     return Path(checked(location)) if is_url(location) else Path(location).expanduser()
 
 
-def _source(checkpoint: Checkpoint, shown: str, location: str, branch: str | None = None) -> Source:
-    return Source.of(replace(checkpoint, path=Path(shown)), _path(location), branch)
+def _source(checkpoint: Checkpoint, shown: str, location: str, branch: str | None = None) -> SourceCheckpoint:
+    return SourceCheckpoint.of(replace(checkpoint, path=Path(shown)), _path(location), branch)
 
 
 def _going_on_from(newest: Checkpoint) -> StartPoint:
@@ -162,7 +162,7 @@ def _going_on_from(newest: Checkpoint) -> StartPoint:
 def _for_resume(
     folder: RunFolder, checkpoints: CheckpointFolder, named: NamedCheckpoints, resume: str, branch: str | None
 ) -> StartPoint:
-    """After a crash the same command runs again, and must not lose what it has done since."""
+    """After a crash the same command runs again, and it must not lose the steps that the run has taken."""
     try:
         newest = checkpoints.newest()
     except StokerError:
@@ -176,7 +176,7 @@ def _for_resume(
     checkpoint, shown = named.open(resume, False, folder)
     lineage, source = Lineage.of(checkpoint), _source(checkpoint, shown, resume, branch)
     if in_place := checkpoint.path.parent.resolve() == checkpoints.path.resolve():
-        run = Lineage.of(newest or checkpoint).run  # the one that is named may be another run's best
+        run = Lineage.of(newest or checkpoint).run  # the named checkpoint may be a copy of another run's best
         lineage = replace(lineage, run=run, resume=replace(source, run=run))
     else:
         lineage = Lineage(resume=source, init=lineage.init)
@@ -201,7 +201,7 @@ def _descends_from(newest: Checkpoint, named: NamedCheckpoints, location: str, b
         return False
     try:
         return source.is_what_gave(named.sources(location, False, branch)[0])
-    except StokerError:  # it has been deleted since
+    except StokerError:  # the source has been deleted since
         is_own = source.run == Lineage.of(newest).run
         same_run = is_own or _name_same_run(resume, newest.options["resume"])
         return source.name == resume.name and same_run and branch in (None, source.branch)
@@ -221,4 +221,4 @@ def _began_from(newest: Checkpoint, named: NamedCheckpoints, init: str) -> bool:
 def _name_same_run(now: Path, before: str | None) -> bool:
     """Every run has a checkpoint named `best`, so the name of the run's folder must agree too."""
     one, other = (Path(split(f"/{path}")[0]).name for path in (now, _path(before) if before else now))
-    return one in (other, now.name)  # the latter if the path is itself a run's folder
+    return one in (other, now.name)  # `now.name` matches if the path is itself a run's folder

@@ -19,7 +19,7 @@ from trainer.config.step_ranges import StepRanges
 from trainer.mirror import urls
 from trainer.periodic.first_step import FirstStepDeadline
 from trainer.periodic.tasks import PeriodicTasks
-from trainer.ranks.requests import Request
+from trainer.ranks.requests import JobRequest
 from trainer.ranks.stop import Stopped
 from trainer.ranks.time_limit import TimeLimit
 from trainer.reporting import banner
@@ -45,11 +45,11 @@ _STOPS = ".stops"
 
 
 class Ending(NamedTuple):
-    """How a run has ended, whose last checkpoint is in its folder."""
+    """How a run has ended. Its last checkpoint is in its folder."""
 
     finished: bool
     signal_number: int
-    """Of the signal that stopped the run or its wait for the mirror, or 0."""
+    """The signal that stopped the run or its wait for the mirror, or 0."""
     unmirrored: str | None
     """What the mirror lacks, and why."""
 
@@ -114,7 +114,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     ending = _run_to_end(process, training, tasks, status, storage, advice, deadline)
     # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
     is_over = ending.finished and not ending.unmirrored
-    if folder and is_over and training.built.requests.agreed is Request.STOP:
+    if folder and is_over and training.built.requests.agreed is JobRequest.STOP:
         folder.append(_STOPS, str(progress.step))
     return training, ending
 
@@ -175,11 +175,11 @@ def _open_records(
 
 
 def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:
-    """Go on from a `Run.stop` only if the run has ended there before, or a kill would undo the stop."""
+    """Repeat a `Run.stop` unless the run has ended at this step before. Otherwise a kill would undo it."""
     path, requests = folder.path / _STOPS, training.built.requests
     ended_at = path.read_text().split() if path.exists() else []
     if requests.was_stopping and str(training.progress.step) not in ended_at:
-        requests.ask(Request.STOP)
+        requests.ask(JobRequest.STOP)
 
 
 def _start_deadline(process: RankProcess, option: str, storage: RunStorage) -> FirstStepDeadline:
@@ -243,7 +243,7 @@ def _run_to_end(
             tasks.save()
         tasks.finish()
     except Exception as error:
-        if failure:  # the first error is the one to see
+        if failure:  # the first error is the cause, so it comes first
             raise StokerError(f"{failure}\nSaving then failed too: {explain(error)}") from None
         raise
     unmirrored = _wait_for_mirror(training, status, storage, stopped)
@@ -270,7 +270,7 @@ def _wait_for_mirror(
     if status.mirror:
         status.write("running")  # the launcher may kill this rank before the wait is over
     seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)
-    has_failed = stopped and stopped.failed  # torchrun should start such a run again, whatever its mirror has
+    has_failed = stopped and stopped.failed  # torchrun should restart a failed run, whatever its mirror has
     unmirrored = storage.finish(seconds, retry=not has_failed, interrupted=lambda: stopper.interrupted)
     status.write("unmirrored" if unmirrored and not has_failed else "stopped" if stopped else "finished")
     return unmirrored

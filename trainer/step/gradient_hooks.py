@@ -22,7 +22,7 @@ from trainer.step.scaling import Number
 def hooks_seeing_means(
     parameters: Sequence[Tensor], loss_scale: LossScale, count: Number, accumulated: Number
 ) -> Iterator[None]:
-    """Around the backward pass of a micro-batch with this `count`. `accumulated` is that of `.grad`."""
+    """Around a micro-batch's backward pass. `count` is its own count, and `accumulated` that of `.grad`."""
     on_gradient = _jobs_hooks(gradient_hooks(parameters))
     on_sum = _jobs_hooks(post_accumulate_hooks(parameters))
     wrapped = []

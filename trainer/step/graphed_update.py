@@ -1,6 +1,6 @@
-"""`--cuda_graphs`: an update as a graph for each micro-batch, and one from the gradients to the weights.
+"""`--cuda_graphs`: an update as a graph for each micro-batch, and a graph from the gradients to the weights.
 
-Between them, gradients are added up and all-reduced as usual, so any number of micro-batches and ranks works.
+Between the graphs, gradients are accumulated and all-reduced as usual, for any micro-batches and ranks.
 """
 
 import logging
@@ -89,7 +89,7 @@ class GraphedUpdater(Updater):
         self._reducer.add_gradients(result.gradients)
 
     def _gradients(self, batch: Any) -> Result:
-        """Of this micro-batch alone. The sums of the earlier ones stay in `.grad`."""
+        """This micro-batch's own gradients. The sums of the earlier micro-batches stay in `.grad`."""
         sums = [one.grad for one in self._parameters]
         clear_gradients(self._parameters)
         with as_if_capturing():
@@ -152,7 +152,7 @@ def _can_capture(optimizer: Optimizer) -> bool:
 
 @contextmanager
 def _overridden(optimizer: Optimizer, rates: list[Tensor], capturable: bool) -> Iterator[None]:
-    """Only for the step, so that schedulers and checkpoints see the groups as the job made them."""
+    """Set the rates for one step only, so that schedulers and checkpoints see the job's own groups."""
     groups = optimizer.param_groups
     before = [dict(group) for group in groups]
     for group, rate in zip(groups, rates, strict=True):

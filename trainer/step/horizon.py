@@ -27,9 +27,9 @@ def check_enough_rates(schedules: Iterable[Schedule], updates: int) -> None:
 def check_keeps_horizon(
     schedules: Iterable[Schedule], progress: Progress, end: int | None, changed: Collection[str]
 ) -> None:
-    """For a run that resumes. It will stop at step `end`, if that is known.
+    """Check a run that resumes, and will stop at step `end` if that is known.
 
-    `changed` lists those of `PLANNED_WITH` that differ from the checkpoint's.
+    `changed` lists the options of `PLANNED_WITH` that differ from the checkpoint's.
     """
     horizon = progress.horizon
     if not changed or end == horizon:
@@ -56,7 +56,7 @@ def check_keeps_horizon(
 
 
 def how_to_train_further(schedules: Iterable[Schedule]) -> str:
-    """For a finished run."""
+    """The advice for a finished run."""
     if all(schedule.has_floor() for schedule in schedules if schedule.ends_at_horizon):
         return "raise --steps or --epochs"
     return "start from its weights with --init, since its schedule has ended"

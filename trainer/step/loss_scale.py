@@ -24,7 +24,7 @@ class LossScale(Stateful):
     def update(self, good: Tensor | bool) -> None:
         """Halve the scale after an overflow, and double it after many steps without one."""
         good = torch.as_tensor(good, device=self._scale.device)
-        # In place, since CUDA graphs read both by their addresses.
+        # In place, since CUDA graphs read both tensors by their addresses.
         grow = self._good_steps.add_(1).mul_(good) >= _GROWTH_STEPS
         self._scale.mul_(torch.where(good, 1.0 + grow, 0.5)).clamp_(2.0**-24, 2.0**24)
         self._good_steps.mul_(~grow)

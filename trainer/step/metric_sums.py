@@ -11,7 +11,7 @@ from loader_workers import StokerError
 from trainer.job import Loss
 
 _MAX_TERMS = 4096
-Totals = dict[tuple[str, str], list[float]]
+MetricTotals = dict[tuple[str, str], list[float]]
 """By (`sum`, `count` or `tally`, name): two floats whose sum is the total, to twice their precision."""
 
 
@@ -27,7 +27,7 @@ def checked(loss: Any) -> Loss:
 
 
 def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
-    """One number, as a float; or, since reading it would stall a GPU, as a tensor with no dimension there."""
+    """One number as a float. A number on a GPU stays a tensor, since reading it would stall the GPU."""
     if not isinstance(value, torch.Tensor):
         return float(value)
     if value.is_cpu:
@@ -36,7 +36,7 @@ def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
     return value.reshape(()) if value.ndim else value
 
 
-class Sums:
+class MetricSums:
     def __init__(self) -> None:
         self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
 
@@ -59,7 +59,7 @@ class Sums:
         if len(terms) == _MAX_TERMS:
             terms[:] = _exact_sum(terms)
 
-    def take(self) -> Totals:
+    def take(self) -> MetricTotals:
         """The totals since the last call. Waits for the device."""
         totals = {key: _exact_sum(terms) for key, terms in self._terms.items()}
         self._terms.clear()
@@ -67,10 +67,10 @@ class Sums:
 
 
 def combine(
-    parts: Iterable[Totals], derived: Mapping[str, Callable[[Mapping[str, float]], float]]
+    parts: Iterable[MetricTotals], derived: Mapping[str, Callable[[Mapping[str, float]], float]]
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The means, with what can be derived from them, and the tallies."""
-    terms: Totals = defaultdict(list)
+    terms: MetricTotals = defaultdict(list)
     for part in parts:
         for key, pair in part.items():
             terms[key] += pair
@@ -84,7 +84,7 @@ def combine(
         try:
             means[name] = float(function(means))
         except KeyError:
-            pass  # it belongs to another of the job's losses
+            pass  # the derived metric belongs to another of the job's losses
         except ArithmeticError:
             means[name] = math.inf
         except ValueError:  # such as the logarithm of 0

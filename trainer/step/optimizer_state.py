@@ -29,10 +29,10 @@ class OptimizerStates(NamedParts["OptimizerState"]):
 
 
 class OptimizerState(Stateful):
-    """An optimizer's `state_dict`, and under `layout` what is needed to check it against another's.
+    """An optimizer's `state_dict`, and under `layout` what is needed to check it against another optimizer.
 
-    A setting that the job makes as it did before gets its saved value, which a scheduler or the job's step
-    may have changed. One that it makes differently now, as from a new `--job.lr`, gets the new value.
+    If the job makes a setting as it did before, the setting gets its saved value, which a scheduler or the
+    job's step may have changed. If the job now makes it differently, as from `--job.lr`, the new value wins.
     """
 
     def __init__(self, optimizer: Optimizer, model: nn.Module, parallelism: Parallelism) -> None:
@@ -40,7 +40,7 @@ class OptimizerState(Stateful):
         self.optimizer, self._model, self._parallelism = optimizer, model, parallelism
         self.initial = settings_of(optimizer)
         self.restores_rate = True
-        """False if the saved rate came from a built-in schedule, which works from the initial one."""
+        """False if the saved rate came from a built-in schedule, which works from the initial rate."""
         self.changed: set[str] = set()
         """The settings that the job makes differently from when the checkpoint was written."""
 
@@ -103,7 +103,7 @@ class OptimizerState(Stateful):
                 )
 
     def _names(self) -> dict[Tensor, str]:
-        """A parameter that is not the model's is named by its place among such."""
+        """Each parameter's name. Parameters that are not the model's are numbered."""
         names: dict[Tensor, str] = {one: name for name, one in self._model.named_parameters()}
         parameters = parameters_of(self.optimizer)
         outside = [one for one in parameters if one not in names]
@@ -133,7 +133,7 @@ class OptimizerState(Stateful):
             groups[place].update(settings if self.restores_rate else _without(settings, ["lr"]))
 
     def _read(self, saved: Any, parameter: Tensor | None = None) -> Any:
-        """A tensor with the parameter's shape is laid out as it is. Any other, like a count, is whole."""
+        """A tensor of the parameter's shape is sharded like it. Any other, such as a count, is whole."""
 
         def read(tensor: Tensor | SavedTensor) -> Tensor:
             if parameter is not None and tensor.shape and tensor.shape == parameter.shape:
@@ -166,7 +166,7 @@ def _new_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
 def _for_added_group(
     before: Mapping[str, Any], now: Mapping[str, Any], saved: Mapping[str, Any], restores_rate: bool
 ) -> dict[str, Any]:
-    """A group that the job added as it trained takes a new setting, if it had the first group's."""
+    """A group that the job added in training takes a new setting, if it had the first group's setting."""
     keys = [key for key in changed_settings(before, now) if restores_rate or key != "lr"]
     own = changed_settings(before, saved)
     for key in set(keys).intersection(own):

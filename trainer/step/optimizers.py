@@ -15,7 +15,7 @@ from trainer.parallel.base import Parallelism
 
 _ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
-"""Of a parameter group's keys. The kernel is chosen for today's device."""
+"""The keys of a parameter group that are not restored. The kernel is chosen for today's device."""
 
 
 def make_optimizers(
@@ -58,12 +58,12 @@ def storable_copy(values: Any, what: str) -> Any:
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Keys that only one has are left out, since torch's versions differ in them."""
+    """A key that only one side has is left out, since torch's versions differ in their keys."""
     return [key for key in now if key in before and nest.dumps(before[key]) != nest.dumps(now[key])]
 
 
 def step_unless(optimizer: Any, skip: Tensor | float) -> None:
-    """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; for others the host must."""
+    """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; otherwise the host reads it."""
     if isinstance(skip, Tensor) and all(group.get("fused") for group in optimizer.param_groups):
         fused_step_unless(optimizer, skip)
     elif not skip:
@@ -85,7 +85,7 @@ def _check(optimizer: Any) -> None:
 
 
 def _fuse_on_gpu(optimizer: Optimizer) -> None:
-    """Where the job left the choice of kernel to torch, take the one that needs no device sync."""
+    """Where the job left the choice of kernel to torch, take the fused kernel, which needs no device sync."""
     if type(optimizer) in (SGD, Adam, AdamW) and all(one.is_cuda for one in parameters_of(optimizer)):
         for group in optimizer.param_groups:
             plain = not group.get("dampening") and not group["differentiable"]

@@ -1,4 +1,4 @@
-"""Runs one step, the job's own or the default one, and agrees with the other ranks on starting the next."""
+"""Runs one step, the job's own or the default, and agrees with the other ranks on starting the next."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
-from trainer.ranks.requests import Request, Requests
+from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.ranks.stop import Stopped, Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
@@ -46,7 +46,7 @@ class StepRunner:
         group: Group,
         timer: PhaseTimer,
         device: Device,
-        requests: Requests,
+        requests: JobRequests,
         profiler: StepProfiler | None,
         skipped_steps: StepRanges,
         queue_size: int | None,
@@ -97,8 +97,8 @@ class StepRunner:
         undo = undone(self._run, self._updaters, self._inputs.published, self._device) if skip else _NOTHING
         with undo, self._parallelism.job_code(self._run):
             step(self._run)
-        if skip:  # such as a stop because this step's loss was too high
-            self._requests.pending = Request.NONE
+        if skip:  # a skipped step's request, such as a stop at a high loss, does not count
+            self._requests.pending = JobRequest.NONE
         self._timed_as_data(self._prepare_next_step)
         self._vote_early(self._group.max_async)
 

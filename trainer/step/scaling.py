@@ -18,17 +18,17 @@ Number = Tensor | float
 _EPSILON = 1e-6  # that of `clip_grad_norm_`
 
 
-class Outcome(NamedTuple):
+class UpdateOutcome(NamedTuple):
     """The values of an update that are copied back from the device."""
 
     skipped: float = 0.0
     loss: float = math.nan
     gradient_norm: float = math.nan
     empty: bool = False
-    """It was skipped because its count was 0."""
+    """The update was skipped because its count was 0."""
 
     @classmethod
-    def of(cls, skipped: float, norm: float, divisor: float, total: float, count: float) -> "Outcome":
+    def of(cls, skipped: float, norm: float, divisor: float, total: float, count: float) -> "UpdateOutcome":
         return cls(skipped, total / count, norm / divisor) if count else cls(skipped, empty=True)
 
 
@@ -46,13 +46,13 @@ class HostScaling:
         limit = self._clip / (norm + _EPSILON * divisor) if self._clip else math.inf
         return min(1 / divisor, limit), 0.0
 
-    def outcome(self, *values: Number) -> Callable[[], Outcome]:
-        """Takes the arguments of `Outcome.of`. Calling the result waits for the device."""
-        return partial(Outcome.of, *map(float, values))
+    def outcome(self, *values: Number) -> Callable[[], UpdateOutcome]:
+        """Takes the arguments of `UpdateOutcome.of`. Calling the result waits for the device."""
+        return partial(UpdateOutcome.of, *map(float, values))
 
 
 class DeviceScaling(HostScaling):
-    """A count that is a Python number stays one, which saves launches."""
+    """A count that is a Python number stays a Python number, which saves kernel launches."""
 
     def __init__(self, clip: float | None, device: Device) -> None:
         super().__init__(clip)
@@ -73,13 +73,13 @@ class DeviceScaling(HostScaling):
             factor = torch.div(self._clip, norm.add(divisor, alpha=_EPSILON)).clamp(max=factor)
         return factor, self._skip
 
-    def outcome(self, *values: Number) -> Callable[[], Outcome]:
+    def outcome(self, *values: Number) -> Callable[[], UpdateOutcome]:
         tensors = [one.to(self._skip) for one in values if isinstance(one, Tensor)]
         read = self._device.read_later(torch.stack(tensors))
 
-        def outcome() -> Outcome:
+        def outcome() -> UpdateOutcome:
             numbers = iter(read())
-            return Outcome.of(*(next(numbers) if isinstance(one, Tensor) else one for one in values))
+            return UpdateOutcome.of(*(next(numbers) if isinstance(one, Tensor) else one for one in values))
 
         return outcome
 

@@ -53,7 +53,7 @@ def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, d
 class Schedule(Stateful):
     """A built-in schedule. It scales each parameter group's initial learning rate by `factor`.
 
-    One that ends at the horizon counts steps, so that it lasts the run. The others count updates.
+    A schedule that ends at the horizon counts steps, so that it lasts the run. Other schedules count updates.
     """
 
     kind = "a built-in one"
@@ -62,7 +62,7 @@ class Schedule(Stateful):
 
     def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: Progress) -> None:
         self.position = 0
-        """Updates, less those that followed a skipped one."""
+        """How many updates there have been, less those that followed a skipped update."""
         self._steps = 0
         self._counts_updates = False  # even if it ends at the horizon; only a migration sets this
         self._held = self._advanced = False  # in this step
@@ -84,7 +84,9 @@ class Schedule(Stateful):
         if self._options.schedule or self._options.warmup:  # else the job may be setting them itself
             progress, groups = self._progress, self._optimizer.param_groups
             fraction = factor(self._options, self._count(), progress.horizon, progress.epoch, self._drops)
-            self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]  # the job has added them
+            self._peaks += [
+                group["lr"] for group in groups[len(self._peaks) :]
+            ]  # groups that the job has added
             for group, peak in zip(groups, self._peaks, strict=True):
                 group["lr"] = peak * fraction
 
@@ -93,7 +95,7 @@ class Schedule(Stateful):
         self._advanced = True
 
     def hold(self) -> None:
-        """In place of `advance`, once an update is known to have been skipped."""
+        """Called in place of `advance`, once an update is known to have been skipped."""
         self._held = True
 
     def end_step(self) -> None:
@@ -161,7 +163,7 @@ class JobSchedule(Schedule):
         return f"the job's {self.kind}"
 
     def has_floor(self) -> bool:
-        """A scheduler cannot tell its last rate, so another is run to the horizon on a copy of the groups."""
+        """A scheduler cannot tell its last rate, so a second scheduler runs to the horizon on a copy."""
         optimizer, horizon = copy.copy(self._optimizer), self._progress.horizon
         optimizer.param_groups = [
             {"params": group["params"], **copy.deepcopy(given)}
@@ -220,7 +222,7 @@ class JobSchedule(Schedule):
             self._scheduler.step()
 
     def _replay(self) -> None:
-        """Many schedulers work from the last rate, so no saved value can simply be replaced."""
+        """Step the scheduler again from the start. Many schedulers work from their last rate."""
         for group, initial in zip(self._optimizer.param_groups, self._initial_groups, strict=False):
             group.update(copy.deepcopy(_rates_in(initial)))
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
@@ -244,7 +246,7 @@ def _with_types_of(fresh: Any, saved: Any) -> Any:
 
 
 def refuse_horizon(job: Job, optim: OptimOptions) -> None:
-    """For a run whose length is not known."""
+    """Refuse a schedule that needs the horizon, in a run whose length is not known."""
     given = job.scheduler or {}
     makers = given.values() if isinstance(given, Mapping) else [given]
     problem = "needs the run's length, and the training data has none; give --steps"

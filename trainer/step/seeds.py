@@ -6,7 +6,7 @@ from trainer.ranks.device import Device
 
 
 class StepSeeds:
-    """Each seed is a hash of the run's seed, the activity, the step, and how many it has drawn so far."""
+    """Each seed is a hash of the run's seed, the activity, the step, and the number of seeds drawn in it."""
 
     def __init__(self, seed: int, progress: Progress, device: Device) -> None:
         self.activity = "setup"

@@ -1,4 +1,4 @@
-"""Skips a job's own step. It has to run, since only it knows which batches it takes, and is then undone."""
+"""Skips a job's own step. The step has to run, since only it knows its batches, and is then undone."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ from trainer.step.update import Updaters
 
 @contextmanager
 def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Device) -> Iterator[None]:
-    """`run.update` changes nothing meanwhile. The copies are for what the job changes by itself."""
+    """Meanwhile `run.update` changes nothing. The copies undo what the job changes by itself."""
     states = {one: _same_tensors(one.state) for one in run.optimizers.values()}
     leaves = [
         *run.model.parameters(),

@@ -23,9 +23,9 @@ from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import NamedParts, Stateful
 from trainer.step.gradient_hooks import hooks_seeing_means
 from trainer.step.loss_scale import LossScale
-from trainer.step.metric_sums import Sums, checked
+from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.optimizers import step_unless
-from trainer.step.scaling import Number, Outcome, scaling_for
+from trainer.step.scaling import Number, UpdateOutcome, scaling_for
 from trainer.step.schedule import Schedule
 
 
@@ -35,14 +35,14 @@ class Streak(NamedTuple):
     length: int = 0
     first_step: int = 0
 
-    def after(self, outcome: Outcome, step: int) -> "Streak":
+    def after(self, outcome: UpdateOutcome, step: int) -> "Streak":
         if outcome.empty or not (outcome.skipped or self.length):
             return self
         return Streak(self.length + 1, self.first_step or step) if outcome.skipped else Streak()
 
 
 class StepNumbers(NamedTuple):
-    """The arguments of `Outcome.of`, which may still be on the device."""
+    """The arguments of `UpdateOutcome.of`, which may still be on the device."""
 
     skip: Number
     norm: Number
@@ -68,15 +68,15 @@ class Updater(Stateful):
         timer: PhaseTimer,
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
-        self.sums = Sums()
-        """Of the losses and metrics since the last report."""
+        self.sums = MetricSums()
+        """The sums of the losses and metrics since the last report."""
         self.skips = 0
         self.streak = Streak()
-        """As of `known_outcome`."""
+        """The streak up to `known_outcome`."""
         self.stepping = False
-        """The weights are being changed, so that an error would leave a part of an update behind."""
-        self.known_outcome = Outcome()
-        """The newest that can be had without a device sync: that of the update before the latest."""
+        """The weights are being changed, so an error now would leave a part of an update behind."""
+        self.known_outcome = UpdateOutcome()
+        """The outcome of the update before the latest, which can be read without a device sync."""
         self.known_step = 0
         """The step of `known_outcome`."""
         self.latest_step = 0
@@ -84,7 +84,7 @@ class Updater(Stateful):
         self._loss_scale, self._scaling = loss_scale, scaling_for(device, clip)
         self._model, self._buffers, self._average = model, Buffers(model, group), average
         self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
-        self._read_outcome: Callable[[], Outcome] = lambda: self.known_outcome
+        self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
         self._progress, self._discarding = progress, False
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
@@ -99,7 +99,7 @@ class Updater(Stateful):
     ) -> None:
         """Batches at the positions in `padding` are run, for FSDP's collectives, but do not count.
 
-        `before_reducing` is called after the last backward pass, while `add_vote` can still be.
+        `before_reducing` is called after the last backward pass, while `add_vote` may still be called.
         """
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
@@ -117,7 +117,7 @@ class Updater(Stateful):
         self._timer.enter("update")
         if self._discarding:
             return clear_gradients(self._parameters)
-        if is_custom(self.optimizer):  # it may add noise, which must be the same on every rank
+        if is_custom(self.optimizer):  # the optimizer may add noise, which must be the same on every rank
             self._device.seed(derive(seed, "optimizer"))
         self.stepping = True
         self.schedule.apply()
@@ -127,7 +127,7 @@ class Updater(Stateful):
         if self._buffers:
             self._buffers.commit(numbers.skip)
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
-        # If the flag turns out to be set, the next update does not advance it.
+        # If the flag turns out to be set, the next update does not advance the schedule.
         self.known_outcome, self.known_step = self.outcome(), self.latest_step
         self._read_outcome = self._scaling.outcome(*numbers)
         self.streak = self.streak.after(self.known_outcome, self.latest_step)
@@ -141,7 +141,7 @@ class Updater(Stateful):
     @contextmanager
     def discarding(self) -> Iterator[None]:
         """Updates run their forward and backward passes, but step nothing and are not reported."""
-        sums, self.sums, self._discarding = self.sums, Sums(), True
+        sums, self.sums, self._discarding = self.sums, MetricSums(), True
         yield
         self.sums, self._discarding = sums, False
 
@@ -150,18 +150,18 @@ class Updater(Stateful):
         self._reducer.close()
 
     def drop_graphs(self) -> None:
-        """Before job code that may change what the loss does, and at the end. Raises if a graph was wrong."""
+        """Called before job code that may change the loss, and at the end. Raises if a graph was wrong."""
 
     def add_vote(self, vote: int) -> Callable[[], int]:
         """All-reduce a vote with the gradients of the update under way. The result gives the votes' sum."""
         return self._reducer.totals.add_vote(vote)
 
-    def outcome(self) -> Outcome:
-        """Of the latest update. Waits for the device."""
+    def outcome(self) -> UpdateOutcome:
+        """The outcome of the latest update. Waits for the device."""
         return self._read_outcome()
 
     def latest_streak(self) -> "Streak":
-        """With the latest update. Waits for the device."""
+        """The streak up to the latest update. Waits for the device."""
         return self.streak.after(self.outcome(), self.latest_step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class Updater(Stateful):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.schedule.load_state_dict(saved["schedule"])
-        self.known_outcome, self.skips = Outcome(*saved["pending"]), saved["skips"]
+        self.known_outcome, self.skips = UpdateOutcome(*saved["pending"]), saved["skips"]
         self._loss_scale.load_state_dict(saved["scale"])
         length, first_step, self.latest_step = saved["streak"]
         self.streak = Streak(length, first_step)

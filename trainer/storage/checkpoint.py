@@ -44,7 +44,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Raises `Damaged` unless its files match their checksums."""
+        """Raises `Damaged` unless the checkpoint's files match their checksums."""
         checkpoint = cls(path, read_manifest(path))
         wanted = {path / name: checksum for name, checksum in checkpoint.manifest["sha256"].items()}
         wanted |= {file: file.stem for file in checkpoint.frozen_files}
@@ -62,7 +62,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Tensors are read one by one, and meanwhile its run may prune it, or go back and save it again."""
+        """Around reading tensors. Meanwhile the run may prune this checkpoint, or save its step again."""
         try:
             yield
         except FileNotFoundError:
@@ -91,7 +91,7 @@ class Checkpoint:
 
     @property
     def best_step(self) -> int | None:
-        """Where the run had its best validation score so far."""
+        """The step with the run's best validation score so far."""
         return migrations.best_step(self.manifest, StoredParts(self))
 
     @property
@@ -105,7 +105,7 @@ class Checkpoint:
 
     @property
     def frozen_files(self) -> list[Path]:
-        """Each is named for its checksum. A checkpoint that was set aside is one folder further from them."""
+        """Each file is named for its checksum. A checkpoint that was set aside lies one folder deeper."""
         path, files = self.path.resolve(), []
         for checksum in self.manifest.get(FROZEN, ()):
             places = [one / FROZEN / f"{checksum}.safetensors" for one in (path, *path.parents[:2])]
@@ -113,19 +113,19 @@ class Checkpoint:
         return files
 
     def frozen_weights(self) -> dict[str, StoredTensor]:
-        """The weights that it takes from `frozen_files`."""
+        """The weights that the checkpoint takes from `frozen_files`."""
         own = self.tensors("model") if self.frozen_files else {}
         return {name: one for name, one in read_shard_files(self.frozen_files).items() if name not in own}
 
     def stored_weights(self, averaged: bool = False) -> dict[str, StoredTensor]:
-        """The raw weights; or with `averaged`, their average, in its own type, if the run kept one."""
+        """The raw weights; or with `averaged`, their EMA in its own dtype, if the run kept an EMA."""
         return self.frozen_weights() | self.tensors("model") | (self.tensors("average") if averaged else {})
 
     def weights(self) -> dict[str, Tensor]:
         return {name: one[...] for name, one in self.stored_weights().items()}
 
     def tensors(self, part: str) -> dict[str, StoredTensor]:
-        """Those that a part has in safetensors files of this folder."""
+        """A part's tensors from the safetensors files in this folder."""
         names = self._files_of(part)
         if names == [f"{part}.safetensors"]:
             return read_file(self.path / names[0])[0]
@@ -206,12 +206,12 @@ class StoredParts(Mapping[str, Any]):
 
 
 def is_dense(leaf: Any) -> bool:
-    """Whether it is a tensor that its type, shape and values describe in full."""
+    """Whether a leaf is a tensor that its dtype, shape and values describe in full."""
     return type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
 
 
 def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
-    """Complete a folder whose other files are on disk. It gets the oldest format that can describe it."""
+    """Complete a folder whose other files are on disk, in the oldest format that can describe them."""
     version = 1 if WEIGHTS in sha256 and FROZEN not in metadata else 2
     manifest = {"format": version, **metadata, "sha256": dict(sorted(sha256.items()))}
     (path / MANIFEST).write_bytes(manifest_bytes(manifest))

@@ -1,4 +1,4 @@
-"""Where a run came from. Each of its checkpoints carries this, so that no path has to stay the same."""
+"""Where a run came from. Each checkpoint records the lineage, so folders may be moved or renamed."""
 
 import secrets
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from trainer.storage.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceCheckpoint:
     """The checkpoint that `--resume` or `--init` led to."""
 
     weights: str
@@ -26,14 +26,14 @@ class Source:
     branch: str | None = None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, given: Path, branch: str | None = None) -> "Source":
+    def of(cls, checkpoint: Checkpoint, given: Path, branch: str | None = None) -> "SourceCheckpoint":
         via = given.name if given.name in ("latest", "best") else ""
         via = via or ("" if given.resolve() == checkpoint.path.resolve() else "latest")
         run = recorded_run(checkpoint.manifest)
         return cls(checkpoint.weights_checksum, checkpoint.step, given.name, run, via, branch)
 
-    def is_what_gave(self, other: "Source") -> bool:
-        """Whether the same `--resume` would have given both."""
+    def is_what_gave(self, other: "SourceCheckpoint") -> bool:
+        """Whether the `--resume` that gave this source would give `other` now."""
         moved_on = bool(self.via and self.run) and (self.via, self.run) == (other.via, other.run)
         return other.branch in (None, self.branch) and (
             moved_on or (self.weights, self.step) == (other.weights, other.step)
@@ -43,28 +43,30 @@ class Source:
 @dataclass(frozen=True)
 class Lineage:
     run: str = field(default_factory=lambda: secrets.token_hex(8))
-    """The same in all checkpoints that were written to one folder, one after another."""
-    resume: Source | None = None
-    init: Source | None = None
+    """The run's random name. It is the same in all checkpoints that follow each other in one folder."""
+    resume: SourceCheckpoint | None = None
+    init: SourceCheckpoint | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Lineage":
         saved = checkpoint.metadata["lineage"]
-        return cls(saved["run"], *(saved[key] and Source(**saved[key]) for key in ("resume", "init")))
+        return cls(
+            saved["run"], *(saved[key] and SourceCheckpoint(**saved[key]) for key in ("resume", "init"))
+        )
 
     @property
     def gone_back_to(self) -> int | None:
-        """The step of the run's own checkpoint that `--resume` named. It is kept, to go back to again."""
+        """The step of the run's own checkpoint that `--resume` named. That checkpoint is not pruned."""
         source = self.resume
         return source.step if source and source.run == self.run and source.via != "latest" else None
 
     @property
     def branch(self) -> str:
-        """It changes when the run goes back with `--resume`, and not when it goes on after a crash."""
+        """A label that changes when the run goes back with `--resume`, but not after a crash."""
         return f"{self.resume.step} {self.resume.weights} {self.resume.branch}" if self.resume else ""
 
     def wrote(self, manifest: Mapping[str, Any]) -> bool:
-        """Whether a checkpoint in the run's folder is its own, and not the best that `--resume` copied."""
+        """Whether this run wrote a checkpoint in its folder. `--resume` may have copied another's there."""
         if run := recorded_run(manifest):
             return run == self.run
         return not self.resume or self.resume.run == self.run
