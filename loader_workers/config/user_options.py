@@ -1,6 +1,6 @@
 """Collects what the user gave a command: flags, `STOKER_*` variables and the `--config` file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from loader_workers.config.job_function import installed_jobs
 from loader_workers.config.options import HostOptions
 from loader_workers.config.parsing import NO_VALUE, empty_option
 from loader_workers.config.variables import from_environment, refuse_unknown_variables
-from loader_workers.config.yaml_file import add_once, flatten, read_config
+from loader_workers.config.yaml_file import flatten, read_config
 from loader_workers.errors import StokerError, suggest
 
 _SWITCHES = (
@@ -58,13 +58,6 @@ class UserOptions:
             raise empty_option("config")
         self.file = read_config(Path(self.config).expanduser()) if self.config else {}
 
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "UserOptions":
-        """Take Python values, nested or by dotted key, as if they were flags."""
-        given = cls([f"--config={values['config']}"] if values.get("config") is not None else [])
-        given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
-        return given
-
     def job_name(self, default: str | None) -> str:
         if len(self.words) > 1:
             raise StokerError(f"expected one job, but got {' and '.join(map(repr, self.words))}")
@@ -94,12 +87,3 @@ class UserOptions:
             if key not in allowed:
                 raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")
         refuse_unknown_variables([*known, *shared, *vars(HostOptions())])
-
-
-def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Sections are one level deep, so a mapping within a section is an option's value."""
-    flags: dict[str, Any] = {}
-    for name, value in values.items():
-        is_section = isinstance(value, Mapping) and not prefix and "." not in name
-        add_once(flags, _as_flags(value, f"{name}.") if is_section else {prefix + name: value})
-    return flags

@@ -21,7 +21,7 @@ from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer.commands.trained_model import load_model
 from trainer.job import Job
-from trainer.startup.configure import load_job
+from trainer.startup.configure import load_job, options_from_python
 from trainer.startup.embedded import global_settings_restored, run_embedded
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
@@ -63,7 +63,7 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
         job: A `Job`, a function that returns a `Job`, or a job's name as the command takes it.
         options: The command's options, named without dashes: `{"steps": 100, "batch.size": 4}`.
     """
-    result, signal_number, unmirrored = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
+    result, signal_number, unmirrored = run_embedded(partial(_fit, job, options_from_python(options or {})))
     gc.collect()  # the optimizers' state is in reference cycles, and the caller may need the GPU's memory
     if signal_number == signal.SIGINT:
         raise KeyboardInterrupt(*filter(None, [unmirrored]))

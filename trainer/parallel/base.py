@@ -84,11 +84,11 @@ class Parallelism:
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
         """A reducer of one optimizer's trainable parameters. With `subset`, the model has others too."""
-        raise NotImplementedError
+        return self.bucket_reducer(parameters, group, subset)
 
-    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group) -> BucketReducer:
+    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> BucketReducer:
         """CUDA graphs need the gradients' sums at fixed addresses. A `lockstep` mode is never asked."""
-        return BucketReducer(parameters, group, subset=False)
+        return BucketReducer(parameters, group, subset)
 
     def to_stored(self, state: Any, keep: bool) -> Any:
         """`state` with whole tensors. Every rank calls this, and only a rank with `keep` uses the result."""

@@ -11,7 +11,7 @@ from trainer.config.options import Options
 from trainer.job import Job
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
-from trainer.parallel.reducer import Reducer, clear_gradients
+from trainer.parallel.reducer import clear_gradients
 from trainer.ranks.group import Group, catch_lost_rank
 
 
@@ -27,11 +27,8 @@ class Exact(Parallelism):
                 "--parallel exact does not support a lockstep job, whose result depends on the ranks"
             )
 
-    def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
+    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> BucketReducer:
         return ExactReducer(parameters, group, subset)
-
-    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group) -> BucketReducer:
-        return ExactReducer(parameters, group, subset=False)
 
 
 class ExactReducer(BucketReducer):

@@ -11,7 +11,7 @@ from trainer.compat import foreach
 
 
 class Totals:
-    """An update's summed loss and count. A lone micro-batch's numbers are just kept, which needs no kernel."""
+    """An update's summed loss and count. A lone micro-batch's numbers are kept, which needs no kernel."""
 
     total: Tensor | float = 0.0
     count: Tensor | float = 0.0

@@ -1,17 +1,22 @@
-"""Notices a loss spike or a run of updates that are not finite, and says how to replay and skip it."""
+"""Warns of a loss spike or of gradients that are not finite, and says how to replay and skip those steps.
+
+A run whose gradients stay so is ended, since skipping its updates would train nothing.
+"""
 
 import logging
 import math
 import statistics
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
+from loader_workers import StokerError
 from trainer.config.step_ranges import Range, describe
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.progress import Progress
 from trainer.reporting.console import number
 from trainer.step.scaling import UpdateOutcome
-from trainer.step.update import Updater, Updaters
+from trainer.step.update import Streak, Updater, Updaters
 
 log = logging.getLogger("stoker")
 
@@ -20,6 +25,8 @@ WINDOW = 50
 _FEWEST, _MANY = 3, 20
 LONG_STREAK = 10
 """A streak is reported when it ends, or once it is this long."""
+MAX_STREAK = 100
+"""Skipped updates in a row that end a run. fp16's loss scale goes from its largest to its smallest in 48."""
 
 Advice = Callable[[Range, str], str]
 """The commands to run, given the steps to skip and the path of the checkpoint before them, if any."""
@@ -34,7 +41,7 @@ def is_spike(loss: float, recent: deque[float]) -> bool:
     return loss - highest > max(spreads * (highest - median), share * abs(median))
 
 
-class SpikeWatch:
+class LossWatch:
     """Every rank sees the same outcomes. Each outcome is read one update late, so that no GPU waits."""
 
     def __init__(
@@ -52,17 +59,54 @@ class SpikeWatch:
             for name, updater in updaters.items()
         ]
         self._checkpointer, self._advice, self._write_losses = checkpointer, advice, write_losses
+        self._updaters, self._scales_loss = updaters, scales_loss
         self._rank, self._quiet_until = rank, 0
+
+    @property
+    def may_be_diverging(self) -> bool:
+        """Whether the latest update was not finite. Waits for the device."""
+        return any(updater.latest_streak().length for updater in self._updaters.values())
 
     def after_step(self) -> None:
         for watch in self._watches:
             if found := watch.see(watch.updater.known_outcome, watch.updater.known_step):
                 self._warn(*found)
+        for updater in self._updaters.values():
+            if updater.streak.length >= MAX_STREAK and (streak := updater.latest_streak()).length:
+                self._fail(streak)
 
-    def at_end(self) -> None:
+    def warn_at_end(self) -> None:
         for watch in self._watches:
             if found := watch.see(watch.updater.outcome(), watch.updater.latest_step) or watch.end_streak():
                 self._warn(*found)
+
+    def check_at_end(self) -> None:
+        """A run may diverge so late that its streak never reaches `MAX_STREAK`."""
+        for updater in self._updaters.values():
+            streak, outcome = updater.latest_streak(), updater.outcome()
+            finding_scale = self._scales_loss and math.isfinite(outcome.loss)
+            if outcome.skipped and updater.schedule.position == 1 and not finding_scale:
+                if streak.length:
+                    self._fail(streak)
+                if len(self._updaters) == 1:
+                    raise StokerError("the run has trained nothing: the count of every Loss was 0")
+            if streak.length >= LONG_STREAK and not finding_scale:
+                self._fail(streak)
+            if streak.length > 1:
+                log.warning(f"warning: the last {streak.length} updates were not finite, and were skipped")
+
+    def _fail(self, streak: Streak) -> NoReturn:
+        good = self._checkpointer.keep_newest_before(streak.first_step)
+        advice = (
+            f"the last good checkpoint is {good}; go back with --resume"
+            if good
+            else "no checkpoint is older; start again"
+        )
+        raise StokerError(
+            f"no gradient has been finite since step {streak.first_step}, and {streak.length} updates were "
+            f"skipped; {advice}, with a lower learning rate or a corrected loss. "
+            + self._advice((streak.first_step, max(one.latest_step for one in self._updaters.values())), good)
+        )
 
     def _warn(self, what: str, steps: Range) -> None:
         if steps[0] <= self._quiet_until:

@@ -8,10 +8,9 @@ from trainer.config.cadence import Cadence
 from trainer.config.options import Options
 from trainer.data.skipped import SkippedExamples
 from trainer.periodic.checkpointer import Checkpointer
-from trainer.periodic.divergence import DivergenceCheck
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
-from trainer.periodic.spikes import Advice, SpikeWatch
+from trainer.periodic.spikes import Advice, LossWatch
 from trainer.progress import Progress
 from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.reporting.console import number
@@ -86,9 +85,8 @@ class PeriodicTasks:
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = requests, options.precision == "fp16"
-        self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
         write_losses = partial(losses.write, updaters)
-        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
+        self._watch = LossWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
         self._losses = losses
         self._held_step = progress.step
         self.finished = self._is_finished()
@@ -167,15 +165,14 @@ class PeriodicTasks:
             milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
             self._held_step = step
             self._losses.write(self._updaters)
-            self._checkpointer.save(step, milestone, best_step, prune=not self._divergence.suspected)
+            self._checkpointer.save(step, milestone, best_step, prune=not self._watch.may_be_diverging)
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
         self._losses.after_step(self._updaters)
-        self._spikes.after_step()
-        self._divergence.after_step()
+        self._watch.after_step()
 
     def start(self) -> None:
         self._hear_requests()  # those that the job's `setup` made
@@ -185,7 +182,7 @@ class PeriodicTasks:
         """After a run that finished or stopped gracefully: wait for its checkpoint, and print a summary."""
         self._checkpointer.wait()
         self._drop_graphs()
-        self._spikes.at_end()
+        self._watch.warn_at_end()
         self._reporter.finish()
         valid, best = self._options.valid, self._early_stopping.best
         if self._early_stopping.should_stop:
@@ -195,7 +192,7 @@ class PeriodicTasks:
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
-            self._divergence.at_end()
+            self._watch.check_at_end()
 
     def _hear_requests(self) -> None:
         self._requests.agree()

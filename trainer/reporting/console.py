@@ -1,8 +1,11 @@
 """What people read: lines on the screen and in `train.log`, and a progress bar on a terminal."""
 
+import io
 import logging
+import os
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from tqdm import tqdm
 
@@ -64,6 +67,29 @@ class Console(logging.Handler):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+class _Output(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())  # for C code and child processes too
+            return len(data)
+
+
+def discard_output_once_closed() -> None:
+    """Keep a closed pipe or terminal from ending a run, whether Stoker or the job prints."""
+    for name in "stdout", "stderr":
+        stream = getattr(sys, name)
+        if stream is None:  # it was closed from the start
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        elif stream is getattr(sys, f"__{name}__"):  # and not a stream that a notebook has put in its place
+            stream.flush()
+            file = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            unbuffered = stream.line_buffering or stream.write_through
+            setattr(sys, name, io.TextIOWrapper(file, stream.encoding, stream.errors, None, unbuffered))
 
 
 def pairs(values: Mapping[str, float]) -> str:

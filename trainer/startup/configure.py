@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
 from loader_workers.config.job_function import JobFunction, NamedJob, installed_jobs
 from loader_workers.config.parsing import OptionParser
 from loader_workers.config.user_options import UserOptions
+from loader_workers.config.yaml_file import add_once
 from loader_workers.errors import StokerError, suggest
 from trainer.config.checks import check_options, refuse_mistakes
 from trainer.config.inherit import SHAPE_THE_MODEL, inherited
@@ -53,6 +54,22 @@ def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
     return load_job(named or saved["name"])
 
 
+def options_from_python(values: Mapping[str, Any]) -> UserOptions:
+    """Take `fit`'s options, nested or by dotted key, as if they were flags."""
+    given = UserOptions([f"--config={values['config']}"] if values.get("config") is not None else [])
+    given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
+    return given
+
+
+def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections are one level deep, so a mapping within a section is an option's value."""
+    flags: dict[str, Any] = {}
+    for name, value in values.items():
+        is_section = isinstance(value, Mapping) and not prefix and "." not in name
+        add_once(flags, _as_flags(value, f"{name}.") if is_section else {prefix + name: value})
+    return flags
+
+
 def help_text(function: JobFunction) -> str:
     parser = _new_parser()
     function.add_to(parser)
@@ -76,7 +93,10 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
     refuse_mistakes(values)
-    parsed = shared_parser().parse(values)
+    parser, types = OptionParser(), get_type_hints(Options)  # parsing all options takes far longer
+    for key in keys:
+        parser.add_option(key, types[key], None)
+    parsed = parser.parse(values)
     out = parsed["out"].expanduser() if parsed["out"] else Path("runs", function.name.replace(":", "-"))
     return Locations(out, *(parsed[key] for key in keys[1:]))
 
@@ -141,7 +161,7 @@ def _new_parser(*hooks: tuple[str, int | str]) -> OptionParser:
 
 
 shared_parser = cache(_new_parser)
-"""Building a parser takes a tenth of a second, and a start parses twice."""
+"""Building a parser takes a tenth of a second, and a process may call `fit` many times."""
 
 
 def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks: int) -> None:

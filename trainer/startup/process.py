@@ -17,8 +17,7 @@ from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.time_limit import command_start
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
-from trainer.reporting.console import Console
-from trainer.reporting.output import discard_output_once_closed
+from trainer.reporting.console import Console, discard_output_once_closed
 
 log = logging.getLogger("stoker")
 

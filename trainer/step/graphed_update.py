@@ -77,7 +77,7 @@ class GraphedUpdater(Updater):
     def _make_reducer(self, subset: bool) -> BucketReducer:
         self._clear()
         self._inputs = self._parameters if subset else []
-        return self._parallelism.bucket_reducer(self._parameters, self._group)
+        return self._parallelism.bucket_reducer(self._parameters, self._group, subset=False)
 
     def _micro_batch(
         self, function: Callable[[Any, Any], Loss], batch: Any, seed: int, real: bool, last: bool

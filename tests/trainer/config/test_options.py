@@ -11,7 +11,7 @@ from trainer import Job, StokerError
 from trainer.config.options import Options, flat
 from trainer.ranks.device import choose
 from trainer.ranks.rendezvous import RankInfo
-from trainer.startup.configure import configure
+from trainer.startup.configure import configure, options_from_python
 
 
 def job(
@@ -184,7 +184,7 @@ def test_a_space_does_not_join_two_numbers(key):
 )
 def test_python_values_that_were_not_meant_are_refused_too(options):
     with pytest.raises(StokerError, match=f"--{next(iter(options))} "):
-        configure(UserOptions.of(options), JobFunction(f"{__name__}:job"), {}, 1)
+        configure(options_from_python(options), JobFunction(f"{__name__}:job"), {}, 1)
 
 
 @pytest.mark.parametrize("mirror", ["./false", "backup", "/mnt/run-10:30", "./remote:bucket", "s3://b/a:/c"])

@@ -74,24 +74,15 @@ def test_a_compiled_loss_matches_plain_pytorch(tmp_path):
 
 def test_a_run_moves_between_ddp_and_fsdp(tmp_path):
     for steps, parallel, ranks in (2, "ddp", 2), (4, "fsdp", 3), (5, "fsdp", 2), (STEPS, "ddp", 1):
-        train(
-            JOB,
-            "--out",
-            tmp_path,
-            "--steps",
-            steps,
-            "--batch.per_step",
-            5,
-            "--parallel",
-            parallel,
-            ranks=ranks,
-        )
+        options = ["--steps", steps, "--batch.per_step", 5, "--parallel", parallel, "--loaders.local", 0]
+        train(JOB, "--out", tmp_path, *options, ranks=ranks)
     assert_matches(tmp_path, plain_pytorch(lambda step: 5, sgd=False))
 
 
 def test_fsdp_resumes_bit_for_bit(tmp_path):
     for out, steps in ("whole", 6), ("parts", 3), ("parts", 6):
-        train(JOB, "--out", tmp_path / out, "--steps", steps, "--parallel", "fsdp", ranks=3)
+        options = ["--steps", steps, "--parallel", "fsdp", "--loaders.local", 0]
+        train(JOB, "--out", tmp_path / out, *options, ranks=3)
     assert same_weights(tmp_path / "whole", tmp_path / "parts")
 
 

@@ -1,17 +1,17 @@
 import os
 import pty
 import re
+import select
 import shutil
 import signal
 import subprocess
-import sys
 import termios
 import urllib.request
-from contextlib import suppress
 
 import pytest
 
-from tests.harness import reports, start, train
+from tests.harness import Started, reports, start, train
+from trainer.main import main
 
 JOB = "tests.jobs.regression:job"
 
@@ -29,29 +29,24 @@ def test_plain_lines_say_what_is_trained_how_it_goes_and_what_was_best(tmp_path)
     assert keys == [(2, "train/loss"), (4, "train/loss"), (4, "valid/loss")]
 
 
+def on_a_terminal(words):
+    terminal = os.open(words[0], os.O_WRONLY | os.O_NOCTTY)
+    for descriptor in 1, 2:
+        os.dup2(terminal, descriptor)
+    return main(words[1:])
+
+
 def test_a_terminal_gets_a_progress_bar_and_the_log_does_not(tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    command = [
-        sys.executable,
-        "-m",
-        "trainer.main",
-        JOB,
-        "--out",
-        tmp_path,
-        "--steps",
-        "4",
-        "--report.every",
-        "2",
-    ]
-    with subprocess.Popen(command, stdout=terminal, stderr=terminal) as process:
-        os.close(terminal)
-        shown = b""
-        with suppress(OSError):
-            while more := os.read(screen, 4096):
-                shown += more
-    os.close(screen)
-    assert process.returncode == 0 and re.search(rb"50%\|.*\| 2/4 .*epoch 0, loss", shown)
+    words = os.ttyname(terminal), JOB, "--out", tmp_path, "--steps", 4, "--report.every", 2
+    run, shown = Started(f"{__name__}:on_a_terminal", words), b""
+    while None in run.codes or select.select([screen], [], [], 0)[0]:
+        if select.select([screen], [], [], 0.05)[0]:
+            shown += os.read(screen, 4096)
+    for descriptor in screen, terminal:
+        os.close(descriptor)
+    assert run.codes == [0] and re.search(rb"50%\|.*\| 2/4 .*epoch 0, loss", shown)
     assert "%|" not in (tmp_path / "train.log").read_text()
 
 

@@ -66,8 +66,8 @@ def test_what_one_rank_asks_for_happens_on_all(tmp_path, where, ranks, parallel)
     assert [line["step"] for line in reports(out) if "valid/loss" in line] == [5]
     assert sorted(path.name for path in out.glob("rank-*")) == [f"rank-{n}-of-{ranks}" for n in range(ranks)]
 
-    train(*words, "--out", out, ranks=ranks)
-    train(*words, "--out", tmp_path / "unbroken", ranks=ranks)
+    for folder in out, tmp_path / "unbroken":
+        train(*words, "--out", folder, "--loaders.local", 0, ranks=ranks)
     assert same_weights(out, tmp_path / "unbroken")
 
 

@@ -62,8 +62,8 @@ def test_a_run_stops_in_time_and_goes_on_to_the_same_weights(tmp_path, ranks, sl
     status = json.loads((tmp_path / "limited/status.json").read_text())
     assert status["state"] == "stopped" and status["checkpoint_step"] == status["step"] > 0
 
-    assert "finished at step 20" in train(*words, ranks=ranks).output
-    train(JOB, "--out", tmp_path / "unbroken", ranks=ranks)
+    assert "finished at step 20" in train(*words, "--loaders.local", 0, ranks=ranks).output
+    train(JOB, "--out", tmp_path / "unbroken", "--loaders.local", 0, ranks=ranks)
     assert same_weights(tmp_path / "limited", tmp_path / "unbroken")
 
 
