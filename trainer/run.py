@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from loader_workers import StokerError
-from loader_workers.protocol.nest import map_tensors
 from trainer.data.inputs import Inputs
 from trainer.data.padding import HiddenPadding
 from trainer.data.published import to_number
@@ -20,7 +19,7 @@ from trainer.periodic.evaluator import Evaluator
 from trainer.progress import Progress
 from trainer.ranks.device import Device
 from trainer.ranks.rendezvous import RankInfo
-from trainer.ranks.requests import Request, Requests
+from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.ranks.shards import is_sharded
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
@@ -42,8 +41,7 @@ class JobState(Stateful):
         return self.values
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        # Copies, since `+=` on a CSR tensor resizes its memory, which a view of the checkpoint's cannot do.
-        self.values = self._device.move(map_tensors(lambda tensor: tensor.clone(), saved))
+        self.values = self._device.copy(saved)
 
 
 class JobRun:
@@ -63,7 +61,7 @@ class JobRun:
         seeds: StepSeeds,
         device: Device,
         timer: PhaseTimer,
-        requests: Requests,
+        requests: JobRequests,
         place: RankInfo,
         out: Path,
     ) -> None:
@@ -154,11 +152,11 @@ class JobRun:
 
     def save(self) -> None:
         refuse_in_capture("save")
-        self._requests.ask(Request.SAVE)
+        self._requests.ask(JobRequest.SAVE)
 
     def stop(self) -> None:
         refuse_in_capture("stop")
-        self._requests.ask(Request.STOP)
+        self._requests.ask(JobRequest.STOP)
 
     def _require_hook(self) -> None:
         if not self._seeds.activity.startswith("hook"):

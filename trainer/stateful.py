@@ -1,7 +1,7 @@
 """The interface of everything that a checkpoint holds. `TrainState` saves and restores these parts."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class Stateful:
     """One part of a checkpoint. All ranks call its methods in one order, so they may be collectives."""
 
     large: ClassVar[bool] = False
-    """Its state is about the model's size, and the same on every rank apart from sharding. Its tensors may be
+    """The state is about the model's size, and the same on every rank apart from sharding. Its tensors may be
     saved shard by shard, and may come back as `SavedTensor`s, to be read one at a time."""
 
     def state_dict(self) -> Any:
@@ -31,8 +31,26 @@ class Stateful:
         raise NotImplementedError
 
 
+Part = TypeVar("Part", bound=Stateful)
+
+
+class NamedParts(dict[str, Part], Stateful):
+    """Several parts that a checkpoint holds as one, such as a part for each optimizer."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.items()}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.items():
+            part.check(saved[name])
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.items():
+            part.load_state_dict(saved[name])
+
+
 class SavedTensor:
-    """A checkpoint's tensor that has not been read yet. Every rank must read the same ones in one order."""
+    """A checkpoint's tensor that has not been read yet. All ranks must read the same tensors in one order."""
 
     def __init__(self, dtype: torch.dtype, shape: Any) -> None:
         self.dtype, self.shape = dtype, torch.Size(shape)

@@ -1,9 +1,10 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,9 @@ from torch import Tensor
 from loader_workers import StokerError
 from loader_workers.protocol import nest
 from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, SavedTensor, Stateful, join_leaves, split_leaves
+from trainer.stateful import Mismatch, Part, SavedTensor, Stateful, join_leaves, split_leaves
 from trainer.storage.checkpoint import Checkpoint, StoredParts, read_manifest
 from trainer.storage.tensor_file import bytes_of
-
-Part = TypeVar("Part", bound=Stateful)
 
 
 class Purpose(Enum):
@@ -26,14 +25,14 @@ class Purpose(Enum):
     INIT = "start from"
     """Restores the parts that are added with `for_init`. The model gets the averaged weights."""
     EVALUATE = "use"
-    """Restores every part that is added. The model gets the averaged weights."""
+    """Restores every part that is added, as for `stoker evaluate`. The model gets the averaged weights."""
 
 
 class TrainState:
     """The named parts of a run's state.
 
-    A part is restored as it is added, since later parts are built from earlier ones: the model from the
-    vocabulary, and the optimizer from the model. Rank 0 reads the files, and broadcasts what it read.
+    A part is restored as it is added, since later parts are built from earlier parts: the model from the
+    vocabulary, and the optimizer from the model. Rank 0 reads the files, and broadcasts what it has read.
     """
 
     def __init__(
@@ -61,16 +60,19 @@ class TrainState:
         return [name for name, part in self._parts.items() if part.large]
 
     def read_own_shards(self, checkpoints: Path) -> None:
-        """The run resumes from this folder, which all ranks are known to share. So each reads for itself."""
+        """Have each rank read its own shards from this folder, which all ranks are known to share."""
         if self._group.rank:
             path = checkpoints / Path(self._path).name
             self._stored = StoredParts(Checkpoint(path, read_manifest(path)), averaged=False)
         self._reads_own_shards = True
 
-    def add(self, name: str, part: Part, *, for_init: bool = False) -> Part:
-        """Save `part` in every checkpoint from now on, and check and restore it from the one that is open.
+    def add(
+        self, name: str, part: Part, *, for_init: bool = False, migrate: Callable[[Any], None] | None = None
+    ) -> Part:
+        """Save `part` in every checkpoint from now on, and check and restore it from the open checkpoint.
 
-        A part that the checkpoint lacks, because an earlier release wrote it, keeps its initial state.
+        A part that the checkpoint lacks keeps its initial state. `migrate` completes the saved state in
+        place, where that needs the job. See `trainer.migrations`.
         """
         assert name not in self._parts, f"two parts are named {name}"
         assert not self._closed, f"{name} is added after `close_checkpoint`, so it would never be restored"
@@ -82,6 +84,8 @@ class TrainState:
         try:
             with self._checkpoint.reading() if self._checkpoint else nullcontext():
                 saved = self._saved_large(name) if part.large else self.saved(name)
+                if migrate:
+                    migrate(saved)
                 part.check(saved)
                 part.load_state_dict(saved)
         except Mismatch as error:
@@ -108,7 +112,7 @@ class TrainState:
             return self._stored.large(name)
         whole = None if self._group.rank else self._stored.large(name)
         rest, stored = split_leaves(whole, lambda leaf: isinstance(leaf, SavedTensor))
-        # An empty tensor stands for its type, which a nest cannot hold.
+        # An empty tensor stands for a dtype, which cannot be broadcast.
         kinds = {path: [torch.empty(0, dtype=one.dtype), list(one.shape)] for path, one in stored.items()}
         rest, kinds = self._group.broadcast([rest, kinds])
         sent = {
@@ -119,7 +123,7 @@ class TrainState:
 
 
 class _BroadcastTensor(SavedTensor):
-    """Rank 0 reads all of it, and each rank keeps the rows that it asked for."""
+    """Rank 0 reads and broadcasts the whole tensor, and each rank keeps the rows that it asked for."""
 
     def __init__(
         self, dtype: torch.dtype, shape: list[int], stored: SavedTensor | None, group: Group

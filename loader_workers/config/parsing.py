@@ -1,7 +1,6 @@
 """Converts option values from text to their annotated types, with jsonargparse."""
 
 import argparse
-import ast
 import enum
 import inspect
 import re
@@ -17,6 +16,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
+from loader_workers.config.migrations import upgraded
 from loader_workers.config.yaml_file import TextLoader
 from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError
@@ -62,7 +62,7 @@ class OptionParser:
         return keys
 
     def is_secret(self, key: str) -> bool:
-        """Whether an option is annotated as a `Secret`, or takes text and is named like one."""
+        """Whether an option is annotated as a `Secret`, or takes text and has a name such as `api_key`."""
         if key in self._annotated_secret:
             return True
         kinds = _members(self.type_of(key)) if names_secret(key.rpartition(".")[2]) else ()
@@ -106,7 +106,7 @@ class OptionParser:
         return self._types.get(key) or self._infer_type(key)
 
     def _infer_type(self, key: str) -> Any:
-        """For a parameter with no usable annotation, or one that jsonargparse found behind `**kwargs`."""
+        """For a parameter that has no usable annotation, or that jsonargparse found behind `**kwargs`."""
         if (default := self.default(key)) is not None:
             return Path if isinstance(default, Path) else type(default)
         accepted = [kind for kind in (bool, int, list) if self._accepts(key, kind())]
@@ -136,21 +136,8 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, bool | int | float) else str(value)
 
 
-def upgraded(value: Any) -> Any:
-    """Up to release 0e2fe13, a set or a class was stored as its `repr`. This gives what `plain` now does."""
-    if not isinstance(value, str):
-        return value
-    if found := re.fullmatch(r"<class '([\w.]+)'>", value):
-        return found[1] if "." in found[1] else f"builtins.{found[1]}"
-    if found := re.fullmatch(r"(?:frozenset\()?(\{.+\}|(?:frozen)?set\(\))\)?", value):
-        with suppress(ValueError, SyntaxError, TypeError):
-            if isinstance(items := ast.literal_eval(found[1].removeprefix("frozen")), set):
-                return plain(items)
-    return value
-
-
 def _copy_containers(value: Any) -> Any:
-    """jsonargparse converts a list's or a dict's items in place, and the value may be a manifest's own."""
+    """jsonargparse converts a list's or a dict's items in place, which could change a manifest."""
     if type(value) is dict:
         return {key: _copy_containers(item) for key, item in value.items()}
     return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
@@ -187,7 +174,7 @@ def _read_list(key: str, text: str) -> list[Any]:
     try:
         return yaml.load(text, TextLoader)
     except yaml.YAMLError:
-        pass  # its message quotes pieces of the text, in which no secret could be recognized
+        pass  # YAML's message quotes pieces of the text, and a piece of a secret could not be hidden
     raise StokerError(f"--{key} is not a list such as [a, b]; put quotes around items with braces or commas")
 
 
@@ -208,5 +195,5 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
         return int(value)
     if required & {set, frozenset, type, Callable} and str not in required:
-        return upgraded(str(value))
+        return plain(upgraded(str(value)))
     return Path(value) if required == {Path} else str(value)

@@ -1,6 +1,6 @@
 """Collects what the user gave a command: flags, `STOKER_*` variables and the `--config` file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from loader_workers.config.job_function import installed_jobs
 from loader_workers.config.options import HostOptions
 from loader_workers.config.parsing import NO_VALUE, empty_option
 from loader_workers.config.variables import from_environment, refuse_unknown_variables
-from loader_workers.config.yaml_file import add_once, flatten, read_config
+from loader_workers.config.yaml_file import flatten, read_config
 from loader_workers.errors import StokerError, suggest
 
 _SWITCHES = (
@@ -27,7 +27,7 @@ _SWITCHES = (
     "help",
     "h",
 )
-"""The boolean options. The job's name may follow these."""
+"""The boolean options. A word after such a flag is the job's name, unless it is `true` or `false`."""
 
 
 class UserOptions:
@@ -58,13 +58,6 @@ class UserOptions:
             raise empty_option("config")
         self.file = read_config(Path(self.config).expanduser()) if self.config else {}
 
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "UserOptions":
-        """Python values, nested or by dotted key, in the place of flags."""
-        given = cls([f"--config={values['config']}"] if values.get("config") is not None else [])
-        given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
-        return given
-
     def job_name(self, default: str | None) -> str:
         if len(self.words) > 1:
             raise StokerError(f"expected one job, but got {' and '.join(map(repr, self.words))}")
@@ -74,7 +67,7 @@ class UserOptions:
         return name
 
     def values(self, known: Collection[str]) -> dict[str, Any]:
-        """What was given for these keys."""
+        """The values that the user gave for the `known` keys."""
         merged = {**flatten(self.file, known), **from_environment(known), **self.flags}
         values = {key: value for key, value in merged.items() if key in known}
         for key, value in values.items():
@@ -83,7 +76,7 @@ class UserOptions:
         return values
 
     def refuse_unknown(self, known: Collection[str], shared: Collection[str] = ()) -> None:
-        """The file and the environment may also hold the `shared` options, of another command."""
+        """`shared` lists another command's options, which the file and the environment may also hold."""
         for key in self.flags:
             if key not in known:
                 raise StokerError(
@@ -94,12 +87,3 @@ class UserOptions:
             if key not in allowed:
                 raise StokerError(f"{self.config}: unknown key {key}{suggest(key, allowed)}")
         refuse_unknown_variables([*known, *shared, *vars(HostOptions())])
-
-
-def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Sections are one level deep, so a mapping within one is an option's value."""
-    flags: dict[str, Any] = {}
-    for name, value in values.items():
-        is_section = isinstance(value, Mapping) and not prefix and "." not in name
-        add_once(flags, _as_flags(value, f"{name}.") if is_section else {prefix + name: value})
-    return flags

@@ -1,7 +1,6 @@
 """`stoker evaluate`: prints a checkpoint's validation and test results as JSON."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 from loader_workers import StokerError
@@ -15,6 +14,7 @@ from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
 from trainer.step.update import Updaters
+from trainer.storage.checkpoint import run_folder_of
 from trainer.storage.run_folder import to_json
 from trainer.train_state import Purpose
 
@@ -38,18 +38,17 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
             f"this lockstep run had {start.ranks} ranks, and is evaluated on {group.size}. A loss that "
             f"gathers the ranks' examples gives the run's own scores only on {start.ranks}"
         )
-    # The model is given the averaged weights, so it needs no average beside them.
-    out = Path(start.path).parent.parent if Path(start.path).parent.name == "checkpoints" else Path(path)
-    config = replace(config, options=replace(config.options, average=AverageOptions(), out=out))
+    # The model is loaded with the averaged weights, so it needs no EMA beside them.
+    config = config.with_options(average=AverageOptions(), out=run_folder_of(Path(start.path)) or Path(path))
 
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     state = start.open_state(group)
-    without_train = config.job.all_streams().keys() - {"train"}  # which need not exist any more
+    without_train = config.job.all_streams().keys() - {"train"}  # the training data need not exist any more
     loaders, streams, _ = open_streams(process, config, state, only=without_train)
     streams.open(cache=None)
     built = Components(process, config, state, loaders, streams, saved_data(state))
     state.add("job", built.job_state)
-    state.add("inputs", built.inputs.published)  # of that part, only the published values
+    state.add("inputs", built.inputs.published)  # only the published values of that part
     state.close_checkpoint()
     built.device.set_tf32()
 

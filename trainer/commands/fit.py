@@ -21,7 +21,7 @@ from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer.commands.trained_model import load_model
 from trainer.job import Job
-from trainer.startup.configure import load_job
+from trainer.startup.configure import load_job, options_from_python
 from trainer.startup.embedded import global_settings_restored, run_embedded
 from trainer.startup.process import RankProcess
 from trainer.startup.run_config import RunConfig
@@ -34,7 +34,7 @@ _first_functions: dict[str, weakref.ref[Any]] = {}
 
 @dataclass(frozen=True)
 class FitResult:
-    """It unpacks as `model, metrics, out`."""
+    """What `fit` returns. It unpacks as `model, metrics, out`."""
 
     metrics: dict[str, float]
     """The latest value of each entry in `metrics.jsonl`."""
@@ -46,7 +46,7 @@ class FitResult:
 
     @cached_property
     def model(self) -> nn.Module:
-        """In `eval()`, with the last step's own weights: neither the best ones, nor their average.
+        """The model in `eval()`, with the last step's weights: neither the best weights nor the EMA.
 
         A model that was sharded is read from the last checkpoint at its first use, whole and onto the CPU.
         """
@@ -60,10 +60,10 @@ def fit(job: Job | Callable[..., Job] | str, options: Mapping[str, Any] | None =
     """Train as `python -m trainer.main` would, alone or as one of torchrun's ranks.
 
     Args:
-        job: A `Job`, a function that returns one, or the name of either kind that the command takes.
-        options: The command's, by their names without dashes: `{"steps": 100, "batch.size": 4}`.
+        job: A `Job`, a function that returns a `Job`, or a job's name as the command takes it.
+        options: The command's options, named without dashes: `{"steps": 100, "batch.size": 4}`.
     """
-    result, signal_number, unmirrored = run_embedded(partial(_fit, job, UserOptions.of(options or {})))
+    result, signal_number, unmirrored = run_embedded(partial(_fit, job, options_from_python(options or {})))
     gc.collect()  # the optimizers' state is in reference cycles, and the caller may need the GPU's memory
     if signal_number == signal.SIGINT:
         raise KeyboardInterrupt(*filter(None, [unmirrored]))
@@ -84,7 +84,7 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
         updater.close()
     metrics = process.group.broadcast(process.group.rank == 0 and _latest_metrics(config.out))
     get_model: Callable[[], nn.Module] = model.eval
-    if config.parallelism.shards:  # a copy of the config, since this one holds the sharded model
+    if config.parallelism.shards:  # a copy of the config, since the original holds the sharded model
         get_model = partial(_read_model, replace(config), config.out.absolute())
     result = FitResult(metrics, config.out, training.progress.step, ending.finished, get_model)
     return result, training.built.stopper.signal_received(), ending.unmirrored
@@ -94,23 +94,23 @@ def _job_function(job: Any) -> JobFunction:
     if isinstance(job, str):
         return load_job(job)
     if isinstance(job, Job):
-        function = load_job("job", lambda: replace(job, data_options=None, free_options=()))
-        function.is_ambiguous = True
-        return function
+        return load_job("job", lambda: replace(job, data_options=None, free_options=()), is_ambiguous=True)
     if not callable(job) or isinstance(job, nn.Module):
         raise StokerError(
             f"`fit` takes a trainer.Job, a function that returns one, or its name, not a {type(job).__name__}"
         )
     if isinstance(job, partial):
         raise StokerError('give `fit` the function itself, and its arguments as options such as "job.width"')
-    function = load_job(_name_of(job), job)
-    if inspect.isfunction(job):  # a loop or a notebook may define it again, with other code or values
-        function.is_ambiguous = _first_functions.setdefault(function.name, weakref.ref(job))() is not job
-    return function
+    name = _name_of(job)
+    # A loop or a notebook may define a function again, with other code or values.
+    is_redefined = (
+        inspect.isfunction(job) and _first_functions.setdefault(name, weakref.ref(job))() is not job
+    )
+    return load_job(name, job, is_ambiguous=is_redefined)
 
 
 def _name_of(function: Any) -> str:
-    """That which the command would be given, so that either can resume the other's run."""
+    """The name that the command would be given, so that `fit` and the command resume each other's runs."""
     module, main = function.__module__, sys.modules["__main__"]
     if module == "__main__" and hasattr(main, "__file__"):
         module = main.__spec__.name if main.__spec__ else Path(str(main.__file__)).stem
@@ -119,7 +119,7 @@ def _name_of(function: Any) -> str:
 
 
 def _latest_metrics(out: Path) -> dict[str, float]:
-    """From the file, since a run that had already finished has reported nothing."""
+    """Reads the file, since a run that had already finished has reported nothing in this process."""
     latest: dict[str, Any] = {}
     with suppress(FileNotFoundError), (out / "metrics.jsonl").open(encoding="utf-8") as lines:
         for line in lines:

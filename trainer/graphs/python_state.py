@@ -1,4 +1,4 @@
-"""The values that a loss can reach in Python. A replay changes none of them, so the loss must not either."""
+"""The Python values that a loss can reach. A replay changes none of them, so the loss must not either."""
 
 import inspect
 import sys
@@ -13,8 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.modules import attributes_of
+from trainer.compat.tensors import version_of
+
 _MAX_ITEMS = 10_000
-"""Of a longer container, such as a data set, only the length is noted."""
+"""For a longer container, such as a data set, only the length is noted."""
 _LIBRARIES = sys.stdlib_module_names | {"loader_workers", "numpy", "torch"}
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _MISSING = object()
@@ -25,7 +28,9 @@ class PythonState:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._values: dict[str, Any] = {}
-        self._tensors: dict[str, Tensor] = {}  # which also keeps the memory that a graph reads from reuse
+        self._tensors: dict[
+            str, Tensor
+        ] = {}  # holding them also keeps the memory that a graph reads from reuse
         seen, waiting = {}, deque(roots.items())
         while waiting:
             name, value = waiting.popleft()
@@ -64,7 +69,7 @@ class PythonState:
         elif tensor.layout != torch.strided or tensor.is_meta:
             self._values[name] = id(tensor)
         elif tensor.is_cpu:
-            self._values[name] = tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+            self._values[name] = tensor.data_ptr(), 0 if tensor.is_inference() else version_of(tensor)
         else:
             self._values[name] = tensor.data_ptr(), tensor.shape
             self._tensors[name] = tensor.data
@@ -75,9 +80,7 @@ def _members(name: str, value: Any) -> Iterable[tuple[str, Any]]:
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(f"{name}[{key!r}]", item) for key, item in items] if len(value) <= _MAX_ITEMS else ()
     if isinstance(value, nn.Module):
-        attributes = {**vars(value), **value._parameters, **value._buffers, **value._modules}
-        for registry in "_parameters", "_buffers", "_modules":
-            del attributes[registry]
+        attributes = attributes_of(value)
         attributes.setdefault("forward", type(value).forward)
         attributes["__class__"] = type(value)
         return [(f"{name}.{key}", one) for key, one in attributes.items()]
@@ -105,7 +108,7 @@ def _variables(name: str, function: Callable[..., Any]) -> Iterator[tuple[str, A
         key: function.__globals__[key] for key in _names_in(function.__code__) if key in function.__globals__
     }
     for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it has not been assigned
+        with suppress(ValueError):  # the variable has not been assigned
             variables[key] = cell.cell_contents
     for key, value in {**vars(function), **variables, "defaults": function.__defaults__}.items():
         yield f"{name}'s {key}", value
@@ -119,6 +122,6 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _is_library(definition: Any) -> bool:
-    """Its caches and counters are its own affair. The trainer's objects count too, but not its recipes."""
+    """A library's caches and counters may change. `Run` counts as a library, but the recipes do not."""
     module = definition.__module__ or ""
     return module.partition(".")[0] in _LIBRARIES or module == "trainer.run"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from trainer.compat import foreach
 from trainer.model.keys import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import copy_shard, is_sharded, local
@@ -13,9 +14,9 @@ from trainer.stateful import SavedTensor, Stateful
 
 
 class WeightAverage(Stateful):
-    """It averages the parameters that an optimizer updates. Any other stands for itself.
+    """Averages the parameters that an optimizer updates. Any other parameter is its own average.
 
-    Means are in fp32 at least. In 16 bits, a thousandth of a small change rounds to nothing.
+    The averages are in fp32 at least, since in 16 bits a thousandth of a small change rounds to nothing.
     They are sharded as their parameters are, and each rank averages its own shards.
     """
 
@@ -27,7 +28,7 @@ class WeightAverage(Stateful):
         self._means: dict[Tensor, Tensor] = {}
 
     def track(self, parameters: Sequence[Tensor]) -> None:
-        """Before an optimizer first steps these."""
+        """Call this before an optimizer first steps these parameters."""
         if self.enabled:
             for one in set(self._model.parameters()).intersection(parameters).difference(self._means):
                 self._means[one] = _wide_like(one).copy_(one.detach())
@@ -38,7 +39,7 @@ class WeightAverage(Stateful):
 
     @torch.no_grad()
     def update(self, parameters: Sequence[Tensor], weight: Tensor | float, skip: Tensor | float) -> None:
-        """After an optimizer's step. If that was skipped, the average stays."""
+        """Call this after an optimizer's step. If the step was skipped, the average does not change."""
         parameters = [one for one in parameters if one in self._means]
         if not parameters:
             return
@@ -46,17 +47,17 @@ class WeightAverage(Stateful):
         if is_sharded(parameters[0]):
             parameters, means = [local(one) for one in parameters], [local(one) for one in means]
         if isinstance(skip, Tensor):  # `lerp` cannot take one weight on the device for a list of tensors
-            changes = torch._foreach_sub(parameters, means)
-            torch._foreach_mul_(changes, (1 - skip) * weight)
-            torch._foreach_add_(means, changes)
+            changes = foreach.sub(parameters, means)
+            foreach.mul_(changes, (1 - skip) * weight)
+            foreach.add_(means, changes)
         elif not skip:
             wide = [one if one.itemsize >= 4 else one.float() for one in parameters]
-            torch._foreach_lerp_(means, wide, float(weight))
+            foreach.lerp_(means, wide, float(weight))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Put the averages into the model for a while."""
-        # Mostly the means themselves.
+        # For an fp32 parameter, this is the average itself and not a copy.
         rounded = {one: local(mean).to(one.dtype) for one, mean in self._means.items()}
         _swap(rounded)
         try:
@@ -75,7 +76,7 @@ class WeightAverage(Stateful):
     def load_state_dict(self, saved: Mapping[str, SavedTensor]) -> None:
         if not self.enabled:
             return
-        # Release 080d4e2 stored them by name.
+        # A parameter that the model's `state_dict` lacks is stored by its name.
         named = dict(self._model.named_parameters()) | parameters_by_key(self._model)
         for parameter, key in {one: key for key, one in named.items() if key in saved}.items():
             copy_shard(mean := _wide_like(parameter), saved[key])

@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-EXTRA_STATE = "_extra_state"
-"""The last part of the name under which torch keeps the result of `get_extra_state`."""
+from trainer.compat.modules import EXTRA_STATE, buffers_of, is_persistent
 
 BufferValues = Mapping[str, Tensor | None]
 
 
 def named_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor | None]]:
-    """Unlike the model's own method, it has extra state and buffers that are None, and only what is saved."""
+    """The saved buffers. Unlike torch's method, this includes extra state and buffers that are None."""
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
-        for name, buffer in module._buffers.items():
-            if name not in module._non_persistent_buffers_set:
+        for name, buffer in buffers_of(module).items():
+            if is_persistent(module, name):
                 yield prefix + name, buffer
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             yield prefix + EXTRA_STATE, module.get_extra_state()
@@ -28,20 +27,20 @@ def copy_buffers(model: nn.Module) -> BufferValues:
 
 @torch.no_grad()
 def restore_buffers(model: nn.Module, values: BufferValues) -> None:
-    """A buffer that has another shape by now is replaced."""
+    """A buffer whose shape or dtype has changed since the copy is replaced, and not overwritten."""
     for name, value in values.items():
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        buffer = module._buffers.get(leaf)
+        buffer = buffers_of(module).get(leaf)
         if value is None:
-            module._buffers[leaf] = None
+            buffers_of(module)[leaf] = None
         elif leaf == EXTRA_STATE:
             module.set_extra_state(value.to(module.get_extra_state().device, copy=True))
         elif buffer is not None and (buffer.shape, buffer.dtype) == (value.shape, value.dtype):
             buffer.copy_(value)
         else:
             neighbour = next(model.parameters(), value) if buffer is None else buffer
-            module._buffers[leaf] = value.to(neighbour.device, copy=True)
+            buffers_of(module)[leaf] = value.to(neighbour.device, copy=True)
 
 
 class BufferSnapshot:
@@ -59,14 +58,14 @@ class BufferSnapshot:
         return [name for name, before in self._values.items() if not _same(before, buffers.get(name))]
 
     def restore(self, of_classes_in: str = "") -> None:
-        """All of them, or those of the modules whose classes come from one package."""
+        """Restore all buffers, or only those of modules whose classes come from the named package."""
         buffers, values = dict(named_buffers(self._model)), {}
         for name, before in self._values.items():
             owner = self._owner(name)
             if any(kind.__module__.startswith(of_classes_in) for kind in type(owner).__mro__):
                 values[name] = before
                 if getattr(before, "shape", None) != getattr(buffers.get(name), "shape", None):
-                    vars(owner).update(self._numbers[owner])  # a cache that has grown keeps its length in one
+                    vars(owner).update(self._numbers[owner])  # a cache that has grown also keeps its length
         restore_buffers(self._model, values)
 
     def _owner(self, name: str) -> nn.Module:

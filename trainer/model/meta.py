@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from loader_workers import StokerError
+from trainer.compat.modules import is_persistent
 from trainer.job import Data, needs_arguments
 from trainer.model.keys import parameters_by_key
 from trainer.ranks.shards import allocate, copy_shard, is_sharded, local, replace_data
@@ -21,12 +22,12 @@ class MetaModel:
     """A `Job.model` that no rank has to hold whole. Calling it gives the whole model."""
 
     make: Callable[..., nn.Module]
-    """Makes the model, as a `Job.model` does. Its parameters go to the meta device; its buffers do not."""
+    """Makes the model, as a `Job.model` does. The parameters go to the meta device; the buffers do not."""
     weights: Callable[..., Iterable[tuple[str, Tensor]]]
     """Given the model (and the `Data`, if it takes that), yields each parameter's name and whole value.
 
     It runs with the same seed on every rank, and only when no checkpoint has the weights. It may also yield
-    buffers. Of two values for one tensor, the later counts.
+    buffers. If it yields two values for one tensor, the later value counts.
     """
 
     def __call__(self, data: Data | None = None) -> nn.Module:
@@ -55,7 +56,7 @@ class MetaModel:
         missing, unsaved = {targets[name]: name for name in empty}, _unsaved_buffers(model)
         for tensor in missing:
             if tensor.is_floating_point():
-                local(tensor).fill_(torch.nan)  # so that a value which is computed from it shows
+                local(tensor).fill_(torch.nan)  # so that a value computed from an empty tensor is noticed
         own = {_memory(one) for one in missing} - {0}
         values = self.weights(model, data) if needs_arguments(self.weights, 2) else self.weights(model)
         if not isinstance(values, Iterable):
@@ -91,7 +92,7 @@ def _unsaved_buffers(model: nn.Module) -> dict[str, Tensor]:
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if name in module._non_persistent_buffers_set
+        if not is_persistent(module, name)
     }
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from trainer.compat.optim import has_step_hooks
 from trainer.config.options import Options
 from trainer.job import Job, Run
 from trainer.parallel.buckets import BucketReducer
@@ -21,22 +21,19 @@ _NOTHING = nullcontext()
 
 
 def is_custom(optimizer: Optimizer) -> bool:
-    """Whether its step runs any code but torch's."""
-    if not type(optimizer).__module__.startswith("torch.optim."):
-        return True
-    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    return any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+    """Whether the optimizer's step runs any code but torch's."""
+    return not type(optimizer).__module__.startswith("torch.optim.") or has_step_hooks(optimizer)
 
 
 class Parallelism:
-    """One mode. Each run has its own copy. The defaults suit ranks that each hold the whole model."""
+    """A `--parallel` mode. Each run has its own copy. The defaults suit ranks that hold the whole model."""
 
     lockstep: ClassVar[bool] = False
     """The forward pass has collectives, so every rank must run equally many micro-batches."""
     pads = False
-    """A rank with too few runs copies that count for nothing. A lockstep job evens its batches out itself."""
+    """A rank with too few micro-batches runs copies that do not count. A lockstep job needs no copies."""
     is_exact: ClassVar[bool] = False
-    """It promises the same bits on any number of ranks."""
+    """The mode promises the same bits on any number of ranks."""
     single_threaded: ClassVar[bool] = False
     """Ranks compute on one thread, whatever `--threads` is."""
     independent_micro_batches: ClassVar[bool] = False
@@ -46,16 +43,14 @@ class Parallelism:
     compiles_loss: ClassVar[bool] = True
     """`--compile` may trace the loss function, with the model inside it. Otherwise it compiles the model."""
     shards: ClassVar[bool] = False
-    """It takes the `--fsdp.*` options."""
+    """The mode takes the `--fsdp.*` options."""
 
-    def configure(self, options: Options) -> None:
-        """Take the run's options, before any other call."""
-
-    def check(self, job: Job, options: Options) -> None:
-        """Raise `StokerError` for a job or an option that this mode cannot serve."""
+    def configure(self, job: Job, options: Options) -> None:
+        """Called first. Raises `StokerError` for a job or an option that this mode cannot serve."""
+        self.pads = self.lockstep and not job.lockstep
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        """Likewise, for an optimizer that the job has made."""
+        """Raise `StokerError` if this mode cannot step an optimizer that the job has made."""
 
     def check_optimizer_state(self, name: str, parameter: Tensor, state: Any) -> None:
         """Raise `StokerError` if `from_stored` could not restore this state of a parameter."""
@@ -70,7 +65,7 @@ class Parallelism:
         return function(model, batch)
 
     def end_evaluation_batch(self) -> None:
-        """After a forward pass that no backward pass follows, once its result has been used."""
+        """Called after a forward pass that no backward pass follows, once its result has been used."""
 
     def optimizer_step(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Around `optimizer.step()`."""
@@ -85,18 +80,18 @@ class Parallelism:
         return _NOTHING
 
     def wait_for_job_code(self) -> None:
-        """Within `job_code`, before any other collective of the trainer's."""
+        """Called within `job_code`, before the trainer starts a collective."""
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
-        """For one optimizer's trainable parameters. With `subset`, the model has others too."""
-        raise NotImplementedError
+        """A reducer of one optimizer's trainable parameters. With `subset`, the model has others too."""
+        return self.bucket_reducer(parameters, group, subset)
 
-    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group) -> BucketReducer:
-        """For CUDA graphs, which need the gradients' sums at fixed addresses. No `lockstep` mode is asked."""
-        return BucketReducer(parameters, group, subset=False)
+    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> BucketReducer:
+        """CUDA graphs need the gradients' sums at fixed addresses. A `lockstep` mode is never asked."""
+        return BucketReducer(parameters, group, subset)
 
     def to_stored(self, state: Any, keep: bool) -> Any:
-        """A nest with whole, unsharded tensors. Every rank calls it; only one with `keep` uses the result."""
+        """`state` with whole tensors. Every rank calls this, and only a rank with `keep` uses the result."""
         return state
 
     def from_stored(self, whole: Tensor | SavedTensor, parameter: Tensor) -> Tensor:

@@ -13,12 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loader_workers import StokerError
+from trainer.compat import foreach
 from trainer.parallel.reducer import ReducedTotals, Reducer, norm_of, totals_dtype
 from trainer.ranks.group import Group, catch_lost_rank
 
 BUCKET_BYTES = 16 << 20
 _ALL_GATHER_BYTES = 2 << 20
-"""Over all ranks. Below this, one all-gather beats the latency of gloo's ring all-reduce."""
+"""Summed over all ranks. Below this size, one all-gather is quicker than gloo's ring all-reduce."""
 _ALIGN = 16  # elements, so that fused kernels can use vector loads
 
 
@@ -81,7 +82,7 @@ class BucketReducer(Reducer):
         self._overlapping = False
 
     def add_gradients(self, gradients: Sequence[Tensor | None]) -> None:
-        """For a caller that runs every backward pass itself: a micro-batch's gradient of each parameter."""
+        """Add a micro-batch's gradient of each parameter, for a caller that runs backward passes itself."""
         first: tuple[list[Tensor], list[Tensor]] = [], []
         later: tuple[list[Tensor], list[Tensor]] = [], []
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
@@ -91,15 +92,15 @@ class BucketReducer(Reducer):
                 views.append(view)
                 values.append(gradient)
         if first[0]:
-            torch._foreach_copy_(*first)
+            foreach.copy_(*first)
         if later[0]:
-            torch._foreach_add_(*later)
+            foreach.add_(*later)
 
     def finish(self) -> None:
         self._reduce()
         self._updating = False
         # As in plain PyTorch, a parameter that no micro-batch used has no gradient, and so no
-        # weight decay. Finding out costs a device sync, but only on a rank that missed one.
+        # weight decay. Finding out costs a device sync, but only on a rank that left a parameter unused.
         users = [1] * len(self._parameters) if self._used_all else self.totals.extra.tolist()
         for parameter, count in zip(self._parameters, users, strict=True):
             if count and parameter.grad is None:
@@ -111,7 +112,7 @@ class BucketReducer(Reducer):
     def scale(self, factor: Tensor | float) -> None:
         for bucket in self._buckets:
             if bucket.views:  # not the flat tensor: a NaN in its padding would never be overwritten
-                torch._foreach_mul_(bucket.views, factor)
+                foreach.mul_(bucket.views, factor)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -128,7 +129,7 @@ class BucketReducer(Reducer):
             self.totals.extra.fill_(1)
         else:
             self.totals.extra.copy_(torch.tensor(used, dtype=self.totals.extra.dtype), non_blocking=True)
-            torch._foreach_zero_([self._places[id(one)][1] for one in self._parameters if one.grad is None])
+            foreach.zero_([self._places[id(one)][1] for one in self._parameters if one.grad is None])
 
     def _reduce(self) -> None:
         self._mark_used()

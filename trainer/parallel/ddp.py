@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from trainer.compat import foreach
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import Reducer, Totals, norm_of, totals_dtype
@@ -20,7 +21,7 @@ class DataParallel(Parallelism):
 
 
 class SingleRankReducer(Reducer):
-    """One rank has nothing to send, so its gradients stay where autograd leaves them."""
+    """A lone rank has nothing to send, so its gradients stay where autograd leaves them."""
 
     def __init__(self, parameters: Sequence[Tensor], subset: bool) -> None:
         """With `subset`, the model has other parameters, whose gradients must not be computed."""
@@ -34,7 +35,7 @@ class SingleRankReducer(Reducer):
             return
         fresh = [one for one in self._parameters if one.grad is None]
         objective.backward(inputs=self._inputs)
-        # From `a.view(n) + b.view(n)`, autograd gives both one gradient, which would be scaled twice.
+        # For `a.view(n) + b.view(n)`, autograd gives a and b one gradient, which would be scaled twice.
         storages = set()
         for parameter in fresh:
             if (gradient := parameter.grad) is None:
@@ -59,10 +60,10 @@ class SingleRankReducer(Reducer):
         gradients, self._gradients = self._gradients, []
         if gradients[0].is_cpu and not isinstance(factor, Tensor):
             factor = _cpu_scalar(factor, self.totals.dtype)
-        torch._foreach_mul_(gradients, factor)
+        foreach.mul_(gradients, factor)
 
 
 @lru_cache(maxsize=16)
 def _cpu_scalar(value: float, dtype: torch.dtype) -> Tensor:
-    """On a CPU, torch would make such a tensor for each gradient. The factor is often the last step's."""
+    """On a CPU, torch would make this tensor again for each gradient. Steps often share their factor."""
     return torch.scalar_tensor(value, dtype=dtype, device="cpu")

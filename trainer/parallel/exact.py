@@ -11,7 +11,7 @@ from trainer.config.options import Options
 from trainer.job import Job
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
-from trainer.parallel.reducer import Reducer, clear_gradients
+from trainer.parallel.reducer import clear_gradients
 from trainer.ranks.group import Group, catch_lost_rank
 
 
@@ -20,17 +20,15 @@ class Exact(Parallelism):
     single_threaded = True  # CPU kernels split their sums by thread, and torchrun sets the count by ranks
     independent_micro_batches = True
 
-    def check(self, job: Job, options: Options) -> None:
+    def configure(self, job: Job, options: Options) -> None:
+        super().configure(job, options)
         if job.lockstep:
             raise StokerError(
                 "--parallel exact does not support a lockstep job, whose result depends on the ranks"
             )
 
-    def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
+    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> BucketReducer:
         return ExactReducer(parameters, group, subset)
-
-    def bucket_reducer(self, parameters: Sequence[Tensor], group: Group) -> BucketReducer:
-        return ExactReducer(parameters, group, subset=False)
 
 
 class ExactReducer(BucketReducer):

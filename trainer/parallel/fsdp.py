@@ -13,12 +13,15 @@ from torch.optim import Optimizer
 
 from loader_workers import StokerError
 from loader_workers.protocol.nest import map_tensors
+from trainer.compat import foreach
+from trainer.compat.fsdp import update_gradient_dtypes
+from trainer.compat.transformers import hide_fsdp_from_generate
 from trainer.config.options import Options
-from trainer.job import Loss, Run
+from trainer.job import Job, Loss, Run
 from trainer.parallel.base import Parallelism
 from trainer.parallel.fsdp_blocks import check_parameters, find_blocks, replacing_parameters
 from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
-from trainer.parallel.fsdp_precision import exempt_parameters, policy_for, update_gradient_types
+from trainer.parallel.fsdp_precision import exempt_parameters, policy_for
 from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
 from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
 from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
@@ -39,7 +42,8 @@ class FullySharded(Parallelism):
     compiles_loss = False
     shards = True
 
-    def configure(self, options: Options) -> None:
+    def configure(self, job: Job, options: Options) -> None:
+        super().configure(job, options)
         self._options, self._over_gloo = options.fsdp, options.backend == "gloo"
         self._mixed = options.precision == "bf16" and options.fsdp.mixed_precision is not False
         self._run: Run | None = None  # while a job's own code runs
@@ -70,7 +74,7 @@ class FullySharded(Parallelism):
         return step_on_shards(optimizer)
 
     def prepare(self, model: nn.Module, device: torch.device, group: Group) -> None:
-        """Each block is all-gathered on its own, and all the rest together, for the whole loss function."""
+        """Each block is all-gathered on its own. All other parameters stay gathered for the whole loss."""
         from torch.distributed.fsdp import fully_shard
 
         from trainer.parallel.fsdp_job_code import WholeTensors
@@ -97,10 +101,7 @@ class FullySharded(Parallelism):
                 fully_shard(unit, mesh=self._mesh, reshard_after_forward=unit is not root, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)  # sum, since the update divides once, by the count
             unit.set_force_sum_reduction_for_comms(True)
-        for module in model.modules():
-            if hasattr(type(module), "generate"):
-                # Or transformers would all-reduce for each token, and hang unless all ranks generate.
-                vars(module).pop("_is_fsdp_managed_module", None)
+        hide_fsdp_from_generate(model)
         in_fp32 = exempt_parameters(model, self._units) if self._mixed else []
         self._routes = Routes(root, self._blocks, group, in_fp32, models_hooks, self.pads)
         self._tensors = WholeTensors(model, self._blocks, group)
@@ -163,7 +164,7 @@ class FullySharded(Parallelism):
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
         check_parameters(self._model, self._blocks)  # the job may have unfrozen some
-        update_gradient_types(self._units)
+        update_gradient_dtypes(self._units)
         others = list(set(self._model.parameters()).difference(parameters))
         first_replica = self._mesh.ndim == 1 or self._mesh.get_coordinate()[0] == 0
         return ShardReducer(parameters, others, self._routes, group, first_replica)
@@ -181,15 +182,15 @@ class FullySharded(Parallelism):
 def _avoid_heap_fragmentation() -> None:
     """Have glibc map each large tensor on its own, so that freeing it returns the memory.
 
-    On its heap, gradient shards are left between the holes of each block's gathered parameters and
-    gradients. Those holes came to a quarter of a rank's memory.
+    On the heap, gradient shards lie between the holes that each block's gathered parameters and gradients
+    leave. Those holes came to a quarter of a rank's memory.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _mesh(shard_over: int | str | None, device: torch.device, group: Group) -> Any:
-    """Its last dimension shards, over consecutive ranks. A first one, if there is any, replicates."""
+    """The mesh's last dimension shards over consecutive ranks. A first dimension, if any, replicates."""
     from torch.distributed.device_mesh import init_device_mesh
 
     size = shard_over if isinstance(shard_over, int) else group.size
@@ -235,7 +236,7 @@ def _no_numbers_from_shards() -> Iterator[None]:
 
 
 def _own_copy(result: Any) -> Any:
-    """A `Loss`'s numbers are read later, when the memory of any that is a parameter has been freed."""
+    """Clone a `Loss`'s numbers. They are read later, when FSDP may have freed a parameter among them."""
 
     def checked(tensor: Tensor) -> Tensor:
         if is_sharded(tensor):
@@ -258,7 +259,7 @@ def _refuse_in_state(tensor: Tensor) -> Tensor:
 
 
 class ShardReducer(Reducer):
-    """FSDP reduce-scatters the gradients. This all-reduces the totals and the squared gradient norm."""
+    """FSDP reduce-scatters the gradients. This class all-reduces the totals and the squared gradient norm."""
 
     totals: ReducedTotals
 
@@ -270,7 +271,7 @@ class ShardReducer(Reducer):
         group: Group,
         first_replica: bool,
     ) -> None:
-        """FSDP also computes the gradients of the model's `others`, which are dropped."""
+        """FSDP also computes gradients for the model's other parameters, `others`, and they are dropped."""
         self._parameters, self._others, self._norm_dtype = parameters, others, totals_dtype(parameters)
         self._routes, self._group, self._first_replica = routes, group, first_replica
         self._has_run = False
@@ -294,7 +295,7 @@ class ShardReducer(Reducer):
     def finish(self) -> None:
         clear_gradients(self._others)
         squares = self.totals.extra[0]
-        if self._first_replica:  # the others have the same gradients
+        if self._first_replica:  # the other replicas have the same gradients
             squares.add_(norm_of(self._local(), self._norm_dtype) ** 2)
         with catch_lost_rank():
             dist.all_reduce(self.totals.numbers)
@@ -303,10 +304,8 @@ class ShardReducer(Reducer):
         return self.totals.extra[0].sqrt()
 
     def scale(self, factor: Tensor | float) -> None:
-        torch._foreach_mul_(
-            self._local(), factor.to(self._norm_dtype) if isinstance(factor, Tensor) else factor
-        )
+        foreach.mul_(self._local(), factor.to(self._norm_dtype) if isinstance(factor, Tensor) else factor)
 
     def _local(self) -> list[Tensor]:
         gradients = [one.grad.to_local() for one in self._parameters if one.grad is not None]
-        return gradients or [self.totals.numbers.new_zeros(1, dtype=self._norm_dtype)]  # torch refuses none
+        return gradients or [self.totals.numbers.new_zeros(1, dtype=self._norm_dtype)]  # torch refuses []

@@ -2,9 +2,9 @@
 
 DTensor's own operators would not do: `weight[0].zero_()` changes a copy, `randn_like` repeats itself in each
 shard, and an operator that only rank 0 runs may hang. So a torch function mode puts a whole copy in the place
-of each sharded tensor that the job uses. A rank that needs one asks the others on the host. They answer when
-they need one too, or else when they next call the trainer. If all ranks call a block without gradients, they
-free it afterwards, so that running the model does not make it whole.
+of each sharded tensor that the job uses. A rank that needs a copy asks the other ranks, on the host. They
+answer when they need a copy too, or else when they next call the trainer. If all ranks call a block without
+gradients, they free its copies afterwards, so that running the model does not gather all of it.
 """
 
 import copy
@@ -22,13 +22,15 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from loader_workers import StokerError
+from trainer.compat import foreach
+from trainer.compat.tensors import has_storage, without_function_modes
 from trainer.parallel.fsdp_blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
 
 _NOTHING = -1  # what a rank asks for when it only answers
-_FREE_FROM = -2  # less a count: it asks to free all copies but the first so many
-_SOURCE = "_sharded_source"  # of `.data` and `.detach()`: the parameter that they share memory with
+_FREE_FROM = -2  # `_FREE_FROM - n` asks to free all copies but the first n
+_SOURCE = "_sharded_source"  # we set it on `.data` and `.detach()`, to the parameter whose memory they share
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 _NEED_NO_VALUES = {
     *("size", "dim", "numel", "nelement", "element_size", "is_floating_point", "is_complex", "get_device"),
@@ -53,7 +55,7 @@ class WholeTensors(TorchFunctionMode):
         self._local_changes, self._whole_model = 0, False
         self._released: dict[StorageWeakRef, str] = {}  # whole copies of which the job still has a view
         self._active = ExitStack()
-        self._copies_before: dict[nn.Module, int] = {}  # how many there were when a block was called
+        self._copies_before: dict[nn.Module, int] = {}  # how many copies there were when a block was called
         for block in blocks:
             block.register_forward_pre_hook(torch.compiler.disable(self._before_block), prepend=True)
             block.register_forward_hook(torch.compiler.disable(self._after_block))
@@ -70,13 +72,13 @@ class WholeTensors(TorchFunctionMode):
         self._activate()
 
     def answer(self) -> None:
-        """Until all ranks have come here. Call it before any other collective."""
+        """Answer other ranks' requests until all ranks have come here. Call this before any collective."""
         with self._inactive():
             while self._exchange(_NOTHING):
                 pass
 
     def keep_changes(self) -> None:
-        """Fill the shards from rank 0's copies, so that a change which only it made is kept too."""
+        """Fill the shards from rank 0's copies, so that a change which only rank 0 made is kept too."""
         self.answer()
         self._active.close()
         if changed := self._names.keys() ^ dict.fromkeys(self._model.parameters()).keys():
@@ -109,7 +111,7 @@ class WholeTensors(TorchFunctionMode):
             raise StokerError(gradient_hook_refusal(self._names[args[0]]))
         aliases = name == "detach" or (name, attribute) == ("__get__", "data")
         if aliases and not self._whole_model and self._number_of(args[0]) is not None:
-            # Unlike one of a whole copy, this stays valid, as a job that keeps a `state_dict` expects.
+            # An alias of the shard outlasts a whole copy, as a job that keeps a `state_dict` expects.
             with torch.inference_mode(False):
                 setattr(alias := func(*args), _SOURCE, getattr(args[0], _SOURCE, args[0]))
             return alias
@@ -118,7 +120,7 @@ class WholeTensors(TorchFunctionMode):
             sets_metadata = attribute == "requires_grad" or (attribute == "grad" and args[-1] is None)
             if name in _NEED_NO_VALUES or reads_metadata or sets_metadata:
                 return func(*args, **kwargs)
-        if name.removeprefix("_foreach_") in _ELEMENTWISE and args and self._shards_line_up(values):
+        if name.removeprefix(foreach.PREFIX) in _ELEMENTWISE and args and self._shards_line_up(values):
             self._local_changes += 1
             _call_with(local, func, args, kwargs)
             return args[0]
@@ -134,12 +136,12 @@ class WholeTensors(TorchFunctionMode):
 
     def _after_block(self, block: nn.Module, *_: Any) -> None:
         if len(self._whole) > self._copies_before[block] and not torch.is_grad_enabled():
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 self._exchange(_FREE_FROM - self._copies_before[block])
 
     def _refuse_stale_views(self, values: tuple[Any, ...]) -> None:
         for one in (one for value in values for one in _items(value)):
-            is_plain = type(one) in (Tensor, nn.Parameter) and torch._C._has_storage(one)
+            is_plain = type(one) in (Tensor, nn.Parameter) and has_storage(one)
             if is_plain and (name := self._released.get(StorageWeakRef(one.untyped_storage()))):
                 raise StokerError(
                     f"the job has kept a view of {name} across a call of the trainer, and under --parallel "
@@ -174,7 +176,7 @@ class WholeTensors(TorchFunctionMode):
         return self._whole[number] if tensor is self._shards[number] else self._whole[number].data
 
     def _exchange(self, number: int) -> bool:
-        """Gather what any rank asks for, or free what all do. Returns whether one asked for anything."""
+        """Gather what any rank asks for, or free what all ranks ask to. Returns whether any rank asked."""
         mine = torch.tensor([number, self._local_changes], device="cpu")
         asked, changes = torch.stack(self._group.all_gather_tensor(mine)).T.tolist()
         if len(set(changes)) > 1:
@@ -242,7 +244,7 @@ def _items(value: Any) -> Any:
 
 
 def _call_with(change: Callable[[Tensor], Tensor], func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    def changed(value: Any) -> Any:
+    def changed(value: Any) -> Any:  # pytree is slower, and would turn a `torch.Size` into a tuple
         if type(value) in (list, tuple):
             return type(value)(map(changed, value))
         return change(value) if isinstance(value, DTensor) else value

@@ -1,32 +1,39 @@
-"""Notices a loss spike or a run of updates that are not finite, and says how to replay and skip it."""
+"""Warns of a loss spike or of gradients that are not finite, and says how to replay and skip those steps.
+
+A run whose gradients stay so is ended, since skipping its updates would train nothing.
+"""
 
 import logging
 import math
 import statistics
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
 
+from loader_workers import StokerError
 from trainer.config.step_ranges import Range, describe
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.progress import Progress
 from trainer.reporting.console import number
-from trainer.step.scaling import Outcome
-from trainer.step.update import Updater, Updaters
+from trainer.step.scaling import UpdateOutcome
+from trainer.step.update import Streak, Updater, Updaters
 
 log = logging.getLogger("stoker")
 
 WINDOW = 50
-"""Updates with which a loss is compared, and steps after a warning in which there is no other."""
+"""How many updates a loss is compared with, and how many steps must pass between two warnings."""
 _FEWEST, _MANY = 3, 20
 LONG_STREAK = 10
 """A streak is reported when it ends, or once it is this long."""
+MAX_STREAK = 100
+"""Skipped updates in a row that end a run. fp16's loss scale goes from its largest to its smallest in 48."""
 
 Advice = Callable[[Range, str], str]
 """The commands to run, given the steps to skip and the path of the checkpoint before them, if any."""
 
 
 def is_spike(loss: float, recent: deque[float]) -> bool:
-    """Whether it is far above the highest of the recent ones, by their own spread and by their size."""
+    """Whether a loss is far above the highest recent loss, measured by their spread and by their size."""
     if len(recent) < _FEWEST or loss <= (highest := max(recent)):
         return False
     median = statistics.median(recent)
@@ -34,8 +41,8 @@ def is_spike(loss: float, recent: deque[float]) -> bool:
     return loss - highest > max(spreads * (highest - median), share * abs(median))
 
 
-class SpikeWatch:
-    """Every rank sees the same outcomes. It reads each one update late, so that no GPU waits."""
+class LossWatch:
+    """Every rank sees the same outcomes. Each outcome is read one update late, so that no GPU waits."""
 
     def __init__(
         self,
@@ -52,23 +59,60 @@ class SpikeWatch:
             for name, updater in updaters.items()
         ]
         self._checkpointer, self._advice, self._write_losses = checkpointer, advice, write_losses
+        self._updaters, self._scales_loss = updaters, scales_loss
         self._rank, self._quiet_until = rank, 0
+
+    @property
+    def may_be_diverging(self) -> bool:
+        """Whether the latest update was not finite. Waits for the device."""
+        return any(updater.latest_streak().length for updater in self._updaters.values())
 
     def after_step(self) -> None:
         for watch in self._watches:
             if found := watch.see(watch.updater.known_outcome, watch.updater.known_step):
                 self._warn(*found)
+        for updater in self._updaters.values():
+            if updater.streak.length >= MAX_STREAK and (streak := updater.latest_streak()).length:
+                self._fail(streak)
 
-    def at_end(self) -> None:
+    def warn_at_end(self) -> None:
         for watch in self._watches:
             if found := watch.see(watch.updater.outcome(), watch.updater.latest_step) or watch.end_streak():
                 self._warn(*found)
+
+    def check_at_end(self) -> None:
+        """A run may diverge so late that its streak never reaches `MAX_STREAK`."""
+        for updater in self._updaters.values():
+            streak, outcome = updater.latest_streak(), updater.outcome()
+            finding_scale = self._scales_loss and math.isfinite(outcome.loss)
+            if outcome.skipped and updater.schedule.position == 1 and not finding_scale:
+                if streak.length:
+                    self._fail(streak)
+                if len(self._updaters) == 1:
+                    raise StokerError("the run has trained nothing: the count of every Loss was 0")
+            if streak.length >= LONG_STREAK and not finding_scale:
+                self._fail(streak)
+            if streak.length > 1:
+                log.warning(f"warning: the last {streak.length} updates were not finite, and were skipped")
+
+    def _fail(self, streak: Streak) -> NoReturn:
+        good = self._checkpointer.keep_newest_before(streak.first_step)
+        advice = (
+            f"the last good checkpoint is {good}; go back with --resume"
+            if good
+            else "no checkpoint is older; start again"
+        )
+        raise StokerError(
+            f"no gradient has been finite since step {streak.first_step}, and {streak.length} updates were "
+            f"skipped; {advice}, with a lower learning rate or a corrected loss. "
+            + self._advice((streak.first_step, max(one.latest_step for one in self._updaters.values())), good)
+        )
 
     def _warn(self, what: str, steps: Range) -> None:
         if steps[0] <= self._quiet_until:
             return
         self._quiet_until = steps[1] + WINDOW
-        self._write_losses()  # the replay that the warning advises is checked against them
+        self._write_losses()  # the replay that the warning suggests is checked against the losses
         advice = self._advice(steps, self._checkpointer.keep_newest_before(steps[0]))
         if self._rank == 0:
             log.warning(f"warning: {what}. {advice}")
@@ -80,10 +124,10 @@ class _UpdaterWatch:
         self._label, self._scales_loss = label, scales_loss
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._seen = step
-        self._streak: list[int] = []  # its steps
+        self._streak: list[int] = []  # the steps of the skipped updates
 
-    def see(self, outcome: Outcome, step: int) -> tuple[str, Range] | None:
-        """Of a step with several updates, it may be shown only one."""
+    def see(self, outcome: UpdateOutcome, step: int) -> tuple[str, Range] | None:
+        """Returns a warning and its steps, if one is due. Only one update of each step is looked at."""
         if step <= self._seen or outcome.empty:
             return None
         self._seen = step

@@ -8,12 +8,11 @@ from trainer.config.cadence import Cadence
 from trainer.config.options import Options
 from trainer.data.skipped import SkippedExamples
 from trainer.periodic.checkpointer import Checkpointer
-from trainer.periodic.divergence import DivergenceCheck
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
-from trainer.periodic.spikes import Advice, SpikeWatch
+from trainer.periodic.spikes import Advice, LossWatch
 from trainer.progress import Progress
-from trainer.ranks.requests import Request, Requests
+from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.reporting.console import number
 from trainer.reporting.loss_log import LossLog
 from trainer.reporting.reporter import Reporter
@@ -69,7 +68,7 @@ class PeriodicTasks:
         skipped: SkippedExamples,
         reporter: Reporter,
         checkpointer: Checkpointer,
-        requests: Requests,
+        requests: JobRequests,
         advice: Advice,
         rank: int,
         losses: LossLog,
@@ -86,17 +85,16 @@ class PeriodicTasks:
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = requests, options.precision == "fp16"
-        self._divergence = DivergenceCheck(updaters, checkpointer, advice, scales_loss)
         write_losses = partial(losses.write, updaters)
-        self._spikes = SpikeWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
+        self._watch = LossWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
         self._losses = losses
         self._held_step = progress.step
         self.finished = self._is_finished()
-        """It changes only with a step, a validation or a hook."""
+        """This changes only with a step, a validation or a hook."""
 
     def _is_finished(self) -> bool:
         at_end = is_at_end(self._options, self._progress, self._early_stopping)
-        return at_end or self._requests.agreed is Request.STOP
+        return at_end or self._requests.agreed is JobRequest.STOP
 
     def due(self, task: str) -> bool:
         """`task` is `report`, `valid`, `hooks.NAME` or `save`."""
@@ -109,7 +107,7 @@ class PeriodicTasks:
             wanted = wanted or self._early_stopping.best_step == progress.step
             return (
                 wanted and not self._history.is_saved(progress.step)
-            ) or self._requests.agreed is Request.SAVE
+            ) or self._requests.agreed is JobRequest.SAVE
         return wanted and self._history.last_step.get(task) != progress.step
 
     def report(self) -> None:
@@ -136,7 +134,7 @@ class PeriodicTasks:
         if not self._options.valid.at_start or "valid" not in self._hooks.functions or self.due("valid"):
             return
         step, results = self._progress.step, self._hooks.call("valid")
-        self._requests.pending = Request.NONE
+        self._requests.pending = JobRequest.NONE
         self._early_stopping.score(results)  # raises now if --valid.metric is not among them
         repeat = self._history.last_step.get("valid") == step
         self._reporter.report_hook(
@@ -150,7 +148,7 @@ class PeriodicTasks:
         self._hear_requests()
 
     def repeat(self, names: Collection[str]) -> None:
-        """For a replay: `valid` and hooks of these names, where their cadences had them run at this step."""
+        """For `stoker replay`: run `valid` and the hooks of these names, if the run did at this step."""
         for name in filter(names.__contains__, self._hooks.functions):
             task = name if name == "valid" else f"hooks.{name}"
             if (
@@ -167,35 +165,34 @@ class PeriodicTasks:
             milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
             self._held_step = step
             self._losses.write(self._updaters)
-            self._checkpointer.save(step, milestone, best_step, prune=not self._divergence.suspected)
+            self._checkpointer.save(step, milestone, best_step, prune=not self._watch.may_be_diverging)
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
         self._reporter.after_step()
         self._checkpointer.after_step()
         self._losses.after_step(self._updaters)
-        self._spikes.after_step()
-        self._divergence.after_step()
+        self._watch.after_step()
 
     def start(self) -> None:
-        self._hear_requests()  # of the job's `setup`
+        self._hear_requests()  # those that the job's `setup` made
         self._reporter.start()
 
     def finish(self) -> None:
         """After a run that finished or stopped gracefully: wait for its checkpoint, and print a summary."""
         self._checkpointer.wait()
         self._drop_graphs()
-        self._spikes.at_end()
+        self._watch.warn_at_end()
         self._reporter.finish()
         valid, best = self._options.valid, self._early_stopping.best
         if self._early_stopping.should_stop:
             log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
-        if self._requests.agreed is Request.STOP:
+        if self._requests.agreed is JobRequest.STOP:
             log.info("the job has stopped the run")
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
-            self._divergence.at_end()
+            self._watch.check_at_end()
 
     def _hear_requests(self) -> None:
         self._requests.agree()
@@ -213,7 +210,7 @@ class PeriodicTasks:
             updater.drop_graphs()
 
     def _before_job_code(self) -> None:
-        """Validation and hooks run the job's least tried code, often hours after the last save."""
+        """Copy the state first: validation and hooks run the job's least tried code, hours after a save."""
         self._drop_graphs()
         if (step := self._progress.step) != self._held_step:
             self._held_step = step

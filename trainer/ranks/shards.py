@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.compat.modules import rnn_weights_released
+from trainer.compat.tensors import swap_keeping_hooks
+
 
 def is_sharded(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
@@ -22,7 +25,7 @@ def local_rows(tensor: Any) -> slice:
     """Which rows of the whole tensor `local` has."""
     if not is_sharded(tensor):
         return slice(0, len(tensor))
-    mesh = tensor.device_mesh  # its last dimension shards, and any other replicates
+    mesh = tensor.device_mesh  # the mesh's last dimension shards, and any other replicates
     return chunk(slice(0, len(tensor)), mesh.get_coordinate()[-1], mesh.shape[-1])
 
 
@@ -39,22 +42,15 @@ def copy_shard(target: Tensor, whole: Any) -> None:
 
 def allocate(module: nn.Module, device: torch.device) -> None:
     """Give memory, but no values, to the tensors that are on the meta device."""
-    empty = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_meta]
-    recurrent = [one for one in module.modules() if isinstance(one, nn.RNNBase)] if empty else []
-    for layer in recurrent:
-        layer._flat_weight_refs = []  # torch swaps no tensor that has a weak reference
-    for tensor in empty:
-        replace_data(tensor, torch.empty_like(tensor, device=device))
-    for layer in recurrent:
-        layer._init_flat_weights()
+    if empty := [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_meta]:
+        with rnn_weights_released(module):
+            for tensor in empty:
+                replace_data(tensor, torch.empty_like(tensor, device=device))
 
 
 def replace_data(tensor: Tensor, data: Tensor) -> None:
-    """In place, so that tied tensors stay tied. Assigning to `.data` cannot move one to or from `meta`."""
+    """Works in place, so that tied tensors stay tied. Assigning to `.data` cannot move to or from `meta`."""
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, data)
-    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
-        if hooks := getattr(tensor, name):
-            setattr(tensor, name, hooks)  # which registers them with the new data
+    swap_keeping_hooks(tensor, data)

@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
-from trainer.mirror.download import CheckpointUrl
-from trainer.mirror.urls import is_url
 from trainer.reporting.loss_log import read_losses
-from trainer.startup.start_point import StartPoint
-from trainer.storage.checkpoint import MANIFEST, Checkpoint, Damaged, StoredParts, read_manifest
-from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
-from trainer.storage.lineage import Lineage, Source
+from trainer.startup.start_point import StartPoint, open_location
+from trainer.storage.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    Damaged,
+    StoredParts,
+    read_manifest,
+    run_folder_of,
+)
+from trainer.storage.checkpoint_folder import CheckpointFolder
+from trainer.storage.lineage import Lineage, SourceCheckpoint
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
 
@@ -21,15 +26,14 @@ log = logging.getLogger("stoker")
 
 
 class PastRun:
-    """It only reads, and takes no lock, so the run may still be training."""
+    """This class only reads, and takes no lock, so the run may still be training."""
 
     def __init__(self, path: Path, step: int, scratch: Path, tick: Callable[[], None]) -> None:
-        """`path` is a run's folder, or the checkpoint to start from. The others are for a download."""
+        """`path` is a run's folder, or the checkpoint to start from. `scratch` takes a download."""
         self._step, self._named, self._scratch, self._tick = step, None, scratch, tick
         if (local(path) / MANIFEST).exists():
             self._named = Checkpoint.open(path.resolve())
-            in_run = self._named.path.parent.name == "checkpoints"
-            path = self._named.path.parent.parent if in_run else self._named.path
+            path = run_folder_of(self._named.path) or self._named.path
         self._folder = path.parent if path.name == "checkpoints" else path
         self._config = RunFolder(self._folder).read_config()
         self._saved = self._own_checkpoints()
@@ -40,7 +44,7 @@ class PastRun:
             )
 
     def start(self, resume: str | None, init: str | None) -> StartPoint:
-        """`resume` and `init` say where the run's own are now, if they have moved."""
+        """`resume` and `init` say where the checkpoint that began the run is now, if it has moved."""
         checkpoint = self._named or self._newest_before()
         if checkpoint and (resume or init):
             raise StokerError(
@@ -58,31 +62,31 @@ class PastRun:
         return StartPoint()
 
     def options(self, start: Checkpoint | None) -> dict[str, Any]:
-        """Those of the start that took the step, which may have changed some of its checkpoint's."""
+        """The options of the start that took the step, which may differ from its checkpoint's."""
         if self._next:
             return self._next.options
         return start.options if start and not self._config else self._config
 
     def ranks(self, start: Checkpoint | None) -> int:
-        """Of that start. Release 080d4e2 did not record it in its checkpoints."""
-        if self._next and "ranks" in self._next.manifest:
-            return self._next.manifest["ranks"]
+        """How many ranks took the step. Not every checkpoint tells."""
+        if self._next and self._next.metadata["ranks"]:
+            return self._next.metadata["ranks"]
         if status := RunFolder(self._folder).read_status():
             return len(status["metrics"])  # a URL for each rank
-        return start.manifest.get("ranks", 1) if start else 1
+        return (start and start.metadata["ranks"]) or 1
 
     def horizon(self) -> int:
         """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
-        return StoredParts(self._next, averaged=False)["progress"]["horizon"] if self._next else 0
+        return StoredParts(self._next)["progress"]["horizon"] if self._next else 0
 
     def logged_losses(self, after: int) -> dict[tuple[int, str], float]:
-        """By step and optimizer."""
+        """The losses by step and optimizer."""
         return {
             (step, name): loss for step, name, loss in read_losses(self._folder) if after < step <= self._step
         }
 
     def _own_checkpoints(self) -> list[Checkpoint]:
-        """Oldest first. Only their manifests are checked."""
+        """The run's checkpoints, oldest first. Only their manifests are checked."""
         found = []
         for path in CheckpointFolder(self._folder / "checkpoints").steps().values():
             with suppress(Damaged):
@@ -92,7 +96,7 @@ class PastRun:
         resume, newest = self._config.get("resume"), found[-1]
         from_elsewhere = resume and not Path(resume).resolve().is_relative_to(self._folder.resolve())
         if from_elsewhere and len(found) == 1 and newest.options["out"] != self._config["out"]:
-            return []  # it has not saved yet, and this is the other run's best
+            return []  # the run has not saved yet, and this is the other run's best checkpoint
         lineage = Lineage.of(newest)
         return [one for one in found if lineage.wrote(one.manifest)]
 
@@ -112,19 +116,14 @@ class PastRun:
             )
         return StartPoint.at(checkpoint, Purpose.RESUME)
 
-    def _source(self, option: str, path: str | None, recorded: Source | None) -> Checkpoint:
-        """The other run's checkpoint that this one began from."""
+    def _source(self, option: str, path: str | None, recorded: SourceCheckpoint | None) -> Checkpoint:
+        """The other run's checkpoint that this run began from."""
         problem = f"the run has no checkpoint before step {self._step}, and began with --{option}"
         cure = f"name that checkpoint with --{option}"
         if not path:
             raise StokerError(f"{problem}; {cure}")
         try:
-            if is_url(path):
-                checkpoint = CheckpointUrl(path, option == "init", self._tick).download(
-                    self._scratch / "source"
-                )
-            else:
-                checkpoint = find_checkpoint(Path(path).expanduser(), best=option == "init")
+            checkpoint, _ = open_location(path, option == "init", self._scratch / "source", self._tick)
         except StokerError as error:
             raise StokerError(f"{problem}, but {error}; {cure}") from None
         if recorded and recorded.weights not in ("", checkpoint.weights_checksum):

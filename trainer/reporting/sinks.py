@@ -25,7 +25,7 @@ def require_sinks(tensorboard: bool, wandb: str | None) -> None:
 
 
 class Sinks:
-    """The sinks that a run asked for. One that fails is reported once and dropped; the run goes on."""
+    """The sinks that a run asked for. A sink that fails is reported once and dropped; the run goes on."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Sinks:
         config: Mapping[str, Any],
         warn: Callable[[str], None],
     ) -> None:
-        """`step` is that of the folder's checkpoint that the run goes on from, if any.
+        """`step` is the step of the folder's checkpoint that the run resumes from, if any.
 
         `branch` changes whenever the run goes back, and `wandb` is a project's name.
         """
@@ -51,10 +51,8 @@ class Sinks:
         self._warn = warn
         self._sinks: dict[str, _TensorBoard | _Wandb] = {}
         for name, start in wanted.items():
-            try:
+            with self._dropped_if_failing(name):
                 self._sinks[name] = start()
-            except Exception as error:
-                self._report(name, error)
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         self._write(step, values)
@@ -66,24 +64,24 @@ class Sinks:
     def close(self) -> None:
         while self._sinks:
             name, sink = self._sinks.popitem()
-            try:
+            with self._dropped_if_failing(name):
                 sink.close()
-            except Exception as error:
-                self._report(name, error)
 
     def _write(self, step: int, values: Mapping[str, Any]) -> None:
         for name, sink in list(self._sinks.items()):
             fresh = {key: value for key, value in values.items() if step > sink.last_step(key)}
-            try:
-                if fresh:
+            if fresh:
+                with self._dropped_if_failing(name):
                     sink.write(step, fresh)
-            except Exception as error:
-                self._report(name, error)
-                with suppress(Exception):
-                    self._sinks.pop(name).close()
 
-    def _report(self, name: str, error: Exception) -> None:
-        self._warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
+    @contextmanager
+    def _dropped_if_failing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"{name} failed, so the run goes on without it: {type(error).__name__}: {error}")
+            with suppress(Exception):
+                self._sinks.pop(name).close()
 
 
 class _TensorBoard:
@@ -115,10 +113,10 @@ class _Wandb:
     """W&B cannot take a point back, so a file records the last step sent for each metric.
 
     After a kill, the steps that are taken again have the values that were sent. After going back they have
-    others, so that begins a new W&B run.
+    other values, so going back begins a new W&B run.
 
-    W&B's own step only counts rows, and the charts use ours. Were they the same, a row could
-    not be sent until the next step began, and a kill would lose it.
+    W&B's own step only counts rows, and the charts use the training step. If the two were the same, a row
+    could not be sent until the next step began, and a kill would lose it.
     """
 
     def __init__(

@@ -9,21 +9,22 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
 from loader_workers.config.job_function import JobFunction, NamedJob, installed_jobs
 from loader_workers.config.parsing import OptionParser
 from loader_workers.config.user_options import UserOptions
+from loader_workers.config.yaml_file import add_once
 from loader_workers.errors import StokerError, suggest
-from trainer.config.mistakes import refuse_mistakes
+from trainer.config.checks import check_options, refuse_mistakes
+from trainer.config.inherit import SHAPE_THE_MODEL, inherited
 from trainer.config.options import Options, nested
+from trainer.config.stored_code import without_code
 from trainer.job import Job, hook_cadences
 from trainer.parallel.modes import parallelism_named
 from trainer.ranks.kernels import disable_cudnn_attention
-from trainer.startup.check_options import check_options
-from trainer.startup.inherit import SHAPE_THE_MODEL, inherited
 from trainer.startup.run_config import LENGTH, RunConfig
 
 log = logging.getLogger("stoker")
@@ -37,9 +38,11 @@ _SCHEDULES_OF = {
 }
 
 
-def load_job(name: str, function: Callable[..., Any] | None = None) -> JobFunction:
+def load_job(
+    name: str, function: Callable[..., Any] | None = None, is_ambiguous: bool = False
+) -> JobFunction:
     disable_cudnn_attention()
-    return JobFunction(name, function)
+    return JobFunction(name, function, is_ambiguous)
 
 
 def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
@@ -51,6 +54,22 @@ def job_of(saved: Mapping[str, Any], named: str | None) -> JobFunction:
     return load_job(named or saved["name"])
 
 
+def options_from_python(values: Mapping[str, Any]) -> UserOptions:
+    """Take `fit`'s options, nested or by dotted key, as if they were flags."""
+    given = UserOptions([f"--config={values['config']}"] if values.get("config") is not None else [])
+    given.flags = _as_flags({key: value for key, value in values.items() if key != "config"})
+    return given
+
+
+def _as_flags(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Sections are one level deep, so a mapping within a section is an option's value."""
+    flags: dict[str, Any] = {}
+    for name, value in values.items():
+        is_section = isinstance(value, Mapping) and not prefix and "." not in name
+        add_once(flags, _as_flags(value, f"{name}.") if is_section else {prefix + name: value})
+    return flags
+
+
 def help_text(function: JobFunction) -> str:
     parser = _new_parser()
     function.add_to(parser)
@@ -58,7 +77,7 @@ def help_text(function: JobFunction) -> str:
 
 
 class Locations(NamedTuple):
-    """The options that come first, since they lead to a checkpoint, which holds others."""
+    """The options that are resolved first, since they lead to the checkpoint that holds the other options."""
 
     out: Path
     resume: str | None
@@ -74,14 +93,17 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
     refuse_mistakes(values)
-    parsed = shared_parser().parse(values)
+    parser, types = OptionParser(), get_type_hints(Options)  # parsing all options takes far longer
+    for key in keys:
+        parser.add_option(key, types[key], None)
+    parsed = parser.parse(values)
     out = parsed["out"].expanduser() if parsed["out"] else Path("runs", function.name.replace(":", "-"))
     return Locations(out, *(parsed[key] for key in keys[1:]))
 
 
 def _call_job(given: UserOptions, function: JobFunction, saved: Mapping[str, Any]) -> NamedJob:
     from_user = given.values(function.keys)
-    named = function.call(function.without_code(saved, from_user) | from_user)
+    named = function.call(without_code(function, saved, from_user) | from_user)
     if not isinstance(named.job, Job):
         raise StokerError(f"the job {function.name} returned a {type(named.job).__name__}, not a trainer.Job")
     return named
@@ -94,7 +116,7 @@ def configure(
     ranks: int,
     given_before: Collection[str] | None = None,
 ) -> RunConfig:
-    """`saved` holds a checkpoint's options. A run that resumes also has its `RunConfig.given`."""
+    """`saved` holds a checkpoint's options. Only a run that resumes has `given_before`, its old `given`."""
     named = _call_job(given, function, saved)
     job, known = named.job, named.job.option_names()
     given.refuse_unknown([*known, *function.keys])
@@ -139,11 +161,11 @@ def _new_parser(*hooks: tuple[str, int | str]) -> OptionParser:
 
 
 shared_parser = cache(_new_parser)
-"""Building a parser takes a tenth of a second, and a start parses twice."""
+"""Building a parser takes a tenth of a second, and a process may call `fit` many times."""
 
 
 def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks: int) -> None:
-    """Fill in the defaults that depend on something, and refuse options that would have no effect."""
+    """Fill in the defaults that depend on other options, and refuse options that would have no effect."""
     if values["steps"] is None and values["epochs"] is None:
         values["epochs"] = 1
     if values["batch.size"] is None and values["batch.tokens"] is None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import TypeVar
 
 from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
@@ -16,13 +17,14 @@ from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.time_limit import command_start
 from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
-from trainer.reporting.console import Console
-from trainer.reporting.output import discard_output_once_closed
+from trainer.reporting.console import Console, discard_output_once_closed
 
 log = logging.getLogger("stoker")
 
 CLEAN_UP_SECONDS = 20
 _AFTER_FAILURE_SECONDS = 2
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,21 @@ class RankProcess:
     watchdog: Watchdog
     console: Console
     outputs: ExitStack
-    """Closed first when the command ends, for as long as that takes."""
+    """Closed first when the command ends, with no deadline."""
     cleanup: ExitStack
-    """Closed last, with a deadline. Nothing is lost if that is cut short."""
+    """Closed last, with a deadline. Nothing is lost if the deadline cuts it short."""
     started: Callable[[], float] = command_start
     """Gives the time from which `--time_limit` counts."""
     embedded: bool = False
     """The process is the user's own, and goes on after the command."""
     joined: float = field(default_factory=monotonic)
     """When all ranks had loaded torch and met."""
+
+    def run(self, command: Callable[["RankProcess"], Result]) -> Result:
+        peers = self.watchdog.peers = self.cleanup.enter_context(closing(PeerMonitor(self.group)))
+        result = command(self)
+        peers.finish_together()  # torchrun ends the other ranks as soon as one exits with an error status
+        return result
 
 
 def run_as_rank(command: Callable[[RankProcess], int]) -> int:
@@ -55,9 +63,7 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
         with ExitStack() as cleanup, ExitStack() as outputs:
             try:
                 group = Group(info, rendezvous.store)
-                peers = watchdog.peers = cleanup.enter_context(closing(PeerMonitor(group)))
-                status = command(RankProcess(group, watchdog, console, outputs, cleanup))
-                peers.finish_together()  # torchrun ends the others as soon as one exits with an error status
+                status = RankProcess(group, watchdog, console, outputs, cleanup).run(command)
             except Exception as error:
                 console.close_bar()
                 report_failure(error, info, watchdog)
@@ -77,14 +83,14 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
 
 
 def report_failure(error: BaseException, info: RankInfo, watchdog: Watchdog) -> bool:
-    """False if the watchdog has already ended the run."""
+    """Returns False if the watchdog has already ended the run."""
     is_bug = not isinstance(error, StokerError | OSError)
     prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
     return watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
 
 
 def _exit_soon(cleanup: ExitStack) -> None:
-    """After a failure, cleaning up may wait for a GPU that waits for a dead rank. The outputs get longer."""
+    """After a failure, cleaning up may hang on a GPU that waits for a dead rank. `outputs` get more time."""
     sys.stdout.flush()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(CLEAN_UP_SECONDS)

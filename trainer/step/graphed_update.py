@@ -1,6 +1,6 @@
-"""`--cuda_graphs`: an update as a graph for each micro-batch, and one from the gradients to the weights.
+"""`--cuda_graphs`: an update as a graph for each micro-batch, and a graph from the gradients to the weights.
 
-Between them, gradients are added up and all-reduced as usual, so any number of micro-batches and ranks works.
+Between the graphs, gradients are accumulated and all-reduced as usual, for any micro-batches and ranks.
 """
 
 import logging
@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from loader_workers import StokerError
+from trainer.compat.modules import EXTRA_STATE
+from trainer.compat.transformers import as_if_capturing
 from trainer.config.options import Options
-from trainer.graphs.graph import Graph, GraphCache
-from trainer.graphs.libraries import as_if_capturing, refuse_cudnn_dropout
+from trainer.graphs.graph import Graph, GraphCache, refuse_cudnn_dropout
 from trainer.graphs.micro_batches import MicroBatchGraphs
 from trainer.graphs.result import Result
 from trainer.job import Loss
-from trainer.model.buffer_copy import EXTRA_STATE, named_buffers
+from trainer.model.buffer_copy import named_buffers
 from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients
@@ -76,7 +77,7 @@ class GraphedUpdater(Updater):
     def _make_reducer(self, subset: bool) -> BucketReducer:
         self._clear()
         self._inputs = self._parameters if subset else []
-        return self._parallelism.bucket_reducer(self._parameters, self._group)
+        return self._parallelism.bucket_reducer(self._parameters, self._group, subset=False)
 
     def _micro_batch(
         self, function: Callable[[Any, Any], Loss], batch: Any, seed: int, real: bool, last: bool
@@ -88,7 +89,7 @@ class GraphedUpdater(Updater):
         self._reducer.add_gradients(result.gradients)
 
     def _gradients(self, batch: Any) -> Result:
-        """Of this micro-batch alone. The sums of the earlier ones stay in `.grad`."""
+        """This micro-batch's own gradients. The sums of the earlier micro-batches stay in `.grad`."""
         sums = [one.grad for one in self._parameters]
         clear_gradients(self._parameters)
         with as_if_capturing():
@@ -151,7 +152,7 @@ def _can_capture(optimizer: Optimizer) -> bool:
 
 @contextmanager
 def _overridden(optimizer: Optimizer, rates: list[Tensor], capturable: bool) -> Iterator[None]:
-    """Only for the step, so that schedulers and checkpoints see the groups as the job made them."""
+    """Set the rates for one step only, so that schedulers and checkpoints see the job's own groups."""
     groups = optimizer.param_groups
     before = [dict(group) for group in groups]
     for group, rate in zip(groups, rates, strict=True):

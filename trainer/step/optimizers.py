@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from trainer.compat.optim import fused_step_unless
 from trainer.config.options import OptimOptions
 from trainer.job import Job, needs_arguments
 from trainer.parallel.base import Parallelism
 
 _ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
-"""Of a parameter group's keys. The kernel is chosen for today's device."""
+"""The keys of a parameter group that are not restored. The kernel is chosen for today's device."""
 
 
 def make_optimizers(
@@ -46,33 +46,28 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """A copy of each parameter group's hyperparameters."""
     groups = [{key: one[key] for key in one if key not in NOT_SETTINGS} for one in optimizer.param_groups]
+    return storable_copy(groups, f"the settings of the {type(optimizer).__name__} optimizer")
+
+
+def storable_copy(values: Any, what: str) -> Any:
+    """A copy as a checkpoint would give it back."""
     try:
-        return nest.loads(nest.dumps(groups))
+        return nest.loads(nest.dumps(values))
     except StokerError as error:
-        kind = type(optimizer).__name__
-        raise StokerError(f"a checkpoint cannot hold the settings of the {kind} optimizer: {error}") from None
+        raise StokerError(f"a checkpoint cannot hold {what}: {error}") from None
 
 
 def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Keys that only one has are left out, since torch's versions differ in them."""
+    """A key that only one side has is left out, since torch's versions differ in their keys."""
     return [key for key in now if key in before and nest.dumps(before[key]) != nest.dumps(now[key])]
 
 
 def step_unless(optimizer: Any, skip: Tensor | float) -> None:
-    """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; for others the host must."""
-    if not isinstance(skip, Tensor) or not all(group.get("fused") for group in optimizer.param_groups):
-        if not skip:
-            optimizer.step()
-        return
-    if isinstance(optimizer, SGD):
-        # A skipped first step would leave fused SGD's momentum uninitialised.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
-                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    optimizer.found_inf = skip
-    optimizer.step()
-    del optimizer.found_inf
+    """Step, unless `skip` is 1.0. Fused kernels read the flag on the device; otherwise the host reads it."""
+    if isinstance(skip, Tensor) and all(group.get("fused") for group in optimizer.param_groups):
+        fused_step_unless(optimizer, skip)
+    elif not skip:
+        optimizer.step()
 
 
 def _check(optimizer: Any) -> None:
@@ -90,7 +85,7 @@ def _check(optimizer: Any) -> None:
 
 
 def _fuse_on_gpu(optimizer: Optimizer) -> None:
-    """Where the job left the choice of kernel to torch, take the one that needs no device sync."""
+    """Where the job left the choice of kernel to torch, take the fused kernel, which needs no device sync."""
     if type(optimizer) in (SGD, Adam, AdamW) and all(one.is_cuda for one in parameters_of(optimizer)):
         for group in optimizer.param_groups:
             plain = not group.get("dampening") and not group["differentiable"]

@@ -1,13 +1,13 @@
-"""Skips a job's own step. It has to run, since only it knows which batches it takes, and is then undone."""
+"""Skips a job's own step. The step has to run, since only it knows its batches, and is then undone."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from loader_workers.protocol import nest
+from trainer.compat.pytree import tree_leaves, tree_map
 from trainer.data.published import PublishedValues
 from trainer.job import Run
 from trainer.model.buffer_copy import BufferSnapshot
@@ -19,7 +19,7 @@ from trainer.step.update import Updaters
 
 @contextmanager
 def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Device) -> Iterator[None]:
-    """`run.update` changes nothing meanwhile. The copies are for what the job changes by itself."""
+    """Meanwhile `run.update` changes nothing. The copies undo what the job changes by itself."""
     states = {one: _same_tensors(one.state) for one in run.optimizers.values()}
     leaves = [
         *run.model.parameters(),
@@ -49,7 +49,7 @@ def undone(run: Run, updaters: Updaters, published: PublishedValues, device: Dev
     buffers.restore()
     published.pending = pending
     for holder, saved in zip(holders, values, strict=True):
-        holder.state = device.move(nest.map_tensors(Tensor.clone, nest.loads(saved)))
+        holder.state = device.copy(nest.loads(saved))
 
 
 def _same_tensors(state: dict[Any, Any]) -> dict[Any, Any]:

@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch import Tensor
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
+from trainer import migrations
 from trainer.stateful import join_leaves, split_leaves
 from trainer.storage.files import checksums, sync
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest
+from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
 from trainer.storage.shard_file import missing_rows, read_shard_files
 from trainer.storage.tensor_file import StoredTensor, read_file
 
@@ -30,14 +31,20 @@ def shard_name(part: str, rank: int, ranks: int) -> str:
     return f"{part}-{rank:05d}-of-{ranks:05d}.safetensors"
 
 
+def run_folder_of(checkpoint: Path) -> Path | None:
+    """None for a checkpoint that has been set aside, or copied out of its run."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     manifest: dict[str, Any]
+    """Exactly as it is stored, since checksums and mirrors compare it."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Raises `Damaged` unless its files match their checksums."""
+        """Raises `Damaged` unless the checkpoint's files match their checksums."""
         checkpoint = cls(path, read_manifest(path))
         wanted = {path / name: checksum for name, checksum in checkpoint.manifest["sha256"].items()}
         wanted |= {file: file.stem for file in checkpoint.frozen_files}
@@ -55,7 +62,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Tensors are read one by one, and meanwhile its run may prune it, or go back and save it again."""
+        """Around reading tensors. Meanwhile the run may prune this checkpoint, or save its step again."""
         try:
             yield
         except FileNotFoundError:
@@ -69,6 +76,11 @@ class Checkpoint:
                 return
         raise StokerError(f"the checkpoint {self.path} was deleted or replaced while it was read; try again")
 
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The manifest in today's form."""
+        return migrations.manifest(self.manifest, run_of(self.manifest))
+
     @property
     def step(self) -> int:
         return self.manifest["step"]
@@ -79,12 +91,8 @@ class Checkpoint:
 
     @property
     def best_step(self) -> int | None:
-        """Where the run had its best validation score so far."""
-        if "best_step" in self.manifest:
-            return self.manifest["best_step"]
-        with suppress(nest.Malformed):  # in release 080d4e2, beside state that may need the job's classes
-            return (self.state()["judge"]["best"] or (None, None))[1]
-        return None
+        """The step with the run's best validation score so far."""
+        return migrations.best_step(self.manifest, StoredParts(self))
 
     @property
     def has_average(self) -> bool:
@@ -97,7 +105,7 @@ class Checkpoint:
 
     @property
     def frozen_files(self) -> list[Path]:
-        """Each is named for its checksum. A checkpoint that was set aside is one folder further from them."""
+        """Each file is named for its checksum. A checkpoint that was set aside lies one folder deeper."""
         path, files = self.path.resolve(), []
         for checksum in self.manifest.get(FROZEN, ()):
             places = [one / FROZEN / f"{checksum}.safetensors" for one in (path, *path.parents[:2])]
@@ -105,19 +113,19 @@ class Checkpoint:
         return files
 
     def frozen_weights(self) -> dict[str, StoredTensor]:
-        """The weights that it takes from `frozen_files`."""
+        """The weights that the checkpoint takes from `frozen_files`."""
         own = self.tensors("model") if self.frozen_files else {}
         return {name: one for name, one in read_shard_files(self.frozen_files).items() if name not in own}
 
     def stored_weights(self, averaged: bool = False) -> dict[str, StoredTensor]:
-        """The raw weights; or with `averaged`, their average, in its own type, if the run kept one."""
+        """The raw weights; or with `averaged`, their EMA in its own dtype, if the run kept an EMA."""
         return self.frozen_weights() | self.tensors("model") | (self.tensors("average") if averaged else {})
 
     def weights(self) -> dict[str, Tensor]:
         return {name: one[...] for name, one in self.stored_weights().items()}
 
     def tensors(self, part: str) -> dict[str, StoredTensor]:
-        """Those that a part has in safetensors files of this folder."""
+        """A part's tensors from the safetensors files in this folder."""
         names = self._files_of(part)
         if names == [f"{part}.safetensors"]:
             return read_file(self.path / names[0])[0]
@@ -128,7 +136,8 @@ class Checkpoint:
 
     def state(self) -> dict[str, Any]:
         """Every part of the `TrainState` but the options, the model and its average, without any shards."""
-        return nest.unpack((self.path / TREE).read_bytes(), self.block())
+        parts = StoredParts(self)
+        return {name: parts[name] for name in parts if name not in ("options", *BY_NAME)}
 
     def block(self) -> np.ndarray:
         """The memory of the tensors in `state`. It is mapped, so only what is used is read."""
@@ -143,26 +152,16 @@ class Checkpoint:
 class StoredParts(Mapping[str, Any]):
     """A checkpoint's parts by name, each read when it is used. With `averaged`, `model` is the EMA."""
 
-    def __init__(self, checkpoint: Checkpoint, averaged: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, averaged: bool = False) -> None:
         self._checkpoint, self._averaged = checkpoint, averaged
 
     def __getitem__(self, name: str) -> Any:
-        if name == "options":
-            return self._checkpoint.options
-        # Part by part, since `run.state` may need classes that `Job.setup` defines, or that `--init` lacks.
-        try:
-            return nest.unpack(self._trees[name], self._block)
-        except nest.Malformed as error:
-            raise nest.Malformed(
-                f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
-            ) from None
+        return self._readers[name]()
 
     def large(self, name: str) -> Any:
         """A large part, with `StoredTensor`s in place of its tensors."""
-        if name == "model":
-            return self._checkpoint.stored_weights(self._averaged)
-        if name == "average":
-            return self._checkpoint.tensors(name)
+        if name in BY_NAME:
+            return self[name]
         rest, views = split_leaves(self[name], lambda leaf: is_dense(leaf) and leaf.numel() > 1)
         path, start = self._checkpoint.path / BLOCK, self._block.ctypes.data
         in_block = {
@@ -173,21 +172,33 @@ class StoredParts(Mapping[str, Any]):
         return join_leaves(nest.loads(nest.dumps(rest)), in_block | self._checkpoint.tensors(name))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._separate or name in self._trees
+        return name in self._readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._separate, *self._trees])
+        return iter(self._readers)
 
     def __len__(self) -> int:
-        return len(self._separate) + len(self._trees)
-
-    @property
-    def _separate(self) -> list[str]:
-        return ["options", "model", "average"] if self._checkpoint.has_average else ["options", "model"]
+        return len(self._readers)
 
     @cached_property
-    def _trees(self) -> dict[str, bytes]:
-        return nest.split((self._checkpoint.path / TREE).read_bytes())
+    def _readers(self) -> dict[str, Callable[[], Any]]:
+        """Part by part, since `run.state` may need classes that `Job.setup` defines, or `--init` lacks."""
+        checkpoint = self._checkpoint
+        trees = nest.split((checkpoint.path / TREE).read_bytes())
+        readers = migrations.parts({name: partial(self._unpack, name, tree) for name, tree in trees.items()})
+        readers["options"] = lambda: checkpoint.options
+        readers["model"] = partial(checkpoint.stored_weights, self._averaged)
+        if checkpoint.has_average:
+            readers["average"] = partial(checkpoint.tensors, "average")
+        return readers
+
+    def _unpack(self, name: str, tree: bytes) -> Any:
+        try:
+            return nest.unpack(tree, self._block)
+        except nest.Malformed as error:
+            raise nest.Malformed(
+                f"cannot read the part {name!r} of {self._checkpoint.path}: {error}"
+            ) from None
 
     @cached_property
     def _block(self) -> np.ndarray:
@@ -195,12 +206,12 @@ class StoredParts(Mapping[str, Any]):
 
 
 def is_dense(leaf: Any) -> bool:
-    """Whether it is a tensor that its type, shape and values describe in full."""
+    """Whether a leaf is a tensor that its dtype, shape and values describe in full."""
     return type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
 
 
 def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
-    """Complete a folder whose other files are on disk. It gets the oldest format that can describe it."""
+    """Complete a folder whose other files are on disk, in the oldest format that can describe them."""
     version = 1 if WEIGHTS in sha256 and FROZEN not in metadata else 2
     manifest = {"format": version, **metadata, "sha256": dict(sorted(sha256.items()))}
     (path / MANIFEST).write_bytes(manifest_bytes(manifest))

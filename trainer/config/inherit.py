@@ -1,4 +1,4 @@
-"""Which options a run takes from its checkpoint, so that leaving one out of a command changes nothing."""
+"""Which options a run takes from its checkpoint, so that leaving an option out changes nothing."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -26,21 +26,19 @@ _OF_ONE_START = (
     *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror", "time_limit", "profile"),
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
-"""Prefixes of those that say where a start runs and reports. The job's own are passed to its function."""
-_IN_EARLIER_RELEASES = {"fsdp.mixed_precision": False}
-"""What a checkpoint that lacks an option was trained with, so that its run goes on with the same bits."""
+"""Prefixes of the options that say where a start runs and reports. `job.` options go to the job function."""
 
 
 def inherited(
     saved: Mapping[str, Any], given: Collection[str], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What a resumed run takes. `given` lists the options that the user has given it before.
+    """The options that a resumed run takes from its checkpoint. `given` lists those that the user has given.
 
-    Any other option follows the job's `defaults` if they have it, since the job may have been changed to
-    change it.
+    An option that the user never gave follows the job's `defaults` if they have it, since the user may have
+    edited the job in order to change that option.
     """
     values = {}
-    for key, value in {**_IN_EARLIER_RELEASES, **saved}.items():
+    for key, value in saved.items():
         together = LENGTH if key in LENGTH else (key,)
         from_job = defaults.keys() & together and not set(given).intersection(together)
         if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
@@ -48,9 +46,9 @@ def inherited(
     return values
 
 
-def skipped_steps(saved: Mapping[str, Any], step: int, wanted: int | str | None) -> str | None:
-    """`--skip_steps` for a run that is at `step`. It keeps those that were skipped, whatever is `wanted`."""
-    past, ranges = StepRanges.of(saved.get("skip_steps")).up_to(step), StepRanges.of(wanted)
+def skipped_steps(before: str | None, step: int, wanted: int | str | None) -> str | None:
+    """`--skip_steps` for a run that is at `step`. Steps already skipped stay listed, whatever is `wanted`."""
+    past, ranges = StepRanges.of(before).up_to(step), StepRanges.of(wanted)
     if trained := ranges.up_to(step).first_outside(past):
         raise StokerError(
             f"--skip_steps has step {trained}, but the run has trained on it and is at step {step}; "
