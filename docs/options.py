@@ -6,7 +6,7 @@ from pathlib import Path
 from docstring_parser import parse
 
 from loader_workers.config.options import HostOptions
-from trainer.config.options import Options
+from trainer.options import RunOptions
 
 PAGE = Path(__file__).parent / "reference/options.md"
 HEAD = """\
@@ -74,8 +74,8 @@ def section(options: object, prefix: str = "", note: str = "") -> str:
 
 
 def page() -> str:
-    parts = [section(one, f"{name}.") for name, one in vars(Options()).items() if is_dataclass(one)]
-    return "\n".join([HEAD, section(Options()), *parts, section(HostOptions(), note=HOST), TAIL])
+    parts = [section(one, f"{name}.") for name, one in vars(RunOptions()).items() if is_dataclass(one)]
+    return "\n".join([HEAD, section(RunOptions()), *parts, section(HostOptions(), note=HOST), TAIL])
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
 
 def _replay(arguments: argparse.Namespace, options: list[str]) -> int:
     from loader_workers.config.user_options import UserOptions
-    from trainer.replay.command import replay
+    from trainer.debugger.command import replay
     from trainer.startup.process import run_as_rank
 
     return run_as_rank(

@@ -3,7 +3,7 @@
 import gc
 import importlib
 
-from trainer.startup.configure import shared_parser
+from trainer.config.resolve import shared_parser
 
 for name in (
     "pytest",
@@ -13,7 +13,7 @@ for name in (
     "trainer.startup.train",
     "trainer.commands.evaluate",
     "trainer.commands.fit",
-    "trainer.replay.command",
+    "trainer.debugger.command",
     "loader_workers.__main__",
 ):
     importlib.import_module(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from loader_workers import StokerError, Stream
-from trainer.config.options import Options, flat
+from trainer.options import RunOptions, flat
 
 if TYPE_CHECKING:
     import torch
@@ -148,7 +148,7 @@ class Job:
 
     def option_names(self) -> list[str]:
         """The trainer's options, so that a loader host can check a config file that it shares with ranks."""
-        return [*flat(Options()), *hook_cadences(self)]
+        return [*flat(RunOptions()), *hook_cadences(self)]
 
 
 def validates(job: Job) -> bool:

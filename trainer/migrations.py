@@ -16,9 +16,9 @@ from loader_workers.config.parsing import plain
 from loader_workers.protocol import messages
 from trainer.compat.optim import last_rates
 from trainer.config.inherit import SHAPE_THE_MODEL
-from trainer.config.options import OptimOptions
+from trainer.config.run_config import RunConfig
 from trainer.config.stored_code import without_code
-from trainer.startup.run_config import RunConfig
+from trainer.options import OptimOptions
 from trainer.stateful import Mismatch
 from trainer.step.optimizer_state import OptimizerState, OptimizerStates
 from trainer.step.optimizers import NOT_SETTINGS, make_optimizers, settings_of

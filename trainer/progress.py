@@ -7,7 +7,7 @@ from trainer.stateful import Stateful
 
 
 @dataclass
-class Progress(Stateful):
+class RunProgress(Stateful):
     step: int = 0
     """Steps finished."""
     epoch: int = 0

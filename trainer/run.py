@@ -16,7 +16,7 @@ from trainer.graphs.graph import refuse_in_capture
 from trainer.job import Data, Job, Lane, Loss
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 from trainer.ranks.rendezvous import RankInfo
 from trainer.ranks.requests import JobRequest, JobRequests
@@ -53,7 +53,7 @@ class JobRun:
         *,
         job_state: JobState,
         job_log: JobLog,
-        progress: Progress,
+        progress: RunProgress,
         inputs: Inputs,
         updaters: Updaters,
         evaluator: Evaluator,

@@ -16,7 +16,7 @@ from loader_workers.protocol.messages import Permit
 from loader_workers.server.builder import Builder
 from loader_workers.server.marked_children import MarkedChildren, is_marking
 from loader_workers.server.processes import die_with_parent
-from loader_workers.sources import throttling
+from loader_workers.store import throttling
 from loader_workers.stream import DataSpec
 
 

@@ -34,7 +34,7 @@ from loader_workers.server.fetcher import read_examples
 from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
 from loader_workers.server.probing.traits import CHANCES, FirstRows, Traits
 from loader_workers.server.results import Built
-from loader_workers.server.retries import Retries, is_transient
+from loader_workers.server.retries import Retries
 from loader_workers.sources.batches import PartitionBatches
 from loader_workers.sources.examples import PartitionExamples
 from loader_workers.sources.source import (
@@ -46,6 +46,7 @@ from loader_workers.sources.source import (
     shards_of,
     why_not_parallel,
 )
+from loader_workers.store.retries import is_transient
 from loader_workers.stream import DataSpec, Stream
 
 _INLINE_FORK_SECONDS = 30.0

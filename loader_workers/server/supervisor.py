@@ -20,7 +20,7 @@ from loader_workers.server.builder import Builder
 from loader_workers.server.loader import JobLoader
 from loader_workers.server.stream_worker import StreamWorker
 from loader_workers.server.worker import Worker
-from loader_workers.sources import throttling
+from loader_workers.store import throttling
 from loader_workers.stream import DataSpec, WorkerSetup
 
 TICK_SECONDS = 0.1

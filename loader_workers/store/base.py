@@ -18,8 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from loader_workers.compat.stores import options_in_url, raise_listing_errors, read_range
 from loader_workers.credentials import without_credentials
 from loader_workers.errors import StokerError, require
-from loader_workers.sources import throttling
-from loader_workers.store import retries
+from loader_workers.store import retries, throttling
 
 _VERSION_FIELDS = ("generation", "ETag", "etag", "sha256", "blob_id", "mtime", "last_modified", "created")
 _Result = TypeVar("_Result")

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_workers.errors import require
-from loader_workers.sources.throttling import Patience
 from loader_workers.store.base import Stat, Store
 from loader_workers.store.retries import FileChanged, asked_by
+from loader_workers.store.throttling import Patience
 from loader_workers.store.web import file_size, range_headers
 
 

@@ -240,7 +240,7 @@ def test_an_io_error_that_stays_is_named_after_a_few_tries(pauses):
     data = Flaky(raising(ConnectionResetError("for good")), 99)
     with pytest.raises(StokerError, match=r"(?s)example 0 of train failed.*for good"):
         list(BatchQueue(data, 4, loaders=0))
-    assert data.tries[0] == 4 and pauses == list(retries.PAUSES_SECONDS)
+    assert data.tries[0] == 4 and pauses == list(retries.EXAMPLE_PAUSES_SECONDS)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
 from trainer.storage.checkpoint import Checkpoint, write_manifest
-from trainer.storage.layouts import Layout
+from trainer.storage.layouts import CheckpointLayout
 from trainer.storage.snapshot import Snapshot
 from trainer.train_state import Purpose, TrainState
 
@@ -39,7 +39,7 @@ def save(path, **parts):
     for name, part in parts.items():
         state.add(name, part)
     snapshot = Snapshot()
-    snapshot.take(Layout(model, ALONE).files(state.state_dict(), state.large_parts))
+    snapshot.take(CheckpointLayout(model, ALONE).files(state.state_dict(), state.large_parts))
     write_manifest(path, {"step": 0, "options": {}}, snapshot.write(path))
 
 

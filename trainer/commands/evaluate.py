@@ -5,12 +5,12 @@ from pathlib import Path
 
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
-from trainer.config.options import AverageOptions
+from trainer.config.resolve import configure, job_of
 from trainer.mirror.download import open_checkpoint
+from trainer.options import AverageOptions
 from trainer.periodic.hooks import hook_functions
 from trainer.ranks.stop import Stopped
 from trainer.startup.build import Components, open_streams, saved_data
-from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
 from trainer.step.update import Updaters

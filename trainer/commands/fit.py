@@ -20,11 +20,11 @@ from loader_workers import StokerError
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer.commands.trained_model import load_model
+from trainer.config.resolve import load_job, options_from_python
+from trainer.config.run_config import RunConfig
 from trainer.job import Job
-from trainer.startup.configure import load_job, options_from_python
 from trainer.startup.embedded import global_settings_restored, run_embedded
 from trainer.startup.process import RankProcess
-from trainer.startup.run_config import RunConfig
 from trainer.startup.train import train
 from trainer.storage.checkpoint_folder import find_checkpoint
 

@@ -9,13 +9,13 @@ from torch import nn
 from loader_workers.config.user_options import UserOptions
 from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.seeds import derive
+from trainer.config.resolve import configure, job_of
+from trainer.config.run_config import RunConfig
 from trainer.job import Data
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
 from trainer.ranks.shards import allocate
 from trainer.startup.build import make_model, saved_data
-from trainer.startup.configure import configure, job_of
-from trainer.startup.run_config import RunConfig
 from trainer.storage.checkpoint import Checkpoint
 from trainer.train_state import Purpose, TrainState
 

@@ -9,11 +9,11 @@ from loader_workers import StokerError
 from loader_workers.config.parsing import NO_VALUE, empty_option
 from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
-from trainer.config.cadence import Cadence, PerStep, seconds_in
-from trainer.config.options import flat
-from trainer.config.step_ranges import StepRanges
+from trainer.cadence import Cadence, PerStep, seconds_in
+from trainer.config.run_config import RunConfig
 from trainer.job import validates
-from trainer.startup.run_config import RunConfig
+from trainer.options import flat
+from trainer.step_ranges import StepRanges
 
 _LOCATIONS = ("out", "resume", "init", "mirror", "keys")
 _NO_NAMES = ("true", "false", "yes", "no", "on", "off", "none", "null", "nil", "~")

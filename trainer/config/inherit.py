@@ -6,8 +6,8 @@ from typing import Any
 
 from loader_workers import StokerError
 from loader_workers.config.parsing import plain
-from trainer.config.step_ranges import StepRanges
-from trainer.startup.run_config import FIXED_ON_RESUME, LENGTH, RunConfig
+from trainer.config.run_config import FIXED_ON_RESUME, LENGTH, RunConfig
+from trainer.step_ranges import StepRanges
 
 log = logging.getLogger("stoker")
 

@@ -15,7 +15,7 @@ from loader_workers.reader.indexed import IndexedReader
 from loader_workers.reader.partitioned import Dealing, PartitionedReader
 from loader_workers.reader.peers import Alone
 from loader_workers.reader.shares import Split, lane_split, rank_split
-from trainer.config.cadence import PerStep
+from trainer.cadence import PerStep
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
 from trainer.data.published import PublishedValues

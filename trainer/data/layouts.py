@@ -16,9 +16,9 @@ from loader_workers.reader.base import Values
 from loader_workers.reader.partitioning import Partitioning
 from loader_workers.reader.permits import PartitionPermits
 from loader_workers.streams.resumable import SEED_CURE
-from trainer.config.cadence import PerStep
-from trainer.config.options import Options
+from trainer.cadence import PerStep
 from trainer.data.learned import LearnedResult
+from trainer.options import RunOptions
 from trainer.ranks.group import Group
 
 log = logging.getLogger("stoker")
@@ -31,7 +31,7 @@ class StreamLayout(Partitioning):
         stream: Stream,
         description: Mapping[str, Any],
         size: int,
-        options: Options,
+        options: RunOptions,
         learned: LearnedResult,
         group: Group,
         *,

@@ -13,7 +13,7 @@ from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.server.local import LocalLoaders
 from loader_workers.stream import DataSpec
-from trainer.config.options import Options
+from trainer.options import RunOptions
 from trainer.ranks.group import Group
 
 _FIRST_LOADERS = 8  # for each rank, if there are cores for them
@@ -23,7 +23,7 @@ _MAX_LOADERS = 64  # unless there are more cores
 class Loaders:
     """Each host's first rank forks its local loaders, so make this before anything initialises CUDA."""
 
-    def __init__(self, stack: ExitStack, spec: DataSpec, options: Options, group: Group) -> None:
+    def __init__(self, stack: ExitStack, spec: DataSpec, options: RunOptions, group: Group) -> None:
         self.spec = spec
         self.local = False
         """Whether loaders run on this host."""

@@ -23,11 +23,11 @@ from loader_workers.reader.check import DataCheck
 from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
 from loader_workers.stream import DataSpec
-from trainer.config.options import Options
 from trainer.data.layouts import StreamLayout
 from trainer.data.learned import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.plan_record import PlanChanged, PlanRecord
+from trainer.options import RunOptions
 from trainer.ranks.group import Group
 from trainer.stateful import Mismatch, Stateful
 
@@ -63,7 +63,7 @@ class Streams(Stateful):
         self,
         loaders: Loaders,
         learned: LearnedResult,
-        options: Options,
+        options: RunOptions,
         group: Group,
         *,
         lanes: bool,

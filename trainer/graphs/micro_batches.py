@@ -13,7 +13,7 @@ from trainer.graphs.graph import MAX_GRAPHS, Graph, GraphCache
 from trainer.graphs.python_state import PythonState
 from trainer.graphs.result import Result, disagreement
 from trainer.graphs.signature import Signature, describe_difference, take_apart
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 
 log = logging.getLogger("stoker")
@@ -48,7 +48,7 @@ class MicroBatchGraphs:
         roots: Callable[[], Mapping[str, Any]],
         tolerance: float,
         device: Device,
-        progress: Progress,
+        progress: RunProgress,
     ) -> None:
         """`roots` gives, by name, the objects from which `function` can reach the job's Python state."""
         self._function, self._roots, self._tolerance = function, roots, tolerance

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from loader_workers import StokerError
 from loader_workers.server.processes import die_with_parent
-from loader_workers.sources import throttling
+from loader_workers.store import throttling
 from loader_workers.store.retries import describe
 from trainer.mirror.errors import NoAnswer, Unreachable
 from trainer.mirror.folder import MirrorFolder

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.compat.optim import has_step_hooks
-from trainer.config.options import Options
 from trainer.job import Job, Run
+from trainer.options import RunOptions
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import Reducer
 from trainer.ranks.group import Group
@@ -45,7 +45,7 @@ class Parallelism:
     shards: ClassVar[bool] = False
     """The mode takes the `--fsdp.*` options."""
 
-    def configure(self, job: Job, options: Options) -> None:
+    def configure(self, job: Job, options: RunOptions) -> None:
         """Called first. Raises `StokerError` for a job or an option that this mode cannot serve."""
         self.pads = self.lockstep and not job.lockstep
 

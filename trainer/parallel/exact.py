@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loader_workers import StokerError
-from trainer.config.options import Options
 from trainer.job import Job
+from trainer.options import RunOptions
 from trainer.parallel.base import Parallelism
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients
@@ -20,7 +20,7 @@ class Exact(Parallelism):
     single_threaded = True  # CPU kernels split their sums by thread, and torchrun sets the count by ranks
     independent_micro_batches = True
 
-    def configure(self, job: Job, options: Options) -> None:
+    def configure(self, job: Job, options: RunOptions) -> None:
         super().configure(job, options)
         if job.lockstep:
             raise StokerError(

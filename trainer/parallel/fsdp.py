@@ -16,8 +16,8 @@ from loader_workers.protocol.nest import map_tensors
 from trainer.compat import foreach
 from trainer.compat.fsdp import update_gradient_dtypes
 from trainer.compat.transformers import hide_fsdp_from_generate
-from trainer.config.options import Options
 from trainer.job import Job, Loss, Run
+from trainer.options import RunOptions
 from trainer.parallel.base import Parallelism
 from trainer.parallel.fsdp_blocks import check_parameters, find_blocks, replacing_parameters
 from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
@@ -42,7 +42,7 @@ class FullySharded(Parallelism):
     compiles_loss = False
     shards = True
 
-    def configure(self, job: Job, options: Options) -> None:
+    def configure(self, job: Job, options: RunOptions) -> None:
         super().configure(job, options)
         self._options, self._over_gloo = options.fsdp, options.backend == "gloo"
         self._mixed = options.precision == "bf16" and options.fsdp.mixed_precision is not False

@@ -12,7 +12,7 @@ from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import BLOCK
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
-from trainer.storage.layouts import Layout
+from trainer.storage.layouts import CheckpointLayout
 from trainer.storage.lineage import Lineage
 from trainer.storage.manifest import FROZEN
 from trainer.train_state import TrainState
@@ -30,7 +30,7 @@ class Checkpointer:
         group: Group,
         timer: PhaseTimer,
         *,
-        layout: Layout,
+        layout: CheckpointLayout,
         frozen: FrozenWeights | None,
         keep: int,
         lineage: Lineage,

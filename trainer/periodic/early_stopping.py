@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_workers import StokerError
-from trainer.config.cadence import Cadence
-from trainer.config.options import ValidOptions
-from trainer.progress import Progress
+from trainer.cadence import Cadence
+from trainer.options import ValidOptions
+from trainer.progress import RunProgress
 from trainer.stateful import Stateful
 
 
@@ -43,7 +43,7 @@ class EarlyStopping(Stateful):
         if self._sign * score < (self._sign * self.best[0] if self.best else math.inf):
             self.best = score, step
 
-    def update_patience(self, score: float, progress: Progress) -> bool:
+    def update_patience(self, score: float, progress: RunProgress) -> bool:
         """Called for a periodic validation. Returns whether its score beats the earlier scores."""
         improved = self._sign * score < self._to_beat
         if improved:

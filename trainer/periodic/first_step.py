@@ -4,7 +4,7 @@ import os
 from time import monotonic
 
 from loader_workers import StokerError
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.time_limit import TimeLimit, process_start
 from trainer.ranks.timer import PHASES, PhaseTimer
 from trainer.ranks.watchdog import Watchdog
@@ -33,14 +33,14 @@ class FirstStepDeadline:
             "loading torch and meeting the other ranks": joined - launched,
             "reading the checkpoint and the options": self._counted_until - joined,
         }
-        self._progress, self._first_step = Progress(), 0
+        self._progress, self._first_step = RunProgress(), 0
         self._timer: PhaseTimer | None = None
         self._is_armed = True
         if not limit.seconds_left:
             raise StokerError(self.explain())
         watchdog.on_tick.append(lambda _: self._check())
 
-    def follow(self, progress: Progress, timer: PhaseTimer) -> None:
+    def follow(self, progress: RunProgress, timer: PhaseTimer) -> None:
         """Call this once the run is restored."""
         self._count_time()
         self._first_step, self._progress, self._timer = progress.step, progress, timer

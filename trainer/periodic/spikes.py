@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from loader_workers import StokerError
-from trainer.config.step_ranges import Range, describe
 from trainer.periodic.checkpointer import Checkpointer
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.reporting.console import number
 from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Streak, Updater, Updaters
+from trainer.step_ranges import Range, describe
 
 log = logging.getLogger("stoker")
 
@@ -48,7 +48,7 @@ class LossWatch:
         self,
         updaters: Updaters,
         checkpointer: Checkpointer,
-        progress: Progress,
+        progress: RunProgress,
         advice: Advice,
         scales_loss: bool,
         rank: int,

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from trainer.config.cadence import Cadence
-from trainer.config.options import Options
+from trainer.cadence import Cadence
 from trainer.data.skipped import SkippedExamples
+from trainer.options import RunOptions
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
 from trainer.periodic.spikes import Advice, LossWatch
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.requests import JobRequest, JobRequests
 from trainer.reporting.console import number
 from trainer.reporting.loss_log import LossLog
@@ -22,7 +22,7 @@ from trainer.step.update import Updaters
 log = logging.getLogger("stoker")
 
 
-def is_at_end(options: Options, progress: Progress, early_stopping: EarlyStopping) -> bool:
+def is_at_end(options: RunOptions, progress: RunProgress, early_stopping: EarlyStopping) -> bool:
     return (
         (options.steps is not None and progress.step >= options.steps)
         or (options.epochs is not None and progress.epoch >= options.epochs)
@@ -57,11 +57,11 @@ class TaskHistory(Stateful):
 class PeriodicTasks:
     def __init__(
         self,
-        options: Options,
+        options: RunOptions,
         hook_cadences: Mapping[str, int | str],
         *,
         history: TaskHistory,
-        progress: Progress,
+        progress: RunProgress,
         hooks: HookRunner,
         early_stopping: EarlyStopping,
         updaters: Updaters,

@@ -11,7 +11,7 @@ from loader_workers import StokerError
 from loader_workers.client.device_copy import copier_for, side_stream
 from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.protocol.nest import map_tensors
-from trainer.config.options import Options
+from trainer.options import RunOptions
 from trainer.ranks.kernels import set_tf32
 from trainer.ranks.rendezvous import RankInfo
 
@@ -19,7 +19,7 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_AUTOCAST = nullcontext()
 
 
-def choose(options: Options, info: RankInfo, gpus: int) -> tuple[torch.device, str]:
+def choose(options: RunOptions, info: RankInfo, gpus: int) -> tuple[torch.device, str]:
     """This rank's device, and the backend that combines gradients."""
     if options.device == "cpu" or not gpus:
         wishes = {
@@ -39,7 +39,7 @@ def choose(options: Options, info: RankInfo, gpus: int) -> tuple[torch.device, s
 
 
 class Device:
-    def __init__(self, options: Options, info: RankInfo) -> None:
+    def __init__(self, options: RunOptions, info: RankInfo) -> None:
         self.torch, self.backend = choose(options, info, torch.cuda.device_count())
         self.cuda = self.torch.type == "cuda"
         self._precision, self._dtype = options.precision, _AUTOCAST.get(options.precision)

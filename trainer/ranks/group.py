@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
-from loader_workers.streaming.peers import Transfers, start_transfers
+from loader_workers.reader.peers import Transfers, start_transfers
 from trainer.compat.distributed import disconnect
 from trainer.ranks.rendezvous import RankInfo
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from torch.profiler import profile, record_function
 
 from loader_workers import StokerError
-from trainer.config.step_ranges import StepRanges, describe
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.timer import PhaseTimer
+from trainer.step_ranges import StepRanges, describe
 
 log = logging.getLogger("stoker")
 
@@ -18,7 +18,7 @@ class StepProfiler:
     """Each rank writes its own traces. A step's span includes the reports, validation and saves after it."""
 
     def __init__(
-        self, steps: StepRanges, folder: Path, rank: int, progress: Progress, timer: PhaseTimer
+        self, steps: StepRanges, folder: Path, rank: int, progress: RunProgress, timer: PhaseTimer
     ) -> None:
         self._steps, self._folder, self._rank, self._timer = steps, folder, rank, timer
         self._profile: profile | None = None

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from trainer.config.step_ranges import StepRanges, describe
 from trainer.data.streams import Streams
 from trainer.reporting.console import count
+from trainer.step_ranges import StepRanges, describe
 
 log = logging.getLogger("stoker")
 

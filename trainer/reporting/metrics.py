@@ -11,11 +11,11 @@ from prometheus_client.registry import Collector
 from loader_workers.client.feed import Feed
 from trainer.data.inputs import Inputs
 from trainer.data.skipped import SkippedExamples
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.diagnosis import CAUSES
-from trainer.reporting.status import Status
+from trainer.reporting.status import RunStatus
 from trainer.step.update import Updaters
 
 DEFAULT_PORT = 9400
@@ -28,9 +28,9 @@ class RankCollector(Collector):
         self,
         rank: int,
         *,
-        progress: Progress,
+        progress: RunProgress,
         updaters: Updaters,
-        status: Status,
+        status: RunStatus,
         inputs: Inputs,
         feed: Feed,
         skipped: SkippedExamples,

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.group import Group
 from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.reporting.console import Console, pairs
 from trainer.reporting.diagnosis import Usage
 from trainer.reporting.job_log import JobLog
 from trainer.reporting.records import Records
-from trainer.reporting.status import Status
+from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter, window_between
 from trainer.step.metric_sums import MetricTotals, combine
 from trainer.step.update import Updaters
@@ -30,14 +30,14 @@ class Reporter:
     def __init__(
         self,
         *,
-        progress: Progress,
+        progress: RunProgress,
         updaters: Updaters,
         derived: Mapping[str, Callable[[Mapping[str, float]], float]],
         job_log: JobLog,
         meter: UsageMeter,
         console: Console,
         records: Records | None,
-        status: Status,
+        status: RunStatus,
         device_name: str,
         group: Group,
         timer: PhaseTimer,

@@ -5,18 +5,18 @@ from dataclasses import asdict
 from time import time
 
 from trainer.mirror.uploader import MirrorStatus, Uploader
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.run_folder import RunFolder, to_json
 
 
-class Status:
+class RunStatus:
     """The HTTP server's thread reads this object, so its containers are replaced and never changed."""
 
     def __init__(
         self,
-        progress: Progress,
+        progress: RunProgress,
         target_steps: int | None,
         best: Callable[[], tuple[float, int] | None],
         folder: RunFolder | None,

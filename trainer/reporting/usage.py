@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.data.inputs import Inputs
 from trainer.data.loaders import Loaders
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.timer import STEP_PHASES, PhaseTimer
 from trainer.reporting.diagnosis import Usage
 
@@ -23,7 +23,7 @@ class UsageMeter:
     def __init__(
         self,
         rank: int,
-        progress: Progress,
+        progress: RunProgress,
         inputs: Inputs,
         loaders: Loaders,
         timer: PhaseTimer,

@@ -9,9 +9,9 @@ from loader_workers.config.parsing import NO_VALUE, plain
 from loader_workers.config.user_options import UserOptions
 from loader_workers.config.variables import from_environment
 from loader_workers.credentials import is_redacted, redact
-from trainer.config.step_ranges import Range, StepRanges, describe
+from trainer.config.run_config import RunConfig
 from trainer.ranks.rendezvous import RankInfo
-from trainer.startup.run_config import RunConfig
+from trainer.step_ranges import Range, StepRanges, describe
 
 _WHERE_TO_START = ("out", "resume", "branch", "init")
 

@@ -13,8 +13,9 @@ from torch import nn
 from loader_workers import StokerError
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
+from trainer.config.run_config import RunConfig
 from trainer.data.inputs import Inputs
-from trainer.data.learned import Learned
+from trainer.data.learned import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
 from trainer.data.skipped import SkippedExamples
@@ -27,7 +28,7 @@ from trainer.model.meta import MetaModel, empty_tensors
 from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
@@ -38,7 +39,6 @@ from trainer.ranks.timer import PhaseTimer
 from trainer.reporting.job_log import JobLog
 from trainer.run import JobRun, JobState
 from trainer.startup.process import RankProcess
-from trainer.startup.run_config import RunConfig
 from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
 from trainer.train_state import Purpose, TrainState
@@ -48,11 +48,11 @@ log = logging.getLogger("stoker")
 
 def open_streams(
     process: RankProcess, config: RunConfig, state: TrainState, only: Collection[str] | None = None
-) -> tuple[Loaders, Streams, Learned]:
+) -> tuple[Loaders, Streams, LearnedResult]:
     """Start the loaders of every stream, or `only` of some. Call `Streams.open` next."""
     loaders = Loaders(process.cleanup, config.named.data_spec(only), config.options, process.group)
     loaders.feed.on_wait.append(process.watchdog.waiting_for_data)
-    learned = state.add("learned", Learned(loaders.feed.learned_cache), for_init=True)
+    learned = state.add("learned", LearnedResult(loaders.feed.learned_cache), for_init=True)
     exact = config.parallelism.is_exact or config.options.deterministic
     streams = Streams(loaders, learned, config.options, process.group, lanes=config.job.lanes, exact=exact)
     return loaders, streams, learned
@@ -128,7 +128,7 @@ class Components:
         self.model = make_model(config.job, data, state, group, prepare)
         self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
 
-        self.progress = state.add("progress", Progress())
+        self.progress = state.add("progress", RunProgress())
         self.seeds = StepSeeds(options.seed, self.progress, self.device)
         self.job_state, self.job_log = JobState(self.device), JobLog(keeps_pictures=group.rank == 0)
         self.skipped = SkippedExamples(options.loaders.skip_examples, group)

@@ -10,7 +10,7 @@ import torch
 from loader_workers import StokerError
 from loader_workers.protocol.messages import Permit
 from trainer import migrations
-from trainer.config.step_ranges import StepRanges
+from trainer.config.run_config import RunConfig
 from trainer.data.lockstep import Lockstep
 from trainer.data.streams import ArrayCache, Streams, sizes_of
 from trainer.job import Data
@@ -25,12 +25,11 @@ from trainer.reporting.console import Console
 from trainer.reporting.loss_log import LossLog
 from trainer.reporting.records import Records
 from trainer.reporting.reporter import Reporter
-from trainer.reporting.status import Status
+from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter
 from trainer.run import JobRun
 from trainer.startup.build import Components, open_streams
 from trainer.startup.process import RankProcess
-from trainer.startup.run_config import RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
 from trainer.step.horizon import check_enough_rates
@@ -40,9 +39,10 @@ from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
 from trainer.step.schedule import JobSchedule, make_schedules, refuse_horizon
 from trainer.step.update import Updater, Updaters
+from trainer.step_ranges import StepRanges
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
-from trainer.storage.layouts import Layout, ShardedLayout
+from trainer.storage.layouts import CheckpointLayout, ShardedLayout
 from trainer.train_state import TrainState
 
 
@@ -94,7 +94,7 @@ class Training:
         state.close_checkpoint()
 
     def make_tasks(
-        self, console: Console, records: Records | None, status: Status, advice: Advice
+        self, console: Console, records: Records | None, status: RunStatus, advice: Advice
     ) -> PeriodicTasks:
         built = self.built
         return PeriodicTasks(
@@ -217,7 +217,7 @@ def _make_checkpointer(
 ) -> Checkpointer:
     """Call this before the job's `setup` can change the restored weights."""
     options, group, frozen = config.options.checkpoint, built.group, None
-    layout = (ShardedLayout if options.sharded else Layout)(built.model, group)
+    layout = (ShardedLayout if options.sharded else CheckpointLayout)(built.model, group)
     if options.frozen_once:
         frozen = FrozenWeights(
             built.model, layout, config.parallelism, group, writer.folder.path if writer else None
@@ -281,7 +281,7 @@ def _make_reporter(
     updaters: Updaters,
     console: Console,
     records: Records | None,
-    status: Status,
+    status: RunStatus,
 ) -> Reporter:
     could_use_graphs = not (config.options.cuda_graphs or config.job.step or config.lockstep)
     return Reporter(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.config.run_config import LENGTH, TRAINING, RunConfig
 from trainer.mirror import urls
 from trainer.mirror.contents import MARKER
 from trainer.periodic.tasks import is_at_end
 from trainer.startup.build_training import Training
-from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.startup.start_point import StartPoint
 from trainer.step.horizon import PLANNED_WITH, check_keeps_horizon, how_to_train_further
 from trainer.storage.run_folder import RunFolder

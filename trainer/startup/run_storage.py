@@ -9,15 +9,15 @@ from time import monotonic, time
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.config.resolve import Locations
 from trainer.mirror import urls
 from trainer.mirror.download import RemoteRun
 from trainer.mirror.restore import Restore
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.time_limit import command_start, process_start
-from trainer.reporting.status import Status
-from trainer.startup.configure import Locations
+from trainer.reporting.status import RunStatus
 from trainer.startup.other_runs import check_is_no_mirror
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import NamedCheckpoints, StartPoint, find_start_point
@@ -90,10 +90,10 @@ class RunStorage:
                 self._process.watchdog.on_failure.append(lambda _: self._wait_after_failure())
 
     def make_status(
-        self, progress: Progress, target_steps: int | None, best: Callable[[], tuple[float, int] | None]
-    ) -> Status:
+        self, progress: RunProgress, target_steps: int | None, best: Callable[[], tuple[float, int] | None]
+    ) -> RunStatus:
         writer = self.writer if self.folder else None
-        return Status(progress, target_steps, best, self.folder, writer, self._uploader)
+        return RunStatus(progress, target_steps, best, self.folder, writer, self._uploader)
 
     def accept(self, start: StartPoint, options: Mapping[str, Any], step: int, best_step: int | None) -> None:
         """The run will go on from `step`. Only now are its checkpoints and records changed."""

@@ -9,11 +9,11 @@ from typing import Any
 
 from loader_workers import StokerError
 from trainer import migrations
+from trainer.config.resolve import Locations
+from trainer.config.run_config import LENGTH, TRAINING, RunConfig
 from trainer.mirror.download import CheckpointUrl
 from trainer.mirror.urls import checked, is_url, split
 from trainer.ranks.group import Group
-from trainer.startup.configure import Locations
-from trainer.startup.run_config import LENGTH, TRAINING, RunConfig
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
 from trainer.storage.lineage import Lineage, SourceCheckpoint

@@ -13,9 +13,10 @@ from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import explain
 from loader_workers.metrics import serve_metrics
 from trainer import loop, migrations
-from trainer.config.cadence import seconds_in
+from trainer.cadence import seconds_in
 from trainer.config.inherit import log_changes, skipped_steps
-from trainer.config.step_ranges import StepRanges
+from trainer.config.resolve import configure, help_text, load_job, locations
+from trainer.config.run_config import RunConfig
 from trainer.mirror import urls
 from trainer.periodic.first_step import FirstStepDeadline
 from trainer.periodic.tasks import PeriodicTasks
@@ -26,16 +27,15 @@ from trainer.reporting import banner
 from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
 from trainer.reporting.sinks import Sinks, require_sinks
-from trainer.reporting.status import Status
+from trainer.reporting.status import RunStatus
 from trainer.startup.advice import CommandAdvice
 from trainer.startup.build_training import Training
-from trainer.startup.configure import configure, help_text, load_job, locations
 from trainer.startup.other_runs import check_keeps_mirror, check_same_run
 from trainer.startup.process import RankProcess
-from trainer.startup.run_config import RunConfig
 from trainer.startup.run_storage import RunStorage
 from trainer.startup.start_point import StartPoint
 from trainer.step.horizon import how_to_train_further
+from trainer.step_ranges import StepRanges
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger("stoker")
@@ -139,7 +139,7 @@ def _skipped_steps(start: StartPoint, config: RunConfig) -> str | None:
     return skipped_steps(before, step, config.options.skip_steps)
 
 
-def _start_metrics_server(process: RankProcess, training: Training, status: Status) -> None:
+def _start_metrics_server(process: RankProcess, training: Training, status: RunStatus) -> None:
     group, built = process.group, training.built
     collector = RankCollector(
         group.rank,
@@ -195,7 +195,7 @@ def _listen_for_stops(process: RankProcess, training: Training, time_limit: Time
     stopper.listen(process.watchdog, process.cleanup, on_second_interrupt)
 
 
-def _announce(training: Training, start: StartPoint, status: Status) -> None:
+def _announce(training: Training, start: StartPoint, status: RunStatus) -> None:
     config, built, options = training.config, training.built, training.config.options
     devices = built.group.all_gather(built.device.name)
     if built.group.rank:
@@ -220,7 +220,7 @@ def _run_to_end(
     process: RankProcess,
     training: Training,
     tasks: PeriodicTasks,
-    status: Status,
+    status: RunStatus,
     storage: RunStorage,
     advice_for: CommandAdvice,
     deadline: FirstStepDeadline | None,
@@ -263,7 +263,7 @@ def _run_to_end(
 
 
 def _wait_for_mirror(
-    training: Training, status: Status, storage: RunStorage, stopped: Stopped | None
+    training: Training, status: RunStatus, storage: RunStorage, stopped: Stopped | None
 ) -> str | None:
     """Writes the last status, and returns what the mirror lacks."""
     stopper, seconds = training.built.stopper, training.config.options.mirror_wait_seconds

@@ -16,12 +16,12 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from loader_workers import StokerError
 from trainer.compat.modules import EXTRA_STATE
 from trainer.compat.transformers import as_if_capturing
-from trainer.config.options import Options
 from trainer.graphs.graph import Graph, GraphCache, refuse_cudnn_dropout
 from trainer.graphs.micro_batches import MicroBatchGraphs
 from trainer.graphs.result import Result
 from trainer.job import Loss
 from trainer.model.buffer_copy import named_buffers
+from trainer.options import RunOptions
 from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients
@@ -34,7 +34,7 @@ log = logging.getLogger("stoker")
 _FP32_ROUNDING, _OTHER_ROUNDING = 1e-4, 2e-2
 
 
-def tolerance_for(options: Options) -> float:
+def tolerance_for(options: RunOptions) -> float:
     """How far a replay may be from an eager run. A compiled loss may get new kernels after a capture."""
     if options.deterministic and not options.compile:
         return 0.0

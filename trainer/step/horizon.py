@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from loader_workers import StokerError
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.step.schedule import Schedule
 
 log = logging.getLogger("stoker")
@@ -25,7 +25,7 @@ def check_enough_rates(schedules: Iterable[Schedule], updates: int) -> None:
 
 
 def check_keeps_horizon(
-    schedules: Iterable[Schedule], progress: Progress, end: int | None, changed: Collection[str]
+    schedules: Iterable[Schedule], progress: RunProgress, end: int | None, changed: Collection[str]
 ) -> None:
     """Check a run that resumes, and will stop at step `end` if that is known.
 

@@ -9,8 +9,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer, SparseAdam
 from loader_workers import StokerError
 from loader_workers.protocol import nest
 from trainer.compat.optim import fused_step_unless
-from trainer.config.options import OptimOptions
 from trainer.job import Job, needs_arguments
+from trainer.options import OptimOptions
 from trainer.parallel.base import Parallelism
 
 _ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")

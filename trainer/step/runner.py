@@ -9,13 +9,13 @@ from typing import Any
 
 from loader_workers.errors import explain
 from loader_workers.protocol.messages import MAX_PERMITS
-from trainer.config.step_ranges import StepRanges
+from loader_workers.reader.base import Reader
+from loader_workers.reader.shares import Share
 from trainer.data.inputs import Inputs
-from trainer.data.reader import LazyBatches, Reader
-from trainer.data.shares import Share
+from trainer.data.lazy_batches import LazyBatches
 from trainer.job import Job, Run
 from trainer.parallel.base import Parallelism
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
@@ -25,6 +25,7 @@ from trainer.ranks.timer import PhaseTimer
 from trainer.step.seeds import StepSeeds
 from trainer.step.skipping import undone
 from trainer.step.update import Updaters
+from trainer.step_ranges import StepRanges
 
 _QUICK_STEP_SECONDS = 0.5
 """After a shorter step, ranks vote one step early. Slower steps gain nothing, and a signal would wait."""
@@ -40,7 +41,7 @@ class StepRunner:
         updaters: Updaters,
         parallelism: Parallelism,
         inputs: Inputs,
-        progress: Progress,
+        progress: RunProgress,
         seeds: StepSeeds,
         stopper: Stopper,
         group: Group,

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from loader_workers import StokerError
+from trainer.cadence import Cadence
 from trainer.compat.optim import last_rates
-from trainer.config.cadence import Cadence
-from trainer.config.options import OptimOptions
 from trainer.job import Job, needs_arguments
-from trainer.progress import Progress
+from trainer.options import OptimOptions
+from trainer.progress import RunProgress
 from trainer.stateful import Mismatch, Stateful
 from trainer.step.optimizers import changed_settings, settings_of, storable_copy
 
@@ -60,7 +60,7 @@ class Schedule(Stateful):
     most_updates = math.inf
     """The schedule has no rate for a later update."""
 
-    def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: Progress) -> None:
+    def __init__(self, optimizer: Optimizer, options: OptimOptions, progress: RunProgress) -> None:
         self.position = 0
         """How many updates there have been, less those that followed a skipped update."""
         self._steps = 0
@@ -142,7 +142,7 @@ class JobSchedule(Schedule):
     """A torch scheduler. It is stepped after each step if it was given the horizon, after each validation if
     it looks for plateaus, and otherwise after each update."""
 
-    def __init__(self, optimizer: Optimizer, make: Callable[..., Any], progress: Progress) -> None:
+    def __init__(self, optimizer: Optimizer, make: Callable[..., Any], progress: RunProgress) -> None:
         super().__init__(optimizer, OptimOptions(), progress)
         self.ends_at_horizon = bounded = needs_arguments(make, 2)
         self._given_groups = settings_of(optimizer)
@@ -257,7 +257,7 @@ def refuse_horizon(job: Job, optim: OptimOptions) -> None:
 
 
 def make_schedules(
-    job: Job, optim: OptimOptions, optimizers: Mapping[str, Optimizer], progress: Progress
+    job: Job, optim: OptimOptions, optimizers: Mapping[str, Optimizer], progress: RunProgress
 ) -> dict[str, Schedule]:
     given = job.scheduler or {}
     makers = given if isinstance(given, Mapping) else dict.fromkeys(optimizers, given)

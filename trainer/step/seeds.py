@@ -1,14 +1,14 @@
 """Seeds for the model's randomness, such as dropout. They are derived, so no generator state is saved."""
 
 from loader_workers.plan.seeds import derive
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 
 
 class StepSeeds:
     """Each seed is a hash of the run's seed, the activity, the step, and the number of seeds drawn in it."""
 
-    def __init__(self, seed: int, progress: Progress, device: Device) -> None:
+    def __init__(self, seed: int, progress: RunProgress, device: Device) -> None:
         self.activity = "setup"
         """What the job is running: `setup`, `step` or `hook NAME`."""
         self._seed, self._progress, self._device = seed, progress, device

@@ -16,7 +16,7 @@ from trainer.model.average import WeightAverage
 from trainer.model.buffers import Buffers
 from trainer.parallel.base import Parallelism, is_custom
 from trainer.parallel.reducer import Reducer, clear_gradients
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
 from trainer.ranks.timer import PhaseTimer
@@ -64,7 +64,7 @@ class Updater(Stateful):
         parallelism: Parallelism,
         device: Device,
         group: Group,
-        progress: Progress,
+        progress: RunProgress,
         timer: PhaseTimer,
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule

@@ -15,7 +15,7 @@ from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.shards import local
 from trainer.storage.checkpoint import Checkpoint
-from trainer.storage.layouts import Layout
+from trainer.storage.layouts import CheckpointLayout
 from trainer.storage.manifest import FROZEN
 from trainer.storage.run_folder import writing
 from trainer.storage.tensor_file import TensorFile, bytes_of
@@ -28,7 +28,12 @@ class FrozenWeights:
     trace. So each save compares the frozen values, and stores any that have changed in the checkpoint."""
 
     def __init__(
-        self, model: nn.Module, layout: Layout, parallelism: Parallelism, group: Group, folder: Path | None
+        self,
+        model: nn.Module,
+        layout: CheckpointLayout,
+        parallelism: Parallelism,
+        group: Group,
+        folder: Path | None,
     ) -> None:
         """`folder` is the run's `checkpoints`, on the ranks that write."""
         self.files: list[str] = []

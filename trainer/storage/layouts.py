@@ -14,7 +14,7 @@ from trainer.storage.shard_file import Shard, shard_file
 from trainer.storage.tensor_file import DTYPES
 
 
-class Layout:
+class CheckpointLayout:
     """The default: rank 0 writes whole tensors, so every rank must help to gather sharded tensors."""
 
     def __init__(self, model: nn.Module, group: Group) -> None:
@@ -39,7 +39,7 @@ class Layout:
         return Shard(tensor, 0, tensor.shape)
 
 
-class ShardedLayout(Layout):
+class ShardedLayout(CheckpointLayout):
     """Each rank writes rows that it holds. Ranks that hold the same rows divide them."""
 
     def files(self, parts: Mapping[str, Any], large: Collection[str]) -> dict[str, Any]:

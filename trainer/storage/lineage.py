@@ -55,12 +55,6 @@ class Lineage:
         )
 
     @property
-    def gone_back_to(self) -> int | None:
-        """The step of the run's own checkpoint that `--resume` named. That checkpoint is not pruned."""
-        source = self.resume
-        return source.step if source and source.run == self.run and source.via != "latest" else None
-
-    @property
     def branch(self) -> str:
         """A label that changes when the run goes back with `--resume`, but not after a crash."""
         return f"{self.resume.step} {self.resume.weights} {self.resume.branch}" if self.resume else ""

@@ -13,10 +13,10 @@ from typing import Any
 from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import (
     Corrupt,
+    FormatReader,
     Grain,
     Piece,
     Place,
-    Reader,
     Row,
     check_format,
     missing_column,
@@ -32,7 +32,7 @@ _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _PANDAS_COLUMNS = re.compile(rb'\{"[^"]*":\{"\d+":')
 
 
-class JsonlReader(Reader):
+class JsonlReader(FormatReader):
     def grain(self, file: File, head: bytes) -> Grain:
         _check_head(file, head)
         line_bytes = len(head) // max(head.count(b"\n"), 1)

@@ -13,10 +13,10 @@ import numpy as np
 
 from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import (
+    FormatReader,
     Grain,
     Piece,
     Place,
-    Reader,
     Row,
     check_format,
     missing_column,
@@ -49,7 +49,7 @@ class _Group(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-class ParquetReader(Reader):
+class ParquetReader(FormatReader):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._arrow, self._parquet = require("pyarrow", "shards"), require("pyarrow.parquet", "shards")
@@ -221,7 +221,7 @@ def _group(footer: _Footer, number: int) -> _Group:
 class _Source(io.RawIOBase):
     """A file for pyarrow, which serves pyarrow's many small reads from a few large requests."""
 
-    def __init__(self, reader: Reader, file: File, tail: bytes) -> None:
+    def __init__(self, reader: FormatReader, file: File, tail: bytes) -> None:
         self._reader, self._file, self._at = reader, file, 0
         self._tail = file.stat.size - len(tail), tail
         self._held, self._held_groups = [self._tail], set[int]()

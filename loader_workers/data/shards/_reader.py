@@ -59,7 +59,7 @@ class Corrupt(StokerError):
     """A file cannot be read further. The reader that catches this adds the file and the row."""
 
 
-class Reader:
+class FormatReader:
     """Reads pieces of one format for one iterator, from several threads."""
 
     def __init__(
@@ -117,10 +117,10 @@ class Reader:
         return f"the row is larger than max_row_bytes, which is {self.max_row_bytes:,}"
 
 
-class StridedReader(Reader):
+class StridedReader(FormatReader):
     """Takes every `stride`-th row of each piece from another reader, beginning with row `first`."""
 
-    def __init__(self, inner: Reader, first: int, stride: int) -> None:
+    def __init__(self, inner: FormatReader, first: int, stride: int) -> None:
         self._inner, self._first, self._stride = inner, first, stride
         self.closed = inner.closed
 
@@ -188,7 +188,7 @@ class _Chunked(io.RawIOBase):
 
 
 class _Ranges(_Chunked):
-    def __init__(self, reader: Reader, piece: Piece, request_bytes: int) -> None:
+    def __init__(self, reader: FormatReader, piece: Piece, request_bytes: int) -> None:
         super().__init__()
         self._reader, self._piece, self._request_bytes = reader, piece, request_bytes
 

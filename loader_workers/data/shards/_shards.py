@@ -15,7 +15,7 @@ from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
 from loader_workers.data.shards._listing import File, at_start, list_files
 from loader_workers.data.shards._parquet import ParquetReader
-from loader_workers.data.shards._reader import Grain, Reader, StridedReader, check_compression
+from loader_workers.data.shards._reader import FormatReader, Grain, StridedReader, check_compression
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
 from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
@@ -23,7 +23,7 @@ from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive, permute
 from loader_workers.store.urls import PROTOCOL
 
-_READERS: dict[str, type[Reader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
+_READERS: dict[str, type[FormatReader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
 _HEAD_BYTES = 1 << 18
 
 
@@ -160,7 +160,7 @@ class _RankLayout(PieceLayout):
         return [(pieces, self.window_bytes * len(pieces) // total) for pieces in strands if len(pieces)]
 
 
-def _head_and_grain(reader: Reader, file: File) -> tuple[bytes, Grain]:
+def _head_and_grain(reader: FormatReader, file: File) -> tuple[bytes, Grain]:
     head = reader.fetch(file, 0, min(file.stat.size, _HEAD_BYTES))
     if not file.compression:
         return head, reader.grain(file, head)

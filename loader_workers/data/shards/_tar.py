@@ -16,7 +16,16 @@ from itertools import groupby, islice
 from zlib import adler32
 
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import Corrupt, Grain, Piece, Place, Reader, Row, check_format, refuse
+from loader_workers.data.shards._reader import (
+    Corrupt,
+    FormatReader,
+    Grain,
+    Piece,
+    Place,
+    Row,
+    check_format,
+    refuse,
+)
 from loader_workers.errors import StokerError
 
 _BLOCK = 512
@@ -35,7 +44,7 @@ _NESTED = "compress such shards (.tar.gz), so that each is read from its start"
 _ADJACENT = "a sample's members must follow each other, as `tar --sort=name` writes them"
 
 
-class TarReader(Reader):
+class TarReader(FormatReader):
     def grain(self, file: File, head: bytes) -> Grain:
         _check_head(file, head)
         _check_adjacent(file, head)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from loader_workers.errors import StokerError, require, suggest
-from loader_workers.server.retries import is_transient
+from loader_workers.store.retries import is_transient
 
 _END_OF_BYTES = 0xFF
 """UTF-8 never uses this byte, so 256 ids are enough."""

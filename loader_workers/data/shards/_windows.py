@@ -21,11 +21,11 @@ import numpy as np
 
 from loader_workers.data.shards._base import Partition
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import Grain, Piece, Reader, Row
-from loader_workers.data.shards._stores import Closed
+from loader_workers.data.shards._reader import FormatReader, Grain, Piece, Row
 from loader_workers.errors import BadRow, StokerError
 from loader_workers.plan.seeds import derive, scramble
 from loader_workers.sources.source import Origin
+from loader_workers.store.base import Closed
 
 ORDER_VERSION = 1
 _MIN_STRANDS, _MAX_STRANDS = 4, 16
@@ -128,7 +128,7 @@ class _Strand:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: FormatReader,
         files: Sequence[File],
         pieces: np.ndarray,
         share_bytes: int,
@@ -170,7 +170,7 @@ class Windows:
 
     _pool: ThreadPoolExecutor | None = None
 
-    def __init__(self, reader: Reader, layout: PieceLayout, partition: Partition, cursor: Any) -> None:
+    def __init__(self, reader: FormatReader, layout: PieceLayout, partition: Partition, cursor: Any) -> None:
         strands = layout.strands(partition)
         numbers: list[int] = cursor or [0] * (2 + 2 * len(strands))
         self._number, self._given, self._places = numbers[0], numbers[1], list(numbers[2:])

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 
 from loader_workers.errors import StokerError, explain
 from loader_workers.server import files, processes
-from loader_workers.sources import throttling
+from loader_workers.store import throttling
 
 _TICK_SECONDS = 0.1
 _Result = TypeVar("_Result")

@@ -188,7 +188,7 @@ def test_an_io_error_is_retried_and_any_other_comes_in_its_turn(monkeypatch):
                 raise error
             yield number if number != 45 else 1 / 0
 
-    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(retries, "EXAMPLE_PAUSES_SECONDS", (0, 0, 0))
     seen = []
     with (
         BatchQueue(Source(rows), 4, loaders=0) as queue,
@@ -240,7 +240,7 @@ def test_an_io_error_at_a_partitions_end_does_not_move_the_epochs_end(monkeypatc
         if errors:
             raise errors.pop()
 
-    monkeypatch.setattr(retries, "PAUSES_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(retries, "EXAMPLE_PAUSES_SECONDS", (0, 0, 0))
     with BatchQueue(Source(rows), 4, loaders=0) as queue:
         assert [len(list(queue)), len(list(queue)), errors] == [10, 10, []]
 

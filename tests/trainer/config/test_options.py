@@ -8,10 +8,10 @@ from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from tests.harness import ROOT
 from trainer import Job, StokerError
-from trainer.config.options import Options, flat
+from trainer.config.resolve import configure, options_from_python
+from trainer.options import RunOptions, flat
 from trainer.ranks.device import choose
 from trainer.ranks.rendezvous import RankInfo
-from trainer.startup.configure import configure, options_from_python
 
 
 def job(
@@ -235,17 +235,17 @@ def test_a_switch_does_not_swallow_the_job():
     )
 
 
-@pytest.mark.parametrize("key", [key for key, value in flat(Options()).items() if isinstance(value, bool)])
+@pytest.mark.parametrize("key", [key for key, value in flat(RunOptions()).items() if isinstance(value, bool)])
 def test_the_job_may_follow_any_boolean_option(key):
     assert UserOptions([f"--{key}", "mine:job"]).job_name(None) == "mine:job"
 
 
 def test_each_rank_gets_a_gpu_of_its_own_unless_gloo_is_chosen():
     info = RankInfo(rank=7, size=8, local_rank=3, local_size=4)
-    assert choose(Options(), info, gpus=4) == (torch.device("cuda", 3), "nccl")
-    assert choose(Options(), info, gpus=0) == (torch.device("cpu"), "gloo")
-    assert choose(Options(backend="gloo"), info, gpus=2) == (torch.device("cuda", 1), "gloo")
+    assert choose(RunOptions(), info, gpus=4) == (torch.device("cuda", 3), "nccl")
+    assert choose(RunOptions(), info, gpus=0) == (torch.device("cpu"), "gloo")
+    assert choose(RunOptions(backend="gloo"), info, gpus=2) == (torch.device("cuda", 1), "gloo")
     with pytest.raises(StokerError, match=r"4 ranks but 2 GPUs.*--backend gloo"):
-        choose(Options(), info, gpus=2)
+        choose(RunOptions(), info, gpus=2)
     with pytest.raises(StokerError, match="--device cuda needs a GPU"):
-        choose(Options(device="cuda"), info, gpus=0)
+        choose(RunOptions(device="cuda"), info, gpus=0)

@@ -13,8 +13,8 @@ from torch import nn
 from loader_workers.config.job_function import JobFunction
 from loader_workers.config.user_options import UserOptions
 from trainer import Job, StokerError
+from trainer.config.resolve import configure
 from trainer.migrations import options_to_inherit
-from trainer.startup.configure import configure
 from trainer.stateful import Mismatch
 
 

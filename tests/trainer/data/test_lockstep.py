@@ -17,7 +17,7 @@ from loader_workers import InOrder, Shuffle
 from loader_workers.plan.indexed import IndexedCursor, SizePlan, TokenPlan
 from tests.harness import reports, stoker, train, weights
 from trainer import Job, Loss, Stream
-from trainer.config.cadence import PerStep
+from trainer.cadence import PerStep
 from trainer.data.lockstep import EvenRounds
 
 JOB = f"{__name__}:job"

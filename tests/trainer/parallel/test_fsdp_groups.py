@@ -10,7 +10,7 @@ from torch import nn
 from loader_workers import StokerError
 from tests.harness import Started
 from trainer import Job
-from trainer.config.options import Options
+from trainer.options import RunOptions
 from trainer.parallel.fsdp import FullySharded, _mesh
 from trainer.ranks.group import NO_TIMEOUT, Group
 from trainer.ranks.rendezvous import RankInfo
@@ -18,7 +18,7 @@ from trainer.ranks.rendezvous import RankInfo
 
 def test_gloo_on_a_gpu_is_refused():
     mode = FullySharded()
-    mode.configure(Job(model=list, train=list, loss=print), Options(parallel="fsdp", backend="gloo"))
+    mode.configure(Job(model=list, train=list, loss=print), RunOptions(parallel="fsdp", backend="gloo"))
     with pytest.raises(StokerError, match=r"does not support --backend gloo on GPUs.*--backend nccl"):
         mode.prepare(nn.Linear(1, 1), torch.device("cuda", 0), Group(RankInfo(), dist.HashStore()))
 

@@ -5,7 +5,7 @@ import yaml
 from tests.jobs.editable import pairs, saved_steps, train
 from trainer import Hook
 from trainer.config.inherit import inherited
-from trainer.config.options import Options, flat
+from trainer.options import RunOptions, flat
 
 
 def config(out):
@@ -14,7 +14,7 @@ def config(out):
 
 def test_only_the_options_that_say_where_a_start_runs_are_forgotten():
     """A new option must be put on one side or the other."""
-    options = flat(Options())
+    options = flat(RunOptions())
     assert " ".join(key for key in options if key not in inherited(options, [], {})) == (
         "out resume branch init mirror mirror_wait_seconds time_limit profile device backend keys insecure "
         "queue.size loaders.local loaders.connect loaders.check_batches report.tensorboard report.wandb "

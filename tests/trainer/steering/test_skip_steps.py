@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from loader_workers import StokerError
 from tests.harness import reports, same_weights, train
 from tests.jobs.poisoned import write_shards
-from trainer.config.step_ranges import StepRanges
 from trainer.periodic.spikes import WINDOW, is_spike
+from trainer.step_ranges import StepRanges
 from trainer.storage.checkpoint_folder import find_checkpoint
 
 JOB, OWN_STEP = "tests.jobs.poisoned:job", "tests.jobs.poisoned:with_teacher"

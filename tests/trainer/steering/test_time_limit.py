@@ -16,7 +16,7 @@ from loader_workers import StokerError
 from tests.harness import Started, same_weights, train
 from tests.jobs import regression
 from trainer import Hook, Job
-from trainer.config.cadence import seconds_in
+from trainer.cadence import seconds_in
 from trainer.ranks.time_limit import TimeLimit
 
 JOB, NOW = f"{__name__}:job", [0.0]

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
-from trainer.config.options import OptimOptions
 from trainer.model.average import WeightAverage
+from trainer.options import OptimOptions
 from trainer.parallel.modes import MODES
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 from trainer.step.loss_scale import LossScale
 from trainer.step.schedule import Schedule
 from trainer.step.update import Updater
@@ -37,7 +37,7 @@ def updater_of(model, parallel="ddp", fp16=False, clip=None, decay=None):
     group = SimpleNamespace(rank=0, size=1, max_async=lambda number: lambda: number)
     return Updater(
         optimizer,
-        Schedule(optimizer, OptimOptions(warmup=2), Progress()),
+        Schedule(optimizer, OptimOptions(warmup=2), RunProgress()),
         LossScale(fp16, 8, META),
         clip=clip,
         model=model,
@@ -47,6 +47,6 @@ def updater_of(model, parallel="ddp", fp16=False, clip=None, decay=None):
             torch=META, seed=lambda seed: None, autocast=nullcontext, read_later=optimizer.read_later
         ),
         group=group,
-        progress=Progress(),
+        progress=RunProgress(),
         timer=SimpleNamespace(enter=lambda phase: None),
     )

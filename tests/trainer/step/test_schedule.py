@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from trainer.config.cadence import PerStep
-from trainer.config.options import OptimOptions
+from trainer.cadence import PerStep
+from trainer.options import OptimOptions
 from trainer.step.schedule import factor
 
 

@@ -18,7 +18,7 @@ from loader_workers.fleet.waiting import Timeouts, Wait
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.counters import RESTARTS
 from loader_workers.server.retries import Retries
-from loader_workers.sources import throttling
+from loader_workers.store import throttling
 from loader_workers.store.retries import asked_by
 from loader_workers.stream import DataSpec, Stream
 from tests.harness import Started, loader_host, start, wait_until

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from loader_workers import StokerError
-from trainer.progress import Progress
+from trainer.progress import RunProgress
 
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) *{unit} *)?" for unit in _UNITS))
@@ -29,7 +29,7 @@ class Cadence:
             )
         return cls(int(match[1]), bool(match[2]))
 
-    def due(self, progress: Progress) -> bool:
+    def due(self, progress: RunProgress) -> bool:
         if not self.count or not progress.step:
             return False
         if self.in_epochs:

@@ -2,22 +2,20 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
 from trainer.reporting.loss_log import read_losses
 from trainer.startup.start_point import StartPoint, open_location
+from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import (
     MANIFEST,
     Checkpoint,
     Damaged,
     StoredParts,
-    read_manifest,
     run_folder_of,
 )
-from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.lineage import Lineage, SourceCheckpoint
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
@@ -87,10 +85,8 @@ class PastRun:
 
     def _own_checkpoints(self) -> list[Checkpoint]:
         """The run's checkpoints, oldest first. Only their manifests are checked."""
-        found = []
-        for path in CheckpointFolder(self._folder / "checkpoints").steps().values():
-            with suppress(Damaged):
-                found.append(Checkpoint(path, read_manifest(path)))
+        checkpoints = self._folder / "checkpoints"
+        found = [Checkpoint(checkpoints / one.folder, one.manifest) for one in read_catalogue(checkpoints)]
         if not found:
             return []
         resume, newest = self._config.get("resume"), found[-1]

@@ -14,21 +14,21 @@ from typing import Any
 from loader_workers import StokerError
 from loader_workers.config.user_options import UserOptions
 from loader_workers.errors import explain
-from trainer.config.step_ranges import StepRanges, describe
+from trainer.config.resolve import configure, job_of
+from trainer.config.run_config import RunConfig
+from trainer.debugger.inspection import Inspection
+from trainer.debugger.past_run import PastRun
+from trainer.debugger.summary import summarize
+from trainer.debugger.updater import ReplayUpdater
 from trainer.parallel.modes import parallelism_named
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.stop import Stopped
-from trainer.replay.inspection import Inspection
-from trainer.replay.past_run import PastRun
-from trainer.replay.summary import summarize
-from trainer.replay.updater import ReplayUpdater
 from trainer.reporting.console import number
-from trainer.reporting.status import Status
+from trainer.reporting.status import RunStatus
 from trainer.startup.build_training import Training
-from trainer.startup.configure import configure, job_of
 from trainer.startup.process import RankProcess
-from trainer.startup.run_config import RunConfig
 from trainer.step.update import Updaters
+from trainer.step_ranges import StepRanges, describe
 from trainer.storage.run_folder import to_json
 
 log = logging.getLogger("stoker")
@@ -102,7 +102,7 @@ def _replay(
         updater.name = name
     progress, first = training.progress, training.progress.step
     log.info(f"replaying {describe((first + 1, step))} from {start.path or 'the initial weights'}")
-    status = Status(progress, step, lambda: None, None, None)
+    status = RunStatus(progress, step, lambda: None, None, None)
     tasks = training.make_tasks(process.console, None, status, lambda *_: "")
     check = _LossCheck(past.logged_losses(after=first), training.updaters, step)
     while progress.step + 1 < step:

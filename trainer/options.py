@@ -163,7 +163,7 @@ class ReportOptions:
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """The run.
 
     Args:
@@ -247,10 +247,10 @@ def flat(options: Any, prefix: str = "") -> dict[str, Any]:
     return values
 
 
-def nested(values: dict[str, Any]) -> Options:
+def nested(values: dict[str, Any]) -> RunOptions:
     """The inverse of `flat`."""
     arguments = {key: value for key, value in values.items() if "." not in key}
-    for name, section in vars(Options()).items():
+    for name, section in vars(RunOptions()).items():
         if name not in arguments:
             arguments[name] = type(section)(**{key: values[f"{name}.{key}"] for key in vars(section)})
-    return Options(**arguments)
+    return RunOptions(**arguments)

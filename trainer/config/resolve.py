@@ -20,12 +20,12 @@ from loader_workers.config.yaml_file import add_once
 from loader_workers.errors import StokerError, suggest
 from trainer.config.checks import check_options, refuse_mistakes
 from trainer.config.inherit import SHAPE_THE_MODEL, inherited
-from trainer.config.options import Options, nested
+from trainer.config.run_config import LENGTH, RunConfig
 from trainer.config.stored_code import without_code
 from trainer.job import Job, hook_cadences
+from trainer.options import RunOptions, nested
 from trainer.parallel.modes import parallelism_named
 from trainer.ranks.kernels import disable_cudnn_attention
-from trainer.startup.run_config import LENGTH, RunConfig
 
 log = logging.getLogger("stoker")
 
@@ -93,7 +93,7 @@ def locations(given: UserOptions, function: JobFunction) -> Locations:
         defaults = getattr(function.call(given.values(function.keys)).job, "defaults", {})
         values = {key: defaults[key] for key in keys if key in defaults} | values
     refuse_mistakes(values)
-    parser, types = OptionParser(), get_type_hints(Options)  # parsing all options takes far longer
+    parser, types = OptionParser(), get_type_hints(RunOptions)  # parsing all options takes far longer
     for key in keys:
         parser.add_option(key, types[key], None)
     parsed = parser.parse(values)
@@ -154,7 +154,7 @@ def _new_parser(*hooks: tuple[str, int | str]) -> OptionParser:
         prog="torchrun --nproc_per_node=N -m trainer.main [JOB] [--config FILE]",
         description="Train a job: an installed one by name (default: lm), or module:function.",
     )
-    parser.add_dataclass(Options)
+    parser.add_dataclass(RunOptions)
     for key, every in hooks:
         parser.add_option(key, int | str, every)
     return parser

@@ -10,9 +10,9 @@ from loader_workers.config.job_function import JobFunction, NamedJob
 from loader_workers.config.parsing import plain
 from loader_workers.credentials import redact
 from loader_workers.errors import differences
-from trainer.config.cadence import PerStep
-from trainer.config.options import Options, flat
+from trainer.cadence import PerStep
 from trainer.job import Job
+from trainer.options import RunOptions, flat
 from trainer.parallel.base import Parallelism
 from trainer.parallel.modes import parallelism_named
 from trainer.stateful import Mismatch, Stateful
@@ -28,7 +28,7 @@ LENGTH = ("steps", "epochs")
 class RunConfig(Stateful):
     function: JobFunction
     named: NamedJob
-    options: Options
+    options: RunOptions
     hooks: Mapping[str, int | str]
     """Cadences, by their `hooks.` keys."""
     given: list[str]

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from trainer.data.reader import LazyBatches
-from trainer.job import Loss
-from trainer.model.buffer_copy import BufferValues, copy_buffers, restore_buffers
-from trainer.replay.inspection import (
+from trainer.data.lazy_batches import LazyBatches
+from trainer.debugger.inspection import (
     Inspection,
     MicroBatch,
     squared_norm,
     watching_gradients,
     watching_modules,
 )
+from trainer.job import Loss
+from trainer.model.buffer_copy import BufferValues, copy_buffers, restore_buffers
 from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.scaling import Number
 from trainer.step.update import StepNumbers, Updater

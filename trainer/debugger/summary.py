@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from loader_workers.plan import partitioned
-from trainer.replay.inspection import Inspection, MicroBatch, TakenBatch
+from trainer.debugger.inspection import Inspection, MicroBatch, TakenBatch
 from trainer.startup.build import Components
 from trainer.step.metric_sums import combine
 
