@@ -5,7 +5,7 @@ from pathlib import Path
 
 from docstring_parser import parse
 
-from loader_workers.config.options import HostOptions
+from loader_workers.options import HostOptions
 from trainer.options import RunOptions
 
 PAGE = Path(__file__).parent / "reference/options.md"

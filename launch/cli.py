@@ -95,7 +95,7 @@ def _path_or_url(text: str) -> Path | str:
 
 
 def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
-    from loader_workers.config.user_options import UserOptions
+    from loader_workers.command_line.user_options import UserOptions
     from loader_workers.data.text import decode_lines
     from trainer.commands.predict import predict
 
@@ -108,7 +108,7 @@ def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
-    from loader_workers.config.user_options import UserOptions
+    from loader_workers.command_line.user_options import UserOptions
     from trainer.commands.evaluate import evaluate
     from trainer.startup.process import run_as_rank
 
@@ -116,7 +116,7 @@ def _evaluate(arguments: argparse.Namespace, options: list[str]) -> int:
 
 
 def _replay(arguments: argparse.Namespace, options: list[str]) -> int:
-    from loader_workers.config.user_options import UserOptions
+    from loader_workers.command_line.user_options import UserOptions
     from trainer.debugger.command import replay
     from trainer.startup.process import run_as_rank
 
@@ -134,7 +134,7 @@ def _replay(arguments: argparse.Namespace, options: list[str]) -> int:
 
 
 def _export(arguments: argparse.Namespace, options: list[str]) -> int:
-    from loader_workers.config.user_options import UserOptions
+    from loader_workers.command_line.user_options import UserOptions
     from trainer.commands.export import export_folder, export_weights
 
     if to := arguments.to:

@@ -8,7 +8,7 @@ from loader_workers.context import current
 from loader_workers.credentials import Secret
 from loader_workers.errors import BadRow, StokerError, require
 from loader_workers.plan.samplers import Bootstrap, InOrder, Mix, Replacement, Shuffle
-from loader_workers.stream import Sampler, Stream
+from loader_workers.spec import Sampler, Stream
 
 if TYPE_CHECKING:
     from loader_workers.batch_queue import BatchQueue

@@ -14,10 +14,9 @@ import torch
 from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import SocketFeed
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.options import HostOptions, LoaderOptions, MetricsOptions
-from loader_workers.config.parsing import OptionParser
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.parsing import OptionParser
+from loader_workers.command_line.user_options import UserOptions
 from loader_workers.credentials import HidingFormatter, hide
 from loader_workers.errors import StokerError, explain
 from loader_workers.fleet.resources import cores
@@ -25,11 +24,12 @@ from loader_workers.fleet.waiting import Timeouts
 from loader_workers.host.metrics import DEFAULT_PORT, HostCollector
 from loader_workers.host.service import Host, endpoint_for
 from loader_workers.metrics import serve_metrics
+from loader_workers.options import HostOptions, LoaderOptions, MetricsOptions
 from loader_workers.protocol import messages
 from loader_workers.protocol.keys import Keys
 from loader_workers.server.collate import own_collate
 from loader_workers.server.local import LocalLoaders
-from loader_workers.stream import DataSpec, Stream
+from loader_workers.spec import DataSpec, Stream
 
 log = logging.getLogger("stoker")
 

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.registry import Collector
 
-from loader_workers.config.options import MetricsOptions
 from loader_workers.errors import StokerError
+from loader_workers.options import MetricsOptions
 
 
 def serve_metrics(

@@ -1,9 +1,13 @@
-"""Brings the loaders' states that an earlier release saved into today's form, as they are loaded.
+"""Brings what earlier releases stored into today's form, where the loaders read it without the trainer.
 
-Where the old state must go on giving the old batches, its migration sets a flag that says so.
+That is a loader's state, and the options in a `config.yaml`. `trainer.migrations` does so for checkpoints.
+Where an old state must go on giving the old batches, its migration sets a flag that says so.
 """
 
+import ast
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 
@@ -16,3 +20,16 @@ def data_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
 def layout(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0e2fe13 showed every Hugging Face stream its worker and its epoch."""
     return {"keeps_rows": False, **fields}
+
+
+def option_value(value: Any) -> Any:
+    """Up to release 0e2fe13, a set or a class was stored as its `repr`. This gives the set, or a path."""
+    if not isinstance(value, str):
+        return value
+    if found := re.fullmatch(r"<class '([\w.]+)'>", value):
+        return found[1] if "." in found[1] else f"builtins.{found[1]}"
+    if found := re.fullmatch(r"(?:frozenset\()?(\{.+\}|(?:frozen)?set\(\))\)?", value):
+        with suppress(ValueError, SyntaxError, TypeError):
+            if isinstance(items := ast.literal_eval(found[1].removeprefix("frozen")), set):
+                return items
+    return value

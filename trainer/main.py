@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("error: torchrun ended while this rank was starting", file=sys.stderr)
             return 1
     # Only now, since importing torch takes seconds.
-    from loader_workers.config.user_options import UserOptions
+    from loader_workers.command_line.user_options import UserOptions
     from trainer.startup.process import run_as_rank
     from trainer.startup.train import train_command
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.parsing import plain
+from loader_workers import migrations
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.parsing import plain
 from loader_workers.protocol import messages
 from trainer.compat.optim import last_rates
 from trainer.config.inherit import SHAPE_THE_MODEL
@@ -66,7 +67,28 @@ def parts(stored: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any
         today["early_stopping"] = lambda: _renamed(stored["judge"](), stale="without_improvement")
     if "updaters" in stored:
         today["updaters"] = lambda: _updaters(stored["updaters"](), stored["progress"]()["step"])
+    if "streams" in stored:
+        today["streams"] = lambda: {name: _stream(one) for name, one in stored["streams"]().items()}
+    if "inputs" in stored:
+        today["inputs"] = lambda: _inputs(stored["inputs"]())
     return today
+
+
+def _stream(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The first release had only version 1 of the plan, and kept no record of the sampler."""
+    stream = {"version": 1, "plan": None, **saved}
+    if partitioned := saved.get("partitioned"):
+        stream["partitioned"] = partitioned | {"layout": migrations.layout(partitioned["layout"])}
+    return stream
+
+
+def _inputs(saved: Mapping[str, Any]) -> dict[str, Any]:
+    def reader(state: Mapping[str, Any]) -> dict[str, Any]:
+        return _renamed(state, hands="shares", promised="delayed_values")
+
+    streams = {name: reader(state) for name, state in saved["streams"].items()}
+    lanes = {position: lane | {"reader": reader(lane["reader"])} for position, lane in saved["lanes"].items()}
+    return {**saved, "streams": streams, "lanes": lanes}
 
 
 def _updaters(saved: Mapping[str, Any], step: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from loader_workers.config.options import LoaderOptions, MetricsOptions
+from loader_workers.options import LoaderOptions, MetricsOptions
 from loader_workers.plan.indexed import POOL
 
 

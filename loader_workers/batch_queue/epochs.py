@@ -28,7 +28,7 @@ from loader_workers.reader.partitioning import Partitioning
 from loader_workers.reader.peers import Peers
 from loader_workers.reader.permits import PartitionPermits
 from loader_workers.reader.shares import rank_split
-from loader_workers.stream import Sampler
+from loader_workers.spec import Sampler
 from loader_workers.streams.resumable import SEED_CURE
 
 

@@ -29,7 +29,7 @@ from loader_workers.reader.check import DataCheck
 from loader_workers.reader.peers import Alone, GlooPeers
 from loader_workers.reader.permits import has_length
 from loader_workers.server.builder import describe, describe_collate
-from loader_workers.stream import DataSpec, Sampler, Stream
+from loader_workers.spec import DataSpec, Sampler, Stream
 
 _TORCH_ARGUMENTS = {  # each with what takes its place here
     "num_workers": "loaders=",

@@ -7,7 +7,7 @@ from loader_workers.errors import differences
 from loader_workers.plan.identity import same_code
 from loader_workers.protocol import messages
 from loader_workers.protocol.messages import Hello
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 _HERE, _THERE = "in this run", "on the loader"
 _COLLATE_DETAILS = ("collate_code", "collate_settings")

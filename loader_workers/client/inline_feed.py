@@ -11,13 +11,13 @@ import torch
 
 from loader_workers.client.feed import Feed
 from loader_workers.fleet.peers import Request
-from loader_workers.plan.global_rng import undisturbed
 from loader_workers.protocol.messages import Permit
+from loader_workers.randomness.global_rng import undisturbed
 from loader_workers.server.builder import Builder
 from loader_workers.server.marked_children import MarkedChildren, is_marking
 from loader_workers.server.processes import die_with_parent
+from loader_workers.spec import DataSpec
 from loader_workers.store import throttling
-from loader_workers.stream import DataSpec
 
 
 class InlineFeed(Feed):

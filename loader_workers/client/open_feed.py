@@ -17,7 +17,7 @@ from loader_workers.protocol.keys import Keys
 from loader_workers.server import counters
 from loader_workers.server.local import LocalLoaders, listen
 from loader_workers.server.spawned import SpawnedLoaders
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 
 def open_feed(

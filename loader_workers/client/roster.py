@@ -15,7 +15,7 @@ from loader_workers.fleet.permit_scheduler import PermitScheduler
 from loader_workers.protocol.learned import LearnedCache
 from loader_workers.protocol.messages import Hello, Permits, Status
 from loader_workers.server import counters
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 log = logging.getLogger("stoker")
 

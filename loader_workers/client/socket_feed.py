@@ -30,7 +30,7 @@ from loader_workers.protocol.messages import Answer, Hello, Permit
 from loader_workers.protocol.nest import ALIGNMENT, WORD, Malformed
 from loader_workers.server.local import LocalLoaders
 from loader_workers.server.spawned import SpawnedLoaders
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 from loader_workers.transfer.channel import LARGE_BATCH_BYTES
 
 log = logging.getLogger("stoker")

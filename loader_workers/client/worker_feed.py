@@ -13,7 +13,7 @@ from loader_workers.errors import NotRepeated, type_name
 from loader_workers.fleet.peers import Request
 from loader_workers.protocol import pickled
 from loader_workers.protocol.messages import Answer, Hello, Permit
-from loader_workers.replay.place import NOWHERE, Place
+from loader_workers.streams.place import NOWHERE, Place
 
 
 class WorkerFeed(SocketFeed):

@@ -24,13 +24,13 @@ from loader_workers.data_loader.delivery import copier_of
 from loader_workers.errors import TimedOut
 from loader_workers.fleet.peers import Request
 from loader_workers.fleet.waiting import Timeouts
-from loader_workers.plan.global_rng import undisturbed
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import Answer
+from loader_workers.randomness.global_rng import undisturbed
 from loader_workers.reader.check import DataCheck
 from loader_workers.server.builder import describe
 from loader_workers.server.collate import own_collate
-from loader_workers.stream import DataSpec, Stream, WorkerSetup
+from loader_workers.spec import DataSpec, Stream, WorkerSetup
 
 _QUIET_SECONDS = 60.0
 

@@ -8,8 +8,8 @@ import torch
 
 from loader_workers.compat.torch_data import DataLoaderIterator, index_sampler, is_batched, is_profiling
 from loader_workers.data_loader.delivery import copier_of, device_copier
-from loader_workers.plan.generators import Generators
-from loader_workers.plan.global_rng import seed_everything, undisturbed
+from loader_workers.randomness.generators import Generators
+from loader_workers.randomness.global_rng import seed_everything, undisturbed
 from loader_workers.server.fetcher import Fetcher
 
 

@@ -21,7 +21,7 @@ from loader_workers.data_loader.progress import FORMAT, LoaderProgress
 from loader_workers.data_loader.queue_iterators import MapIterator
 from loader_workers.data_loader.stream_iterators import iterate_stream
 from loader_workers.errors import StokerError
-from loader_workers.replay.loop import launched_rank_and_count, sources_in
+from loader_workers.streams.loop import launched_rank_and_count, sources_in
 
 _Example = TypeVar("_Example", covariant=True)
 

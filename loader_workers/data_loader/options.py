@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from loader_workers.config.options import LoaderOptions
 from loader_workers.errors import StokerError
+from loader_workers.options import LoaderOptions
 from loader_workers.protocol.addresses import split_address
 
 

@@ -14,7 +14,7 @@ from loader_workers.fleet.peers import Request
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest, pickled
 from loader_workers.protocol.messages import KEYS, Permit
-from loader_workers.replay.position import StreamPosition
+from loader_workers.streams.place import StreamPosition
 
 
 class DefaultPrefetch(int):

@@ -20,12 +20,11 @@ from loader_workers.data_loader.epoch import Epoch, EpochPosition
 from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode
 from loader_workers.data_loader.stream_progress import epoch_of, loop_of, why_not_provable, why_not_resumable
 from loader_workers.errors import StokerError, differences
-from loader_workers.plan.generators import GLOBALS, Generators
 from loader_workers.plan.seeds import derive
-from loader_workers.replay.loop import Loop, rank_and_count
-from loader_workers.replay.place import NOWHERE
-from loader_workers.replay.position import StreamPosition, saved_places
-from loader_workers.replay.reader import WHY_STREAMS_DIFFER
+from loader_workers.randomness.generators import GLOBALS, Generators
+from loader_workers.streams.loop import Loop, rank_and_count
+from loader_workers.streams.place import NOWHERE, StreamPosition, saved_places
+from loader_workers.streams.worker_stream import WHY_STREAMS_DIFFER
 
 FORMAT = 1
 _SEEDING = 2

@@ -14,8 +14,8 @@ from torch.utils import data
 from loader_workers.compat.torch_data import index_sampler
 from loader_workers.data_loader.samplers import parts_of
 from loader_workers.errors import StokerError
-from loader_workers.plan.generators import GLOBALS, Generators, fingerprint, is_own_generator
 from loader_workers.protocol import nest
+from loader_workers.randomness.generators import GLOBALS, Generators, fingerprint, is_own_generator
 
 _NUMBERS = (int, float, bool, np.integer, np.floating)
 _CONTAINERS = (list, dict, np.ndarray, torch.Tensor)

@@ -12,8 +12,8 @@ from loader_workers.data_loader.iterators import BaseIterator
 from loader_workers.data_loader.permits import StreamPermits
 from loader_workers.data_loader.queue_iterators import QueueIterator
 from loader_workers.errors import NotRepeated, WorkerError
-from loader_workers.plan.generators import GLOBALS
-from loader_workers.replay.reader import WayBack, WorkerStream
+from loader_workers.randomness.generators import GLOBALS
+from loader_workers.streams.worker_stream import WayBack, WorkerStream
 
 
 def iterate_stream(loader: Any) -> BaseIterator:

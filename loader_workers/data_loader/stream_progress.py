@@ -6,7 +6,7 @@ from typing import Any
 from loader_workers.compat import accelerate
 from loader_workers.compat.lightning import lightning_setup
 from loader_workers.data_loader.epoch import EpochPosition
-from loader_workers.replay.loop import Loop, LoopSource, launched_rank_and_count, rank_and_count, sources_in
+from loader_workers.streams.loop import Loop, LoopSource, launched_rank_and_count, rank_and_count, sources_in
 
 
 def loop_of(loader: Any, position: EpochPosition, reshuffles: bool) -> Loop:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from loader_workers.config.options import LoaderOptions
 from loader_workers.errors import Starved
+from loader_workers.options import LoaderOptions
 
 log = logging.getLogger("stoker")
 

@@ -252,7 +252,12 @@ class Host:
             if outbox and LARGE_BATCH_BYTES < answer.size <= work.slot_bytes and outbox.send(answer, memory):
                 continue
             replies.setdefault(work.peer, []).append((answer, memory))
-            if len(answer.tree) > _SMALL_TREE_BYTES or answer.size > LARGE_BATCH_BYTES or answer.error:
+            if (
+                len(answer.tree) > _SMALL_TREE_BYTES
+                or answer.size > LARGE_BATCH_BYTES
+                or answer.error
+                or answer.retried
+            ):
                 self._send(work.peer, replies.pop(work.peer))
         for peer, reply in replies.items():
             self._send(peer, reply)

@@ -8,7 +8,7 @@ import numpy as np
 
 from loader_workers.errors import StokerError
 from loader_workers.plan.samplers import Bootstrap, InOrder, Replacement, Shuffle, plan_version
-from loader_workers.stream import Sampler
+from loader_workers.spec import Sampler
 
 _IN_PLACE_OF = {
     "SequentialSampler": "InOrder()",

@@ -14,7 +14,7 @@ from loader_workers.plan.checked_sampler import CheckedSampler
 from loader_workers.plan.identity import hash_of
 from loader_workers.plan.samplers import VERSION, InOrder
 from loader_workers.plan.seeds import derive, permute
-from loader_workers.stream import Sampler
+from loader_workers.spec import Sampler
 
 KIND = "indexed/1"
 """Stored in permits, and in checkpoints unless a later version changes the sampler's order."""

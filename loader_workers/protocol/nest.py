@@ -68,7 +68,7 @@ class Stack:
             torch.cat(self.rows, out=_tensor(self.dtype, joined, offset, memory))
 
 
-class Rows:
+class PickedRows:
     """Rows of one tensor that will be gathered straight into the batch's memory, in one call."""
 
     def __init__(self, tensor: torch.Tensor, ids: torch.Tensor) -> None:
@@ -76,7 +76,7 @@ class Rows:
         self.shape = (len(ids), *tensor.shape[1:])
 
 
-_TENSORS = (Stack, Rows, torch.Tensor)
+_TENSORS = (Stack, PickedRows, torch.Tensor)
 # A parameter and a mapped array arrive as their plain values, which is all that they are to a reader.
 _EXACT = frozenset({*_TENSORS, torch.nn.Parameter, np.ndarray, np.memmap, list, tuple, dict, bytes, complex})
 

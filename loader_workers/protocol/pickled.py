@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 from loader_workers.compat import torch_tensors
 from loader_workers.errors import WorkerError
 from loader_workers.protocol import messages, nest, sparse
-from loader_workers.protocol.nest import Packed, Rows, Stack
+from loader_workers.protocol.nest import Packed, PickedRows, Stack
 
 _MAX_SPARE = 2
 """A tensor stays a view of its whole storage if that is at most this many times as large."""
@@ -128,7 +128,7 @@ class _Pickler(ForkingPickler):
 
     def reducer_override(self, node: Any) -> Any:
         kind = type(node)
-        if kind is Stack or kind is Rows:
+        if kind is Stack or kind is PickedRows:
             return self._compact(node)
         if isinstance(node, torch.Tensor):
             is_registered = kind not in (torch.Tensor, torch.nn.Parameter) and kind in self.dispatch_table
@@ -207,7 +207,7 @@ class _Mapper(pickle.Pickler):
 def _is_exact_nest(node: Any, seen: set[int], depth: int) -> bool:
     """A nest keeps no strides, attributes or sharing, so its tensors must have none."""
     kind = type(node)
-    if kind is Stack or kind is Rows:
+    if kind is Stack or kind is PickedRows:
         return node.dtype in nest.IN_NUMPY
     if kind is torch.Tensor:
         if node.dtype not in nest.IN_NUMPY or node.layout != torch.strided or node.is_nested:

@@ -170,15 +170,15 @@ class Reader(ABC):
     def state_dict(self) -> dict[str, Any]:
         return {
             "plan": self.kind,
-            "hands": self._shares_taken,
+            "shares": self._shares_taken,
             "cursor": self.cursor.dump(),
-            "promised": list(self._delayed_values),
+            "delayed_values": list(self._delayed_values),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Call it before any permit is released."""
-        self._shares_taken, self.cursor = saved["hands"], self.cursor.load(saved["cursor"])
-        self._delayed_values = deque(saved["promised"])
+        self._shares_taken, self.cursor = saved["shares"], self.cursor.load(saved["cursor"])
+        self._delayed_values = deque(saved["delayed_values"])
 
     def _upcoming(self) -> tuple[int, Values] | None:
         """The count and the values of the first share that is not planned. None while it cannot be."""

@@ -14,7 +14,7 @@ from loader_workers.errors import Starved, StokerError
 from loader_workers.plan.indexed import IndexedPlan
 from loader_workers.protocol.digests import differing_fields
 from loader_workers.protocol.messages import Permit
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 
 class DataCheck:

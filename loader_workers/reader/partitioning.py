@@ -10,8 +10,8 @@ from loader_workers.plan.partitioned import MAX_PARTITIONS, BatchId, Layout, def
 from loader_workers.reader.base import Values
 from loader_workers.reader.peers import Peers
 from loader_workers.reader.permits import PartitionPermits
-from loader_workers.server.probing.traits import Traits
-from loader_workers.sources.batches import UNCHECKED
+from loader_workers.streams.partition_batches import UNCHECKED
+from loader_workers.streams.probe import Traits
 from loader_workers.streams.resumable import SEED_CURE
 
 log = logging.getLogger("stoker")

@@ -17,13 +17,13 @@ from loader_workers import context
 from loader_workers.compat.datasets import skip_exit_delays
 from loader_workers.errors import StokerError, explain
 from loader_workers.plan import partitioned
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.identity import code_of, settings_of
 from loader_workers.plan.indexed import KIND
 from loader_workers.protocol import messages
 from loader_workers.protocol.digests import packed_digests
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed, loads
+from loader_workers.randomness.global_rng import seed_everything
 from loader_workers.server.collate import (
     default_collate,
     has_torchs_rules,
@@ -31,13 +31,15 @@ from loader_workers.server.collate import (
     pick_rows,
 )
 from loader_workers.server.fetcher import read_examples
-from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
-from loader_workers.server.probing.traits import CHANCES, FirstRows, Traits
 from loader_workers.server.results import Built
 from loader_workers.server.retries import Retries
-from loader_workers.sources.batches import PartitionBatches
-from loader_workers.sources.examples import PartitionExamples
-from loader_workers.sources.source import (
+from loader_workers.server.throwaway import ForkLost, in_a_fork
+from loader_workers.spec import DataSpec, Stream
+from loader_workers.store.retries import is_transient
+from loader_workers.streams.examples import PartitionExamples
+from loader_workers.streams.partition_batches import PartitionBatches
+from loader_workers.streams.probe import CHANCES, FirstRows, Traits
+from loader_workers.streams.source import (
     has_other_ranks,
     is_iterable,
     library_of,
@@ -46,8 +48,6 @@ from loader_workers.sources.source import (
     shards_of,
     why_not_parallel,
 )
-from loader_workers.store.retries import is_transient
-from loader_workers.stream import DataSpec, Stream
 
 _INLINE_FORK_SECONDS = 30.0
 """Where no supervisor watches, a fork that makes no progress for this long counts as hung."""

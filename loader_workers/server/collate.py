@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from loader_workers.compat.torch_data import collate, default_collate_fn_map
-from loader_workers.protocol.nest import Rows, Stack
+from loader_workers.protocol.nest import PickedRows, Stack
 
 
 def default_collate(examples: Any) -> Any:
@@ -61,9 +61,9 @@ def is_plain_tensor_dataset(dataset: Any) -> bool:
     )
 
 
-def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[Rows]:
+def pick_rows(dataset: TensorDataset, ids: list[int]) -> list[PickedRows]:
     picks = torch.from_numpy(np.array(ids, np.int64))
-    return [Rows(tensor, picks) for tensor in dataset.tensors]
+    return [PickedRows(tensor, picks) for tensor in dataset.tensors]
 
 
 def _is_plain(example: Any) -> bool:

@@ -11,7 +11,7 @@ from loader_workers.protocol.arena import Arena
 from loader_workers.server import counters
 from loader_workers.server.reaper import Reaper
 from loader_workers.server.supervisor import Supervisor
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 EXIT_SECONDS = 5.0  # as torch gives its workers
 Listener = tuple[str, socket.socket]

@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 
 from loader_workers.errors import StokerError
-from loader_workers.plan.global_rng import seed_everything
+from loader_workers.randomness.global_rng import seed_everything
 from loader_workers.server import counters, processes
 from loader_workers.server.files import reopen_files
 from loader_workers.server.supervisor import TICK_SECONDS, Supervisor

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from loader_workers.credentials import hide
-from loader_workers.plan.global_rng import restore_states, save_states
+from loader_workers.randomness.global_rng import restore_states, save_states
 from loader_workers.store.retries import EXAMPLE_PAUSES_SECONDS, asked_seconds, is_transient
 from loader_workers.store.throttling import Patience, wait_until
 

@@ -18,7 +18,7 @@ from typing import Any
 from loader_workers.errors import WorkerError
 from loader_workers.server.counters import MAX_CRASHES
 from loader_workers.server.local import EXIT_SECONDS, Listener, LocalLoaders
-from loader_workers.stream import DataSpec, WorkerSetup
+from loader_workers.spec import DataSpec, WorkerSetup
 
 _CHECK_SECONDS = 0.5
 

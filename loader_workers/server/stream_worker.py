@@ -4,16 +4,16 @@ import os
 from typing import NoReturn
 
 from loader_workers.errors import NotRepeated, WorkerError
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
-from loader_workers.replay.place import NOWHERE, Place
-from loader_workers.replay.reader import WHY_STREAMS_DIFFER, WayBack, WorkerStream, ways_back_to
+from loader_workers.randomness.global_rng import seed_everything
 from loader_workers.server import counters
 from loader_workers.server.results import Built, Failed
 from loader_workers.server.worker import Worker
+from loader_workers.streams.place import NOWHERE, Place
+from loader_workers.streams.worker_stream import WHY_STREAMS_DIFFER, WayBack, WorkerStream, ways_back_to
 
 
 class StreamWorker(Worker):

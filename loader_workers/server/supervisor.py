@@ -20,8 +20,8 @@ from loader_workers.server.builder import Builder
 from loader_workers.server.loader import JobLoader
 from loader_workers.server.stream_worker import StreamWorker
 from loader_workers.server.worker import Worker
+from loader_workers.spec import DataSpec, WorkerSetup
 from loader_workers.store import throttling
-from loader_workers.stream import DataSpec, WorkerSetup
 
 TICK_SECONDS = 0.1
 _STOPPED_SECONDS = 3.0

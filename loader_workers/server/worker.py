@@ -13,16 +13,16 @@ import zmq
 from loader_workers.compat import torch_data
 from loader_workers.compat.cpython import finish_as_multiprocessing_child
 from loader_workers.errors import WorkerError, type_name
-from loader_workers.plan.generators import GLOBALS, Generators
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.protocol import messages, pickled
 from loader_workers.protocol.messages import Permit
 from loader_workers.protocol.nest import Packed
+from loader_workers.randomness.generators import GLOBALS, Generators
+from loader_workers.randomness.global_rng import seed_everything
 from loader_workers.server import collate, counters
 from loader_workers.server.fetcher import Fetcher
 from loader_workers.server.loader import Loader
 from loader_workers.server.results import Built, Failed
-from loader_workers.stream import WorkerSetup
+from loader_workers.spec import WorkerSetup
 
 MAX_DEATHS = 8
 """The workers that may die on one batch, or in `worker_init_fn`. Kills for slowness do not count."""

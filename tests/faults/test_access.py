@@ -20,7 +20,7 @@ from loader_workers.protocol import messages, nest
 from loader_workers.protocol.addresses import split_address
 from loader_workers.protocol.keys import Keys, make_keys
 from loader_workers.server.builder import Builder
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 from tests.faults.injector import metric
 from tests.harness import DEADLINE_SECONDS, same_weights, stoker, wait_until
 from tests.jobs import fragile

@@ -10,7 +10,7 @@ import pytest
 from loader_workers.client.open_feed import open_feed
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.protocol.messages import Permit
-from loader_workers.stream import DataSpec, Stream
+from loader_workers.spec import DataSpec, Stream
 from tests.faults.injector import kill
 from tests.fleet import paced
 from tests.harness import same_weights, wait_until

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from loader_workers import StokerError
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.user_options import UserOptions
 from trainer.config.resolve import configure, job_of
 from trainer.mirror.download import open_checkpoint
 from trainer.options import AverageOptions

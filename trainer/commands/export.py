@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from loader_workers import StokerError
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.user_options import UserOptions
 from trainer.commands.trained_model import configure_alone, load_model
 from trainer.mirror.download import open_checkpoint
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint

@@ -17,8 +17,8 @@ from typing import Any
 from torch import nn
 
 from loader_workers import StokerError
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.user_options import UserOptions
 from trainer.commands.trained_model import load_model
 from trainer.config.resolve import load_job, options_from_python
 from trainer.config.run_config import RunConfig

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from loader_workers.config.user_options import UserOptions
-from loader_workers.plan.global_rng import seed_everything
+from loader_workers.command_line.user_options import UserOptions
 from loader_workers.plan.seeds import derive
+from loader_workers.randomness.global_rng import seed_everything
 from trainer.config.resolve import configure, job_of
 from trainer.config.run_config import RunConfig
 from trainer.job import Data

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.config.parsing import NO_VALUE, empty_option
+from loader_workers.command_line.parsing import NO_VALUE, empty_option
 from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
+from loader_workers.store.urls import PROTOCOL, is_url
 from trainer.cadence import Cadence, PerStep, seconds_in
 from trainer.config.run_config import RunConfig
 from trainer.job import validates
@@ -20,7 +21,7 @@ _NO_NAMES = ("true", "false", "yes", "no", "on", "off", "none", "null", "nil", "
 """People give these to turn something on or off. Only `null` in lower case unsets an option."""
 _SWITCHED_ON = {"mirror": "a URL or a path", "report.wandb": "a project's name"}
 """The options that turn a feature on by naming something, and what they take."""
-_COLLAPSED_URL = re.compile(r"(?:^|/)\W*([A-Za-z][\w+.-]+):/(?!/)")
+_COLLAPSED_URL = re.compile(rf"(?:^|/)\W*{PROTOCOL.pattern}(?!/)")
 """What `pathlib.Path` makes of a URL."""
 _LIKE_A_URL = re.compile(r"[^/]*[:$]|\w+//")
 """Such as rclone's `remote:bucket`, a URL in quotes, or a variable that nothing has expanded."""
@@ -63,7 +64,7 @@ def _check_name(key: str, text: str) -> None:
             f"--{key} cannot be {text!r}; it takes {_SWITCHED_ON.get(key, 'a path')}. "
             f"To do without it, leave it out or give null{folder}"
         )
-    if key not in _LOCATIONS or re.match(r"[A-Za-z][\w+.:-]*://", text):
+    if key not in _LOCATIONS or is_url(text):
         return
     if match := _COLLAPSED_URL.search(text):
         raise StokerError(

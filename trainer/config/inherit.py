@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.config.parsing import plain
+from loader_workers.command_line.parsing import plain
 from trainer.config.run_config import FIXED_ON_RESUME, LENGTH, RunConfig
 from trainer.step_ranges import StepRanges
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
-from loader_workers.config.job_function import JobFunction, NamedJob, installed_jobs
-from loader_workers.config.parsing import OptionParser
-from loader_workers.config.user_options import UserOptions
-from loader_workers.config.yaml_file import add_once
+from loader_workers.command_line.job_function import JobFunction, NamedJob, installed_jobs
+from loader_workers.command_line.parsing import OptionParser
+from loader_workers.command_line.user_options import UserOptions
+from loader_workers.command_line.yaml_file import add_once
 from loader_workers.errors import StokerError, suggest
 from trainer.config.checks import check_options, refuse_mistakes
 from trainer.config.inherit import SHAPE_THE_MODEL, inherited

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loader_workers.config.job_function import JobFunction, NamedJob
-from loader_workers.config.parsing import plain
+from loader_workers.command_line.job_function import JobFunction, NamedJob
+from loader_workers.command_line.parsing import plain
 from loader_workers.credentials import redact
 from loader_workers.errors import differences
 from trainer.cadence import PerStep

@@ -10,10 +10,10 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from loader_workers import migrations
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.parsing import OptionParser, plain
 from loader_workers.compat.jsonargparse import import_object, imports_replaced
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.migrations import upgraded
-from loader_workers.config.parsing import OptionParser, plain
 from loader_workers.errors import StokerError
 
 
@@ -23,7 +23,7 @@ def without_code(function: JobFunction, saved: Mapping[str, Any], given: Mapping
     for key, path in _code_named_by(function.parser, values).items():
         if key in given:
             values[key] = given[key]
-        elif plain(upgraded(saved[key])) == plain(function.parser.default(key)):
+        elif plain(migrations.option_value(saved[key])) == plain(function.parser.default(key)):
             del values[key]
         else:
             raise StokerError(

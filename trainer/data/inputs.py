@@ -114,7 +114,7 @@ class Inputs(Stateful):
         self.lanes = [RankLane(position, reader, timer) for position, reader in self._lane_readers.items()]
 
     def open_pass(self, stream: str, count: Callable[[int], int], interrupt: Callable[[], object]) -> Reader:
-        """A reader of one epoch for an evaluation, which the caller closes. See `Demand` and `Dealing`."""
+        """A reader of one epoch, for an evaluation. The caller closes it. See `Demand` and `Dealing`."""
         values = dict(self.published.current)
         demand = Demand(stream, count, one_epoch=True, published=lambda: values)
         dealing = Dealing(self._group, self._group.size, self._tail(stream, False), interrupt=interrupt)

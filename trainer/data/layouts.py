@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loader_workers import StokerError, Stream, migrations
+from loader_workers import StokerError, Stream
 from loader_workers.client.feed import Feed
 from loader_workers.errors import differences
 from loader_workers.plan.partitioned import Layout
@@ -80,7 +80,7 @@ class StreamLayout(Partitioning):
                 f"cannot resume from the checkpoint: the {self._name} Stream's {'; its '.join(found)}. "
                 "Change it back, or start a new run from these weights with --init"
             )
-        self.resume(Layout(**migrations.layout(saved["layout"])), trusted=self._options.loaders.check_batches)
+        self.resume(Layout(**saved["layout"]), trusted=self._options.loaders.check_batches)
         self.is_trained_on = True
 
     def find(self, feed: Feed, values: Values, may_fail: bool = False) -> None:

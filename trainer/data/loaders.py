@@ -12,7 +12,7 @@ from loader_workers.protocol.arena import Arena
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.server.local import LocalLoaders
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 from trainer.options import RunOptions
 from trainer.ranks.group import Group
 

@@ -11,7 +11,7 @@ from loader_workers.plan.identity import code_of, hash_of, settings_of
 from loader_workers.plan.indexed import IndexedPlan, TokenPlan
 from loader_workers.plan.samplers import VERSION, Mix, Shuffle
 from loader_workers.reader.check import DataCheck, changed_settings
-from loader_workers.stream import Stream
+from loader_workers.spec import Stream
 
 log = logging.getLogger("stoker")
 

@@ -22,7 +22,7 @@ from loader_workers.reader.base import Values
 from loader_workers.reader.check import DataCheck
 from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 from trainer.data.layouts import StreamLayout
 from trainer.data.learned import LearnedResult
 from trainer.data.loaders import Loaders
@@ -53,7 +53,7 @@ def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
 
 
 class Streams(Stateful):
-    """For each stream, a checkpoint holds its description and these keys, which earlier releases lack.
+    """For each stream, a checkpoint holds its description and these keys.
 
     `version` is its plan's, and `plan` its `PlanRecord`. `known` is a permit with its batch's digests, or
     None if that batch does not repeat. `partitioned` is the `StreamLayout` of a stream with no length.
@@ -174,7 +174,7 @@ class Streams(Stateful):
         saved = {name: one for name, one in saved.items() if name in self._spec.streams}
         for name, one in saved.items():
             try:
-                self._records[name].resume(one.get("version", 1), one.get("plan"))
+                self._records[name].resume(one["version"], one["plan"])
             except PlanChanged as error:
                 raise Mismatch(str(error)) from None
             if "partitioned" in one:

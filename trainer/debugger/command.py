@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from loader_workers import StokerError
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.user_options import UserOptions
 from loader_workers.errors import explain
 from trainer.config.resolve import configure, job_of
 from trainer.config.run_config import RunConfig

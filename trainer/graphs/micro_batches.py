@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from loader_workers import StokerError
-from loader_workers.plan.global_rng import save_states
 from loader_workers.protocol import nest
+from loader_workers.randomness.global_rng import save_states
 from trainer.graphs.graph import MAX_GRAPHS, Graph, GraphCache
 from trainer.graphs.python_state import PythonState
 from trainer.graphs.result import Result, disagreement

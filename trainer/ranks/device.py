@@ -9,8 +9,8 @@ import torch
 
 from loader_workers import StokerError
 from loader_workers.client.device_copy import copier_for, side_stream
-from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.protocol.nest import map_tensors
+from loader_workers.randomness.global_rng import seed_everything, undisturbed
 from trainer.options import RunOptions
 from trainer.ranks.kernels import set_tf32
 from trainer.ranks.rendezvous import RankInfo

@@ -4,10 +4,10 @@ import os
 import shlex
 from pathlib import Path
 
-from loader_workers.config.job_function import installed_jobs
-from loader_workers.config.parsing import NO_VALUE, plain
-from loader_workers.config.user_options import UserOptions
-from loader_workers.config.variables import from_environment
+from loader_workers.command_line.job_function import installed_jobs
+from loader_workers.command_line.parsing import NO_VALUE, plain
+from loader_workers.command_line.user_options import UserOptions
+from loader_workers.command_line.variables import from_environment
 from loader_workers.credentials import is_redacted, redact
 from trainer.config.run_config import RunConfig
 from trainer.ranks.rendezvous import RankInfo

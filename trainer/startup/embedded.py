@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from loader_workers import StokerError
 from loader_workers.credentials import hide
-from loader_workers.plan.global_rng import undisturbed
+from loader_workers.randomness.global_rng import undisturbed
 from trainer.compat.distributed import abort_process_groups
 from trainer.ranks.group import Group, RankLost
 from trainer.ranks.kernels import kernel_settings_restored

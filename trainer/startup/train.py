@@ -8,8 +8,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 from loader_workers import StokerError
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.user_options import UserOptions
 from loader_workers.errors import explain
 from loader_workers.metrics import serve_metrics
 from trainer import loop, migrations

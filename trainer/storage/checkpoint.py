@@ -18,7 +18,7 @@ from loader_workers.protocol import nest
 from trainer import migrations
 from trainer.stateful import join_leaves, split_leaves
 from trainer.storage.files import checksums, sync
-from trainer.storage.manifest import FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
+from trainer.storage.manifest import FORMAT, FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
 from trainer.storage.shard_file import missing_rows, read_shard_files
 from trainer.storage.tensor_file import StoredTensor, read_file
 
@@ -211,9 +211,8 @@ def is_dense(leaf: Any) -> bool:
 
 
 def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
-    """Complete a folder whose other files are on disk, in the oldest format that can describe them."""
-    version = 1 if WEIGHTS in sha256 and FROZEN not in metadata else 2
-    manifest = {"format": version, **metadata, "sha256": dict(sorted(sha256.items()))}
+    """Complete a folder whose other files are on disk."""
+    manifest = {"format": FORMAT, **metadata, "sha256": dict(sorted(sha256.items()))}
     (path / MANIFEST).write_bytes(manifest_bytes(manifest))
     sync(path / MANIFEST)
     sync(path)

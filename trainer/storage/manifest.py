@@ -10,7 +10,7 @@ from typing import Any
 from loader_workers import StokerError
 from trainer.storage.old_releases import name_of_unnamed_run
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
 """The folder beside a run's checkpoints that holds the weights which they share."""

@@ -1,4 +1,4 @@
-"""The safetensors files of format 2, each with some rows of each tensor, and an index that says which."""
+"""The safetensors files of large checkpoints. Each has some rows of each tensor, and an index of them."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -12,8 +12,8 @@ from loader_workers import context
 from loader_workers.compat import accelerate
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
-from loader_workers.replay.loop import Loop, LoopSource, active_loop, launched_rank_and_count
-from loader_workers.sources.source import Origin
+from loader_workers.streams.loop import Loop, LoopSource, active_loop, launched_rank_and_count
+from loader_workers.streams.source import Origin
 
 
 class Partition(NamedTuple):

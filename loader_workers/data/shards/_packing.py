@@ -9,9 +9,9 @@ from loader_workers.data.shards._base import Rows
 from loader_workers.data.shards._stages import StageRows, apply
 from loader_workers.data.shards._tokenizer import field_of, token_ids
 from loader_workers.errors import BadRow
-from loader_workers.plan.global_rng import seed_everything, undisturbed
 from loader_workers.plan.seeds import derive
-from loader_workers.sources.source import Origin
+from loader_workers.randomness.global_rng import seed_everything, undisturbed
+from loader_workers.streams.source import Origin
 
 _NO_TOKEN = -1
 _EMPTY = np.empty(0, np.int64)

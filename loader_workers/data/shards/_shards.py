@@ -18,7 +18,7 @@ from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import FormatReader, Grain, StridedReader, check_compression
 from loader_workers.data.shards._source import Source
 from loader_workers.data.shards._tar import TarReader
-from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, Windows
+from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, WindowedRows
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive, permute
 from loader_workers.store.urls import PROTOCOL
@@ -106,7 +106,7 @@ class Shards(Source):
         reader = self._reader(self._columns, self._max_row_bytes, layout.request_bytes, cache)
         if self._stride:
             reader = StridedReader(reader, *self._stride)
-        return Windows(reader, layout, partition, cursor)
+        return WindowedRows(reader, layout, partition, cursor)
 
     def _share(self, rank: int, ranks: int) -> Self:
         share = copy.copy(self)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from loader_workers.data.shards._base import Partition, Resumable, Rows
 from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.plan.seeds import derive
-from loader_workers.sources.source import Origin, evaluating
 from loader_workers.store.retries import is_transient
+from loader_workers.streams.source import Origin, evaluating
 
 Epoch = Literal["at_least_once", "exactly_once", "endless"]
 

@@ -24,8 +24,8 @@ from loader_workers.data.shards._listing import File
 from loader_workers.data.shards._reader import FormatReader, Grain, Piece, Row
 from loader_workers.errors import BadRow, StokerError
 from loader_workers.plan.seeds import derive, scramble
-from loader_workers.sources.source import Origin
 from loader_workers.store.base import Closed
+from loader_workers.streams.source import Origin
 
 ORDER_VERSION = 1
 _MIN_STRANDS, _MAX_STRANDS = 4, 16
@@ -162,7 +162,7 @@ class _Strand:
         return runs
 
 
-class Windows:
+class WindowedRows:
     """One partition's rows. Threads read the next window while this one is given out.
 
     The cursor is the window's number, the rows given from it, and each strand's piece and row at its start.
@@ -191,7 +191,7 @@ class Windows:
         self._ahead_places = self._places
         self._started = self._ended = self._is_closed = False
 
-    def __iter__(self) -> "Windows":
+    def __iter__(self) -> "WindowedRows":
         return self
 
     def __next__(self) -> dict[str, Any]:

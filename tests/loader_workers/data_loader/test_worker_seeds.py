@@ -12,7 +12,7 @@ from torch.utils import data
 from loader_workers import DataLoader
 from tests.loader_workers.data_loader.differential import MARKS
 from tests.loader_workers.data_loader.noisy import Noisy, rows, seed_globals, seeded
-from tests.loader_workers.replay.streams import Deaths
+from tests.loader_workers.streams.streams import Deaths
 
 pytestmark = [pytest.mark.filterwarnings("error:DataLoader. "), *MARKS]
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from loader_workers.client.handshake import mismatches
 from loader_workers.protocol import messages
 from loader_workers.protocol.nest import Malformed
-from loader_workers.stream import DataSpec
+from loader_workers.spec import DataSpec
 
 counts = st.integers(0, 2**31)
 permits = st.builds(

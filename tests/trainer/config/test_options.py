@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.user_options import UserOptions
 from tests.harness import ROOT
 from trainer import Job, StokerError
 from trainer.config.resolve import configure, options_from_python

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 import trainer
 from loader_workers import credentials
-from loader_workers.config.job_function import JobFunction
+from loader_workers.command_line.job_function import JobFunction
 from loader_workers.credentials import hide, names_secret, redact, without_hidden
 from loader_workers.server.retries import Retries
 from tests import harness

@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from loader_workers.config.job_function import JobFunction
-from loader_workers.config.user_options import UserOptions
+from loader_workers.command_line.job_function import JobFunction
+from loader_workers.command_line.user_options import UserOptions
 from trainer import Job, StokerError
 from trainer.config.resolve import configure
 from trainer.migrations import options_to_inherit

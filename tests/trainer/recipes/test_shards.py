@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from loader_workers import StokerError, context
-from loader_workers.config.job_function import JobFunction
+from loader_workers.command_line.job_function import JobFunction
 from loader_workers.errors import BadRow
 from tests.harness import reports, stoker, train
 from tests.shard_files import tar_bytes

@@ -176,7 +176,7 @@ def test_init_takes_the_weights_and_nothing_of_the_training(stopped, tmp_path):
     train(NOISY, "--out", tmp_path, "--init", stopped, "--steps", 0, "--seed", 5)
     assert same_weights(tmp_path, stopped)
     state = Checkpoint.open(tmp_path / "checkpoints/latest").state()
-    assert state["optimizers"]["main"]["state"] == {} and state["inputs"]["streams"]["train"]["hands"] == 0
+    assert state["optimizers"]["main"]["state"] == {} and state["inputs"]["streams"]["train"]["shares"] == 0
 
 
 def test_the_config_of_a_run_repeats_it(stopped, tmp_path):
@@ -194,11 +194,11 @@ def test_a_checkpoint_of_format_1_resumes_to_known_weights(tmp_path):
 
 def test_a_checkpoint_of_a_later_format_is_refused_by_name(out):
     manifest = out / "checkpoints/step-00000006/manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 3}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 4}))
     for result in train(NOISY, "--out", out, "--steps", 8, check=False), stoker("export", out, check=False):
         assert (
             result.code == 1
-            and "has format version 3, and this Stoker reads up to version 2" in result.output
+            and "has format version 4, and this Stoker reads up to version 3" in result.output
         )
 
 

@@ -86,7 +86,7 @@ def test_it_resumes_on_other_ranks_and_in_other_modes(runs, sharded, ranks, para
 def test_it_resumes_in_another_folder_with_whole_checkpoints(runs, tmp_path):
     train(tmp_path, "--resume", runs / "sharded", "--steps", 8, "--checkpoint.sharded", "false", ranks=4)
     assert same_weights(tmp_path, runs / "whole")
-    assert json.loads((tmp_path / "checkpoints/latest/manifest.json").read_text())["format"] == 1
+    assert not list(tmp_path.glob("checkpoints/latest/*-of-*"))
 
 
 def test_evaluate_predict_export_and_init_read_it(runs, sharded, tmp_path):

@@ -15,7 +15,7 @@ from loader_workers.data.shards._listing import folders
 from loader_workers.data.shards._listing.braces import expand_braces
 from loader_workers.data.shards._listing.suffixes import format_and_compression
 from loader_workers.errors import StokerError
-from loader_workers.server.probing.throwaway import ForkLost, in_a_fork
+from loader_workers.server.throwaway import ForkLost, in_a_fork
 from loader_workers.store.base import Stat, Store
 from loader_workers.store.disk import Disk
 from loader_workers.store.opening import open_for_ranges

@@ -18,9 +18,9 @@ from loader_workers.fleet.waiting import Timeouts, Wait
 from loader_workers.protocol.messages import Permit
 from loader_workers.server.counters import RESTARTS
 from loader_workers.server.retries import Retries
+from loader_workers.spec import DataSpec, Stream
 from loader_workers.store import throttling
 from loader_workers.store.retries import asked_by
-from loader_workers.stream import DataSpec, Stream
 from tests.harness import Started, loader_host, start, wait_until
 from tests.jobs.fetched import Requested
 from tests.shard_files import epoch, ids, write_shard

@@ -14,7 +14,7 @@ from loader_workers import BatchQueue, StokerError
 from loader_workers.data.shards import Shards
 from loader_workers.server import builder
 from tests.harness import wait_until
-from tests.loader_workers.streaming.test_batch_queue import Source
+from tests.loader_workers.streams.test_batch_queue import Source
 from tests.shard_files import ids, write_shards
 
 SEEN = set()

@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any
 
 from loader_workers.compat import datasets
-from loader_workers.plan.generators import Generators
 from loader_workers.protocol import nest
-from loader_workers.replay.checksum import extend
-from loader_workers.replay.loop import Loop, active_loop, sources_in
-from loader_workers.replay.place import NOWHERE, Place
+from loader_workers.randomness.generators import Generators
+from loader_workers.streams.checksum import extend
+from loader_workers.streams.loop import Loop, active_loop, sources_in
+from loader_workers.streams.place import NOWHERE, Place
 from loader_workers.streams.resumable import SEED_CURE, ResumableIterator, Shortcut, next_shortcut_time
 
 WHY_STREAMS_DIFFER = (

@@ -10,15 +10,15 @@ from typing import Any
 
 from loader_workers import context
 from loader_workers.errors import BadRow, StokerError, explain
-from loader_workers.plan.global_rng import seed_everything
 from loader_workers.plan.partitioned import EPOCH_MARK
 from loader_workers.protocol import messages
 from loader_workers.protocol.digests import packed_digests
 from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
-from loader_workers.sources.partition import OpenPartition, RawBatch
-from loader_workers.sources.source import evaluating
+from loader_workers.randomness.global_rng import seed_everything
+from loader_workers.streams.partition import OpenPartition, RawBatch
 from loader_workers.streams.resumable import SEED_CURE, next_shortcut_time
+from loader_workers.streams.source import evaluating
 
 _IDLE_SECONDS = {"jumps": 300.0, "repeats": 3600.0, "lost": 86_400.0}
 """Until an unused partition is closed, since its run has probably ended. A costlier way back earns more."""

@@ -15,7 +15,7 @@ from loader_workers import DataLoader, StokerError
 from loader_workers.data.shards._base import Resumable
 from tests.harness import Started
 from tests.loader_workers.data_loader.differential import MARKS, Stream, outcomes, seed_globals, seeded
-from tests.loader_workers.replay.streams import (
+from tests.loader_workers.streams.streams import (
     CountsEnds,
     Deaths,
     Noisy,

@@ -10,12 +10,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Protocol
 
-from loader_workers.config.migrations import upgraded
-from loader_workers.config.parsing import OptionParser, plain
-from loader_workers.config.variables import variable_for
+from loader_workers import migrations
+from loader_workers.command_line.parsing import OptionParser, plain
+from loader_workers.command_line.variables import variable_for
 from loader_workers.credentials import HIDDEN, is_redacted, redact, remember, without_hidden
 from loader_workers.errors import StokerError, suggest
-from loader_workers.stream import DataSpec, Stream
+from loader_workers.spec import DataSpec, Stream
 
 
 class JobLike(Protocol):
@@ -61,7 +61,7 @@ class NamedJob:
     def comparable(self, options: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
         """The options under `keys`, without their secrets, which may differ between starts and hosts."""
         return {
-            key: without_hidden(redact(plain(upgraded(options[key]))))
+            key: without_hidden(redact(plain(migrations.option_value(options[key]))))
             for key in keys
             if key in options and key not in self.secrets
         }

@@ -6,8 +6,8 @@ from typing import Any
 from loader_workers.credentials import without_credentials
 from loader_workers.protocol.messages import Permit, Report
 from loader_workers.protocol.nest import Packed
-from loader_workers.sources.batches import Key, PartitionBatches
-from loader_workers.sources.source import Origin
+from loader_workers.streams.partition_batches import Key, PartitionBatches
+from loader_workers.streams.source import Origin
 
 
 class PartitionExamples(PartitionBatches):

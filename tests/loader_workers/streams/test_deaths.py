@@ -10,7 +10,7 @@ from loader_workers.server.worker import MAX_DEATHS
 from tests.harness import wait_until
 from tests.loader_workers.data_loader.differential import FORK, MARKS, Stream, describe, outcomes, worker_id
 from tests.loader_workers.data_loader.noisy import processes
-from tests.loader_workers.replay.streams import (
+from tests.loader_workers.streams.streams import (
     CountsEnds,
     Deaths,
     Noisy,

@@ -6,7 +6,7 @@ import pytest
 
 from loader_workers import DataLoader
 from tests.loader_workers.data_loader.differential import MARKS, seeded
-from tests.loader_workers.replay.streams import Deaths, epochs, rest, resumed, state_after, under_torch
+from tests.loader_workers.streams.streams import Deaths, epochs, rest, resumed, state_after, under_torch
 
 pytestmark = [pytest.mark.filterwarnings("error:DataLoader. "), *MARKS]
 WORKERS = pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])

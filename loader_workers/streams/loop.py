@@ -13,7 +13,7 @@ import msgpack
 import torch.distributed as dist
 
 from loader_workers.errors import StokerError
-from loader_workers.plan.generators import find
+from loader_workers.randomness.generators import find
 
 
 class Loop(NamedTuple):

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from loader_workers.config.job_function import installed_jobs
-from loader_workers.config.options import HostOptions
-from loader_workers.config.parsing import NO_VALUE, empty_option
-from loader_workers.config.variables import from_environment, refuse_unknown_variables
-from loader_workers.config.yaml_file import flatten, read_config
+from loader_workers.command_line.job_function import installed_jobs
+from loader_workers.command_line.parsing import NO_VALUE, empty_option
+from loader_workers.command_line.variables import from_environment, refuse_unknown_variables
+from loader_workers.command_line.yaml_file import flatten, read_config
 from loader_workers.errors import StokerError, suggest
+from loader_workers.options import HostOptions
 
 _SWITCHES = (
     "insecure",

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from loader_workers.replay.checksum import extend
 from loader_workers.server.collate import default_collate
+from loader_workers.streams.checksum import extend
 from tests.loader_workers.data_loader import batches
 
 ALL = batches.BATCHES | batches.LAID_OUT | batches.LOST_BY_TORCH

@@ -13,7 +13,7 @@ from loader_workers.data.shards._base import Partition
 from loader_workers.plan.seeds import derive
 from tests.harness import Started
 from tests.loader_workers.data_loader.differential import MARKS, seeded
-from tests.loader_workers.replay.streams import Deaths
+from tests.loader_workers.streams.streams import Deaths
 from tests.shard_files import drain, ids, write_shard, write_shards
 
 pytestmark = [pytest.mark.filterwarnings("error:DataLoader. "), *MARKS]

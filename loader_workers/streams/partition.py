@@ -16,13 +16,13 @@ from loader_workers import context
 from loader_workers.compat import datasets, webdataset
 from loader_workers.compat.torch_data import WorkerInfo
 from loader_workers.errors import BadRow, StokerError
-from loader_workers.plan.generators import GLOBALS, state_of
-from loader_workers.plan.global_rng import States, restore_states, save_states, seed_everything
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import Bookmark, Permit
-from loader_workers.sources.source import Origin, library_of, seen_as
+from loader_workers.randomness.generators import GLOBALS, state_of
+from loader_workers.randomness.global_rng import States, restore_states, save_states, seed_everything
 from loader_workers.streams.resumable import ResumableIterator
+from loader_workers.streams.source import Origin, library_of, seen_as
 
 _MAX_SHORTCUT_BYTES = 16 << 10  # every permit of the partition carries its latest shortcut
 

@@ -23,7 +23,7 @@ from loader_workers.reader.base import Delivery, Demand
 from loader_workers.reader.partitioned import Dealing, PartitionedReader
 from loader_workers.reader.peers import Alone
 from loader_workers.reader.permits import PartitionPermits
-from loader_workers.stream import DataSpec, Stream
+from loader_workers.spec import DataSpec, Stream
 from loader_workers.streams import resumable
 from tests.shard_files import tar_bytes
 

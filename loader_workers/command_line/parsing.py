@@ -16,8 +16,8 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from loader_workers.config.migrations import upgraded
-from loader_workers.config.yaml_file import TextLoader
+from loader_workers import migrations
+from loader_workers.command_line.yaml_file import TextLoader
 from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError
 
@@ -195,5 +195,5 @@ def _prepare(key: str, value: Any, kind: Any) -> Any:
     if required & {int, float} and re.fullmatch(r"\d+(_\d+)*", value):
         return int(value)
     if required & {set, frozenset, type, Callable} and str not in required:
-        return plain(upgraded(str(value)))
+        return plain(migrations.option_value(str(value)))
     return Path(value) if required == {Path} else str(value)

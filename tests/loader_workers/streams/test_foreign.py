@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from loader_workers import BatchQueue, StokerError
-from loader_workers.sources.source import shards_of
+from loader_workers.streams.source import shards_of
 from tests.jobs.streamed import ROWS, Files
 from tests.shard_files import ids, write_shard
 

@@ -16,7 +16,7 @@ from loader_workers.compat import datasets, webdataset
 from loader_workers.compat.cpython import deepcopy_sharing
 from loader_workers.compat.torch_data import hidden_process_group, set_worker_info
 from loader_workers.errors import StokerError
-from loader_workers.plan.generators import GLOBALS
+from loader_workers.randomness.generators import GLOBALS
 
 Origin = Callable[[], dict[str, Any]] | list["Origin"]
 """A function that finds a row's file and its place there, which may be slow. A packed row has a list."""

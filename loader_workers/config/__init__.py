@@ -1,1 +1,0 @@
-"""Options, and reading them from flags, the environment and YAML files."""

@@ -1,1 +1,0 @@
-"""Reading that comes before training, and must leave no trace: probes of streams, and known batches."""
