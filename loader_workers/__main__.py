@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from loader_workers.client.handshake import comparable
+from loader_workers.client.admission import comparable
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.command_line.job_function import JobFunction

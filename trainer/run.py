@@ -10,21 +10,18 @@ from torch.optim import Optimizer
 
 from loader_workers import StokerError
 from trainer.data.inputs import Inputs
-from trainer.data.padding import HiddenPadding
-from trainer.data.published import to_number
+from trainer.data.job_values import to_number
+from trainer.data.micro_batches import HiddenPadding
 from trainer.graphs.graph import refuse_in_capture
 from trainer.job import Data, Job, Lane, Loss
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
-from trainer.progress import RunProgress
 from trainer.ranks.device import Device
-from trainer.ranks.rendezvous import RankInfo
-from trainer.ranks.requests import JobRequest, JobRequests
+from trainer.ranks.rank import Rank
 from trainer.ranks.shards import is_sharded
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.stop import JobRequest
 from trainer.reporting.job_log import JobLog
 from trainer.stateful import Stateful
-from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")
@@ -53,27 +50,21 @@ class JobRun:
         *,
         job_state: JobState,
         job_log: JobLog,
-        progress: RunProgress,
+        rank: Rank,
         inputs: Inputs,
         updaters: Updaters,
         evaluator: Evaluator,
         parallelism: Parallelism,
-        seeds: StepSeeds,
-        device: Device,
-        timer: PhaseTimer,
-        requests: JobRequests,
-        place: RankInfo,
         out: Path,
     ) -> None:
-        self.rank, self.ranks, self.out = place.rank, place.size, out
+        self.rank, self.ranks, self.out = rank.group.rank, rank.group.size, out
         self.model: Any = model
-        self.data, self.device = data, device.torch
+        self.data, self.device = data, rank.device.torch
         self.optimizers: Mapping[str, Optimizer] = {name: one.optimizer for name, one in updaters.items()}
         self.lanes: Sequence[Lane] = inputs.lanes
-        self._job, self._job_state, self._job_log, self._progress = job, job_state, job_log, progress
+        self._job, self._job_state, self._job_log = job, job_state, job_log
         self._inputs, self._updaters, self._evaluator = inputs, updaters, evaluator
-        self._parallelism, self._seeds, self._timer = parallelism, seeds, timer
-        self._requests = requests
+        self._parallelism, self._rank = parallelism, rank
         self._hidden = HiddenPadding() if inputs.pads else None
 
     @property
@@ -91,28 +82,28 @@ class JobRun:
     @property
     def step(self) -> int:
         refuse_in_capture("step")
-        return self._progress.step
+        return self._rank.progress.step
 
     @property
     def epoch(self) -> int:
         refuse_in_capture("epoch")
-        return self._progress.epoch
+        return self._rank.progress.epoch
 
     def batches(self, stream: str = "train") -> Sequence[Any]:
-        if self._seeds.activity != "step" or (self._job.lanes and stream == "train"):
+        if self._rank.seeds.activity != "step" or (self._job.lanes and stream == "train"):
             raise StokerError("`run.batches` is for a job's step, and lanes read `train` with `lane.take`")
         self._parallelism.wait_for_job_code()
-        with self._timer.during("data"):
+        with self._rank.timer.during("data"):
             batches = self._inputs.reader(stream).take()
         return self._hidden.hide(batches, self.step) if self._hidden else batches
 
     def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
         batches, padding = self._hidden.restore(batches) if self._hidden else (batches, ())
         with self._parallelism.trainer_code(optimizer):
-            self._updaters.of(optimizer).update(loss, batches, self._seeds.draw(), padding)
+            self._updaters.of(optimizer).update(loss, batches, self._rank.seeds.draw(), padding)
         if self._job.step:
-            self._timer.enter("forward")
-            self._seeds.reseed()  # each rank's micro-batches had seeds of their own
+            self._rank.timer.enter("forward")
+            self._rank.seeds.reseed()  # each rank's micro-batches had seeds of their own
 
     def evaluate(self, stream: str, loss: Callable[[Any, Any], Loss] | None = None) -> dict[str, float]:
         loss = loss or self._job.loss
@@ -121,7 +112,7 @@ class JobRun:
         self._require_hook()
         with self._parallelism.trainer_code():
             means = self._evaluator.means(stream, loss, self._job.derived)
-        self._seeds.reseed()
+        self._rank.seeds.reseed()
         return means
 
     def collect(
@@ -130,7 +121,7 @@ class JobRun:
         self._require_hook()
         with self._parallelism.trainer_code():
             results = self._evaluator.collect(stream, function, limit)
-        self._seeds.reseed()
+        self._rank.seeds.reseed()
         return results
 
     def publish(self, **values: Tensor | float) -> None:
@@ -152,14 +143,14 @@ class JobRun:
 
     def save(self) -> None:
         refuse_in_capture("save")
-        self._requests.ask(JobRequest.SAVE)
+        self._rank.requests.ask(JobRequest.SAVE)
 
     def stop(self) -> None:
         refuse_in_capture("stop")
-        self._requests.ask(JobRequest.STOP)
+        self._rank.requests.ask(JobRequest.STOP)
 
     def _require_hook(self) -> None:
-        if not self._seeds.activity.startswith("hook"):
+        if not self._rank.seeds.activity.startswith("hook"):
             raise StokerError("`run.evaluate` and `run.collect` are for a job's validate and hooks")
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loader_workers import migrations
-from loader_workers.client.known_batches import KnownBatch
+from loader_workers.client.admission import KnownBatch
 from loader_workers.errors import StokerError, differences
 from loader_workers.plan.indexed import IndexedCursor, SizePlan
 from loader_workers.plan.partitioned import KIND, Layout, PartitionedCursor, Position, cuttable_rows

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.utils.data import default_convert
 
 from loader_workers.batch_queue.epochs import Epochs, IndexedEpochs, PartitionedEpochs, Setup
+from loader_workers.client.admission import comparable
 from loader_workers.client.device_copy import copier_for
-from loader_workers.client.handshake import comparable
 from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.compat import lightning
 from loader_workers.errors import StokerError, suggest

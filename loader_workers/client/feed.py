@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers.client.known_batches import KnownBatch
-from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.admission import KnownBatch
 from loader_workers.client.slots import Pin, Slots
 from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Request
@@ -22,6 +21,8 @@ from loader_workers.protocol.subclasses import forget_classes
 
 log = logging.getLogger("stoker")
 
+DEEP_QUEUE = 128
+"""A queue of this size sends half of its permits at a time, so releasing them sooner would gain nothing."""
 _LOGGED_RETRIES = 8
 _SMALL_BATCH_BYTES = 256 << 10
 _QUICK_BATCH_SECONDS = 1e-3
@@ -60,7 +61,7 @@ class Feed:
         self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
         self.learned_cache = LearnedCache()
         self.pin: Pin | None = None
-        """Page-locks slots. A `DeviceQueue` may set this late, since a slot is locked when it is claimed."""
+        """Page-locks slots. An `OrderedQueue` may set this late, since a slot is locked when it is claimed."""
         self.on_wait: list[Callable[[], None]] = []
         """Called now and then during a wait for loaders, which a callback may end by raising."""
         self._arena = Arena()

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
+from loader_workers.client.admission import HostTrials, KnownBatch, mismatches
 from loader_workers.client.connection import Connection
 from loader_workers.client.connections import Connections
-from loader_workers.client.handshake import mismatches
-from loader_workers.client.known_batches import HostTrials, KnownBatch
 from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Attempt
 from loader_workers.fleet.permit_scheduler import PermitScheduler

@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 import zmq
 
+from loader_workers.client.admission import KnownBatch
 from loader_workers.client.connection import Connection
 from loader_workers.client.connections import Connections
-from loader_workers.client.feed import Feed
-from loader_workers.client.known_batches import KnownBatch
-from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.feed import DEEP_QUEUE, Feed
 from loader_workers.client.roster import Roster
 from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Attempt, Request

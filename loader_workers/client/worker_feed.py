@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 
 from loader_workers.client.connection import Connection
-from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.feed import DEEP_QUEUE
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.errors import NotRepeated, type_name
 from loader_workers.fleet.peers import Request

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loader_workers.client.device_queue import DeviceQueue
-from loader_workers.client.handshake import comparable
+from loader_workers.client.admission import comparable
 from loader_workers.client.open_feed import close_with, open_feed
+from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.compat.torch_data import is_batched
@@ -81,7 +81,7 @@ class OpenFeed:
     def is_open(self) -> bool:
         return self.close.alive
 
-    def start(self, queue: DeviceQueue) -> None:
+    def start(self, queue: OrderedQueue) -> None:
         """Send an epoch's first permits, so that the loaders work while the user does something else."""
         if isinstance(self.feed, WorkerFeed):
             queue.fill()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from loader_workers.client.ordered_queue import DEEP_QUEUE
+from loader_workers.client.feed import DEEP_QUEUE
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.compat.torch_data import index_sampler, is_batched

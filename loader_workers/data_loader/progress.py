@@ -17,7 +17,7 @@ from loader_workers.compat import accelerate
 from loader_workers.compat.lightning import MAX_UNTRAINED, lightning_save
 from loader_workers.compat.worker_seeders import is_frameworks_seeder
 from loader_workers.data_loader.epoch import Epoch, EpochPosition
-from loader_workers.data_loader.sampler_state import Samplers, Snapshots, decode, encode
+from loader_workers.data_loader.samplers import Samplers, Snapshots, decode, encode
 from loader_workers.data_loader.stream_progress import epoch_of, loop_of, why_not_provable, why_not_resumable
 from loader_workers.errors import StokerError, differences
 from loader_workers.plan.seeds import derive

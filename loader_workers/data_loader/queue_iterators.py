@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from loader_workers.client.device_queue import DeviceQueue
+from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.client.worker_feed import WorkerFeed
 from loader_workers.data_loader.delivery import raise_error
 from loader_workers.data_loader.feeds import OpenFeed
@@ -78,7 +78,7 @@ class QueueIterator(BaseIterator):
         """Bring the loader's position up to what persistent workers have built."""
         raise NotImplementedError
 
-    def _make_queue(self, loader: Any) -> DeviceQueue:
+    def _make_queue(self, loader: Any) -> OrderedQueue:
         raise NotImplementedError
 
     def _wait(self) -> Request:
@@ -120,11 +120,11 @@ class MapIterator(QueueIterator):
         assert isinstance(self._open.feed, WorkerFeed)
         loader._progress.worker_states = self._open.feed.states()
 
-    def _make_queue(self, loader: Any) -> DeviceQueue:
+    def _make_queue(self, loader: Any) -> OrderedQueue:
         self._states, self._earlier_states = loader._progress.worker_states, loader._progress.earlier_states
         self._handled: list[int] = []
         permits = KeyPermits(loader, self._epoch, self._open.feed, self._states)
-        queue = DeviceQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
+        queue = OrderedQueue(self._open.feed, permits, permits.queue_size, self._open.copier)
         permits.requests = queue.requests
         return queue
 

@@ -4,7 +4,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from loader_workers.client.device_queue import DeviceQueue
+from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.client.worker_feed import StreamFeed
 from loader_workers.compat.torch_data import is_batched, reported_length
 from loader_workers.data_loader.delivery import copier_of
@@ -50,11 +50,11 @@ class StreamIterator(QueueIterator):
     def _note_workers(self, loader: Any) -> None:
         loader._progress.stream.places = self._feed.places()
 
-    def _make_queue(self, loader: Any) -> DeviceQueue:
+    def _make_queue(self, loader: Any) -> OrderedQueue:
         self._stream = loader._progress.stream
         self._reported_length = reported_length(loader)
         permits = StreamPermits(loader, self._stream, self._feed)
-        queue = DeviceQueue(self._feed, permits, permits.queue_size, self._open.copier)
+        queue = OrderedQueue(self._feed, permits, permits.queue_size, self._open.copier)
         permits.requests = queue.requests
         return queue
 

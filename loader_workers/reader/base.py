@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loader_workers.client.device_copy import Copier
-from loader_workers.client.device_queue import DeviceQueue
 from loader_workers.client.feed import Feed
+from loader_workers.client.ordered_queue import OrderedQueue
 from loader_workers.fleet.peers import Request
 from loader_workers.protocol.messages import Permit
 from loader_workers.reader.shares import Share
@@ -70,7 +70,7 @@ class Reader(ABC):
         self.examples = self.left_out = 0
         """Since this reader was made: the examples that it has given, and those that no rank has got."""
         self._demand, self._delivery = demand, delivery
-        self._queue = DeviceQueue(delivery.feed, permits, delivery.queue_size, delivery.copier)
+        self._queue = OrderedQueue(delivery.feed, permits, delivery.queue_size, delivery.copier)
         self._shares: deque[Share] = deque()  # planned, and not yet taken
         self._shares_taken = 0
         self._delayed_values: deque[Values] = deque()  # for each of the next `delay` shares

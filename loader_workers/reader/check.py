@@ -7,9 +7,9 @@ that batch again, and every loader host must build it before it gets any other p
 from collections.abc import Mapping
 from contextlib import closing, suppress
 
+from loader_workers.client.admission import KnownBatch
 from loader_workers.client.feed import Feed
 from loader_workers.client.inline_feed import InlineFeed
-from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import Starved, StokerError
 from loader_workers.plan.indexed import IndexedPlan
 from loader_workers.protocol.digests import differing_fields

@@ -16,9 +16,9 @@ from tests.harness import Started, train
 from tests.jobs import fragile
 from trainer import main
 from trainer.ranks import group
-from trainer.ranks.peer_monitor import PeerMonitor
-from trainer.ranks.process_group import NCCL_DEFAULTS
+from trainer.ranks.group import NCCL_DEFAULTS
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
+from trainer.ranks.watchdog import PeerMonitor
 from trainer.startup import process
 
 

@@ -21,7 +21,7 @@ from loader_workers.host import service
 from loader_workers.protocol import arena
 from trainer import Job, Loss
 from trainer.parallel import buckets
-from trainer.storage import snapshot
+from trainer.storage import checkpoint_writer
 
 
 def reach(point):
@@ -125,7 +125,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
     def setup(run):
         live.append(run)
         buckets.BUCKET_BYTES = 4 * width
-        write = snapshot.write_files
+        write = checkpoint_writer.write_files
 
         def write_and_reach(folder, contents):
             checksums = write(folder, contents)
@@ -133,7 +133,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
             reach(f"save-{step}-rank-{rank}")
             return checksums
 
-        snapshot.write_files = write_and_reach
+        checkpoint_writer.write_files = write_and_reach
 
     def loss(model, batch):
         point = f"{'step' if model.training else 'valid'}-{live[0].step if live else 'none'}-rank-{rank}"

@@ -15,8 +15,8 @@ from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
 from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.checkpoint_writer import Snapshot
 from trainer.storage.layouts import CheckpointLayout
-from trainer.storage.snapshot import Snapshot
 from trainer.train_state import Purpose, TrainState
 
 ALONE = Group(RankInfo(), dist.HashStore())

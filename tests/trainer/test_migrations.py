@@ -7,7 +7,7 @@ import pytest
 from loader_workers.protocol import nest
 from tests.harness import ROOT
 from trainer.storage.checkpoint import BLOCK, TREE, Checkpoint
-from trainer.storage.snapshot import Snapshot
+from trainer.storage.checkpoint_writer import Snapshot
 
 STORED = ROOT / "tests/releases/stored"
 Own = namedtuple("Own", "value")

@@ -50,7 +50,7 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
     state.add("job", built.job_state)
     state.add("inputs", built.inputs.published)  # only the published values of that part
     state.close_checkpoint()
-    built.device.set_tf32()
+    built.rank.device.set_tf32()
 
     hooks = built.make_hooks(built.make_run(Updaters()))
     try:
@@ -58,5 +58,5 @@ def evaluate(process: RankProcess, path: str | Path, given: UserOptions, job: st
     except Stopped as stopped:  # no loader is left
         raise StokerError(str(stopped)) from None
     if group.rank == 0:
-        print(to_json({"step": built.progress.step, **results}), flush=True)
+        print(to_json({"step": built.rank.progress.step, **results}), flush=True)
     return 0

@@ -87,7 +87,7 @@ def _fit(job: Any, given: UserOptions, process: RankProcess) -> tuple[FitResult,
     if config.parallelism.shards:  # a copy of the config, since the original holds the sharded model
         get_model = partial(_read_model, replace(config), config.out.absolute())
     result = FitResult(metrics, config.out, training.progress.step, ending.finished, get_model)
-    return result, training.built.stopper.signal_received(), ending.unmirrored
+    return result, training.built.rank.stopper.signal_received(), ending.unmirrored
 
 
 def _job_function(job: Any) -> JobFunction:

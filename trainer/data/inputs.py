@@ -16,14 +16,14 @@ from loader_workers.reader.partitioned import Dealing, PartitionedReader
 from loader_workers.reader.peers import Alone
 from loader_workers.reader.shares import Split, lane_split, rank_split
 from trainer.cadence import PerStep
+from trainer.data.job_values import PublishedValues
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
-from trainer.data.published import PublishedValues
 from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams
-from trainer.ranks.device import Device
-from trainer.ranks.group import Group
-from trainer.ranks.stop import Stopper
+from trainer.job import Job
+from trainer.options import RunOptions
+from trainer.ranks.rank import Rank
 from trainer.ranks.timer import PhaseTimer
 from trainer.stateful import Mismatch, Stateful
 
@@ -46,26 +46,22 @@ class Inputs(Stateful):
         self,
         loaders: Loaders,
         streams: Streams,
-        skipped: SkippedExamples,
-        device: Device,
-        group: Group,
-        stopper: Stopper,
+        rank: Rank,
+        job: Job,
+        options: RunOptions,
         *,
-        per_step: PerStep,
         lockstep: Lockstep | None,
         pads: bool,
-        publish_delay: int | None,
-        on_device: Callable[[Any], Any] | None,
     ) -> None:
         self.published = PublishedValues()
         self.lanes: list[RankLane] = []
         self.lockstep = lockstep
         self.pads = pads
         """A rank with too few micro-batches runs copies that count for nothing, as FSDP needs."""
-        self._loaders, self._streams, self._skipped = loaders, streams, skipped
-        self._device, self._group, self._stopper = device, group, stopper
-        self._per_step, self._publish_delay = per_step, publish_delay
-        self._on_device = on_device
+        self.loaders, self.streams = loaders, streams
+        self.skipped = SkippedExamples(options.loaders.skip_examples, rank.group)
+        self._rank, self._group, self._job = rank, rank.group, job
+        self._per_step = PerStep(options.batch.per_step or 1)
         self.on_batch: Callable[[Any, Permit], None] | None = None
         """Is called with each batch that is taken. Set it before any reader is opened."""
         self.readers: list[Reader] = []
@@ -89,36 +85,40 @@ class Inputs(Stateful):
         """This rank's reader of a training stream, which is opened at its first use."""
         if stream not in self._stream_readers:
             largest = self._per_step.largest
-            size = partial(self._loaders.queue_size, stream, math.ceil(largest / self._group.size))
-            dealing = Dealing(self._group, largest, self._tail(stream, True), interrupt=self._stopper.check)
+            size = partial(self.loaders.queue_size, stream, math.ceil(largest / self._group.size))
+            dealing = Dealing(
+                self._group, largest, self._tail(stream, True), interrupt=self._rank.stopper.check
+            )
             self._stream_readers[stream] = reader = self._open(
                 self._demand(stream, self._per_step.at), size, dealing
             )
             self.readers = [*self.readers, reader]
         return self._stream_readers[stream]
 
-    def open_lanes(self, timer: PhaseTimer) -> None:
+    def open_lanes(self) -> None:
         """Give `train` a lane for each micro-batch of a step, and open this rank's lanes."""
         self._has_lanes, lanes = True, self._per_step.at(0)
         positions = range(self._group.rank, lanes, self._group.size)
 
         def size() -> int:
-            return max(1, self._loaders.queue_size("train", len(positions)) // len(positions))
+            return max(1, self.loaders.queue_size("train", len(positions)) // len(positions))
 
         for position in positions:
-            dealing = Dealing(Alone(), 1, lane=(position, lanes), interrupt=self._stopper.check)
+            dealing = Dealing(Alone(), 1, lane=(position, lanes), interrupt=self._rank.stopper.check)
             self._lane_readers[position] = reader = self._open(
                 self._demand("train", lambda _: 1), size, dealing
             )
             self.readers = [*self.readers, reader]
-        self.lanes = [RankLane(position, reader, timer) for position, reader in self._lane_readers.items()]
+        self.lanes = [
+            RankLane(position, reader, self._rank.timer) for position, reader in self._lane_readers.items()
+        ]
 
     def open_pass(self, stream: str, count: Callable[[int], int], interrupt: Callable[[], object]) -> Reader:
         """A reader of one epoch, for an evaluation. The caller closes it. See `Demand` and `Dealing`."""
         values = dict(self.published.current)
         demand = Demand(stream, count, one_epoch=True, published=lambda: values)
         dealing = Dealing(self._group, self._group.size, self._tail(stream, False), interrupt=interrupt)
-        return self._open(demand, partial(self._loaders.queue_size, stream), dealing)
+        return self._open(demand, partial(self.loaders.queue_size, stream), dealing)
 
     def refill(self) -> None:
         for reader in self.readers:
@@ -156,7 +156,7 @@ class Inputs(Stateful):
         for reader, state in self._readers_with_state(saved):
             reader.load_state_dict(state)
         for lane in self.lanes:
-            lane.state = self._device.move(saved["lanes"][lane.position]["state"])
+            lane.state = self._rank.device.move(saved["lanes"][lane.position]["state"])
 
     def _readers_with_state(self, saved: Mapping[str, Any]) -> Iterator[tuple[Reader, Any]]:
         for name, state in saved["streams"].items():
@@ -165,19 +165,19 @@ class Inputs(Stateful):
             yield reader, saved["lanes"][position]["reader"]
 
     def _demand(self, stream: str, count: Callable[[int], int]) -> Demand:
-        delay = self._publish_delay
+        delay = self._job.publish_delay
         published = (lambda: self.published.current) if delay else dict
         # A job may never take the next batch of a stream other than `train`.
         return Demand(stream, count, published=published, delay=delay, takes_all=stream == "train")
 
     def _open(self, demand: Demand, queue_size: Callable[[], int], dealing: Dealing) -> Reader:
-        stream, streams, training = demand.stream, self._streams, not demand.one_epoch
+        stream, streams, training = demand.stream, self.streams, not demand.one_epoch
         delivery = Delivery(
-            self._loaders.feed,
+            self.loaders.feed,
             queue_size,
-            self._device.copier,
-            self._finish_batch if self._on_device or self.on_batch else None,
-            lambda examples: self._skipped.add((stream, example) for example in examples),
+            self._rank.device.copier,
+            self._finish_batch if self._job.on_device or self.on_batch else None,
+            lambda examples: self.skipped.add((stream, example) for example in examples),
         )
         if stream in streams.layouts:
             return PartitionedReader(
@@ -194,18 +194,18 @@ class Inputs(Stateful):
         if self.lockstep and not lane:
             rounds = self.lockstep.rounds(stream, training)
             return rounds.plan, partial(rounds.share, rank=self._group.rank)
-        plan, group = self._streams.plan(stream, training), self._group
+        plan, group = self.streams.plan(stream, training), self._group
         return plan, lane_split(plan, *lane) if lane else rank_split(plan, group.rank, group.size, self.pads)
 
     def _tail(self, stream: str, training: bool) -> Tail:
-        if self.lockstep and stream in self._streams.layouts:
+        if self.lockstep and stream in self.streams.layouts:
             return self.lockstep.tail(stream, training)
         return "padding" if self.pads else "short"
 
     def _finish_batch(self, batch: Any, permit: Permit) -> Any:
-        if self._on_device:
-            with self._device.seeded(derive(permit.seed, "on_device")):
-                batch = self._on_device(batch)
+        if self._job.on_device:
+            with self._rank.device.seeded(derive(permit.seed, "on_device")):
+                batch = self._job.on_device(batch)
             if batch is None:
                 raise StokerError("the job's `on_device` must return the batch, but returned None")
         if self.on_batch:

@@ -17,7 +17,7 @@ from loader_workers.reader.partitioning import Partitioning
 from loader_workers.reader.permits import PartitionPermits
 from loader_workers.streams.resumable import SEED_CURE
 from trainer.cadence import PerStep
-from trainer.data.learned import LearnedResult
+from trainer.data.job_values import LearnedResult
 from trainer.options import RunOptions
 from trainer.ranks.group import Group
 

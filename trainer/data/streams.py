@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from loader_workers import InOrder, StokerError
-from loader_workers.client.handshake import comparable
+from loader_workers.client.admission import KnownBatch, comparable
 from loader_workers.client.inline_feed import InlineFeed
-from loader_workers.client.known_batches import KnownBatch
 from loader_workers.errors import Starved, differences
 from loader_workers.plan.checked_sampler import require_sampler
 from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, SizePlan, TokenPlan
@@ -23,8 +22,8 @@ from loader_workers.reader.check import DataCheck
 from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
 from loader_workers.spec import DataSpec
+from trainer.data.job_values import LearnedResult
 from trainer.data.layouts import StreamLayout
-from trainer.data.learned import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.plan_record import PlanChanged, PlanRecord
 from trainer.options import RunOptions

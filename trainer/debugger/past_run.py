@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
-from trainer.reporting.loss_log import read_losses
+from trainer.reporting.records import read_losses
 from trainer.startup.start_point import StartPoint, open_location
 from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import (

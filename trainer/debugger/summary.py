@@ -52,9 +52,11 @@ def _micro_batch(
 def _describe(taken: TakenBatch, built: Components) -> dict[str, Any]:
     permit = taken.permit
     if permit.plan == partitioned.KIND:
-        examples = built.loaders.feed.call(permit._replace(task="examples"))
+        examples = built.inputs.loaders.feed.call(permit._replace(task="examples"))
     else:
-        examples = [one for one in permit.examples if (permit.stream, one) not in built.skipped.examples]
+        examples = [
+            one for one in permit.examples if (permit.stream, one) not in built.inputs.skipped.examples
+        ]
     saved = {"saved_as": str(taken.file)} if taken.file else {}
     return {"stream": permit.stream, "is_finite": taken.is_finite, **saved, "examples": examples}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.data.lazy_batches import LazyBatches
+from trainer.data.micro_batches import LazyBatches
 from trainer.debugger.inspection import (
     Inspection,
     MicroBatch,
@@ -17,7 +17,7 @@ from trainer.debugger.inspection import (
     watching_modules,
 )
 from trainer.job import Loss
-from trainer.model.buffer_copy import BufferValues, copy_buffers, restore_buffers
+from trainer.model.buffers import BufferValues, copy_buffers, restore_buffers
 from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.scaling import Number
 from trainer.step.update import StepNumbers, Updater

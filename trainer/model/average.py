@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.compat import foreach
-from trainer.model.keys import parameters_by_key
+from trainer.model.weights import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import copy_shard, is_sharded, local
 from trainer.stateful import SavedTensor, Stateful

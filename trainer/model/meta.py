@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from loader_workers import StokerError
 from trainer.compat.modules import is_persistent
 from trainer.job import Data, needs_arguments
-from trainer.model.keys import parameters_by_key
+from trainer.model.weights import parameters_by_key
 from trainer.ranks.shards import allocate, copy_shard, is_sharded, local, replace_data
 
 _NOT_SAVED = "but no checkpoint holds it; give it its value in the constructor, or make it persistent"

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trainer.compat.modules import EXTRA_STATE
-from trainer.model.buffer_copy import named_buffers, restore_buffers
+from trainer.model.buffers import named_buffers, restore_buffers
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, is_sharded, local
 from trainer.stateful import Mismatch, SavedTensor, Stateful
@@ -93,3 +93,14 @@ class ModelWeights(Stateful):
                 copy_shard(target, value)
         # Most entries are the model's own tensors. This delivers the copies, such as extra state.
         self._model.load_state_dict(tensors, strict=False)
+
+
+def parameters_by_key(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A key is usually the parameter's name, but a wrapper such as `checkpoint_wrapper` leaves itself out."""
+    named, keys = dict(model.named_parameters(remove_duplicate=False)), model.state_dict().keys()
+    if named.keys() <= keys:
+        return named
+    renamed = model.state_dict(keep_vars=True).items()
+    return {name: one for name, one in named.items() if name in keys} | {
+        key: one for key, one in renamed if isinstance(one, nn.Parameter)
+    }

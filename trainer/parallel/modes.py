@@ -6,7 +6,7 @@ from loader_workers import StokerError
 from trainer.parallel.base import Parallelism
 from trainer.parallel.ddp import DataParallel
 from trainer.parallel.exact import Exact
-from trainer.parallel.fsdp import FullySharded
+from trainer.parallel.fsdp.mode import FullySharded
 
 MODES: dict[str, Parallelism] = {"ddp": DataParallel(), "fsdp": FullySharded(), "exact": Exact()}
 

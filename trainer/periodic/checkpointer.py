@@ -6,8 +6,7 @@ from typing import Any
 
 from loader_workers import StokerError
 from trainer.parallel.base import Parallelism
-from trainer.ranks.group import Group
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.rank import Rank
 from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import BLOCK
 from trainer.storage.checkpoint_writer import CheckpointWriter
@@ -27,8 +26,7 @@ class Checkpointer:
         state: TrainState,
         writer: CheckpointWriter | None,
         parallelism: Parallelism,
-        group: Group,
-        timer: PhaseTimer,
+        rank: Rank,
         *,
         layout: CheckpointLayout,
         frozen: FrozenWeights | None,
@@ -38,7 +36,7 @@ class Checkpointer:
     ) -> None:
         """`metadata` goes into each manifest."""
         self._state, self._writer, self._parallelism = state, writer, parallelism
-        self._group, self._timer, self._layout, self._frozen = group, timer, layout, frozen
+        self._group, self._timer, self._layout, self._frozen = rank.group, rank.timer, layout, frozen
         self._keep, self._lineage = keep, lineage
         self._metadata = {**metadata, "lineage": lineage.state_dict()}
         self._has_memory = False

@@ -15,16 +15,10 @@ from loader_workers.plan.seeds import derive
 from loader_workers.protocol.nest import map_tensors
 from loader_workers.reader.base import Reader
 from trainer.data.inputs import Inputs
-from trainer.data.loaders import Loaders
-from trainer.data.skipped import SkippedExamples
-from trainer.data.streams import Streams
 from trainer.job import Loss
-from trainer.model.buffer_copy import BufferSnapshot
+from trainer.model.buffers import BufferSnapshot
 from trainer.parallel.base import Parallelism
-from trainer.ranks.device import Device
-from trainer.ranks.group import Group
-from trainer.ranks.stop import Stopper
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.rank import Rank
 from trainer.step.metric_sums import MetricSums, checked, combine
 
 log = logging.getLogger("stoker")
@@ -36,34 +30,20 @@ _STALLS_IN_A_PASS = 6
 
 class Evaluator:
     def __init__(
-        self,
-        model: nn.Module,
-        *,
-        loaders: Loaders,
-        streams: Streams,
-        inputs: Inputs,
-        skipped: SkippedExamples,
-        parallelism: Parallelism,
-        device: Device,
-        group: Group,
-        stopper: Stopper,
-        timer: PhaseTimer,
-        stall_seconds: float,
+        self, model: nn.Module, inputs: Inputs, parallelism: Parallelism, rank: Rank, stall_seconds: float
     ) -> None:
         """`stall_seconds` sets the limit on a pass over a stream that may be endless."""
         self._endless_seconds = _STALLS_IN_A_PASS * stall_seconds
-        self._model, self._loaders, self._streams, self._inputs = model, loaders, streams, inputs
+        self._model, self._inputs, self._parallelism, self._rank = model, inputs, parallelism, rank
         self.restores_buffers = True
         """Undo what a pass does to the model's buffers."""
-        self._parallelism, self._skipped = parallelism, skipped
-        self._device, self._group, self._stopper, self._timer = device, group, stopper, timer
 
     def means(
         self, stream: str, loss: Callable[[Any, Any], Loss], derived: Mapping[str, Callable[..., float]]
     ) -> dict[str, float]:
         sums = MetricSums()
         self._run_pass(stream, loss, None, lambda _, result: sums.add(checked(result)))
-        return combine(self._group.all_gather(sums.take()), derived)[0]
+        return combine(self._rank.group.all_gather(sums.take()), derived)[0]
 
     def collect(self, stream: str, function: Callable[[Any, Any], Any], limit: int | None) -> list[Any]:
         mine = {}
@@ -72,7 +52,9 @@ class Evaluator:
             mine[number] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), result)
 
         self._run_pass(stream, function, limit, keep)
-        results = {number: result for part in self._group.all_gather(mine) for number, result in part.items()}
+        results = {
+            number: result for part in self._rank.group.all_gather(mine) for number, result in part.items()
+        }
         return [results[number] for number in sorted(results)[:limit]]
 
     def _run_pass(
@@ -83,7 +65,7 @@ class Evaluator:
         use: Callable[[int, Any], object],
     ) -> None:
         """Call `use(number, function(model, batch))` for each of this rank's batches."""
-        lockstep, ranks = self._inputs.lockstep, self._group.size
+        lockstep, ranks = self._inputs.lockstep, self._rank.group.size
         if lockstep and limit is None:
             lockstep.require_whole_evaluation(stream)
 
@@ -96,8 +78,8 @@ class Evaluator:
             with closing(self._inputs.open_pass(stream, count, self._watch(stream, limit))) as reader:
                 for number, seed, batch, real in self._batches(reader):
                     if batch is not None:
-                        self._device.seed(derive(seed, "model"))
-                        with torch.no_grad(), self._device.autocast():
+                        self._rank.device.seed(derive(seed, "model"))
+                        with torch.no_grad(), self._rank.device.autocast():
                             result = self._parallelism.forward(function, self._model, batch)
                         if real:
                             use(number, result)
@@ -106,7 +88,7 @@ class Evaluator:
                 log.info(f"left out {reader.left_out} of {stream}'s examples, to keep the ranks in lockstep")
 
         buffers = BufferSnapshot(self._model) if self.restores_buffers and not self._model.training else None
-        self._stopper.wait_together(work)
+        self._rank.stopper.wait_together(work)
         if buffers:
             buffers.restore()
 
@@ -116,31 +98,31 @@ class Evaluator:
         # A rank that stopped alone would hang the others' collectives.
         stops_together = not reader.is_collective and (self._inputs.lockstep or self._inputs.pads)
         for rounds in itertools.count():
-            if reader.stream in self._streams.layouts and monotonic() - start > patience:
+            if reader.stream in self._inputs.streams.layouts and monotonic() - start > patience:
                 patience *= 2
-                batches = rounds * self._group.size
+                batches = rounds * self._rank.group.size
                 log.info(
                     f"evaluated {batches:,} batches of {reader.stream} so far; the pass ends when it does"
                 )
-            self._timer.enter("validate")
+            self._rank.timer.enter("validate")
             if not reader.has_next_share():
                 return
             share = reader.next_share()
             for planned in share.batches:
                 if stops_together:
-                    self._stopper.wait_together(reader.wait_for_next)
+                    self._rank.stopper.wait_together(reader.wait_for_next)
                 elif not reader.is_collective:
-                    self._stopper.check()
+                    self._rank.stopper.check()
                 yield planned.number, reader.next_request.permit.seed, reader.next_batch(), bool(share.real)
             reader.advance()
 
     def _watch(self, stream: str, limit: int | None) -> Callable[[], None]:
         """What a pass over a stream with no length calls as it waits. It raises to stop the ranks."""
-        layout, start = self._streams.layouts.get(stream), monotonic()
+        layout, start = self._inputs.streams.layouts.get(stream), monotonic()
         must_end = limit is not None or not layout or layout.is_known_to_end
 
         def interrupt() -> None:
-            self._stopper.check()
+            self._rank.stopper.check()
             if not must_end and monotonic() - start > self._endless_seconds:
                 raise Starved(
                     f"evaluating {stream} has not reached the stream's end in {self._endless_seconds:g} s. "

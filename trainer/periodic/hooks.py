@@ -8,17 +8,15 @@ from enum import Enum, auto
 import torch
 
 from loader_workers.protocol import nest
-from trainer.data.published import PublishedValues, to_number
+from trainer.data.job_values import PublishedValues, to_number
 from trainer.job import Job, Run, hook_cadences, validates
 from trainer.model.average import WeightAverage
-from trainer.model.buffer_copy import BufferSnapshot, named_buffers, restore_buffers
+from trainer.model.buffers import BufferSnapshot, named_buffers, restore_buffers
 from trainer.model.flags import evaluating
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
-from trainer.ranks.group import Group
+from trainer.ranks.rank import Rank
 from trainer.ranks.stop import Stopped
-from trainer.ranks.timer import PhaseTimer
-from trainer.step.seeds import StepSeeds
 
 log = logging.getLogger("stoker")
 
@@ -53,21 +51,18 @@ class HookRunner:
         average: WeightAverage,
         parallelism: Parallelism,
         published: PublishedValues,
-        seeds: StepSeeds,
-        group: Group,
-        timer: PhaseTimer,
+        rank: Rank,
     ) -> None:
         self.functions = hook_functions(job)
-        self._parallelism = parallelism
         self._written_by_job = {*job.hooks, *(["valid"] if job.validate else [])}
         self._run, self._average, self._published = run, average, published
-        self._evaluator, self._seeds, self._group, self._timer = evaluator, seeds, group, timer
+        self._evaluator, self._parallelism, self._rank = evaluator, parallelism, rank
 
     def call(self, name: str, occasion: Occasion = Occasion.ONLY_REPORTED) -> dict[str, float]:
         """Returns rank 0's results on every rank, so that all ranks come to the same decisions."""
         run = self._run
-        self._timer.enter("validate")
-        self._seeds.begin(f"hook {name}")
+        self._rank.timer.enter("validate")
+        self._rank.seeds.begin(f"hook {name}")
         before, buffers = nest.dumps([run.state, self._published.pending]), BufferSnapshot(run.model)
         # Some modules change their buffers even in `eval()`. Only a job's periodic hook may keep the changes.
         only_measures = occasion is not Occasion.ON_CADENCE or name in ("valid", "test")
@@ -85,12 +80,14 @@ class HookRunner:
             raise
         if only_measures:
             buffers.restore("" if occasion is Occasion.ONLY_REPORTED else "torch.ao.")
-        if changed := sorted({one for names in self._group.all_gather(buffers.changed()) for one in names}):
+        if changed := sorted(
+            {one for names in self._rank.group.all_gather(buffers.changed()) for one in names}
+        ):
             values = dict(named_buffers(run.model))
-            restore_buffers(run.model, self._group.broadcast({one: values[one] for one in changed}))
+            restore_buffers(run.model, self._rank.group.broadcast({one: values[one] for one in changed}))
             if occasion is Occasion.AT_THE_END:
                 log.info(
                     f"{name} has changed {changed[0]} off its cadence, so if this run is continued, "
                     "it will differ from one that never stopped"
                 )
-        return self._group.broadcast(results)
+        return self._rank.group.broadcast(results)

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from loader_workers import StokerError
 from trainer.periodic.checkpointer import Checkpointer
-from trainer.progress import RunProgress
+from trainer.ranks.rank import Rank
 from trainer.reporting.console import number
 from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Streak, Updater, Updaters
@@ -48,19 +48,18 @@ class LossWatch:
         self,
         updaters: Updaters,
         checkpointer: Checkpointer,
-        progress: RunProgress,
+        rank: Rank,
         advice: Advice,
         scales_loss: bool,
-        rank: int,
         write_losses: Callable[[], None],
     ) -> None:
         self._watches = [
-            _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), progress.step, scales_loss)
+            _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), rank.progress.step, scales_loss)
             for name, updater in updaters.items()
         ]
         self._checkpointer, self._advice, self._write_losses = checkpointer, advice, write_losses
         self._updaters, self._scales_loss = updaters, scales_loss
-        self._rank, self._quiet_until = rank, 0
+        self._rank, self._quiet_until = rank.group.rank, 0
 
     @property
     def may_be_diverging(self) -> bool:

@@ -12,9 +12,10 @@ from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
 from trainer.periodic.spikes import Advice, LossWatch
 from trainer.progress import RunProgress
-from trainer.ranks.requests import JobRequest, JobRequests
+from trainer.ranks.rank import Rank
+from trainer.ranks.stop import JobRequest
 from trainer.reporting.console import number
-from trainer.reporting.loss_log import LossLog
+from trainer.reporting.records import LossLog
 from trainer.reporting.reporter import Reporter
 from trainer.stateful import Stateful
 from trainer.step.update import Updaters
@@ -61,20 +62,18 @@ class PeriodicTasks:
         hook_cadences: Mapping[str, int | str],
         *,
         history: TaskHistory,
-        progress: RunProgress,
+        rank: Rank,
         hooks: HookRunner,
         early_stopping: EarlyStopping,
         updaters: Updaters,
         skipped: SkippedExamples,
         reporter: Reporter,
         checkpointer: Checkpointer,
-        requests: JobRequests,
         advice: Advice,
-        rank: int,
         losses: LossLog,
     ) -> None:
         self.hook_names = [name for name in hooks.functions if name != "valid"]
-        self._options, self._history, self._progress = options, history, progress
+        self._options, self._history, self._progress = options, history, rank.progress
         self._hooks, self._early_stopping, self._updaters = hooks, early_stopping, updaters
         self._skipped, self._reporter, self._checkpointer = skipped, reporter, checkpointer
         every = {
@@ -84,11 +83,10 @@ class PeriodicTasks:
         }
         self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
-        self._requests, scales_loss = requests, options.precision == "fp16"
+        self._requests, scales_loss = rank.requests, options.precision == "fp16"
         write_losses = partial(losses.write, updaters)
-        self._watch = LossWatch(updaters, checkpointer, progress, advice, scales_loss, rank, write_losses)
-        self._losses = losses
-        self._held_step = progress.step
+        self._watch = LossWatch(updaters, checkpointer, rank, advice, scales_loss, write_losses)
+        self._losses, self._held_step = losses, rank.progress.step
         self.finished = self._is_finished()
         """This changes only with a step, a validation or a hook."""
 

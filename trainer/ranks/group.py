@@ -1,5 +1,6 @@
-"""Collectives for plain data. They run over gloo on the host, so no GPU waits, and nothing is unpickled."""
+"""The ranks' two groups: `Group` for plain data, and torch's default process group for gradients."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,14 @@ NO_TIMEOUT = timedelta(days=7)
 MAX_DIRECT_RANKS = 8
 _NEVER_SENT = 1  # a tag that no message has
 _FOR_EVER = timedelta(days=36_500)
+NCCL_DEFAULTS = {
+    # After an error, ProcessGroupNCCL sleeps for four times this long before it ends the process, so that
+    # flight recorder dumps can finish. torch's default makes that a minute.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+    # Otherwise one rank's error makes every rank dump, and then sleep for eight minutes in a thread that
+    # the process group's destructor waits for.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 
 class RankLost(StokerError):
@@ -41,6 +50,8 @@ def catch_lost_rank(trouble: str = "lost contact with another rank") -> Iterator
 
 
 class Group:
+    """Its collectives run over gloo on the host, so no GPU waits, and nothing is unpickled."""
+
     def __init__(self, info: RankInfo, store: dist.Store) -> None:
         self.rank, self.size = info.rank, info.size
         self.info, self.store = info, store
@@ -121,3 +132,32 @@ class Group:
             return int(value)
 
         return result
+
+
+def init_process_group(backend: str, device: torch.device, group: Group) -> None:
+    # A user who sets either variable wants the flight recorder, which needs torch's default for the other.
+    newer_names = [name.replace("_NCCL_", "_FR_") for name in NCCL_DEFAULTS]
+    if os.environ.keys().isdisjoint([*NCCL_DEFAULTS, *newer_names]):
+        os.environ.update(NCCL_DEFAULTS)
+    with catch_lost_rank():
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("device", group.store),
+            rank=group.rank,
+            world_size=group.size,
+            timeout=NO_TIMEOUT,
+            device_id=device if backend == "nccl" else None,
+        )
+
+
+def check_process_group(backend: str, group: Group) -> None:
+    """Check a process group that the script which calls `fit` has made."""
+    if (dist.get_rank(), dist.get_world_size()) != (group.rank, group.size):
+        raise StokerError(
+            f"this is rank {dist.get_rank()} of {dist.get_world_size()} in torch's process group, but "
+            f"{group.rank} of {group.size} by RANK and WORLD_SIZE; start the script with torchrun"
+        )
+    if backend not in dist.get_backend_config():
+        raise StokerError(
+            f"torch's process group has {dist.get_backend_config()}, but the run needs {backend}"
+        )

@@ -1,10 +1,14 @@
-"""Graceful stops: on a signal, near the time limit, or with no batch to be had. All ranks stop together."""
+"""Graceful stops: on a signal, near the time limit, with no batch to be had, or at the job's request.
+
+All ranks stop together.
+"""
 
 import os
 import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from enum import IntEnum
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -15,6 +19,7 @@ from loader_workers.errors import Starved
 from trainer.ranks.group import Group
 from trainer.ranks.time_limit import TimeLimit
 from trainer.ranks.watchdog import Watchdog
+from trainer.stateful import Stateful
 
 _READY, _WAITING, _STARVED, _OUT_OF_TIME, _SIGNALLED = range(5)
 """The votes, of which the largest counts. A signal's number is added to `_SIGNALLED`."""
@@ -130,3 +135,41 @@ class Stopper:
         if number == signal.SIGINT:
             signal.signal(number, on_second_interrupt)
         self._wish = _SIGNALLED + number
+
+
+class JobRequest(IntEnum):
+    """Each request includes the requests before it."""
+
+    NONE = 0
+    SAVE = 1
+    STOP = 2
+
+
+class JobRequests(Stateful):
+    """`Run.save` and `Run.stop`: what one rank asks for, all ranks do."""
+
+    def __init__(self, group: Group) -> None:
+        self.pending = JobRequest.NONE
+        """This rank's request, which the other ranks do not know yet."""
+        self.agreed = JobRequest.NONE
+        self.was_stopping = False
+        """Whether the job had asked to stop when the checkpoint that the run resumes from was written."""
+        self._group = group
+
+    def ask(self, request: JobRequest) -> None:
+        self.pending = max(self.pending, request)
+
+    def agree(self) -> None:
+        """Take the largest of all ranks' requests. This is a collective."""
+        self.agreed = max(self.agreed, JobRequest(self._group.max_async(int(self.pending))()))
+        self.pending = JobRequest.NONE
+
+    def saved(self) -> None:
+        if self.agreed is JobRequest.SAVE:
+            self.agreed = JobRequest.NONE
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"stop": self.agreed is JobRequest.STOP}
+
+    def load_state_dict(self, saved: dict[str, bool]) -> None:
+        self.was_stopping = saved["stop"]

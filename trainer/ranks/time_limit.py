@@ -1,14 +1,27 @@
-"""`--time_limit`: when to stop, so that the run has saved and exited in time."""
+"""`--time_limit`: when to stop so that the run saves in time, and when a start has no time for a step."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 
+from loader_workers import StokerError
+from trainer.progress import RunProgress
+from trainer.ranks.timer import PHASES, PhaseTimer
+from trainer.ranks.watchdog import Watchdog
+
 _SLACK = 1.5
 """A step or a save may take this many times as long as the longest so far."""
 _EXIT_SECONDS, _EXIT_SHARE, _MAX_EXIT_SECONDS = 3.0, 0.01, 60.0
 """For closing the loaders, the sinks and the process group, and for Python and torchrun to exit."""
+_BUILDING = "opening the data and building the model"
+_CURES = {
+    PHASES["data"]: (
+        ". A stream with no state_dict is read again up to its place at each start; "
+        "give it one, or use Shards"
+    ),
+    PHASES["validate"]: ", or validate on less data",
+}
 
 
 class TimeLimit:
@@ -73,3 +86,62 @@ def process_start(process: int) -> float:
 def _status_of(process: int) -> list[bytes]:
     """The fields of /proc/PID/stat after the name, which may hold spaces."""
     return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+class FirstStepDeadline:
+    """Fails a start that reaches the limit before its first step, since the next start would too.
+
+    Until a step is done there is no training to save, so the watchdog may end the run wherever it is.
+    """
+
+    def __init__(
+        self, limit: TimeLimit, option: str, watchdog: Watchdog, started: float, joined: float
+    ) -> None:
+        """`option` is the limit as the user wrote it. Raises if the time is already up."""
+        self.limit, self._option, self._watchdog = limit, option, watchdog
+        launched, self._counted_until = max(started, process_start(os.getpid())), monotonic()
+        self._seconds = dict.fromkeys([_BUILDING, *PHASES.values()], 0.0) | {
+            "in torchrun and its earlier attempts": launched - started,
+            "loading torch and meeting the other ranks": joined - launched,
+            "reading the checkpoint and the options": self._counted_until - joined,
+        }
+        self._progress, self._first_step = RunProgress(), 0
+        self._timer: PhaseTimer | None = None
+        self._is_armed = True
+        if not limit.seconds_left:
+            raise StokerError(self.explain())
+        watchdog.on_tick.append(lambda _: self._check())
+
+    def follow(self, progress: RunProgress, timer: PhaseTimer) -> None:
+        """Call this once the run is restored."""
+        self._count_time()
+        self._first_step, self._progress, self._timer = progress.step, progress, timer
+
+    def disarm(self) -> None:
+        """The loop has ended, and what remains has deadlines of its own."""
+        self._is_armed = False
+
+    @property
+    def is_met(self) -> bool:
+        return self._progress.step > self._first_step
+
+    def explain(self) -> str:
+        self._count_time()
+        longest, *others = sorted(self._seconds, key=self._seconds.__getitem__, reverse=True)
+        named = [longest, *(activity for activity in others if self._seconds[activity] >= 1)]
+        spent = "; ".join(f"{self._seconds[activity]:.0f} s {activity}" for activity in named)
+        return (
+            f"--time_limit {self._option} has left no time for a step. This start spent {spent}. "
+            f"Raise the limit{_CURES.get(longest, '')}"
+        )
+
+    def _check(self) -> None:
+        if self._is_armed and not self.is_met:
+            self._count_time()
+            if not self.limit.seconds_left:
+                self._watchdog.end(self.explain())
+
+    def _count_time(self) -> None:
+        activity = PHASES.get(self._timer.phase if self._timer else "", _BUILDING)
+        before, self._counted_until = self._counted_until, monotonic()
+        self._seconds[activity] += self._counted_until - before

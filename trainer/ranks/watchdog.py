@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from loader_workers import StokerError
-from trainer.ranks.peer_monitor import PeerMonitor
+from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 
 STARTUP_SECONDS = 600.0
@@ -23,6 +23,7 @@ _STACK_FRAMES = 12
 _MISMATCH_SIGNS = ("the run stalled", "/gloo/transport/", "Timed out waiting")
 """Parts of the messages that ranks end with when their collectives do not match."""
 _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS Code
+_CLOSE_SECONDS = 2.0
 
 
 class Watchdog:
@@ -158,3 +159,36 @@ def _is_in_debugger(innermost: FrameType) -> bool:
     # A debugger that only launched the program is further out than any of Stoker's frames.
     inner = itertools.takewhile(lambda name: not name.startswith("trainer.startup"), modules)
     return any(name.partition(".")[0] in _DEBUGGERS for name in inner)
+
+
+class PeerMonitor:
+    """Notices that the previous rank has died, by its closed connection, even from within a collective.
+
+    NCCL does not: over NVLink or shared memory, its kernels wait for a dead rank for ever.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.lost_rank: int | None = None
+        self.expecting_exit = False
+        self._group = group
+        self._thread = threading.Thread(target=self._watch, name="stoker-peer-monitor", daemon=True)
+        if group.size > 1:
+            self._thread.start()
+
+    def finish_together(self) -> None:
+        """Wait until every rank has finished. From then on, any of them may exit."""
+        self.expecting_exit = True
+        self._group.barrier()
+
+    def close(self) -> None:
+        """Also closes the group, since a thread that woke during shutdown would abort the process."""
+        self.expecting_exit = True
+        if self._thread.is_alive():
+            self._group.disconnect()
+            self._thread.join(_CLOSE_SECONDS)
+
+    def _watch(self) -> None:
+        rank = (self._group.rank - 1) % self._group.size
+        self._group.wait_for_disconnect(rank)
+        if not self.expecting_exit:
+            self.lost_rank = rank

@@ -8,12 +8,8 @@ import torch
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from loader_workers.client.feed import Feed
 from trainer.data.inputs import Inputs
-from trainer.data.skipped import SkippedExamples
-from trainer.progress import RunProgress
-from trainer.ranks.device import Device
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.rank import Rank
 from trainer.reporting.diagnosis import CAUSES
 from trainer.reporting.status import RunStatus
 from trainer.step.update import Updaters
@@ -24,23 +20,9 @@ MAX_REPORTED = 200
 
 
 class RankCollector(Collector):
-    def __init__(
-        self,
-        rank: int,
-        *,
-        progress: RunProgress,
-        updaters: Updaters,
-        status: RunStatus,
-        inputs: Inputs,
-        feed: Feed,
-        skipped: SkippedExamples,
-        device: Device,
-        timer: PhaseTimer,
-    ) -> None:
-        self._rank, self._progress, self._updaters, self._status = rank, progress, updaters, status
-        self._inputs, self._feed, self._skipped = inputs, feed, skipped
-        self._device, self._timer = device, timer
-        self._started, self._first_step = time(), progress.step
+    def __init__(self, rank: Rank, updaters: Updaters, status: RunStatus, inputs: Inputs) -> None:
+        self._rank, self._updaters, self._status, self._inputs = rank, updaters, status, inputs
+        self._started, self._first_step = time(), rank.progress.step
 
     def collect(self) -> Iterator[Metric]:
         yield from self._training_metrics()
@@ -48,7 +30,7 @@ class RankCollector(Collector):
         yield from self._data_metrics()
 
     def _training_metrics(self) -> Iterator[Metric]:
-        progress, status, updater, one = self._progress, self._status, self._updaters.first, self._family
+        progress, status, updater, one = self._rank.progress, self._status, self._updaters.first, self._family
         known = updater.known_outcome if progress.step > 1 else None  # the host reads it one update late
         saved = status.latest_checkpoint
         yield one("steps_total", "Steps finished, over all restarts.", progress.step)
@@ -81,10 +63,10 @@ class RankCollector(Collector):
         yield one("diagnosis", "1 for what held the run back in the last report.", causes, "cause")
         missing = status.diagnosis.more_loaders if status.diagnosis else None
         yield one("missing_loaders", "Loader processes that the last report advised adding.", missing)
-        wanted = status.diagnosis.loaders_wanted if status.diagnosis and not self._rank else None
+        wanted = status.diagnosis.loaders_wanted if status.diagnosis and not self._rank.group.rank else None
         yield one("loaders_wanted", "Loader processes that would keep the run fed, with headroom.", wanted)
         yield one("mfu_ratio", "Model FLOPs over the GPUs' 16-bit peak.", status.reported.get("train/mfu"))
-        memory = torch.cuda.memory_reserved(self._device.torch) if self._device.cuda else None
+        memory = torch.cuda.memory_reserved(self._rank.device.torch) if self._rank.device.cuda else None
         yield one("device_memory_bytes", "GPU memory that torch holds.", memory)
 
     def _mirror_metrics(self) -> Iterator[Metric]:
@@ -104,8 +86,8 @@ class RankCollector(Collector):
         )
 
     def _data_metrics(self) -> Iterator[Metric]:
-        feed, one = self._feed, self._family
-        readers, seconds = self._inputs.readers, self._timer.seconds()
+        feed, one = self._inputs.loaders.feed, self._family
+        readers, seconds = self._inputs.readers, self._rank.timer.seconds()
         ready, capacity = Counter[str](), Counter[str]()
         for reader in readers:
             ready[reader.stream] += reader.arrived()
@@ -132,7 +114,9 @@ class RankCollector(Collector):
         yield one("received_bytes_total", "Bytes of batches received.", received)
         yield one("dropped_messages_total", "Malformed messages.", feed.dropped)
         yield one(
-            "skipped_examples_total", "Failing examples that were left out.", len(self._skipped.examples)
+            "skipped_examples_total",
+            "Failing examples that were left out.",
+            len(self._inputs.skipped.examples),
         )
 
     def _family(
@@ -140,7 +124,7 @@ class RankCollector(Collector):
     ) -> Metric:
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"trainer_{name}", text, labels=["rank", label] if label else ["rank"])
-        rank = str(self._rank)
+        rank = str(self._rank.group.rank)
         if isinstance(value, Mapping):
             for key, each in value.items():
                 family.add_metric([rank, key], float(each))

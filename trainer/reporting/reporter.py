@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
-from trainer.progress import RunProgress
-from trainer.ranks.group import Group
-from trainer.ranks.timer import STEP_PHASES, PhaseTimer
+from trainer.ranks.rank import Rank
+from trainer.ranks.timer import STEP_PHASES
 from trainer.reporting.console import Console, pairs
 from trainer.reporting.diagnosis import Usage
 from trainer.reporting.job_log import JobLog
@@ -30,7 +29,7 @@ class Reporter:
     def __init__(
         self,
         *,
-        progress: RunProgress,
+        rank: Rank,
         updaters: Updaters,
         derived: Mapping[str, Callable[[Mapping[str, float]], float]],
         job_log: JobLog,
@@ -38,14 +37,18 @@ class Reporter:
         console: Console,
         records: Records | None,
         status: RunStatus,
-        device_name: str,
-        group: Group,
-        timer: PhaseTimer,
     ) -> None:
-        self._progress, self._updaters, self._derived, self._job_log = progress, updaters, derived, job_log
+        self._progress, self._updaters, self._derived, self._job_log = (
+            rank.progress,
+            updaters,
+            derived,
+            job_log,
+        )
         self._console, self._records, self._status = console, records, status
-        self._meter, self._group, self._timer = meter, group, timer
-        self._peak_tflops = next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_name), None)
+        self._meter, self._group, self._timer = meter, rank.group, rank.timer
+        self._peak_tflops = next(
+            (peak for name, peak in _PEAK_TFLOPS.items() if name in rank.device.name), None
+        )
         self._at_start = self._at_last_report = meter.counters()
 
     def start(self) -> None:

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.data.inputs import Inputs
-from trainer.data.loaders import Loaders
-from trainer.progress import RunProgress
-from trainer.ranks.timer import STEP_PHASES, PhaseTimer
+from trainer.ranks.rank import Rank
+from trainer.ranks.timer import STEP_PHASES
 from trainer.reporting.diagnosis import Usage
 
 _FEED_STATS = (
@@ -20,42 +19,33 @@ _FEED_STATS = (
 
 
 class UsageMeter:
-    def __init__(
-        self,
-        rank: int,
-        progress: RunProgress,
-        inputs: Inputs,
-        loaders: Loaders,
-        timer: PhaseTimer,
-        could_use_graphs: bool,
-    ) -> None:
-        self._rank, self._progress, self._inputs = rank, progress, inputs
-        self._loaders, self._timer, self._could_use_graphs = loaders, timer, could_use_graphs
+    def __init__(self, rank: Rank, inputs: Inputs, could_use_graphs: bool) -> None:
+        self._rank, self._inputs, self._could_use_graphs = rank, inputs, could_use_graphs
 
     def counters(self) -> dict[str, Any]:
         """Running totals: `step`, `examples`, each phase's seconds, and the feed's statistics."""
-        self._timer.update_totals()
+        self._rank.timer.update_totals()
         readers = self._inputs.readers
-        stats = [self._loaders.feed.stats[stream] for stream in {reader.stream for reader in readers}]
+        stats = [self._inputs.loaders.feed.stats[stream] for stream in {reader.stream for reader in readers}]
         return {
-            "step": self._progress.step,
+            "step": self._rank.progress.step,
             "examples": sum(reader.examples for reader in readers),
-            **self._timer.seconds(),
+            **self._rank.timer.seconds(),
             **{key: sum(getattr(one, key) for one in stats) for key in _FEED_STATS},
         }
 
     def usage(self, window: Mapping[str, Any]) -> Usage:
         return Usage(
-            rank=self._rank,
+            rank=self._rank.group.rank,
             steps=window["step"],
             seconds=sum(window[phase] for phase in STEP_PHASES),
             data_seconds=window["data"],
             compute_seconds=window["forward"] + window["backward"] + window["update"],
             peer_seconds=window["reduce"],
             queue_size=sum(one.queue_size() for one in self._inputs.readers if one.stream == "train"),
-            loaders=self._loaders.per_rank,
+            loaders=self._inputs.loaders.per_rank,
             partitions=self._inputs.live_partitions,
-            host_bound=self._timer.host_bound,
+            host_bound=self._rank.timer.host_bound,
             could_use_graphs=self._could_use_graphs,
             **{key: window[key] for key in _FEED_STATS},
         )

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -15,10 +14,9 @@ from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from trainer.config.run_config import RunConfig
 from trainer.data.inputs import Inputs
-from trainer.data.learned import LearnedResult
+from trainer.data.job_values import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
-from trainer.data.skipped import SkippedExamples
 from trainer.data.streams import Streams, sizes_of
 from trainer.job import Data, Job, needs_arguments
 from trainer.model.average import WeightAverage
@@ -28,18 +26,12 @@ from trainer.model.meta import MetaModel, empty_tensors
 from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
-from trainer.progress import RunProgress
-from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
-from trainer.ranks.group import Group
-from trainer.ranks.process_group import check_process_group, init_process_group
-from trainer.ranks.requests import JobRequests
-from trainer.ranks.stop import Stopper
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.group import Group, check_process_group, init_process_group
+from trainer.ranks.rank import Rank
 from trainer.reporting.job_log import JobLog
 from trainer.run import JobRun, JobState
 from trainer.startup.process import RankProcess
-from trainer.step.seeds import StepSeeds
 from trainer.step.update import Updaters
 from trainer.train_state import Purpose, TrainState
 
@@ -108,57 +100,25 @@ class Components:
     ) -> None:
         options, group = config.options, process.group
         lockstep = _keep_in_lockstep(process, config.job, streams)
-        self.job, self.group, self.data = config.job, group, data
-        self.loaders, self.streams = loaders, streams
-        self.device = _open_device(process, config)
-        self.timer = (
-            CudaPhaseTimer(process.watchdog, torch.cuda.current_stream())
-            if self.device.cuda
-            else PhaseTimer(process.watchdog)
-        )
-        self.stopper, self.requests, self._out = Stopper(group), JobRequests(group), config.out
-        loaders.feed.on_wait.append(self.stopper.check)
+        self.job, self.data, self.parallelism, self._out = config.job, data, config.parallelism, config.out
+        self.rank = rank = Rank(group, _open_device(process, config), process.watchdog, options.seed)
+        loaders.feed.on_wait.append(rank.stopper.check)
 
         def prepare(model: nn.Module) -> None:
             state.add("frozen_parts", FrozenParts()).start_training(model)
-            self.parallelism.prepare(model, self.device.torch, group)
+            self.parallelism.prepare(model, rank.device.torch, group)
 
-        self.device.seed(derive(options.seed, "model"))
-        self.parallelism = config.parallelism
+        rank.device.seed(derive(options.seed, "model"))
         self.model = make_model(config.job, data, state, group, prepare)
         self.average = state.add("average", WeightAverage(self.model, options.average.decay, group))
-
-        self.progress = state.add("progress", RunProgress())
-        self.seeds = StepSeeds(options.seed, self.progress, self.device)
-        self.job_state, self.job_log = JobState(self.device), JobLog(keeps_pictures=group.rank == 0)
-        self.skipped = SkippedExamples(options.loaders.skip_examples, group)
+        state.add("progress", rank.progress)
+        self.job_state, self.job_log = JobState(rank.device), JobLog(keeps_pictures=group.rank == 0)
         self.inputs = Inputs(
-            loaders,
-            streams,
-            self.skipped,
-            self.device,
-            group,
-            self.stopper,
-            per_step=config.per_step,
-            lockstep=lockstep,
-            pads=config.parallelism.pads,
-            publish_delay=config.job.publish_delay,
-            on_device=config.job.on_device,
+            loaders, streams, rank, self.job, options, lockstep=lockstep, pads=self.parallelism.pads
         )
-        self.evaluator = Evaluator(
-            self.model,
-            loaders=self.loaders,
-            streams=self.streams,
-            inputs=self.inputs,
-            skipped=self.skipped,
-            parallelism=self.parallelism,
-            device=self.device,
-            group=self.group,
-            stopper=self.stopper,
-            timer=self.timer,
-            # The limit keeps an endless stream from holding up training, so `evaluate` needs none.
-            stall_seconds=math.inf if state.purpose is Purpose.EVALUATE else options.stall_seconds,
-        )
+        # The limit keeps an endless stream from holding up training, so `evaluate` needs none.
+        stall_seconds = math.inf if state.purpose is Purpose.EVALUATE else options.stall_seconds
+        self.evaluator = Evaluator(self.model, self.inputs, self.parallelism, rank, stall_seconds)
 
     def make_run(self, updaters: Updaters) -> JobRun:
         return JobRun(
@@ -167,16 +127,11 @@ class Components:
             self.data,
             job_state=self.job_state,
             job_log=self.job_log,
-            progress=self.progress,
+            rank=self.rank,
             inputs=self.inputs,
             updaters=updaters,
             evaluator=self.evaluator,
             parallelism=self.parallelism,
-            seeds=self.seeds,
-            device=self.device,
-            timer=self.timer,
-            requests=self.requests,
-            place=self.group.info,
             out=self._out,
         )
 
@@ -188,9 +143,7 @@ class Components:
             average=self.average,
             parallelism=self.parallelism,
             published=self.inputs.published,
-            seeds=self.seeds,
-            group=self.group,
-            timer=self.timer,
+            rank=self.rank,
         )
 
 

@@ -22,8 +22,7 @@ from trainer.periodic.tasks import PeriodicTasks, TaskHistory
 from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
 from trainer.reporting.console import Console
-from trainer.reporting.loss_log import LossLog
-from trainer.reporting.records import Records
+from trainer.reporting.records import LossLog, Records
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter
@@ -33,10 +32,10 @@ from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
 from trainer.step.horizon import check_enough_rates
-from trainer.step.loss_scale import LossScale
 from trainer.step.optimizer_state import OptimizerState, OptimizerStates
 from trainer.step.optimizers import make_optimizers
 from trainer.step.runner import StepRunner
+from trainer.step.scaling import LossScale
 from trainer.step.schedule import JobSchedule, make_schedules, refuse_horizon
 from trainer.step.update import Updater, Updaters
 from trainer.step_ranges import StepRanges
@@ -75,7 +74,7 @@ class Training:
             lockstep.require_full_lanes()
         built.inputs.on_batch = on_batch
         self.checkpointer = _make_checkpointer(config, built, state, start, writer)
-        progress = self.progress = built.progress
+        progress = self.progress = built.rank.progress
         self.target_steps = _target_steps(config, streams, lockstep)
         progress.horizon = progress.horizon or horizon or self.target_steps or 0
         if self.target_steps is None and not progress.horizon:
@@ -90,7 +89,7 @@ class Training:
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
         self.early_stopping = state.add("early_stopping", EarlyStopping(options.valid))
         self._history = state.add("done", TaskHistory(start.in_place))
-        state.add("requests", built.requests)
+        state.add("requests", built.rank.requests)
         state.close_checkpoint()
 
     def make_tasks(
@@ -101,17 +100,15 @@ class Training:
             self.config.options,
             self.config.hooks,
             history=self._history,
-            progress=self.progress,
+            rank=built.rank,
             hooks=built.make_hooks(self.run),
             early_stopping=self.early_stopping,
             updaters=self.updaters,
-            skipped=built.skipped,
+            skipped=built.inputs.skipped,
             reporter=_make_reporter(self.config, built, self.updaters, console, records, status),
             checkpointer=self.checkpointer,
-            requests=built.requests,
             advice=advice,
             losses=LossLog(records),
-            rank=built.group.rank,
         )
 
 
@@ -146,7 +143,7 @@ def _make_updaters(
     states = OptimizerStates(
         {name: OptimizerState(one, built.model, config.parallelism) for name, one in optimizers.items()}
     )
-    schedules = make_schedules(job, options.optim, optimizers, built.progress)
+    schedules = make_schedules(job, options.optim, optimizers, built.rank.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
     updaters = Updaters()
     if options.cuda_graphs:
@@ -155,15 +152,12 @@ def _make_updaters(
         updaters[name] = make(
             optimizer,
             schedules[name],
-            LossScale(options.precision == "fp16", examples, built.device.torch),
+            LossScale(options.precision == "fp16", examples, built.rank.device.torch),
             clip=options.optim.clip,
             model=built.model,
             average=built.average,
             parallelism=config.parallelism,
-            device=built.device,
-            group=built.group,
-            progress=built.progress,
-            timer=built.timer,
+            rank=built.rank,
         )
     return updaters, states
 
@@ -181,15 +175,15 @@ def _set_up_job(
     is_unrecorded = start.resumes and start.given is None
     initial = migrations.initial_settings(start.options, config, built.model) if is_unrecorded else {}
     if job.lanes:
-        inputs.open_lanes(built.timer)
+        inputs.open_lanes()
     else:
         inputs.reader("train")
     run = built.make_run(updaters)
-    built.seeds.begin("setup")
+    built.rank.seeds.begin("setup")
     if job.setup:
         with config.parallelism.job_code(run):
             job.setup(run)
-    built.device.set_tf32()
+    built.rank.device.set_tf32()
     inputs.published.commit()
 
     if start.resumes and (start.options["optim.schedule"] or start.options["optim.warmup"]):
@@ -199,11 +193,11 @@ def _set_up_job(
     state.add("optimizers", optimizers, migrate=partial(migrations.add_layouts, optimizers, initial))
     state.add("updaters", updaters, migrate=partial(migrations.add_scheduler_settings, updaters))
     state.add("job", built.job_state)
-    state.add("skipped", built.skipped)
+    state.add("skipped", built.inputs.skipped)
     state.add("inputs", inputs)
     if start.resumes:
-        built.progress.restarts += 1
-    built.streams.check_batches(inputs.published.current)
+        built.rank.progress.restarts += 1
+    built.inputs.streams.check_batches(inputs.published.current)
     inputs.refill()
     return run
 
@@ -216,7 +210,7 @@ def _make_checkpointer(
     writer: CheckpointWriter | None,
 ) -> Checkpointer:
     """Call this before the job's `setup` can change the restored weights."""
-    options, group, frozen = config.options.checkpoint, built.group, None
+    options, group, frozen = config.options.checkpoint, built.rank.group, None
     layout = (ShardedLayout if options.sharded else CheckpointLayout)(built.model, group)
     if options.frozen_once:
         frozen = FrozenWeights(
@@ -227,8 +221,7 @@ def _make_checkpointer(
         state,
         writer,
         config.parallelism,
-        group,
-        built.timer,
+        built.rank,
         layout=layout,
         frozen=frozen,
         keep=options.keep,
@@ -253,7 +246,7 @@ def _make_step_runner(
     profiler = None
     if profiled := StepRanges.of(config.options.profile):
         profiler = StepProfiler(
-            profiled, config.out / "profiles", built.group.rank, built.progress, built.timer
+            profiled, config.out / "profiles", built.rank.group.rank, built.rank.progress, built.rank.timer
         )
         process.outputs.callback(profiler.close)
     return StepRunner(
@@ -262,16 +255,9 @@ def _make_step_runner(
         updaters=updaters,
         parallelism=config.parallelism,
         inputs=built.inputs,
-        progress=built.progress,
-        seeds=built.seeds,
-        stopper=built.stopper,
-        group=built.group,
-        timer=built.timer,
-        device=built.device,
-        requests=built.requests,
+        rank=built.rank,
         profiler=profiler,
-        skipped_steps=StepRanges.of(config.options.skip_steps),
-        queue_size=config.options.queue.size,
+        options=config.options,
     )
 
 
@@ -285,17 +271,12 @@ def _make_reporter(
 ) -> Reporter:
     could_use_graphs = not (config.options.cuda_graphs or config.job.step or config.lockstep)
     return Reporter(
-        progress=built.progress,
+        rank=built.rank,
         updaters=updaters,
         derived=built.job.derived,
         job_log=built.job_log,
-        meter=UsageMeter(
-            built.group.rank, built.progress, built.inputs, built.loaders, built.timer, could_use_graphs
-        ),
+        meter=UsageMeter(built.rank, built.inputs, could_use_graphs),
         console=console,
         records=records,
         status=status,
-        device_name=built.device.name,
-        group=built.group,
-        timer=built.timer,
     )

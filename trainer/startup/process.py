@@ -13,10 +13,9 @@ from typing import TypeVar
 
 from loader_workers.errors import StokerError, explain
 from trainer.ranks.group import Group, RankLost
-from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.time_limit import command_start
-from trainer.ranks.watchdog import STARTUP_SECONDS, Watchdog
+from trainer.ranks.watchdog import STARTUP_SECONDS, PeerMonitor, Watchdog
 from trainer.reporting.console import Console, discard_output_once_closed
 
 log = logging.getLogger("stoker")

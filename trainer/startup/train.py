@@ -18,11 +18,9 @@ from trainer.config.inherit import log_changes, skipped_steps
 from trainer.config.resolve import configure, help_text, load_job, locations
 from trainer.config.run_config import RunConfig
 from trainer.mirror import urls
-from trainer.periodic.first_step import FirstStepDeadline
 from trainer.periodic.tasks import PeriodicTasks
-from trainer.ranks.requests import JobRequest
-from trainer.ranks.stop import Stopped
-from trainer.ranks.time_limit import TimeLimit
+from trainer.ranks.stop import JobRequest, Stopped
+from trainer.ranks.time_limit import FirstStepDeadline, TimeLimit
 from trainer.reporting import banner
 from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
@@ -95,7 +93,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     training = Training(process, config, state, start, writer=storage.writer, cache=cache)
     progress, early_stopping = training.progress, training.early_stopping
     if deadline:
-        deadline.follow(progress, training.built.timer)
+        deadline.follow(progress, training.built.rank.timer)
     if folder and start.resumes:
         check_same_run(start, training, given_now)
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
@@ -114,7 +112,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     ending = _run_to_end(process, training, tasks, status, storage, advice, deadline)
     # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
     is_over = ending.finished and not ending.unmirrored
-    if folder and is_over and training.built.requests.agreed is JobRequest.STOP:
+    if folder and is_over and training.built.rank.requests.agreed is JobRequest.STOP:
         folder.append(_STOPS, str(progress.step))
     return training, ending
 
@@ -141,17 +139,7 @@ def _skipped_steps(start: StartPoint, config: RunConfig) -> str | None:
 
 def _start_metrics_server(process: RankProcess, training: Training, status: RunStatus) -> None:
     group, built = process.group, training.built
-    collector = RankCollector(
-        group.rank,
-        progress=built.progress,
-        updaters=training.updaters,
-        status=status,
-        inputs=built.inputs,
-        feed=built.loaders.feed,
-        skipped=built.skipped,
-        device=built.device,
-        timer=built.timer,
-    )
+    collector = RankCollector(built.rank, training.updaters, status, built.inputs)
     options, offset = training.config.options.metrics, group.info.local_rank
     until = process.cleanup if process.embedded else None  # closing takes half a second
     url = serve_metrics(collector, options, DEFAULT_PORT, offset, status.to_json, until)
@@ -176,7 +164,7 @@ def _open_records(
 
 def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:
     """Repeat a `Run.stop` unless the run has ended at this step before. Otherwise a kill would undo it."""
-    path, requests = folder.path / _STOPS, training.built.requests
+    path, requests = folder.path / _STOPS, training.built.rank.requests
     ended_at = path.read_text().split() if path.exists() else []
     if requests.was_stopping and str(training.progress.step) not in ended_at:
         requests.ask(JobRequest.STOP)
@@ -189,7 +177,7 @@ def _start_deadline(process: RankProcess, option: str, storage: RunStorage) -> F
 
 
 def _listen_for_stops(process: RankProcess, training: Training, time_limit: TimeLimit | None) -> None:
-    stopper = training.built.stopper
+    stopper = training.built.rank.stopper
     stopper.time_limit = time_limit
     on_second_interrupt = signal.default_int_handler if process.embedded else signal.SIG_DFL
     stopper.listen(process.watchdog, process.cleanup, on_second_interrupt)
@@ -197,23 +185,23 @@ def _listen_for_stops(process: RankProcess, training: Training, time_limit: Time
 
 def _announce(training: Training, start: StartPoint, status: RunStatus) -> None:
     config, built, options = training.config, training.built, training.config.options
-    devices = built.group.all_gather(built.device.name)
-    if built.group.rank:
+    devices = built.rank.group.all_gather(built.rank.device.name)
+    if built.rank.group.rank:
         return
     if start.resumes:
-        log.info(f"resuming at step {built.progress.step} from {start.path}")
+        log.info(f"resuming at step {built.rank.progress.step} from {start.path}")
         log_changes(start.options, config)
         if start.in_place and not options.mirror and (before := start.options.get("mirror")):
             log.info(f"this run was mirrored to {before}, and in this folder it no longer is")
     elif start.path:
         log.info(f"starting from {start.path}")
     banner.log_devices(
-        config.named.name, devices, [built.device.backend, options.parallel, options.precision]
+        config.named.name, devices, [built.rank.device.backend, options.parallel, options.precision]
     )
     banner.log_model(built.model)
-    banner.log_data(built.streams, built.loaders.feed.loaders, status.metrics_urls)
+    banner.log_data(built.inputs.streams, built.inputs.loaders.feed.loaders, status.metrics_urls)
     skipped, profiled = StepRanges.of(options.skip_steps), StepRanges.of(options.profile)
-    banner.log_step_ranges(skipped, profiled, built.progress.step, options.steps)
+    banner.log_step_ranges(skipped, profiled, built.rank.progress.step, options.steps)
 
 
 def _run_to_end(
@@ -258,7 +246,7 @@ def _run_to_end(
         further = how_to_train_further(training.schedules)
         log.info(f"no step was left to train. For a new run give another --out. To train further, {further}")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
-    interrupt = signal.SIGINT if unmirrored and training.built.stopper.interrupted else 0
+    interrupt = signal.SIGINT if unmirrored and training.built.rank.stopper.interrupted else 0
     return Ending(not stopped, stopped.signal_number if stopped else interrupt, unmirrored)
 
 
@@ -266,7 +254,7 @@ def _wait_for_mirror(
     training: Training, status: RunStatus, storage: RunStorage, stopped: Stopped | None
 ) -> str | None:
     """Writes the last status, and returns what the mirror lacks."""
-    stopper, seconds = training.built.stopper, training.config.options.mirror_wait_seconds
+    stopper, seconds = training.built.rank.stopper, training.config.options.mirror_wait_seconds
     if status.mirror:
         status.write("running")  # the launcher may kill this rank before the wait is over
     seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)

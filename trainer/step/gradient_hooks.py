@@ -13,9 +13,8 @@ from torch import Tensor
 
 from trainer.compat.tensors import Hooks, gradient_hooks, post_accumulate_hooks, version_of
 from trainer.parallel.reducer import Reducer
-from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import scalar
-from trainer.step.scaling import Number
+from trainer.step.scaling import LossScale, Number
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from trainer.graphs.graph import Graph, GraphCache, refuse_cudnn_dropout
 from trainer.graphs.micro_batches import MicroBatchGraphs
 from trainer.graphs.result import Result
 from trainer.job import Loss
-from trainer.model.buffer_copy import named_buffers
+from trainer.model.buffers import named_buffers
 from trainer.options import RunOptions
 from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer

@@ -12,17 +12,13 @@ from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.reader.base import Reader
 from loader_workers.reader.shares import Share
 from trainer.data.inputs import Inputs
-from trainer.data.lazy_batches import LazyBatches
+from trainer.data.micro_batches import LazyBatches
 from trainer.job import Job, Run
+from trainer.options import RunOptions
 from trainer.parallel.base import Parallelism
-from trainer.progress import RunProgress
-from trainer.ranks.device import Device
-from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
-from trainer.ranks.requests import JobRequest, JobRequests
-from trainer.ranks.stop import Stopped, Stopper
-from trainer.ranks.timer import PhaseTimer
-from trainer.step.seeds import StepSeeds
+from trainer.ranks.rank import Rank
+from trainer.ranks.stop import JobRequest, Stopped
 from trainer.step.skipping import undone
 from trainer.step.update import Updaters
 from trainer.step_ranges import StepRanges
@@ -41,32 +37,29 @@ class StepRunner:
         updaters: Updaters,
         parallelism: Parallelism,
         inputs: Inputs,
-        progress: RunProgress,
-        seeds: StepSeeds,
-        stopper: Stopper,
-        group: Group,
-        timer: PhaseTimer,
-        device: Device,
-        requests: JobRequests,
+        rank: Rank,
         profiler: StepProfiler | None,
-        skipped_steps: StepRanges,
-        queue_size: int | None,
+        options: RunOptions,
     ) -> None:
         self._job, self._run, self._updaters, self._inputs = job, run, updaters, inputs
-        self._parallelism, self._progress, self._seeds = parallelism, progress, seeds
-        self._stopper, self._group, self._timer = stopper, group, timer
-        self._device, self._requests = device, requests
-        self._profiler, self._skipped_steps = profiler, skipped_steps
-        self._queue_size = queue_size or MAX_PERMITS
+        self._parallelism, self._rank, self._timer, self._stopper = (
+            parallelism,
+            rank,
+            rank.timer,
+            rank.stopper,
+        )
+        self._group = group = rank.group
+        self._profiler, self._skipped_steps = profiler, StepRanges.of(options.skip_steps)
+        self._queue_size = options.queue.size or MAX_PERMITS
         self._quick = False
         # The vote can be all-reduced with the gradients, unless reading it from there would wait for a GPU.
-        send = group.max_async if device.cuda else updaters.first.add_vote
+        send = group.max_async if rank.device.cuda else updaters.first.add_vote
         self._vote_in_update = partial(self._vote_early, send) if group.size > 1 else None
 
     def wait_until_ready(self) -> None:
         """Return once every rank has the next step's batches. Raises `Stopped` on all ranks, or on none."""
         if self._profiler:
-            self._profiler.before_step(self._progress.step + 1)
+            self._profiler.before_step(self._rank.progress.step + 1)
         if self._group.size == 1:
             self._timer.enter("data")
             self._timer.start_step()
@@ -81,25 +74,27 @@ class StepRunner:
     def step(self) -> None:
         start = perf_counter()
         self._stopper.begin_step()
-        self._seeds.begin("step", reseed=bool(self._job.step))
-        skip = bool(self._skipped_steps and self._skipped_steps.around(self._progress.step + 1))
+        self._rank.seeds.begin("step", reseed=bool(self._job.step))
+        skip = bool(self._skipped_steps and self._skipped_steps.around(self._rank.progress.step + 1))
         if self._job.step:
             self._own_step(self._job.step, skip)
         else:
             self._default_step(skip)
         for updater in self._updaters.values():
             updater.schedule.end_step()
-        self._progress.advance(self._inputs.epoch)
+        self._rank.progress.advance(self._inputs.epoch)
         self._hear_requests()
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
 
     def _own_step(self, step: Callable[[Run], None], skip: bool) -> None:
         self._timer.enter("forward")
-        undo = undone(self._run, self._updaters, self._inputs.published, self._device) if skip else _NOTHING
+        undo = (
+            undone(self._run, self._updaters, self._inputs.published, self._rank.device) if skip else _NOTHING
+        )
         with undo, self._parallelism.job_code(self._run):
             step(self._run)
         if skip:  # a skipped step's request, such as a stop at a high loss, does not count
-            self._requests.pending = JobRequest.NONE
+            self._rank.requests.pending = JobRequest.NONE
         self._timed_as_data(self._prepare_next_step)
         self._vote_early(self._group.max_async)
 
@@ -117,7 +112,9 @@ class StepRunner:
                 deque(batches, maxlen=0)
             else:
                 padding = range(share.real, rounds)
-                updater.update(self._job.loss, batches, self._seeds.draw(), padding, self._vote_in_update)
+                updater.update(
+                    self._job.loss, batches, self._rank.seeds.draw(), padding, self._vote_in_update
+                )
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
             if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:
@@ -150,7 +147,7 @@ class StepRunner:
 
     def _vote_early(self, send: Callable[[int], Callable[[], int]]) -> None:
         if self._group.size > 1:
-            ready = self._quick and not self._requests.pending and self._inputs.are_ready()
+            ready = self._quick and not self._rank.requests.pending and self._inputs.are_ready()
             self._stopper.vote_early(ready, send)
 
     def _hear_requests(self) -> None:
@@ -158,6 +155,6 @@ class StepRunner:
         if self._group.size > 1:
             self._timer.enter("reduce")
             if not self._stopper.all_ready():
-                self._requests.agree()
-        elif self._requests.pending:
-            self._requests.agree()
+                self._rank.requests.agree()
+        elif self._rank.requests.pending:
+            self._rank.requests.agree()

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from loader_workers.protocol import nest
 from trainer.compat.pytree import tree_leaves, tree_map
-from trainer.data.published import PublishedValues
+from trainer.data.job_values import PublishedValues
 from trainer.job import Run
-from trainer.model.buffer_copy import BufferSnapshot
+from trainer.model.buffers import BufferSnapshot
 from trainer.model.flags import ModelFlags
 from trainer.ranks.device import Device
 from trainer.ranks.shards import local

@@ -16,16 +16,12 @@ from trainer.model.average import WeightAverage
 from trainer.model.buffers import Buffers
 from trainer.parallel.base import Parallelism, is_custom
 from trainer.parallel.reducer import Reducer, clear_gradients
-from trainer.progress import RunProgress
-from trainer.ranks.device import Device
-from trainer.ranks.group import Group
-from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.rank import Rank
 from trainer.stateful import NamedParts, Stateful
 from trainer.step.gradient_hooks import hooks_seeing_means
-from trainer.step.loss_scale import LossScale
 from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.optimizers import step_unless
-from trainer.step.scaling import Number, UpdateOutcome, scaling_for
+from trainer.step.scaling import LossScale, Number, UpdateOutcome, scaling_for
 from trainer.step.schedule import Schedule
 
 
@@ -62,10 +58,7 @@ class Updater(Stateful):
         model: nn.Module,
         average: WeightAverage,
         parallelism: Parallelism,
-        device: Device,
-        group: Group,
-        progress: RunProgress,
-        timer: PhaseTimer,
+        rank: Rank,
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
         self.sums = MetricSums()
@@ -81,11 +74,16 @@ class Updater(Stateful):
         """The step of `known_outcome`."""
         self.latest_step = 0
         self.learning_rate = math.nan
-        self._loss_scale, self._scaling = loss_scale, scaling_for(device, clip)
-        self._model, self._buffers, self._average = model, Buffers(model, group), average
-        self._parallelism, self._device, self._group, self._timer = parallelism, device, group, timer
+        self._loss_scale, self._scaling = loss_scale, scaling_for(rank.device, clip)
+        self._model, self._buffers, self._average = model, Buffers(model, rank.group), average
+        self._device, self._group, self._timer, self._progress = (
+            rank.device,
+            rank.group,
+            rank.timer,
+            rank.progress,
+        )
         self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
-        self._progress, self._discarding = progress, False
+        self._parallelism, self._discarding = parallelism, False
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
 

@@ -19,8 +19,7 @@ from trainer import migrations
 from trainer.stateful import join_leaves, split_leaves
 from trainer.storage.files import checksums, sync
 from trainer.storage.manifest import FORMAT, FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
-from trainer.storage.shard_file import missing_rows, read_shard_files
-from trainer.storage.tensor_file import StoredTensor, read_file
+from trainer.storage.tensor_file import StoredTensor, missing_rows, read_file, read_shard_files
 
 WEIGHTS, TREE, BLOCK = "model.safetensors", "state.msgpack", "state.bin"
 BY_NAME = ("model", "average")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loader_workers.store.disk import sync
-from trainer.model.keys import parameters_by_key
+from trainer.model.weights import parameters_by_key
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
 from trainer.ranks.shards import local

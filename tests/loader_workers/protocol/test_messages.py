@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loader_workers.client.handshake import mismatches
+from loader_workers.client.admission import mismatches
 from loader_workers.protocol import messages
 from loader_workers.protocol.nest import Malformed
 from loader_workers.spec import DataSpec

@@ -11,7 +11,7 @@ from loader_workers import StokerError
 from tests.harness import Started
 from trainer import Job
 from trainer.options import RunOptions
-from trainer.parallel.fsdp import FullySharded, _mesh
+from trainer.parallel.fsdp.mode import FullySharded, _mesh
 from trainer.ranks.group import NO_TIMEOUT, Group
 from trainer.ranks.rendezvous import RankInfo
 

@@ -12,7 +12,7 @@ from tests.jobs.editable import curve, pairs, train
 from tests.trainer.parallel.plain_run import PlainRun
 from tests.trainer.parallel.test_routes import sgd
 from trainer import Hook, Loss
-from trainer.parallel.fsdp_blocks import find_blocks
+from trainer.parallel.fsdp.blocks import find_blocks
 
 BF16 = ["--parallel", "fsdp", "--precision", "bf16"]
 

@@ -10,7 +10,7 @@ from tests.harness import reports, train
 from tests.jobs import regression
 from tests.trainer.reporting.test_sinks import board
 from trainer import Hook
-from trainer.reporting.loss_log import read_losses
+from trainer.reporting.records import read_losses
 
 JOB = f"{__name__}:job"
 

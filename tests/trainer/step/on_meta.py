@@ -9,7 +9,7 @@ from trainer.model.average import WeightAverage
 from trainer.options import OptimOptions
 from trainer.parallel.modes import MODES
 from trainer.progress import RunProgress
-from trainer.step.loss_scale import LossScale
+from trainer.step.scaling import LossScale
 from trainer.step.schedule import Schedule
 from trainer.step.update import Updater
 
@@ -35,6 +35,10 @@ class Fused(torch.optim.Optimizer):
 def updater_of(model, parallel="ddp", fp16=False, clip=None, decay=None):
     optimizer = Fused(model.to(META))
     group = SimpleNamespace(rank=0, size=1, max_async=lambda number: lambda: number)
+    device = SimpleNamespace(
+        torch=META, seed=lambda seed: None, autocast=nullcontext, read_later=optimizer.read_later
+    )
+    timer = SimpleNamespace(enter=lambda phase: None)
     return Updater(
         optimizer,
         Schedule(optimizer, OptimOptions(warmup=2), RunProgress()),
@@ -43,10 +47,5 @@ def updater_of(model, parallel="ddp", fp16=False, clip=None, decay=None):
         model=model,
         average=WeightAverage(model, decay, group),
         parallelism=MODES[parallel],
-        device=SimpleNamespace(
-            torch=META, seed=lambda seed: None, autocast=nullcontext, read_later=optimizer.read_later
-        ),
-        group=group,
-        progress=RunProgress(),
-        timer=SimpleNamespace(enter=lambda phase: None),
+        rank=SimpleNamespace(device=device, group=group, progress=RunProgress(), timer=timer),
     )

@@ -20,7 +20,7 @@ from tests.jobs import editable
 from tests.jobs.layered import Net, loss
 from trainer import Hook
 from trainer.main import main
-from trainer.storage import snapshot
+from trainer.storage import checkpoint_writer
 
 JOB = "tests.jobs.layered:job"
 FIXTURE = Path(__file__).parent / "format-2"
@@ -132,8 +132,8 @@ def test_a_kill_while_a_rank_saves_keeps_the_previous_checkpoint(tmp_path, rank)
 def hook_that_fails_on_one_rank(lr):
     def hook(run):
         if torch.distributed.get_rank():  # whose disk is slower than rank 0 would wait for a dead rank
-            write = snapshot.write_files
-            snapshot.write_files = lambda *given: time.sleep(4) or write(*given)
+            write = checkpoint_writer.write_files
+            checkpoint_writer.write_files = lambda *given: time.sleep(4) or write(*given)
         assert not torch.distributed.get_rank(), "a torn page"
 
     return {"hooks": {"sample": Hook(hook, every=3)}}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from loader_workers.credentials import without_credentials
 from loader_workers.data.shards._listing import folders
 from loader_workers.data.shards._listing.braces import expand_braces
-from loader_workers.data.shards._listing.suffixes import format_and_compression
+from loader_workers.data.shards._listing.folders import format_and_compression
 from loader_workers.errors import StokerError
 from loader_workers.server.throwaway import ForkLost, in_a_fork
 from loader_workers.store.base import Stat, Store

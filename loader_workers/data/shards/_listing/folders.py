@@ -8,10 +8,21 @@ import threading
 from loader_workers.data._folders import SYSTEM_FOLDER
 from loader_workers.data._json_records import DOCUMENT_KEY
 from loader_workers.data._signatures import format_of
-from loader_workers.data.shards._listing import suffixes
 from loader_workers.errors import StokerError
 from loader_workers.store.base import Stat, Store
 
+SHARD = re.compile(r"\.(?:(tar|jsonl|ndjson|json)(?:\.(gz|zst)(?:ip|d)?)?|(parquet|parq|pq|tgz))$", re.I)
+OTHER_COMPRESSION = re.compile(
+    r"\.(?:(?:tar|jsonl|ndjson|json|parquet)\.(?:bz2|bzip2|xz|lzma|lz4|lzo|lz|br|snappy|sz|z|zip|7z)"
+    r"|parquet\.(?:gz|gzip|zst|zstd)|tbz2?|txz|tzst)$",
+    re.I,
+)
+RULE = "a shard's name ends in .parquet, or in .tar or .jsonl with or without .gz or .zst"
+ARROW = (
+    "is in Arrow format, as `save_to_disk` of `datasets` writes it; "
+    "convert it with load_from_disk(folder).to_parquet(file), for each split"
+)
+_FORMATS = {"tar": "tar", "tgz": "tar", "parquet": "Parquet", "parq": "Parquet", "pq": "Parquet"}
 _METADATA = r"dataset_(infos?|dict)|state|index|manifest|meta(data)?|config|schema|sizes|(\d+_)?stats"
 _METADATA_JSON = re.compile(rf"/({_METADATA})\.json$")
 _COMPANION = re.compile(
@@ -34,6 +45,19 @@ _HAS_RECORDS = re.compile(rb'(^(\xef\xbb\xbf)?|":)\s*\[\s*\{')  # an array of ob
 _ONE_JSON_LINE = re.compile(_JSON_START + rb"\{.*\}\s*$")
 _SHOWN_STRAYS = 3
 _HIDDEN = "Files and folders whose names start with '.' or '_' are skipped"
+
+
+def format_and_compression(url: str) -> tuple[str, str]:
+    if not (match := SHARD.search(url)):
+        if url.endswith(".arrow"):
+            raise StokerError(f"{url} {ARROW}")
+        if other := OTHER_COMPRESSION.search(url):
+            raise StokerError(
+                f"{url}: {other[0]} files cannot be read; {RULE}. Unpack or rename it, or use a glob"
+            )
+        raise StokerError(f"{url} is of no known format; {RULE}")
+    suffix = (match[1] or match[3]).lower()
+    return _FORMATS.get(suffix, "JSONL"), "gz" if suffix == "tgz" else (match[2] or "").lower()
 
 
 def find(store: Store, path: str, closed: threading.Event) -> dict[str, Stat]:
@@ -66,18 +90,16 @@ def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, 
         )
     files = _visible(everything, folder, "/[._]")
     # Files with an unknown compression stay in, so that an error names them.
-    named = {one for one in files if suffixes.SHARD.search(one) or suffixes.OTHER_COMPRESSION.search(one)}
+    named = {one for one in files if SHARD.search(one) or OTHER_COMPRESSION.search(one)}
     if any(one.endswith(".arrow") for one in files) and all(map(_METADATA_JSON.search, named)):
-        raise StokerError(f"{store.show(folder)} {suffixes.ARROW}")
+        raise StokerError(f"{store.show(folder)} {ARROW}")
     if not named:
-        raise StokerError(
-            f"{store.show(folder)} has no tar, Parquet or JSONL file; {suffixes.RULE}. {_HIDDEN}"
-        )
+        raise StokerError(f"{store.show(folder)} has no tar, Parquet or JSONL file; {RULE}. {_HIDDEN}")
     certain = {one for one in named if not one.endswith(".json")}
-    formats = {suffixes.format_and_compression(store.show(one))[0] for one in sorted(certain)}
+    formats = {format_and_compression(store.show(one))[0] for one in sorted(certain)}
     shards = certain or {one for one in named if not _METADATA_JSON.search(one)} or named
     strays: list[str] = []
-    stems = {suffixes.SHARD.sub("", one) for one in certain if "JSONL" not in formats}
+    stems = {SHARD.sub("", one) for one in certain if "JSONL" not in formats}
 
     def head_of(path: str) -> bytes:
         return store.fetch(path, files[path], 0, min(files[path].size, _MAX_NOTE_BYTES), closed)
@@ -128,6 +150,6 @@ def _left_out(store: Store, folder: str, strays: list[str], shards: set[str]) ->
     same = store.show(pattern) if _matches(store, pattern).keys() == shards else "a list of the shards"
     return StokerError(
         f"{store.show(folder)} has files that may hold data but would not be read: {names}{more}. To read "
-        f"them, rename or convert them; {suffixes.RULE}. To go on without them, as a run that began without "
+        f"them, rename or convert them; {RULE}. To go on without them, as a run that began without "
         f"them must, move them away, start their names with '_', or give {same} in place of the folder"
     )

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 import pytest
 
 from loader_workers import DataLoader
-from loader_workers.client.known_batches import KnownBatch
+from loader_workers.client.admission import KnownBatch
 from loader_workers.client.open_feed import open_feed
 from loader_workers.data.shards import Shards
 from loader_workers.errors import Starved, StokerError

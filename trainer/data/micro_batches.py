@@ -1,10 +1,25 @@
-"""Hides FSDP's padding from a job's own step."""
+"""A step's micro-batches as a job and an update see them: taken lazily, and without FSDP's padding."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from loader_workers.reader.base import Batches
+
+
+@dataclass(slots=True)
+class LazyBatches:
+    """Each batch is taken from the queue only when it is needed. It can be iterated once."""
+
+    batches: Iterator[Any]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
 
 
 class HiddenPadding:

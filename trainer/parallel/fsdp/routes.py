@@ -26,7 +26,7 @@ from trainer.compat.modules import forward_hooks
 from trainer.compat.pytree import tree_leaves
 from trainer.compat.tensors import has_hooks, has_reentrant_checkpoint, leaves_in, version_of
 from trainer.job import Loss
-from trainer.parallel.fsdp_blocks import gradient_hook_refusal
+from trainer.parallel.fsdp.blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 
 log = logging.getLogger("stoker")

@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 from loader_workers import StokerError
 from trainer.compat import foreach
 from trainer.compat.tensors import has_storage, without_function_modes
-from trainer.parallel.fsdp_blocks import gradient_hook_refusal
+from trainer.parallel.fsdp.blocks import gradient_hook_refusal
 from trainer.ranks.group import Group, catch_lost_rank
 from trainer.ranks.shards import copy_shard, local
 

@@ -19,10 +19,10 @@ from trainer.compat.transformers import hide_fsdp_from_generate
 from trainer.job import Job, Loss, Run
 from trainer.options import RunOptions
 from trainer.parallel.base import Parallelism
-from trainer.parallel.fsdp_blocks import check_parameters, find_blocks, replacing_parameters
-from trainer.parallel.fsdp_optimizer import shard_state, step_on_shards
-from trainer.parallel.fsdp_precision import exempt_parameters, policy_for
-from trainer.parallel.fsdp_routes import Root, Routes, forward_hook_ids
+from trainer.parallel.fsdp.blocks import check_parameters, find_blocks, replacing_parameters
+from trainer.parallel.fsdp.optimizer import shard_state, step_on_shards
+from trainer.parallel.fsdp.precision import exempt_parameters, policy_for
+from trainer.parallel.fsdp.routes import Root, Routes, forward_hook_ids
 from trainer.parallel.reducer import ReducedTotals, Reducer, clear_gradients, norm_of, totals_dtype
 from trainer.ranks.group import NO_TIMEOUT, Group, catch_lost_rank
 from trainer.ranks.shards import allocate, is_sharded
@@ -77,7 +77,7 @@ class FullySharded(Parallelism):
         """Each block is all-gathered on its own. All other parameters stay gathered for the whole loss."""
         from torch.distributed.fsdp import fully_shard
 
-        from trainer.parallel.fsdp_job_code import WholeTensors
+        from trainer.parallel.fsdp.job_code import WholeTensors
 
         if device.type == "cuda" and self._over_gloo:
             raise StokerError(

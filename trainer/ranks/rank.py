@@ -1,12 +1,32 @@
-"""Seeds for the model's randomness, such as dropout. They are derived, so no generator state is saved."""
+"""`Rank`: what all the components of one training process share."""
+
+import torch
 
 from loader_workers.plan.seeds import derive
 from trainer.progress import RunProgress
+from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
+from trainer.ranks.group import Group
+from trainer.ranks.stop import JobRequests, Stopper
+from trainer.ranks.timer import PhaseTimer
+from trainer.ranks.watchdog import Watchdog
+
+
+class Rank:
+    def __init__(self, group: Group, device: Device, watchdog: Watchdog, seed: int) -> None:
+        self.group, self.device, self.progress = group, device, RunProgress()
+        self.timer = (
+            CudaPhaseTimer(watchdog, torch.cuda.current_stream()) if device.cuda else PhaseTimer(watchdog)
+        )
+        self.stopper, self.requests = Stopper(group), JobRequests(group)
+        self.seeds = StepSeeds(seed, self.progress, device)
 
 
 class StepSeeds:
-    """Each seed is a hash of the run's seed, the activity, the step, and the number of seeds drawn in it."""
+    """Seeds for the model's randomness, such as dropout. They are derived, so no generator state is saved.
+
+    Each seed is a hash of the run's seed, the activity, the step, and the number of seeds drawn in it.
+    """
 
     def __init__(self, seed: int, progress: RunProgress, device: Device) -> None:
         self.activity = "setup"
