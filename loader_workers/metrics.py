@@ -2,15 +2,33 @@
 
 import errno
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from loader_workers.errors import StokerError
 from loader_workers.options import MetricsOptions
+
+
+def family(
+    name: str, text: str, value: Mapping[str, float] | float | None, label: str = "", **fixed: str
+) -> Metric:
+    """A counter if the name ends in `_total`, or else a gauge. With None it has no sample.
+
+    A mapping gives a sample for each value of `label`. Every sample also has the `fixed` labels.
+    """
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(name, text, labels=[*fixed, label] if label else [*fixed])
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            metric.add_metric([*fixed.values(), key], float(each))
+    elif value is not None:
+        metric.add_metric([*fixed.values()], float(value))
+    return metric
 
 
 def serve_metrics(

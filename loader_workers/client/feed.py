@@ -61,7 +61,7 @@ class Feed:
         self.stats: defaultdict[str, StreamStats] = defaultdict(StreamStats)
         self.learned_cache = LearnedCache()
         self.pin: Pin | None = None
-        """Page-locks slots. An `OrderedQueue` may set this late, since a slot is locked when it is claimed."""
+        """Page-locks slots. A queue may set this late, since a slot is locked when it is claimed."""
         self.on_wait: list[Callable[[], None]] = []
         """Called now and then during a wait for loaders, which a callback may end by raising."""
         self._arena = Arena()

@@ -34,12 +34,8 @@ class Roster:
         self.trials = HostTrials(learned_cache)
         self.local = self.remote = 0
         """The loader processes that take permits, on this machine and on the hosts of the subset."""
-        self._spec, self._connections, self._scheduler, self._free_slot = (
-            spec,
-            connections,
-            scheduler,
-            free_slot,
-        )
+        self._spec, self._connections = spec, connections
+        self._scheduler, self._free_slot = scheduler, free_slot
         self._expected: Mapping[str, Mapping[str, Any]] = {}
         self._announced: set[Connection] = set()  # the hosts that the log shows as joined
 

@@ -137,9 +137,8 @@ class Slots:
     def _retire(self, slot: Slot) -> None:
         self._unpin(slot)
         if self._arena.address:
-            with suppress(
-                OSError
-            ):  # gVisor lacks MADV_REMOVE, and there the slot keeps its pages until the end
+            # gVisor lacks MADV_REMOVE, and there the slot keeps its pages until the end.
+            with suppress(OSError):
                 slot.mapping.madvise(mmap.MADV_REMOVE, slot.start, slot.size)
 
     def _unpin(self, slot: Slot) -> None:

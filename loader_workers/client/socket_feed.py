@@ -326,9 +326,8 @@ class SocketFeed(Feed):
                 self._scheduler.retry(request)
                 return
             elif answer.outcome == "unlearned" and permit.learned and permit.learned in self.learned_cache:
-                if attempt.issued >= connection.learned_sent.get(
-                    permit.learned, 0
-                ):  # else the result is on its way
+                # An attempt from before the result was last sent is simply tried again.
+                if attempt.issued >= connection.learned_sent.get(permit.learned, 0):
                     self._send_learned(connection, permit)
                 self._scheduler.retry(request)
                 return

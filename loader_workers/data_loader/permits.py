@@ -30,11 +30,8 @@ class KeyPermits(Iterator[Permit | None]):
         self.requests: deque[Request] = deque()
         """The requests in the queue that these permits fill."""
         self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
-        self._stream, self._batched, self._in_order = (
-            loader._options.stream,
-            is_batched(loader),
-            loader.in_order,
-        )
+        self._stream, self._batched = loader._options.stream, is_batched(loader)
+        self._in_order = loader.in_order
         self._remote = not isinstance(feed, WorkerFeed)
         self._depth = (loader.prefetch_factor or 0) * loader.num_workers
         is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)

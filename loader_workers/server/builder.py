@@ -323,10 +323,8 @@ class Builder:
             try:
                 if self._retries and self._retries.lines:  # so that the next error repeats only its example
                     for example in ids:
-                        read, what = (
-                            partial(dataset.__getitem__, example),
-                            f"example {example} of {permit.stream}",
-                        )
+                        read = partial(dataset.__getitem__, example)
+                        what = f"example {example} of {permit.stream}"
                         examples.append(self._retries.call(read, what))
                 else:
                     for example in ids:

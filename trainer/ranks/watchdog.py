@@ -114,9 +114,8 @@ class Watchdog:
                 if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
                     return self.end(self._stall())
                 rank = self._rendezvous.restarted_neighbour()
-                has_finished = (
-                    self.peers and self.peers.expecting_exit
-                )  # then the new name is the rank's next `fit`
+                # Once this rank has finished, the new name is the rank's next `fit`.
+                has_finished = self.peers and self.peers.expecting_exit
                 if rank is not None and not has_finished:
                     self.end(f"rank {rank} was started again, so its old peers end too")
             except RuntimeError as error:

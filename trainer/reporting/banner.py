@@ -27,10 +27,8 @@ def log_devices(job_name: str, devices: Sequence[str], settings: Sequence[str]) 
 def log_model(model: nn.Module) -> None:
     sizes = {name: _parameter_count(child) for name, child in model.named_children()}
     named = [f"{name} {size:,}" for name, size in sizes.items() if size and not name.isdigit()]
-    total, trainable = (
-        _parameter_count(model),
-        sum(one.numel() for one in model.parameters() if one.requires_grad),
-    )
+    total = _parameter_count(model)
+    trainable = sum(one.numel() for one in model.parameters() if one.requires_grad)
     sums = [f"total {total:,}", *[f"trainable {trainable:,}"] * (trainable != total)]
     log.info(f"parameters: {', '.join([*named[:_MAX_LISTED], *sums])}")
 

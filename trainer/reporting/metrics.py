@@ -1,13 +1,15 @@
 """A rank's Prometheus metrics. They are computed at each scrape, so they cost nothing in between."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from time import time
+from typing import Any
 
 import torch
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from loader_workers.metrics import family
 from trainer.data.inputs import Inputs
 from trainer.ranks.rank import Rank
 from trainer.reporting.diagnosis import CAUSES
@@ -119,15 +121,5 @@ class RankCollector(Collector):
             len(self._inputs.skipped.examples),
         )
 
-    def _family(
-        self, name: str, text: str, value: Mapping[str, float] | float | None, label: str = ""
-    ) -> Metric:
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"trainer_{name}", text, labels=["rank", label] if label else ["rank"])
-        rank = str(self._rank.group.rank)
-        if isinstance(value, Mapping):
-            for key, each in value.items():
-                family.add_metric([rank, key], float(each))
-        elif value is not None:
-            family.add_metric([rank], float(value))
-        return family
+    def _family(self, name: str, text: str, value: Any, label: str = "") -> Metric:
+        return family(f"trainer_{name}", text, value, label, rank=str(self._rank.group.rank))

@@ -38,12 +38,8 @@ class Reporter:
         records: Records | None,
         status: RunStatus,
     ) -> None:
-        self._progress, self._updaters, self._derived, self._job_log = (
-            rank.progress,
-            updaters,
-            derived,
-            job_log,
-        )
+        self._progress, self._updaters = rank.progress, updaters
+        self._derived, self._job_log = derived, job_log
         self._console, self._records, self._status = console, records, status
         self._meter, self._group, self._timer = meter, rank.group, rank.timer
         self._peak_tflops = next(

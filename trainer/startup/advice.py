@@ -52,10 +52,8 @@ class CommandAdvice:
         return "\n  ".join(lines)
 
     def _replay_command(self, step: int) -> str:
-        name, words = (
-            self._config.named.name,
-            ["stoker", "replay", str(self._config.out), "--step", str(step)],
-        )
+        name = self._config.named.name
+        words = ["stoker", "replay", str(self._config.out), "--step", str(step)]
         if name not in installed_jobs():
             module, _, function = name.partition(":")
             words += [

@@ -115,9 +115,8 @@ def global_settings_restored() -> Iterator[None]:
     with ExitStack() as stack:
         for number in (*STOP_SIGNALS, _INTERRUPT) if _in_main_thread() else ():
             stack.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
-        if (
-            not dist.is_initialized()
-        ):  # a failed run leaves its process group, which would block the next run's
+        # A failed run leaves its process group, which would block the next run's.
+        if not dist.is_initialized():
             stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         if torch.cuda.is_initialized():
             stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))

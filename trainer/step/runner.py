@@ -42,12 +42,8 @@ class StepRunner:
         options: RunOptions,
     ) -> None:
         self._job, self._run, self._updaters, self._inputs = job, run, updaters, inputs
-        self._parallelism, self._rank, self._timer, self._stopper = (
-            parallelism,
-            rank,
-            rank.timer,
-            rank.stopper,
-        )
+        self._parallelism, self._rank = parallelism, rank
+        self._timer, self._stopper = rank.timer, rank.stopper
         self._group = group = rank.group
         self._profiler, self._skipped_steps = profiler, StepRanges.of(options.skip_steps)
         self._queue_size = options.queue.size or MAX_PERMITS

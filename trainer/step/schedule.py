@@ -84,9 +84,8 @@ class Schedule(Stateful):
         if self._options.schedule or self._options.warmup:  # else the job may be setting them itself
             progress, groups = self._progress, self._optimizer.param_groups
             fraction = factor(self._options, self._count(), progress.horizon, progress.epoch, self._drops)
-            self._peaks += [
-                group["lr"] for group in groups[len(self._peaks) :]
-            ]  # groups that the job has added
+            # The job may have added groups.
+            self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
             for group, peak in zip(groups, self._peaks, strict=True):
                 group["lr"] = peak * fraction
 
@@ -129,9 +128,8 @@ class Schedule(Stateful):
         self.position, self._steps = saved["position"], saved["steps"]
         self._counts_updates = saved["counts_updates"]
         self._drops, self._bad_validations = saved["drops"], saved["bad_validations"]
-        peaks = saved[
-            "peaks"
-        ]  # a group that the job added follows the first group, if their peaks were equal
+        # A group that the job added follows the first group, if their peaks were equal.
+        peaks = saved["peaks"]
         self._peaks += [self._peaks[0] if peak == peaks[0] else peak for peak in peaks[len(self._peaks) :]]
 
     def _count(self) -> int:

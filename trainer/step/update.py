@@ -76,12 +76,8 @@ class Updater(Stateful):
         self.learning_rate = math.nan
         self._loss_scale, self._scaling = loss_scale, scaling_for(rank.device, clip)
         self._model, self._buffers, self._average = model, Buffers(model, rank.group), average
-        self._device, self._group, self._timer, self._progress = (
-            rank.device,
-            rank.group,
-            rank.timer,
-            rank.progress,
-        )
+        self._device, self._group = rank.device, rank.group
+        self._timer, self._progress = rank.timer, rank.progress
         self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
         self._parallelism, self._discarding = parallelism, False
         self._parameters: list[Tensor] = []
