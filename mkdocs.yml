@@ -36,7 +36,7 @@ plugins:
           options:
             allow_inspection: false  # read the source without importing torch
             # The second pattern has the methods that only Stoker itself calls.
-            filters: ["!^_", "!^(all_streams|option_names|make_empty|fill|lost_in_version_1|open)$"]
+            filters: ["!^_", "!^(all_streams|option_names|make_empty|fill|lost_in_version_1|open|prefetch_factor)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

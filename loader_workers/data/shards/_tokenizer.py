@@ -38,7 +38,7 @@ class Tokenizer:
     """The text of a Hugging Face tokenizer, from which `Tokenizer(json, end)` makes it again."""
 
     def __init__(self, source: Any = None, end: int | str | None = None) -> None:
-        self.size = self.json = None
+        self.size, self.json = None, None
         self._function: Callable[[str], Any] | None = None
         self._backend: Any = None
         self._special: dict[int, str] = {}
