@@ -254,7 +254,7 @@ class FakeHost:
 
     def _answers(self, message):
         for order in message.assignments:
-            packed, _ = self._builder.build(order.permit, None)
+            packed = self._builder.build(order.permit, None).packed
             packed.write(memory := nest.allocate(packed.size))
             answer = messages.Answer(order.attempt, "frame", packed.tree, packed.size)
             yield from self._mischief(answer, memory)

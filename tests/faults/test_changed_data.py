@@ -138,7 +138,7 @@ def on_a_host_of_its_own(words):
 
 def test_local_loaders_on_another_trainer_host_must_build_the_same_batches(tmp_path):
     result = Started(f"{__name__}:on_a_host_of_its_own", [JOB, "--out", tmp_path], ranks=2).finish()
-    assert result.code == 1 and "batch 0 of train on rank 1's host differs from rank 0's" in result.output
+    assert result.code == 1 and "batch 0 of train on rank 1's host is not rank 0's" in result.output
 
 
 @pytest.mark.parametrize("loaders", [0, 1])

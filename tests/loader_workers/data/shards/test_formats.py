@@ -168,8 +168,8 @@ def test_parquet_rows_are_pyarrows(tmp_path, monkeypatch, held_bytes):
 def test_parquet_fetches_only_the_columns_asked_for(tmp_path, monkeypatch):
     blobs = [random.Random(n).randbytes(20_000) for n in range(100)]
     pq.write_table(pa.table({"id": range(100), "blob": blobs}), tmp_path / "a.parquet", row_group_size=25)
-    shards, sizes, fetch = Shards(tmp_path, columns=["id"], shuffle=False), [], _reader.Reader.fetch
-    monkeypatch.setattr(_reader.Reader, "fetch", lambda *a: sizes.append(a[3] - a[2]) or fetch(*a))
+    shards, sizes, fetch = Shards(tmp_path, columns=["id"], shuffle=False), [], _reader.FormatReader.fetch
+    monkeypatch.setattr(_reader.FormatReader, "fetch", lambda *a: sizes.append(a[3] - a[2]) or fetch(*a))
     assert epoch(shards) == [{"id": n} for n in range(100)] and sum(sizes) < 100_000
     with pytest.raises(StokerError, match=r"a\.parquet: there is no column 'txt', only 'id', 'blob'"):
         Shards(tmp_path, columns=["txt"])
