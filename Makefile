@@ -11,8 +11,9 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
 
+# Many tests wait for processes, so two workers leave two cores idle for a third of the time.
 test: .venv/.dev  ## Run all tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv/.dev  ## Run the unit tests and a few short runs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(QUICK) $(ARGS)

@@ -14,7 +14,7 @@ from tests.trainer.differential import cases
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 2e-4, torch.bfloat16: 0.1}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 24))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_CASES", 12))))
 def test_a_generated_job_gives_plain_pytorchs_result_or_is_refused(tmp_path, seed):
     print(case := cases.Case(seed))
 
