@@ -132,6 +132,8 @@ def main(words):
     rank = os.environ.get("RANK", 0)
     state = Path(f"state-{rank}.json")
     if command == "save":
+        for seed in random.seed, np.random.seed, torch.manual_seed:
+            seed(0)  # a loader without workers draws from the script's generators
         state.write_text(json.dumps(saved_state(name)))
     else:
         Path(f"{to[0]}-{rank}.json").write_text(json.dumps(epochs_from(name, json.loads(state.read_text()))))
