@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -48,6 +49,15 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs the module {error.name}, from Stoker's '{extra}' extra; "
             f"install Stoker again with it, as in a clone: pip install '.[{extra}]'"
         ) from None
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Turns an error of the file system into a message that names the user's file."""
+    try:
+        yield
+    except OSError as error:
+        raise StokerError(f"{path}: {error.strerror}") from None
 
 
 def explain(error: BaseException) -> str:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from loader_workers import StokerError
+from loader_workers.leaves import join_leaves, split_leaves
 from loader_workers.protocol import nest
 from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, Part, SavedTensor, Stateful, join_leaves, split_leaves
+from trainer.stateful import Mismatch, Part, SavedTensor, Stateful
 from trainer.storage.checkpoint import Checkpoint, StoredParts, read_manifest
 from trainer.storage.tensor_file import bytes_of
 

@@ -20,8 +20,9 @@ from loader_workers.client.open_feed import close_with, open_feed
 from loader_workers.compat import lightning
 from loader_workers.errors import StokerError, suggest
 from loader_workers.fleet.waiting import Timeouts
-from loader_workers.plan.checked_sampler import sampler_for_queue
+from loader_workers.plan.checked_sampler import require_sampler
 from loader_workers.plan.identity import settings_of
+from loader_workers.plan.samplers import InOrder, Shuffle
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.reader.base import Delivery
@@ -110,7 +111,11 @@ class BatchQueue:
         if batch_size is None:
             batch_size, collate_fn = 1, partial(_convert_one, collate_fn or default_convert)
         is_ordered_here = shuffle or sampler is not None
-        sampler = sampler_for_queue(sampler, shuffle)
+        if sampler is None:
+            sampler = Shuffle() if shuffle else InOrder()
+        elif shuffle:
+            raise StokerError("give sampler= or shuffle=True, not both: the sampler decides the order")
+        require_sampler(sampler, "BatchQueue", "; loader_workers.DataLoader takes torch's samplers")
         settings = settings_of(sampler)  # before it is used, since its attributes may change as it runs
         if batch_size < 1 or (isinstance(loaders, int) and loaders < 0):
             raise StokerError(

@@ -130,8 +130,7 @@ class HostTrials:
             return None
         if frame is None:
             return f"it cannot build {permit}, which is compared unless you give {self.cure}: {answer.error}"
-        memory = nest.allocate(answer.size)
-        memory.data[:] = frame.buffer
+        memory = nest.aligned_copy(frame.buffer)
         if fields := differing_fields(digests, batch_digests(nest.unpack(answer.tree, memory))):
             self.forget(connection)
             return (

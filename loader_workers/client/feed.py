@@ -109,6 +109,11 @@ class Feed:
         """Whether `wait` would return without waiting for another process."""
         return True
 
+    def check(self) -> None:
+        """Raises if there is a reason not to wait any longer, for loaders or for a store."""
+        for callback in self.on_wait:
+            callback()
+
     def flush(self, enough: int) -> None:
         """Send the unsent permits if there are `enough` of them, or if they have waited long enough."""
 

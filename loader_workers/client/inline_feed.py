@@ -44,11 +44,6 @@ class InlineFeed(Feed):
             self._children.close()
         super().close()
 
-    def check(self) -> None:
-        """Raises if there is a reason not to wait any longer for a store."""
-        for callback in self.on_wait:
-            callback()
-
     def describe(self) -> dict[str, Any]:
         return self._builder.hello.streams
 

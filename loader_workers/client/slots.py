@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from loader_workers.protocol.arena import Arena, Slot
-from loader_workers.protocol.nest import allocate
+from loader_workers.protocol.nest import aligned_copy
 
 MAX_HELD = 16
 """Slots of one stream that the user may hold. Further batches are copied out."""
@@ -99,11 +99,7 @@ class Slots:
 
     def hand_over(self, memory: np.ndarray) -> np.ndarray:
         """Leased bytes for the user, or a copy if the user holds too many slots."""
-        if self.hold(memory):
-            return memory
-        copy = allocate(len(memory))
-        copy[:] = memory
-        return copy
+        return memory if self.hold(memory) else aligned_copy(memory)
 
     def keep_for_fork(self) -> int | None:
         """A fork shares the batches that the user holds. Their slots stay until the returned pipe closes."""

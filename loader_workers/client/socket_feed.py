@@ -198,11 +198,9 @@ class SocketFeed(Feed):
                     self._roster.disconnect(connection)
 
     def check(self) -> None:
-        """Raises if there is a reason not to wait any longer."""
         if self.local:
             self.local.check()
-        for callback in self.on_wait:
-            callback()
+        super().check()
 
     def close(self) -> None:
         self.connections.close()

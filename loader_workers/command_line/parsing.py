@@ -20,6 +20,7 @@ from loader_workers import migrations
 from loader_workers.command_line.yaml_file import TextLoader
 from loader_workers.credentials import names_secret
 from loader_workers.errors import StokerError
+from loader_workers.leaves import map_leaves
 
 
 class _NoValue(str):
@@ -84,7 +85,8 @@ class OptionParser:
         kinds = {key: self.type_of(key) for key in values}
         prepared = Namespace()
         for key, value in values.items():
-            prepared[key] = _prepare(key, _copy_containers(value), kinds[key])
+            # A copy, since jsonargparse converts items in place, which could change a manifest.
+            prepared[key] = _prepare(key, map_leaves(lambda _, leaf: leaf, value), kinds[key])
         try:
             parsed = self._parser.parse_object(prepared)
         except argparse.ArgumentError as error:
@@ -134,13 +136,6 @@ def plain(value: Any) -> Any:
         is_importable = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
         return f"{value.__module__}.{value.__name__}" if is_importable else str(value)
     return value if value is None or isinstance(value, bool | int | float) else str(value)
-
-
-def _copy_containers(value: Any) -> Any:
-    """jsonargparse converts a list's or a dict's items in place, which could change a manifest."""
-    if type(value) is dict:
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
 
 
 def _field_types(options: type, prefix: str = "") -> dict[str, Any]:

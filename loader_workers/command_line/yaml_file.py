@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from loader_workers.errors import StokerError
+from loader_workers.errors import StokerError, reading
 
 MAX_CONFIG_BYTES = 1 << 20
 _MAX_CONFIG_NODES = 100_000
@@ -29,14 +29,12 @@ class TextLoader(yaml.BaseLoader):
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    with reading(path), path.open("rb") as file:
+        text = file.read(MAX_CONFIG_BYTES + 1)
+    if len(text) > MAX_CONFIG_BYTES:
+        raise StokerError(f"{path} is over {MAX_CONFIG_BYTES} bytes, which is too large for a config")
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_CONFIG_BYTES + 1)
-        if len(text) > MAX_CONFIG_BYTES:
-            raise StokerError(f"{path} is over {MAX_CONFIG_BYTES} bytes, which is too large for a config")
         document = yaml.load(text, TextLoader) or {}
-    except OSError as error:
-        raise StokerError(f"{path}: {error.strerror}") from None
     except RecursionError:
         raise StokerError(f"{path} is nested too deep") from None
     except yaml.reader.ReaderError as error:

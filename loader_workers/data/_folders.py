@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from loader_workers.errors import StokerError
+from loader_workers.errors import StokerError, reading
 
 __all__ = ["SYSTEM_FOLDER", "visible_entries"]
 
@@ -18,11 +18,8 @@ _HIDDEN = re.compile(rf"\.|({SYSTEM_FOLDER})$", re.I)
 
 def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
     """The entries that are not hidden, in no fixed order. A broken symlink is an error."""
-    try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not _HIDDEN.match(entry.name)]
-    except OSError as error:
-        raise StokerError(f"{folder}: {error.strerror}") from None
+    with reading(folder), os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not _HIDDEN.match(entry.name)]
     for link in filter(os.DirEntry.is_symlink, visible):
         try:
             link.stat()  # cached, so the caller's is_dir() costs nothing more

@@ -16,7 +16,7 @@ import numpy as np
 from loader_workers.data._folders import visible_entries
 from loader_workers.data._signatures import SIGNATURE_BYTES, format_of
 from loader_workers.data.arrays import fingerprint
-from loader_workers.errors import StokerError, require
+from loader_workers.errors import StokerError, reading, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -212,11 +212,8 @@ def _unreadable(entry: os.DirEntry[str]) -> StokerError:
 def _starts_as_an_image(entry: os.DirEntry[str]) -> bool:
     if not entry.is_file():
         return False
-    try:
-        with open(entry, "rb") as file:
-            return format_of(file.read(SIGNATURE_BYTES)) == "an image"
-    except OSError as error:
-        raise StokerError(f"{entry.path}: {error.strerror}") from None
+    with reading(entry.path), open(entry, "rb") as file:
+        return format_of(file.read(SIGNATURE_BYTES)) == "an image"
 
 
 def _entries(folder: Path | str) -> list[os.DirEntry[str]]:

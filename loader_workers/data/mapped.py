@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Self
 
-from loader_workers.errors import StokerError
+from loader_workers.errors import StokerError, reading
 
 __all__ = ["Mapped"]
 
@@ -26,13 +26,11 @@ class Mapped:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        try:
+        with reading(path):
             if path.is_fifo():  # its size is 0, so it would pass for an empty file
                 raise StokerError(f"{path} is a pipe, which cannot be memory-mapped; save it to a file")
             with path.open("rb") as file:
                 return cls(file, str(path))
-        except OSError as error:
-            raise StokerError(f"{path}: {error.strerror}") from None
 
     @classmethod
     def spool(cls, chunks: Iterable[bytes], name: str) -> Self:

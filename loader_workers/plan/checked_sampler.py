@@ -16,42 +16,22 @@ _IN_PLACE_OF = {
     "DistributedSampler": "Shuffle() or InOrder(), which Stoker shares among the ranks",
     "SubsetRandomSampler": "Shuffle() over a torch Subset",
     "WeightedRandomSampler": "Mix(weights, draws) over a ConcatDataset with a part for each weight",
-    "BatchSampler": "Shuffle() or InOrder(), with the Stream's `batch` and `drop_last`",
+    "BatchSampler": "Shuffle() or InOrder(), with a batch size and `drop_last`",
 }
 _SAME_IN_EVERY_VERSION = (InOrder, Shuffle, Replacement, Bootstrap)
 
 
-def require_sampler(sampler: Any) -> None:
+def require_sampler(sampler: Any, owner: str = "Stream", other_cure: str = "") -> None:
     if isinstance(sampler, type):
-        raise StokerError(f"a Stream's sampler must be an instance: write {sampler.__name__}(...)")
-    if not _is_sampler(sampler):
+        raise StokerError(f"a {owner}'s sampler must be an instance: write {sampler.__name__}(...)")
+    if not all(callable(getattr(sampler, method, None)) for method in ("epoch_size", "ids")):
         names = [kind.__name__ for kind in type(sampler).__mro__]
         known = [f"use loader_workers' {_IN_PLACE_OF[name]}, or " for name in names if name in _IN_PLACE_OF]
         raise StokerError(
-            f"a {names[0]} cannot be a Stream's sampler, which must give any position's example without "
+            f"a {names[0]} cannot be a {owner}'s sampler, which must give any position's example without "
             f"iterating; {''.join(known[:1])}write a loader_workers.Sampler, with `epoch_size` and `ids`"
+            + other_cure
         )
-
-
-def sampler_for_queue(sampler: Any, shuffle: bool) -> Sampler:
-    """The sampler that `BatchQueue`'s two arguments stand for."""
-    if sampler is None:
-        return Shuffle() if shuffle else InOrder()
-    if not _is_sampler(sampler):
-        raise StokerError(
-            f"a {type(sampler).__name__} cannot be a BatchQueue's sampler; give Shuffle, InOrder, Mix, "
-            "Replacement, Bootstrap or a loader_workers.Sampler, with `epoch_size` and `ids`, "
-            "or use loader_workers.DataLoader, which takes torch's samplers"
-        )
-    if isinstance(sampler, type):
-        raise StokerError(f"a BatchQueue's sampler must be an instance: write {sampler.__name__}(...)")
-    if shuffle:
-        raise StokerError("give sampler= or shuffle=True, not both: the sampler decides the order")
-    return sampler
-
-
-def _is_sampler(sampler: Any) -> bool:
-    return all(callable(getattr(sampler, method, None)) for method in ("epoch_size", "ids"))
 
 
 class CheckedSampler:

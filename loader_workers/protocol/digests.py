@@ -24,9 +24,7 @@ def batch_digests(batch: Any) -> dict[str, str]:
 
 
 def packed_digests(packed: nest.Packed) -> dict[str, str]:
-    memory = nest.allocate(packed.size)
-    packed.write(memory)
-    return batch_digests(nest.unpack(packed.tree, memory))
+    return batch_digests(nest.unpack(packed.tree, packed.block()))
 
 
 def differing_fields(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

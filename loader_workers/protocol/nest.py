@@ -105,6 +105,11 @@ class Packed:
                 picked = _tensor(leaf.dtype, (*leaf.shape, 1), offset, memory)
                 torch.index_select(leaf.tensor.unsqueeze(-1), 0, leaf.ids, out=picked)
 
+    def block(self) -> np.ndarray:
+        """The tensors, written to new memory."""
+        self.write(memory := allocate(self.size))
+        return memory
+
     def _place(self, leaf: Any, size: int) -> int:
         offset = self.size
         if size:
@@ -248,20 +253,21 @@ def allocate(size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
+def aligned_copy(data: Any) -> np.ndarray:
+    memory = allocate(len(data))
+    memory.data[:] = data
+    return memory
+
+
 def dumps(nest: Any) -> bytes:
     """A small nest as one string of bytes, which depends only on its content."""
     packed = Packed(nest)
-    memory = allocate(packed.size)
-    packed.write(memory)
-    return b"".join([len(packed.tree).to_bytes(8, "little"), packed.tree, memory.data])
+    return b"".join([len(packed.tree).to_bytes(8, "little"), packed.tree, packed.block().data])
 
 
 def loads(data: bytes | memoryview) -> Any:
     end = 8 + int.from_bytes(data[:8], "little")
-    block = np.frombuffer(memoryview(data)[end:], np.uint8)
-    memory = allocate(len(block))
-    memory[:] = block
-    return unpack(bytes(data[8:end]), memory)
+    return unpack(bytes(data[8:end]), aligned_copy(memoryview(data)[end:]))
 
 
 def _is_many_ints(items: list | tuple) -> bool:

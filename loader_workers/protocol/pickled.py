@@ -89,9 +89,7 @@ def copy_small_tensors(batch: Any, size: int) -> Any:
 def dumps(value: Any) -> bytes:
     """Unlike `pickle.dumps`, it leaves out the rest of a large tensor that `value` has a view of."""
     pickled = Pickled(value)
-    memory = nest.allocate(pickled.size)
-    pickled.write(memory)
-    return pickled.tree + memory.tobytes()
+    return pickled.tree + pickled.block().tobytes()
 
 
 def loads(data: bytes) -> Any:

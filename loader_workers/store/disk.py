@@ -6,6 +6,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from loader_workers.errors import StokerError
@@ -82,18 +83,26 @@ class Disk(Store):
     def _put(self, chunks: Iterable[bytes], final: Path, replace: bool) -> None:
         temporary = Path(self._temporary_prefix + secrets.token_hex(8))
         temporary.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(final, temporary):
             with temporary.open("wb") as file:
                 file.writelines(chunks)
             sync(temporary)
             final.parent.mkdir(parents=True, exist_ok=True)
             if not replace and final.exists():
                 raise FileExistsError
-            temporary.replace(final)
-        finally:
-            temporary.unlink(missing_ok=True)
         sync(final.parent)
         sync(temporary.parent)
+
+
+@contextmanager
+def replacing(final: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Gives a path to write, which then takes the place of `final`. A reader never sees a part of it."""
+    partial = partial or final.with_name(f".partial-{final.name}")
+    try:
+        yield partial
+        partial.replace(final)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def read_chunks(path: Path, on_progress: Callable[[], object]) -> Iterator[bytes]:

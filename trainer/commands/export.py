@@ -9,6 +9,7 @@ import torch
 
 from loader_workers import StokerError
 from loader_workers.command_line.user_options import UserOptions
+from loader_workers.store.disk import replacing
 from trainer.commands.trained_model import configure_alone, load_model
 from trainer.mirror.download import open_checkpoint
 from trainer.storage.checkpoint import WEIGHTS, Checkpoint
@@ -27,12 +28,8 @@ def export_weights(path: str | Path, to: Path, raw: bool) -> str:
         raise StokerError(f"{to} is not an earlier export, so it is not replaced; give another file")
     with open_checkpoint(path) as checkpoint, writing(to):
         to.parent.mkdir(parents=True, exist_ok=True)
-        partial = to.with_name(f".partial-{to.name}")
-        try:
+        with replacing(to) as partial:
             _write_weights(checkpoint, partial, raw)
-            partial.replace(to)
-        finally:
-            partial.unlink(missing_ok=True)
     return _describe(checkpoint, raw)
 
 

@@ -2,12 +2,10 @@
 
 import gc
 import inspect
-import json
 import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import entry_points
@@ -27,6 +25,8 @@ from trainer.startup.embedded import global_settings_restored, run_embedded
 from trainer.startup.process import RankProcess
 from trainer.startup.train import train
 from trainer.storage.checkpoint_folder import find_checkpoint
+from trainer.storage.records import METRICS
+from trainer.storage.run_folder import RunFolder
 
 _first_functions: dict[str, weakref.ref[Any]] = {}
 """The first job function of each name that this process has trained."""
@@ -121,9 +121,8 @@ def _name_of(function: Any) -> str:
 def _latest_metrics(out: Path) -> dict[str, float]:
     """Reads the file, since a run that had already finished has reported nothing in this process."""
     latest: dict[str, Any] = {}
-    with suppress(FileNotFoundError), (out / "metrics.jsonl").open(encoding="utf-8") as lines:
-        for line in lines:
-            latest |= json.loads(line)
+    for record in RunFolder(out).records(METRICS):
+        latest |= record
     return {key: float("nan") if value is None else value for key, value in latest.items()}
 
 

@@ -6,20 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers.errors import StokerError, differences
+from loader_workers.errors import differences
 from loader_workers.plan.identity import code_of, hash_of, settings_of
 from loader_workers.plan.indexed import IndexedPlan, TokenPlan
 from loader_workers.plan.samplers import VERSION, Mix, Shuffle
 from loader_workers.reader.check import DataCheck, changed_settings
 from loader_workers.spec import Stream
+from trainer.stateful import Mismatch
 
 log = logging.getLogger("stoker")
 
 _NEW_RUN = "start a new run from these weights with --init"
-
-
-class PlanChanged(StokerError):
-    """The plan is not the one that the checkpoint's cursor is in."""
 
 
 class PlanRecord:
@@ -42,7 +39,7 @@ class PlanRecord:
     def resume(self, version: int, saved: Mapping[str, Any] | None) -> None:
         """Compare what is known before the data is opened."""
         if version > VERSION:
-            raise PlanChanged(f"its plan has version {version}, and this Stoker has only up to {VERSION}")
+            raise Mismatch(f"its plan has version {version}, and this Stoker has only up to {VERSION}")
         self.version, self.saved = version, saved
         if not saved:
             return
@@ -92,7 +89,7 @@ class PlanRecord:
         return self._check.is_on and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
 
     def _refuse(self, change: str, other_cure: str = "") -> None:
-        raise PlanChanged(f"the {self._name} Stream's {change}. Change it back, or {_NEW_RUN}{other_cure}")
+        raise Mismatch(f"the {self._name} Stream's {change}. Change it back, or {_NEW_RUN}{other_cure}")
 
     def _refuse_unless_intended(self, change: str) -> None:
         if self._check.is_on:

@@ -25,7 +25,7 @@ from loader_workers.spec import DataSpec
 from trainer.data.job_values import LearnedResult
 from trainer.data.layouts import StreamLayout
 from trainer.data.loaders import Loaders
-from trainer.data.plan_record import PlanChanged, PlanRecord
+from trainer.data.plan_record import PlanRecord
 from trainer.options import RunOptions
 from trainer.ranks.group import Group
 from trainer.stateful import Mismatch, Stateful
@@ -124,7 +124,7 @@ class Streams(Stateful):
         if training and not record.current and self._group.rank == 0:
             try:
                 record.observe(plan, self._lengths.get(name))
-            except PlanChanged as error:
+            except Mismatch as error:
                 raise StokerError(f"cannot resume from the checkpoint: {error}") from None
         return plan
 
@@ -172,10 +172,7 @@ class Streams(Stateful):
     def check(self, saved: Mapping[str, Any]) -> None:
         saved = {name: one for name, one in saved.items() if name in self._spec.streams}
         for name, one in saved.items():
-            try:
-                self._records[name].resume(one["version"], one["plan"])
-            except PlanChanged as error:
-                raise Mismatch(str(error)) from None
+            self._records[name].resume(one["version"], one["plan"])
             if "partitioned" in one:
                 self._saved_layouts[name] = one["partitioned"]
             if self._check.is_on and "known" in one:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from trainer.mirror.download import open_location
 from trainer.reporting.records import read_losses
-from trainer.startup.start_point import StartPoint, open_location
+from trainer.startup.start_point import StartPoint
 from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import (
     MANIFEST,
@@ -17,6 +18,7 @@ from trainer.storage.checkpoint import (
     run_folder_of,
 )
 from trainer.storage.lineage import Lineage, SourceCheckpoint
+from trainer.storage.records import read_status
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose
 
@@ -69,7 +71,7 @@ class PastRun:
         """How many ranks took the step. Not every checkpoint tells."""
         if self._next and self._next.metadata["ranks"]:
             return self._next.metadata["ranks"]
-        if status := RunFolder(self._folder).read_status():
+        if status := read_status(self._folder):
             return len(status["metrics"])  # a URL for each rank
         return (start and start.metadata["ranks"]) or 1
 

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -128,11 +128,21 @@ def warn_of_damage(contents: Contents, after_step: int) -> list[int]:
     return steps
 
 
+def open_location(
+    location: str, best: bool, downloads: Path, tick: Callable[[], None], with_best: bool = False
+) -> tuple[Checkpoint, str]:
+    """The checkpoint at a path or a URL, and the path or URL of that very checkpoint."""
+    if not urls.is_url(location):
+        checkpoint = find_checkpoint(urls.as_path(location), best)
+        return checkpoint, str(checkpoint.path)
+    url = CheckpointUrl(location, best, tick)
+    checkpoint = url.download(downloads, with_best)
+    return checkpoint, url.url_of(checkpoint)
+
+
 @contextmanager
 def open_checkpoint(location: str | Path, tick: Callable[[], None] = lambda: None) -> Iterator[Checkpoint]:
     """The checkpoint named, or a run's best, or else its newest. A download is deleted afterwards."""
-    if not urls.is_url(str(location)):
-        yield find_checkpoint(Path(location).expanduser(), best=True)
-        return
-    with tempfile.TemporaryDirectory(prefix="stoker-") as folder:
-        yield CheckpointUrl(str(location), best=True, tick=tick).download(Path(folder, "checkpoints"))
+    is_remote = urls.is_url(str(location))
+    with tempfile.TemporaryDirectory(prefix="stoker-") if is_remote else nullcontext("") as folder:
+        yield open_location(str(location), True, Path(folder, "checkpoints"), tick)[0]

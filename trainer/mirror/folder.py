@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from loader_workers.store.base import Stat
-from loader_workers.store.disk import sync
+from loader_workers.store.disk import replacing, sync
 from loader_workers.store.opening import open_for_copying
 from loader_workers.store.urls import is_url, origin_of
 from trainer.mirror.contents import MARKER, Contents
@@ -25,9 +25,9 @@ from trainer.storage.manifest import (
     MANIFEST,
     STEP_NAME,
     Damaged,
-    manifest_bytes,
     parse_manifest,
     step_name,
+    write_manifest,
 )
 from trainer.storage.old_releases import mirror_has_saved
 from trainer.storage.records import RECORDS
@@ -102,12 +102,10 @@ class MirrorFolder:
             if is_shared and file.exists():
                 return
             file.parent.mkdir(parents=True, exist_ok=True)
-            partial = file.with_name(f".partial-{file.name}")
-            if problem := self._download_file(f"{self.checkpoints}/{path}", partial, saved.files[path]):
-                partial.unlink(missing_ok=True)
-                raise self._damaged(saved.folder, f"{file.name} {problem}")
-            sync(partial)
-            partial.replace(file)
+            with replacing(file) as partial:
+                if problem := self._download_file(f"{self.checkpoints}/{path}", partial, saved.files[path]):
+                    raise self._damaged(saved.folder, f"{file.name} {problem}")
+                sync(partial)
 
         shutil.rmtree(folder, ignore_errors=True)
         try:
@@ -115,9 +113,7 @@ class MirrorFolder:
         except Damaged:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        (folder / MANIFEST).write_bytes(manifest_bytes(saved.manifest))
-        sync(folder / MANIFEST)
-        sync(folder)
+        write_manifest(folder, saved.manifest)
 
     def download_records(self, to: Path) -> None:
         for name in RECORDS:

@@ -111,7 +111,7 @@ class Restore:
                 self._history.add(self._live(self._contents))
 
     def undo(self) -> None:
-        if self._folder.locked:
+        if self._folder.ownership.locked:
             shutil.rmtree(self._downloads, ignore_errors=True)
         if self.tentative:
             self.tentative = False

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from loader_workers.credentials import may_hold_secret
 from loader_workers.store.urls import LOCAL_PROTOCOLS, is_chained, is_url, local_path
@@ -36,3 +37,8 @@ def split(url: str) -> tuple[str, str]:
     """The run's folder, and the checkpoint in it that is named, if any: `step-N`, `best` or `latest`."""
     match = re.fullmatch(r"(.*[^/])/checkpoints(?:/(step-\d+|best|latest))?", url)
     return (match[1], match[2] or "") if match else (url, "")
+
+
+def as_path(location: str) -> Path:
+    """A URL becomes a path too, so that two locations can be compared."""
+    return Path(checked(location)) if is_url(location) else Path(location).expanduser()

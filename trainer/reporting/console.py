@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from loader_workers.credentials import hide
+from trainer.storage.records import LOG
 from trainer.storage.run_folder import RunFolder
 
 
@@ -46,8 +47,8 @@ class Console(logging.Handler):
         self.write_to_log(line)
 
     def write_to_log(self, line: str) -> None:
-        if self.folder and self.folder.locked:
-            self.folder.append("train.log", line)
+        if self.folder and self.folder.ownership.locked:
+            self.folder.append(LOG, line)
 
     def write_errors_to_log(self, messages: list[str]) -> None:
         self.write_to_log("\n".join(f"error: {one}" for one in messages))

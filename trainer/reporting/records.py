@@ -33,7 +33,7 @@ class Records:
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         repeated = self._folder.forget(step, values.keys()) if step == self._resumed_step else set()
         self._folder.record(step, values)
-        self._sinks.scalars(step, {key: value for key, value in values.items() if key not in repeated})
+        self._sinks.write(step, {key: value for key, value in values.items() if key not in repeated})
 
     def losses(self, line: Mapping[str, Any]) -> None:
         self._folder.append(LOSSES, to_json(line))
@@ -46,7 +46,7 @@ class Records:
         is_repeated = step == self._resumed_step and (self._folder.path / file).exists()
         self._folder.replace(file, png.getvalue())
         if not is_repeated:
-            self._sinks.picture(step, name, pixels)
+            self._sinks.write(step, {name: pixels})
 
 
 class LossLog:

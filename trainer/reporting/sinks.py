@@ -12,6 +12,7 @@ import numpy as np
 
 from loader_workers import require
 from loader_workers.credentials import hide
+from loader_workers.store.disk import replacing
 
 WANDB_FINISH_SECONDS = 60
 
@@ -54,20 +55,14 @@ class Sinks:
             with self._dropped_if_failing(name):
                 self._sinks[name] = start()
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step, values)
-
-    def picture(self, step: int, name: str, image: np.ndarray) -> None:
-        """`image` is uint8, of shape (H, W) or (H, W, 3)."""
-        self._write(step, {name: image})
-
     def close(self) -> None:
         while self._sinks:
             name, sink = self._sinks.popitem()
             with self._dropped_if_failing(name):
                 sink.close()
 
-    def _write(self, step: int, values: Mapping[str, Any]) -> None:
+    def write(self, step: int, values: Mapping[str, float | np.ndarray]) -> None:
+        """An array is a picture: uint8, of shape (H, W) or (H, W, 3)."""
         for name, sink in list(self._sinks.items()):
             fresh = {key: value for key, value in values.items() if step > sink.last_step(key)}
             if fresh:
@@ -152,9 +147,8 @@ class _Wandb:
         number = self._sent["rows"]
         self._sent["rows"] += 1
         self._sent["steps"].update(dict.fromkeys(values, step))
-        draft = self._file.with_suffix(".tmp")
-        draft.write_text(json.dumps(self._sent))
-        draft.replace(self._file)
+        with replacing(self._file) as partial_file:
+            partial_file.write_text(json.dumps(self._sent))
         row = {
             key: self._image(item) if isinstance(item, np.ndarray) else item for key, item in values.items()
         }

@@ -8,6 +8,7 @@ from trainer.mirror.uploader import MirrorStatus, Uploader
 from trainer.progress import RunProgress
 from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
 from trainer.storage.checkpoint_writer import CheckpointWriter
+from trainer.storage.records import STATUS
 from trainer.storage.run_folder import RunFolder, to_json
 
 
@@ -53,7 +54,7 @@ class RunStatus:
 
     def write(self, state: str) -> None:
         if self._folder:
-            self._folder.replace("status.json", self.to_json(state))
+            self._folder.replace(STATUS, self.to_json(state))
 
     def write_unless_saving(self) -> None:
         """Replacing a file can block until the disk has written the whole checkpoint."""

@@ -11,8 +11,8 @@ from loader_workers import StokerError
 from trainer import migrations
 from trainer.config.resolve import Locations
 from trainer.config.run_config import LENGTH, TRAINING, RunConfig
-from trainer.mirror.download import CheckpointUrl
-from trainer.mirror.urls import checked, is_url, split
+from trainer.mirror.download import CheckpointUrl, open_location
+from trainer.mirror.urls import as_path, is_url, split
 from trainer.ranks.group import Group
 from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder, find_checkpoint
@@ -99,24 +99,12 @@ class NamedCheckpoints:
         if is_url(location):
             found = CheckpointUrl(location, best, self._tick).manifests()
         else:
-            found = [find_checkpoint(_path(location), best)]
-        return [SourceCheckpoint.of(one, _path(location), branch) for one in found]
+            found = [find_checkpoint(as_path(location), best)]
+        return [SourceCheckpoint.of(one, as_path(location), branch) for one in found]
 
     def delete_download(self) -> None:
         if self._has_downloaded:
             shutil.rmtree(self._downloads, ignore_errors=True)
-
-
-def open_location(
-    location: str, best: bool, downloads: Path, tick: Callable[[], None], with_best: bool = False
-) -> tuple[Checkpoint, str]:
-    """The checkpoint at a path or a URL, and the path or URL of that very checkpoint."""
-    if not is_url(location):
-        checkpoint = find_checkpoint(_path(location), best)
-        return checkpoint, str(checkpoint.path)
-    url = CheckpointUrl(location, best, tick)
-    checkpoint = url.download(downloads, with_best)
-    return checkpoint, url.url_of(checkpoint)
 
 
 def find_start_point(
@@ -145,13 +133,8 @@ def find_start_point(
     return replace(start, path=shown)
 
 
-def _path(location: str) -> Path:
-    """A URL becomes a path too, so that two locations can be compared."""
-    return Path(checked(location)) if is_url(location) else Path(location).expanduser()
-
-
 def _source(checkpoint: Checkpoint, shown: str, location: str, branch: str | None = None) -> SourceCheckpoint:
-    return SourceCheckpoint.of(replace(checkpoint, path=Path(shown)), _path(location), branch)
+    return SourceCheckpoint.of(replace(checkpoint, path=Path(shown)), as_path(location), branch)
 
 
 def _going_on_from(newest: Checkpoint) -> StartPoint:
@@ -194,7 +177,7 @@ def _with_later_options(start: StartPoint, newest: Checkpoint) -> StartPoint:
 
 
 def _descends_from(newest: Checkpoint, named: NamedCheckpoints, location: str, branch: str | None) -> bool:
-    resume = _path(location)
+    resume = as_path(location)
     if newest.metadata["origin"]:
         return migrations.is_origin(newest.metadata, resume) and not branch
     if not (source := Lineage.of(newest).resume):
@@ -211,14 +194,14 @@ def _began_from(newest: Checkpoint, named: NamedCheckpoints, init: str) -> bool:
     if not (source := Lineage.of(newest).init):
         return False
     if not source.weights:
-        return source.name == str(_path(init))
+        return source.name == str(as_path(init))
     try:
         return any(source.weights == one.weights for one in named.sources(init, best=True))
     except StokerError:
-        return source.name == _path(init).name and _name_same_run(_path(init), newest.options["init"])
+        return source.name == as_path(init).name and _name_same_run(as_path(init), newest.options["init"])
 
 
 def _name_same_run(now: Path, before: str | None) -> bool:
     """Every run has a checkpoint named `best`, so the name of the run's folder must agree too."""
-    one, other = (Path(split(f"/{path}")[0]).name for path in (now, _path(before) if before else now))
+    one, other = (Path(split(f"/{path}")[0]).name for path in (now, as_path(before) if before else now))
     return one in (other, now.name)  # `now.name` matches if the path is itself a run's folder

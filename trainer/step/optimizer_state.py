@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from loader_workers.leaves import map_leaves
 from loader_workers.protocol.nest import map_tensors
 from trainer.parallel.base import Parallelism
-from trainer.stateful import Mismatch, NamedParts, SavedTensor, Stateful, map_leaves
+from trainer.stateful import Mismatch, NamedParts, SavedTensor, Stateful
 from trainer.step.optimizers import NOT_SETTINGS, changed_settings, parameters_of, settings_of
 
 log = logging.getLogger("stoker")

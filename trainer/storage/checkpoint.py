@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from loader_workers import StokerError
+from loader_workers.leaves import join_leaves, split_leaves
 from loader_workers.protocol import nest
 from trainer import migrations
-from trainer.stateful import join_leaves, split_leaves
-from trainer.storage.files import checksums, sync
-from trainer.storage.manifest import FORMAT, FROZEN, MANIFEST, Damaged, manifest_bytes, read_manifest, run_of
+from trainer.storage.catalogue import Saved
+from trainer.storage.files import checksums
+from trainer.storage.manifest import FROZEN, Damaged, read_manifest, run_of
 from trainer.storage.tensor_file import StoredTensor, missing_rows, read_file, read_shard_files
 
 WEIGHTS, TREE, BLOCK = "model.safetensors", "state.msgpack", "state.bin"
@@ -70,10 +71,10 @@ class Checkpoint:
         self._check_unchanged()
 
     def _check_unchanged(self) -> None:
-        with suppress(Damaged):
-            if read_manifest(self.path) == self.manifest:
-                return
-        raise StokerError(f"the checkpoint {self.path} was deleted or replaced while it was read; try again")
+        if not Saved(self.path.name, self.manifest).is_in(self.path.parent):
+            raise StokerError(
+                f"the checkpoint {self.path} was deleted or replaced while it was read; try again"
+            )
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -207,11 +208,3 @@ class StoredParts(Mapping[str, Any]):
 def is_dense(leaf: Any) -> bool:
     """Whether a leaf is a tensor that its dtype, shape and values describe in full."""
     return type(leaf) in (Tensor, torch.nn.Parameter) and leaf.layout == torch.strided
-
-
-def write_manifest(path: Path, metadata: Mapping[str, Any], sha256: Mapping[str, str]) -> None:
-    """Complete a folder whose other files are on disk."""
-    manifest = {"format": FORMAT, **metadata, "sha256": dict(sorted(sha256.items()))}
-    (path / MANIFEST).write_bytes(manifest_bytes(manifest))
-    sync(path / MANIFEST)
-    sync(path)

@@ -13,10 +13,10 @@ import numpy as np
 
 from loader_workers import StokerError
 from loader_workers.protocol import nest
-from trainer.storage.checkpoint import BLOCK, TREE, write_manifest
+from trainer.storage.checkpoint import BLOCK, TREE
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.files import allocate, write_files
-from trainer.storage.manifest import FROZEN
+from trainer.storage.manifest import FORMAT, FROZEN, write_manifest
 from trainer.storage.run_folder import writing
 from trainer.storage.shared_folder import SharedFolder
 from trainer.storage.tensor_file import TensorFile
@@ -213,7 +213,7 @@ class CheckpointWriter:
                 return shared.report(partial, checksums)
             if shared:
                 checksums |= shared.collect(partial)
-            write_manifest(partial, metadata, checksums)
+            write_manifest(partial, {"format": FORMAT, **metadata, "sha256": dict(sorted(checksums.items()))})
             with self._lock:
                 if self._closed:
                     raise StokerError("the run has ended")

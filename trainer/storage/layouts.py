@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from loader_workers.leaves import split_leaves
 from trainer.model.weights import parameters_by_key
 from trainer.ranks.group import Group
 from trainer.ranks.shards import chunk, is_sharded, local, local_rows
-from trainer.stateful import split_leaves
 from trainer.storage.checkpoint import BLOCK, BY_NAME, is_dense, shard_name
 from trainer.storage.tensor_file import DTYPES, Shard, shard_file
 

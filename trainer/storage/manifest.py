@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loader_workers import StokerError
+from loader_workers.store.disk import sync
 from trainer.storage.old_releases import name_of_unnamed_run
 
 FORMAT = 3
@@ -50,6 +51,13 @@ def parse_manifest(content: bytes, where: str) -> dict[str, Any]:
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise Damaged(f"the checkpoint {where} is damaged: cannot read {MANIFEST}: {error}") from None
     return manifest
+
+
+def write_manifest(path: Path, manifest: Mapping[str, Any]) -> None:
+    """Complete a folder whose other files are on disk."""
+    (path / MANIFEST).write_bytes(manifest_bytes(manifest))
+    sync(path / MANIFEST)
+    sync(path)
 
 
 def manifest_bytes(manifest: Mapping[str, Any]) -> bytes:

@@ -12,10 +12,12 @@ import numpy as np
 import yaml
 
 from loader_workers import StokerError
+from loader_workers.leaves import map_leaves
 from loader_workers.protocol import messages, nest
+from loader_workers.store.disk import replacing
 from loader_workers.store.urls import PROTOCOL
 from trainer.storage.ownership import Ownership
-from trainer.storage.records import CONFIG, LOSSES, METRICS, read_status
+from trainer.storage.records import CONFIG, LOSSES, METRICS
 
 
 @contextmanager
@@ -40,10 +42,6 @@ class RunFolder:
         self.path = local(path)
         self.ownership = Ownership(self.path)
 
-    @property
-    def locked(self) -> bool:
-        return self.ownership.locked
-
     def lock(self) -> None:
         with writing(self.path):
             self.ownership.lock()
@@ -63,11 +61,9 @@ class RunFolder:
         """A reader sees the old content or the new, never a part."""
         path = self.path / name
         self.ownership.check()
-        with writing(path):
+        with writing(path), replacing(path) as partial:
             path.parent.mkdir(exist_ok=True)
-            partial = path.with_name(f".partial-{path.name}")
             partial.write_bytes(content)
-            partial.replace(path)
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         document: dict[str, Any] = {}
@@ -89,9 +85,6 @@ class RunFolder:
                     {f"{name}.{key}": one for key, one in value.items()} if is_section else {name: value}
                 )
         return values
-
-    def read_status(self) -> dict[str, Any]:
-        return read_status(self.path)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self.append(METRICS, to_json({"step": step, **values}))
@@ -142,12 +135,8 @@ class RunFolder:
 
 def to_json(data: Any) -> str:
     """Strict JSON, in which a number that is not finite is null."""
-    return json.dumps(_finite(data))
+    return json.dumps(map_leaves(_finite, data))
 
 
-def _finite(data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [_finite(value) for value in data]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
+def _finite(_: str, leaf: Any) -> Any:
+    return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf

@@ -13,6 +13,8 @@ import time
 import zlib
 from pathlib import Path
 
+from loader_workers.store.disk import replacing
+
 IDLE_SECONDS = 3600
 """How long the entries of another data set must be unused before they are evicted."""
 _RECOUNT_SECONDS = 60
@@ -56,12 +58,8 @@ class Cache:
 
     def _write(self, path: Path, data: bytes) -> None:
         unfinished = self._folder / "stoker-unfinished"  # one name, so killed writers leave one file at most
-        try:
-            with unfinished.open("wb") as file:
-                file.writelines([_checksum(data), data])
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with replacing(path, unfinished), unfinished.open("wb") as file:
+            file.writelines([_checksum(data), data])
 
     def _reserve(self, ledger: int, size: int) -> bool:
         """Counts before writing, so a kill can only leave the count too high, until the next recount."""

@@ -27,7 +27,7 @@ from trainer.recipes.bags.data import (
     read_bag,
     read_bags,
 )
-from trainer.recipes.common import line_by_line
+from trainer.recipes.common import check_at_least, line_by_line
 from trainer.recipes.logistic import fit_logistic
 
 __all__ = ["job"]
@@ -75,9 +75,7 @@ def job(
     """
     if (valid_bags and not bags) or (bags and generated):
         raise StokerError("give --job.bags (optionally with --job.valid_bags) or --job.generated, or neither")
-    if min(width, concepts) < 1:
-        raise StokerError(f"--job.width and --job.concepts must be above 0, not {width} and {concepts}")
-
+    check_at_least(1, width=width, concepts=concepts)
     read = functools.cache(read_bags)  # train and valid may be splits of one file
 
     def open_bags(train: bool) -> Bags:
