@@ -14,9 +14,10 @@ from trainer.model.weights import ModelWeights
 from trainer.parallel.modes import MODES
 from trainer.ranks.group import Group
 from trainer.ranks.rendezvous import RankInfo
-from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_writer import Snapshot
 from trainer.storage.layouts import CheckpointLayout
+from trainer.storage.manifest import FORMAT, write_manifest
 from trainer.train_state import Purpose, TrainState
 
 ALONE = Group(RankInfo(), dist.HashStore())
@@ -40,7 +41,7 @@ def save(path, **parts):
         state.add(name, part)
     snapshot = Snapshot()
     snapshot.take(CheckpointLayout(model, ALONE).files(state.state_dict(), state.large_parts))
-    write_manifest(path, {"step": 0, "options": {}}, snapshot.write(path))
+    write_manifest(path, {"format": FORMAT, "step": 0, "options": {}, "sha256": snapshot.write(path)})
 
 
 def opened(path, purpose=Purpose.RESUME):

@@ -11,13 +11,13 @@ from trainer.reporting.records import read_losses
 from trainer.startup.start_point import StartPoint
 from trainer.storage.catalogue import read_catalogue
 from trainer.storage.checkpoint import (
-    MANIFEST,
     Checkpoint,
     Damaged,
     StoredParts,
     run_folder_of,
 )
 from trainer.storage.lineage import Lineage, SourceCheckpoint
+from trainer.storage.manifest import MANIFEST
 from trainer.storage.records import read_status
 from trainer.storage.run_folder import RunFolder, local
 from trainer.train_state import Purpose

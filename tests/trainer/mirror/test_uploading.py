@@ -29,11 +29,11 @@ from trainer.mirror.errors import Refused
 from trainer.mirror.folder import MirrorFolder
 from trainer.mirror.update import MirrorUpdater, RunStart
 from trainer.storage.catalogue import read_catalogue
-from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.checkpoint import Checkpoint
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.files import checksums
 from trainer.storage.going_back import History
-from trainer.storage.manifest import Damaged
+from trainer.storage.manifest import FORMAT, Damaged, write_manifest
 
 
 def test_a_dead_store_shows_in_the_metrics_and_the_mirror_catches_up_when_it_is_back(store, url, tmp_path):
@@ -115,7 +115,9 @@ def save(out, step, content, best_step=None, milestone=False, run="a"):
         (folder / name).write_text(f"{name} {step} {content}")
     metadata = {"step": step, "milestone": milestone, "best_step": best_step, "lineage": {"run": run}}
     sha256 = dict(zip(names, checksums(folder / name for name in names), strict=True))
-    write_manifest(folder, metadata | {"options": {"checkpoint.keep": 1}}, sha256)
+    write_manifest(
+        folder, {"format": FORMAT, **metadata, "options": {"checkpoint.keep": 1}, "sha256": sha256}
+    )
 
 
 def update(out, mirror, changes=None):

@@ -33,13 +33,13 @@ def open_sinks(folder, step=None, *, branch="", tensorboard=False, wandb=None, w
 def attempt(folder, resumed, steps, **which):
     sinks = open_sinks(folder, resumed or None, **which)
     if not resumed:
-        sinks.scalars(0, {"valid/loss": 0})
+        sinks.write(0, {"valid/loss": 0})
     for step in steps:
-        sinks.scalars(step, {"train/loss": step})
-        sinks.scalars(step, {"valid/loss": step})
-        sinks.scalars(step, {"valid/loss": step})
-    sinks.picture(steps[-1], "grey", GREY)
-    sinks.picture(steps[-1], "colour", COLOUR)
+        sinks.write(step, {"train/loss": step})
+        sinks.write(step, {"valid/loss": step})
+        sinks.write(step, {"valid/loss": step})
+    sinks.write(steps[-1], {"grey": GREY})
+    sinks.write(steps[-1], {"colour": COLOUR})
     sinks.close()
 
 
@@ -83,7 +83,7 @@ def test_tensorboard_curves_continue_without_doubled_steps(tmp_path):
 
 def test_tensorboard_has_every_point_before_the_sink_is_closed(tmp_path):
     sinks = open_sinks(tmp_path, tensorboard=True)
-    sinks.scalars(1, {"train/loss": 0.5})
+    sinks.write(1, {"train/loss": 0.5})
     assert [point.value for point in board(tmp_path).Scalars("train/loss")] == [0.5]
     sinks.close()
 
@@ -117,10 +117,10 @@ def test_a_sink_that_cannot_start_is_reported_and_the_other_goes_on(tmp_path):
 def test_a_sink_that_fails_mid_run_is_reported_once(tmp_path):
     warnings = []
     sinks = open_sinks(tmp_path, tensorboard=True, wandb="tests", warn=warnings.append)
-    sinks.scalars(1, {"train/loss": 1})
+    sinks.write(1, {"train/loss": 1})
     shutil.rmtree(tmp_path / "wandb")
     for step in (2, 3):
-        sinks.scalars(step, {"train/loss": step})
+        sinks.write(step, {"train/loss": step})
     sinks.close()
     assert len(warnings) == 1 and "Weights & Biases failed" in warnings[0]
     assert len(board(tmp_path).Scalars("train/loss")) == 3

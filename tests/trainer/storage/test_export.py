@@ -11,7 +11,8 @@ from torch import nn
 from loader_workers import StokerError
 from tests.harness import same_weights, stoker, weights
 from tests.jobs import editable
-from trainer.storage.checkpoint import Checkpoint, write_manifest
+from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.manifest import FORMAT, write_manifest
 
 
 def exporting(lr):
@@ -106,7 +107,9 @@ def test_a_checkpoint_that_goes_while_it_is_read_is_an_error(run, tmp_path, repl
     with pytest.raises(StokerError, match="deleted or replaced while it was read"), checkpoint.reading():
         bias = checkpoint.stored_weights()["bias"]
         if replaced:
-            write_manifest(checkpoint.path, {"step": 3}, checkpoint.manifest["sha256"])
+            write_manifest(
+                checkpoint.path, {"format": FORMAT, "step": 3, "sha256": checkpoint.manifest["sha256"]}
+            )
         else:
             shutil.rmtree(checkpoint.path)
         bias[...]
