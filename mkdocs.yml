@@ -52,6 +52,7 @@ nav:
   - Guide:
       - guide/README.md
       - guide/own-loop.md
+      - guide/decode-once.md
       - guide/frameworks.md
       - guide/job.md
       - guide/python.md
@@ -76,6 +77,7 @@ nav:
       - Data:
           - reference/dataloader.md
           - reference/batch-queue.md
+          - reference/cache.md
           - reference/streams.md
           - reference/shards.md
           - reference/stages.md

@@ -84,6 +84,9 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
         yield f"  {'checkpoint':<32}step {status['checkpoint_step']:,}"
     if mirror := status.get("mirror"):  # an earlier release wrote none
         yield from _describe_mirror(mirror)
+    if cache := status.get("cache"):
+        counts = f"{cache['hits']:,} hits, {cache['misses']:,} misses"
+        yield f"  {'cache':<32}{cache['bytes'] / 1e6:,.1f} MB{', full' * cache['full']}, {counts}"
 
     # Show the slowest ranks, which wait least for the others.
     timed = sorted((one for one in status["usage"] if one["seconds"]), key=lambda one: one["peer_seconds"])

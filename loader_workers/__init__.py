@@ -12,6 +12,7 @@ from loader_workers.spec import Sampler, Stream
 
 if TYPE_CHECKING:
     from loader_workers.batch_queue import BatchQueue
+    from loader_workers.cache import Cached, SharedList
     from loader_workers.data_loader import DataLoader, use_in_accelerate
 
 if sys.platform != "linux":
@@ -21,12 +22,14 @@ __all__ = [
     "BadRow",
     "BatchQueue",
     "Bootstrap",
+    "Cached",
     "DataLoader",
     "InOrder",
     "Mix",
     "Replacement",
     "Sampler",
     "Secret",
+    "SharedList",
     "Shuffle",
     "StokerError",
     "Stream",
@@ -34,7 +37,13 @@ __all__ = [
     "require",
     "use_in_accelerate",
 ]
-_LAZY = {"BatchQueue": "batch_queue", "DataLoader": "data_loader", "use_in_accelerate": "data_loader"}
+_LAZY = {
+    "BatchQueue": "batch_queue",
+    "Cached": "cache",
+    "DataLoader": "data_loader",
+    "SharedList": "cache",
+    "use_in_accelerate": "data_loader",
+}
 
 
 def __getattr__(name: str) -> Any:

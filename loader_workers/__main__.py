@@ -19,7 +19,6 @@ from loader_workers.command_line.parsing import OptionParser
 from loader_workers.command_line.user_options import UserOptions
 from loader_workers.credentials import HidingFormatter, hide
 from loader_workers.errors import StokerError, explain
-from loader_workers.fleet.resources import cores
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.host.metrics import DEFAULT_PORT, HostCollector
 from loader_workers.host.service import Host, endpoint_for
@@ -27,6 +26,7 @@ from loader_workers.metrics import serve_metrics
 from loader_workers.options import HostOptions, LoaderOptions, MetricsOptions
 from loader_workers.protocol import messages
 from loader_workers.protocol.keys import Keys
+from loader_workers.resources import cores
 from loader_workers.server.collate import own_collate
 from loader_workers.server.local import LocalLoaders
 from loader_workers.spec import DataSpec, Stream

@@ -17,12 +17,15 @@ class Context(NamedTuple):
     """What `Job.learn` returned at the run's first start."""
 
 
-active: ContextVar[Context] = ContextVar("batch")
+active: ContextVar[Context | None] = ContextVar("batch")
 
 
 def current() -> Context:
     """The context of the batch being built, for `__getitem__`, `collate` and `lengths`."""
     context = active.get(None)
     if context is None:
-        raise StokerError("loader_workers.current() works only while a loader is building a batch")
+        raise StokerError(
+            "loader_workers.current() works only while a loader is building a batch. Under Cached, only the "
+            "transform may call it"
+        )
     return context

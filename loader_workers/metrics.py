@@ -2,7 +2,7 @@
 
 import errno
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from loader_workers.client.feed import StreamStats
 from loader_workers.errors import StokerError
 from loader_workers.options import MetricsOptions
 
@@ -29,6 +30,17 @@ def family(
     elif value is not None:
         metric.add_metric([*fixed.values()], float(value))
     return metric
+
+
+def cache_families(prefix: str, stats: Mapping[str, StreamStats], **fixed: str) -> Iterator[Metric]:
+    """The metrics of `Cached` data sets. They have no sample until such a data set has been read."""
+    used = {stream: one for stream, one in list(stats.items()) if one.cache_hits or one.cache_misses}
+    hits = {stream: one.cache_hits for stream, one in used.items()}
+    misses = {stream: one.cache_misses for stream, one in used.items()}
+    size = max((one.cache_bytes for one in used.values()), default=None)
+    yield family(f"{prefix}_cache_hits_total", "Examples read from a cache.", hits, "stream", **fixed)
+    yield family(f"{prefix}_cache_misses_total", "Examples that a cache lacked.", misses, "stream", **fixed)
+    yield family(f"{prefix}_cache_bytes", "The size of the caches on a loader's machine.", size, **fixed)
 
 
 def serve_metrics(

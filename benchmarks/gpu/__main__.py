@@ -18,7 +18,7 @@ from benchmarks.harness.processes import start_unsuspended
 from benchmarks.harness.sampling import Samples, interleave, median
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
-from loader_workers.fleet.resources import cores
+from loader_workers.resources import cores
 
 _CLASSES = 10
 _GRAPHS = "--cuda_graphs=true"

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from benchmarks.harness.step_timer import StepTimer
 from benchmarks.training.jobs import NEVER
 from loader_workers.data.images import class_folders
-from loader_workers.fleet.resources import cores
+from loader_workers.resources import cores
 from trainer import Data, Job
 from trainer.recipes import classify, lm
 from trainer.recipes.classify.decoders import Decoder

@@ -17,13 +17,17 @@ from benchmarks.loaders import datasets
 _PAGE_BYTES = 4096
 
 
+def read_every_page(batch: Any) -> np.ndarray:
+    """So that lazily mapped memory is paid for too."""
+    array = batch if isinstance(batch, np.ndarray) else batch.numpy()
+    array.reshape(-1)[:: _PAGE_BYTES // array.itemsize].copy()
+    return array
+
+
 def consume(batches: Iterator[Any], seconds: float) -> Sample:
-    """Read a number from every page of every batch, so that lazily mapped memory is paid for too."""
     count, start, cpu_start = 0, time.perf_counter(), time.process_time()
     while (elapsed := time.perf_counter() - start) < seconds:
-        batch = next(batches)
-        array = batch if isinstance(batch, np.ndarray) else batch.numpy()
-        array.reshape(-1)[:: _PAGE_BYTES // array.itemsize].copy()
+        read_every_page(next(batches))
         count += 1
     return {"rate": count / elapsed, "cpu_ms": (time.process_time() - cpu_start) / count * 1e3}
 

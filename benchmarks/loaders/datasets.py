@@ -1,15 +1,13 @@
 """The benchmarks' data sets. This also runs in `.venv-peers`, so it must not import Stoker."""
 
 import functools
-import random
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-BATCH_SIZES = {"tokens": 32, "images": 64, "photos": 32, "sleep": 4}
+BATCH_SIZES = {"tokens": 32, "images": 64, "sleep": 4}
 # Long, so that few samples include the end of an epoch, where some loaders drain their pipelines.
 _EPOCH_EXAMPLES = 1 << 20
 
@@ -42,28 +40,6 @@ class InMemory:
 
     def __getitem__(self, index: int) -> Any:
         return self._rows[index % self._count]
-
-
-class Photos:
-    """JPEGs decoded, cropped at random to 224 pixels a side, and flipped."""
-
-    def __init__(self, folder: str) -> None:
-        self._paths = sorted(Path(folder).rglob("*.jpg"))
-
-    def __len__(self) -> int:
-        return _EPOCH_EXAMPLES
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        from PIL import Image
-
-        with Image.open(self._paths[index % len(self._paths)]) as file:
-            image = file.convert("RGB")
-        side = round(min(image.size) * random.uniform(0.5, 1))
-        left, top = (random.randint(0, length - side) for length in image.size)
-        image = image.resize((224, 224), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-        if random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.array(image)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.processes import start_candidates
@@ -37,21 +38,9 @@ def images(settings: Settings) -> dict[str, Samples]:
     return {"images": _compare_all("images", settings)}
 
 
-def decode(settings: Settings) -> dict[str, Samples]:
-    """JPEGs decoded, cropped and flipped, where the loaders' work is the cost."""
-    photos = {"dataset": "Photos", "arguments": [str(settings.data_folder("flowers"))]}
-    commands = {
-        "BatchQueue": consumer("batch_queue:local", "photos", **photos),
-        "DataLoader": consumer("peers:dataloader", "photos", **photos),
-    }
-    samples = measure("photos", commands, settings.with_longer_samples(2))
-    compare(samples, "BatchQueue", "DataLoader", least=1)
-    return {"photos": samples}
-
-
 def _compare_all(workload: str, settings: Settings) -> Samples:
     """Local loaders, every peer, and the copy-only baseline."""
-    _install_peers()
+    install_peers()
     commands = _with_dataloader(workload) | {
         "SPDL": consumer("peers:spdl", workload),
         "DataLoader, no workers": consumer("peers:dataloader_no_workers", workload, tensors=True),
@@ -123,9 +112,11 @@ def consumer(source: str, workload: str, tensors: bool = False, **options: Any) 
     ]
 
 
-def _install_peers() -> None:
+def install_peers() -> Path:
+    """Returns the Python of the peers' environment."""
     if not _PEERS_READY.exists():
         subprocess.run([sys.executable, "-m", "venv", _PEERS_READY.parent], check=True)
         requirements = ROOT / "benchmarks/loaders/requirements-peers.txt"
         subprocess.run([_PEERS_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
         _PEERS_READY.touch()
+    return _PEERS_PYTHON

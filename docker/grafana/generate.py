@@ -218,6 +218,24 @@ def feed_panels() -> list[Any]:
             per_host(f"sum by (instance) (rate(loader_sent_bytes_total{WINDOW}))"),
             span=6,
         ).min(0),
+        graph(
+            "Cached examples, per second",
+            "short",
+            query(f"sum by (stream) (rate(trainer_cache_hits_total{WINDOW}))", "{{stream}} hits"),
+            query(f"sum by (stream) (rate(trainer_cache_misses_total{WINDOW}))", "{{stream}} misses"),
+            span=12,
+        )
+        .min(0)
+        .no_value("No Cached data set"),
+        graph(
+            "Cache size",
+            "bytes",
+            query("max(trainer_cache_bytes)", "the largest that this run reads"),
+            per_host("loader_cache_bytes"),
+            span=12,
+        )
+        .min(0)
+        .no_value("No Cached data set"),
         graph("Device memory", "bytes", per_rank("trainer_device_memory_bytes"), span=6).no_value("GPU only"),
         graph("MFU", "percentunit", per_rank("trainer_mfu_ratio"), span=6).no_value("GPU only"),
         shares("Rank $rank: time by phase", phases, span=24)

@@ -10,11 +10,11 @@ from time import monotonic
 import zmq
 
 from loader_workers.client.connection import Connection
-from loader_workers.fleet.resources import cores
 from loader_workers.fleet.subset import ring_of, subset
 from loader_workers.protocol import messages
 from loader_workers.protocol.addresses import resolve, split_address
 from loader_workers.protocol.keys import Keys, require_keys
+from loader_workers.resources import cores
 from loader_workers.transfer.receivers import Receivers
 
 log = logging.getLogger("stoker")

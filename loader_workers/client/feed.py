@@ -40,11 +40,28 @@ class StreamStats:
     queued_seconds: float = 0.0
     trip_seconds: float = 0.0
     blocked_seconds: float = 0.0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_bytes: int = 0
+    """The most that the caches of one loader's machine hold."""
+    cache_full: bool = False
+    """The last report of a miss said that a cache had no room."""
+    copied_bytes: int = 0
+    """The most inherited memory that one loader has copied."""
 
     def add_batch(self, build_seconds: float) -> None:
         self.batches += 1
         self.build_seconds += build_seconds
         self.usual_seconds += min(build_seconds, 50 * _QUICK_BATCH_SECONDS)
+
+    def add_footprint(self, data: bytes) -> None:
+        footprint = messages.decode_record(messages.Footprint, data)
+        self.cache_hits += footprint.cache_hits
+        self.cache_misses += footprint.cache_misses
+        self.cache_bytes = max(self.cache_bytes, footprint.cache_bytes)
+        self.copied_bytes = max(self.copied_bytes, footprint.copied_bytes)
+        if footprint.cache_misses:
+            self.cache_full = footprint.cache_full
 
 
 class Feed:
@@ -122,10 +139,14 @@ class Feed:
         size = max(8, 2 * math.ceil(loaders) + 2)
         # Small batches take little memory, and with a deep queue many of them share one message.
         stats = self.stats[stream]
-        largest = self.slots(stream).largest or stats.received_bytes / max(stats.batches, 1)  # if no tensors
-        if 0 < largest <= _SMALL_BATCH_BYTES:
+        if 0 < self.batch_bytes(stream) <= _SMALL_BATCH_BYTES:
             size = max(size, DEEP_QUEUE if stats.usual_seconds < stats.batches * _QUICK_BATCH_SECONDS else 32)
         return min(size, messages.MAX_PERMITS)
+
+    def batch_bytes(self, stream: str) -> float:
+        """The size of the largest batch so far, or of the mean one if batches have no tensors."""
+        stats = self.stats[stream]
+        return self.slots(stream).largest or stats.received_bytes / max(stats.batches, 1)
 
     def slots(self, stream: str) -> Slots:
         if stream not in self._slots:

@@ -14,6 +14,7 @@ from loader_workers.fleet.peers import Request
 from loader_workers.protocol.messages import Permit
 from loader_workers.randomness.global_rng import undisturbed
 from loader_workers.server.builder import Builder
+from loader_workers.server.footprint import FootprintMeter
 from loader_workers.server.marked_children import MarkedChildren, is_marking
 from loader_workers.server.processes import die_with_parent
 from loader_workers.spec import DataSpec
@@ -25,6 +26,7 @@ class InlineFeed(Feed):
 
     def __init__(self, spec: DataSpec) -> None:
         super().__init__()
+        self._meter = FootprintMeter(is_forked=False)
         # A `BatchQueue`'s data set belongs to the user's program, and so do the processes that it starts.
         self._children = MarkedChildren() if spec.job else None
         self._marking = self._children.marking if self._children else nullcontext
@@ -58,13 +60,15 @@ class InlineFeed(Feed):
             built = self._builder.build(request.permit, self.learned_cache.value(request.permit.learned))
             request.memory = self.memory_for(request.permit, built.packed.size)
             built.packed.write(request.memory)
-        request.answer = built.answer(0, "slot", 0.0)
+        request.answer = built.answer(0, "slot", 0.0, b"")
         if built.retried:
             self._count_retries(built.retried)
         if request.permit.task == "batch":
             stats = self.stats[request.permit.stream]
             stats.add_batch(perf_counter() - start)
             stats.blocked_seconds = stats.build_seconds
+            if footprint := self._meter.take():
+                stats.add_footprint(footprint)
 
 
 @cache

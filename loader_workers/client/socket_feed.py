@@ -344,6 +344,8 @@ class SocketFeed(Feed):
             stats.received_bytes += answer.size + len(answer.tree)
             stats.queued_seconds += answer.queued_seconds
             stats.trip_seconds += now - attempt.issued
+            if answer.footprint:
+                stats.add_footprint(answer.footprint)
 
     def _send_learned(self, connection: Connection, permit: Permit) -> None:
         if permit.learned in self.learned_cache:

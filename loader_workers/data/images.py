@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from loader_workers.cache import SharedList
 from loader_workers.data._folders import visible_entries
 from loader_workers.data._signatures import SIGNATURE_BYTES, format_of
 from loader_workers.data.arrays import fingerprint
@@ -122,8 +123,7 @@ class ImageFiles:
     """An index of image files. Reading a file that has changed since it was indexed raises an error."""
 
     def __init__(self, paths: Iterable[Path | str]) -> None:
-        # Arrays, not lists: reference counting would trigger copy-on-write in every forked loader.
-        self._paths = np.array([os.fsencode(path) for path in paths], dtype=bytes)
+        self._paths = SharedList(map(os.fsencode, paths))
         stats = [self._size_and_mtime(index) for index in range(len(self))]
         self._stats = np.array(stats, np.int64).reshape(-1, 2)
 

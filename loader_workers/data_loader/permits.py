@@ -16,6 +16,8 @@ from loader_workers.protocol import nest, pickled
 from loader_workers.protocol.messages import KEYS, Permit
 from loader_workers.streams.place import StreamPosition
 
+_RESERVE_BATCHES, _RESERVE_BYTES = 32, 64 << 20  # for each worker
+
 
 class DefaultPrefetch(int):
     """torch's default `prefetch_factor`. It stays recognisable in a loader that a framework has rebuilt."""
@@ -31,7 +33,7 @@ class KeyPermits(Iterator[Permit | None]):
         """The requests in the queue that these permits fill."""
         self._epoch, self._feed, self._worker_states = epoch, feed, worker_states
         self._stream, self._batched = loader._options.stream, is_batched(loader)
-        self._in_order = loader.in_order
+        self._in_order, self._persistent = loader.in_order, loader.persistent_workers
         self._remote = not isinstance(feed, WorkerFeed)
         self._depth = (loader.prefetch_factor or 0) * loader.num_workers
         is_default = isinstance(loader.prefetch_factor, DefaultPrefetch)
@@ -41,11 +43,29 @@ class KeyPermits(Iterator[Permit | None]):
         """Small, quick batches get a deep queue, in which many of them share one message."""
         if self._depth and not self._unobserved:
             return self._depth
-        usual = self._feed.default_queue_size(self._stream, self._feed.loaders)
-        # A generator of the data set's own would be drawn from for batches that a `break` then discards.
-        if self._remote or (usual >= DEEP_QUEUE and not self._worker_states):
+        feed = self._feed
+        usual = feed.default_queue_size(self._stream, feed.loaders)
+        if not isinstance(feed, WorkerFeed):
             return max(usual, self._depth)
-        return self._depth
+        # A persistent worker's own generators would go on from batches that a `break` has discarded.
+        has_generators = bool(self._worker_states or feed.states())
+        if has_generators and self._persistent:
+            return self._depth
+        return max(self._depth, usual if usual >= DEEP_QUEUE and not has_generators else self._reserve(feed))
+
+    def _reserve(self, feed: WorkerFeed) -> int:
+        """A queue size that lets workers with time to spare build a reserve, which outlasts a slow example.
+
+        Few permits are unanswered at any time, since a persistent worker must finish them after a `break`.
+        """
+        if not (largest := feed.batch_bytes(self._stream)):
+            return 0
+        most = len(feed.workers) * min(_RESERVE_BATCHES, int(_RESERVE_BYTES / largest))
+        if most <= 2 * self._depth:
+            return most
+        feed.poll(0)
+        ready = sum(request.answer is not None for request in self.requests)
+        return min(ready + 2 * self._depth, most, DEEP_QUEUE - 1)
 
     def __next__(self) -> Permit | None:
         epoch, position = self._epoch, self._epoch.position

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loader_workers.fleet import resources
+from loader_workers import resources
 from loader_workers.fleet.sizing import Sizer, Window
 from loader_workers.protocol.arena import Arena, MappedArenas
 from loader_workers.server import counters

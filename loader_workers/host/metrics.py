@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from loader_workers.client.feed import Feed
 from loader_workers.host.service import Host
-from loader_workers.metrics import family
+from loader_workers.metrics import cache_families, family
 from loader_workers.server import counters
 
 DEFAULT_PORT = 9500
@@ -26,6 +26,7 @@ class HostCollector(Collector):
         seconds = {worker: cells[counters.BUILD_NS] / 1e9 for worker, cells in workers.items()}
         yield family("loader_batches_total", "Batches built.", batches, "worker")
         yield family("loader_build_seconds_total", "Time spent building batches.", seconds, "worker")
+        yield from cache_families("loader", feed.stats)
         restarts = sum(cells[counters.RESTARTS] for cells in workers.values())
         for name, text, value in (
             ("workers", "Loader processes that are up.", feed.loaders),

@@ -14,7 +14,6 @@ import zmq
 from loader_workers.client.socket_feed import SocketFeed
 from loader_workers.errors import StokerError
 from loader_workers.fleet.peers import Request
-from loader_workers.fleet.resources import read_fields
 from loader_workers.host.backlog import Backlog
 from loader_workers.host.pace import Work
 from loader_workers.host.subscribers import Subscribers
@@ -22,6 +21,7 @@ from loader_workers.protocol import messages
 from loader_workers.protocol.addresses import resolve, split_address
 from loader_workers.protocol.keys import Keys, require_keys
 from loader_workers.protocol.nest import Malformed
+from loader_workers.resources import read_fields
 from loader_workers.transfer.channel import LARGE_BATCH_BYTES
 from loader_workers.transfer.senders import Senders
 

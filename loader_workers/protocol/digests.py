@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loader_workers.protocol import data_classes, nest, sparse
+from loader_workers.protocol import data_classes, images, nest, sparse
 
 _MAX_FIELDS = 32
 
@@ -64,4 +64,6 @@ def _digest(node: Any) -> bytes:
         hashed.update(f"{float(node.real).hex()} {float(node.imag).hex()}".encode())
     elif data_classes.is_instance(node):
         hashed.update(b"d" + _digest(data_classes.attributes_of(node)))
+    elif images.is_image(node):
+        hashed.update(b"i" + _digest(images.take_apart(node)))
     return hashed.digest()[:8]

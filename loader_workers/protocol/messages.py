@@ -87,6 +87,18 @@ class Report(NamedTuple):
     """For a probe: the source has asked which worker it is, and has drawn from the global generators."""
 
 
+class Footprint(NamedTuple):
+    """What a loader says of its memory beside a batch, in `Answer.footprint`."""
+
+    cache_hits: int
+    cache_misses: int
+    """This and `cache_hits` count the reads of `Cached` data sets since the loader's last batch."""
+    cache_bytes: int
+    cache_full: bool
+    copied_bytes: int
+    """How much inherited memory the loader has copied by writing to it. 0 if it has not just counted."""
+
+
 class Permit(NamedTuple):
     """Describes one piece of work for a loader. The answer is a pure function of it."""
 
@@ -171,6 +183,8 @@ class Answer(NamedTuple):
     error: str = ""
     error_class: str = ""
     """The class of the exception that the data set raised, as MODULE:NAME."""
+    footprint: bytes = b""
+    """A `Footprint`, if there is news."""
 
 
 class Hello(NamedTuple):
@@ -248,7 +262,7 @@ Message = Hello | Permits | Answers | Learned | Status | Cancel | Connect | Tick
 _Record = TypeVar("_Record")
 _TYPES = {
     kind: [list if field is Permit else field for field in kind.__annotations__.values()]
-    for kind in (Permit, Assignment, Answer, Reading, Bookmark, Report, *get_args(Message))
+    for kind in (Permit, Assignment, Answer, Reading, Bookmark, Report, Footprint, *get_args(Message))
 }
 
 
@@ -306,7 +320,7 @@ def decode(header: bytes) -> Message:
     raise Malformed("a message of an unknown kind")
 
 
-def encode_record(record: Bookmark | Report) -> bytes:
+def encode_record(record: Bookmark | Report | Footprint) -> bytes:
     return msgpack.packb(record, unicode_errors="surrogatepass")
 
 
@@ -362,6 +376,8 @@ def _answer(fields: Any) -> Answer:
         or (answer.skipped and not all(type(example) is int for example in answer.skipped))
     ):
         raise ValueError("a bad answer")
+    if answer.footprint and min(decode_record(Footprint, answer.footprint)) < 0:
+        raise ValueError("a bad footprint")
     return answer
 
 

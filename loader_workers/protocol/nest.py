@@ -12,14 +12,14 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from loader_workers.errors import StokerError
-from loader_workers.protocol import data_classes, sparse, subclasses
+from loader_workers.protocol import data_classes, images, sparse, subclasses
 
 MAX_DEPTH = 64
 ALIGNMENT = 64  # BLAS results can depend on alignment, so floats get the same over every transport
 WORD = 8  # enough for every other type
 
 _LIST, _TUPLE, _DICT, _NAMED, _TENSOR, _ARRAY, _SCALAR, _BYTES, _COMPLEX, _BIG, _MASKED, _SUBCLASS = range(12)
-_DATACLASS, _SPARSE = range(12, 14)
+_DATACLASS, _SPARSE, _IMAGE, _PERMUTED = range(12, 16)
 _PLAIN = frozenset({str, float, bool, type(None)})
 _LEAVES = _PLAIN | {int}
 _DTYPES = {
@@ -84,9 +84,12 @@ _EXACT = frozenset({*_TENSORS, torch.nn.Parameter, np.ndarray, np.memmap, list, 
 class Packed:
     """A nest that has been laid out, but whose tensors have not been copied yet."""
 
-    def __init__(self, nest: Any, strict: bool = False) -> None:
-        """A subclass that cannot be rebuilt is refused if `strict`, and else laid out as its base type."""
-        self._strict = strict
+    def __init__(self, nest: Any, strict: bool = False, keeps_order: bool = False) -> None:
+        """A subclass that cannot be rebuilt is refused if `strict`, and else laid out as its base type.
+
+        With `keeps_order`, dimensions keep their order in memory, on which a kernel's rounding may depend.
+        """
+        self._strict, self._keeps_order = strict, keeps_order
         self.size = 0
         self.floats = False
         self._leaves: list[tuple[Any, int]] = []
@@ -125,6 +128,8 @@ class Packed:
             return node if -(2**63) <= node < 2**64 else [_BIG, hex(node)]
         if kind not in _EXACT and depth < MAX_DEPTH and (tree := self._flatten_subclass(node, depth)):
             return tree
+        if self._keeps_order and (order := _unusual_order(node)):
+            return [_PERMUTED, self._flatten(_permute(node, order), depth), *np.argsort(order).tolist()]
         if isinstance(node, _TENSORS):
             if getattr(node, "is_nested", False):
                 raise StokerError("a nested tensor cannot be sent; pad it, or make it a list of tensors")
@@ -163,10 +168,14 @@ class Packed:
             attributes = data_classes.attributes_of(node).items()
             items = [part for key, value in attributes for part in (key, self._flatten(value, depth + 1))]
             return [_DATACLASS, module, name, [_LIST, *fields], *items]
+        if images.is_image(node):
+            mode, width, height, pixels, palette, info = images.take_apart(node)
+            parts = np.frombuffer(pixels, np.uint8), palette, info
+            return [_IMAGE, mode, width, height, *(self._flatten(part, depth + 1) for part in parts)]
         what = f"an array of {node.dtype}" if isinstance(node, np.ndarray) else f"a {kind.__qualname__}"
         raise StokerError(
             f"{what} cannot be sent or saved; use dicts, lists, tuples, named tuples, dataclasses, tensors, "
-            "arrays, strings, bytes, numbers and None"
+            "arrays, PIL images, strings, bytes, numbers and None"
         )
 
     def _flatten_subclass(self, node: Any, depth: int) -> list | None:
@@ -268,6 +277,22 @@ def dumps(nest: Any) -> bytes:
 def loads(data: bytes | memoryview) -> Any:
     end = 8 + int.from_bytes(data[:8], "little")
     return unpack(bytes(data[8:end]), aligned_copy(memoryview(data)[end:]))
+
+
+def _unusual_order(node: Any) -> list[int]:
+    """The dimensions of a tensor or array by falling stride, as for channels last. Empty if they are so."""
+    if isinstance(node, np.ndarray):
+        strides = [abs(stride) for stride in node.strides]
+    elif isinstance(node, torch.Tensor) and node.layout == torch.strided and not node.is_nested:
+        strides = list(node.stride())
+    else:
+        return []
+    order = sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
+    return [] if order == sorted(order) else order
+
+
+def _permute(node: Any, order: list[int]) -> Any:
+    return node.transpose(order) if isinstance(node, np.ndarray) else node.permute(order)
 
 
 def _is_many_ints(items: list | tuple) -> bool:
@@ -379,4 +404,6 @@ _CONTAINERS: dict[int, Callable[[list], Any]] = {
     _SUBCLASS: _subclass,
     _DATACLASS: lambda items: _dataclass(*items),
     _SPARSE: lambda items: sparse.from_untrusted(items[0], _shape(items[1]), items[2], items[3:]),
+    _IMAGE: lambda items: images.put_together(*items),
+    _PERMUTED: lambda items: _permute(items[0], items[1:]),
 }

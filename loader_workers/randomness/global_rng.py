@@ -1,5 +1,6 @@
 """Seeding the global random generators that data sets and models draw from."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,17 @@ def seed_everything(seed: int) -> None:
 def save_states() -> States:
     """The states of the three generators that `seed_everything` seeds."""
     return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+
+def changed_since(states: States) -> list[str]:
+    """The names of the generators that have been drawn from or seeded."""
+    now = save_states()
+    same = {
+        "random": now[0] == states[0],
+        "numpy.random": pickle.dumps(now[1]) == pickle.dumps(states[1]),  # its state has arrays in dicts
+        "torch": torch.equal(now[2], states[2]),
+    }
+    return [name for name, is_same in same.items() if not is_same]
 
 
 def restore_states(states: States) -> None:

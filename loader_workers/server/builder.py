@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default
 from torch.utils.data import default_collate as torch_collate
 
 from loader_workers import context
+from loader_workers.cache import Cached
 from loader_workers.compat.datasets import skip_exit_delays
 from loader_workers.errors import StokerError, explain
 from loader_workers.plan import partitioned
@@ -65,6 +66,8 @@ def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
         )
     if not len(dataset):
         raise StokerError(f"the {name} data set is empty")
+    while isinstance(dataset, Cached):  # so that a cache changes nothing about a run
+        dataset = dataset.dataset
     parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
     owners = [dataset] if hasattr(dataset, "fingerprint") else parts
     return {

@@ -19,6 +19,7 @@ from loader_workers.protocol.messages import Answer, Assignment, Permit
 from loader_workers.protocol.nest import Malformed, allocate
 from loader_workers.server import counters
 from loader_workers.server.builder import Builder
+from loader_workers.server.footprint import FootprintMeter
 from loader_workers.server.processes import stop_signals
 from loader_workers.server.results import Built, Failed
 
@@ -43,6 +44,7 @@ class Loader:
         self._learned_cache = LearnedCache()
         self._arenas = MappedArenas()
         self._process = os.getpid()
+        self._meter: FootprintMeter | None = None
 
     def _build(self, permit: Permit) -> Built:
         raise NotImplementedError
@@ -125,7 +127,9 @@ class Loader:
         # A wait for a store's rate limit must not pass for a slow batch, which would stretch later deadlines.
         start = max(start, mine[counters.THROTTLED])
         elapsed = max(time.monotonic_ns() - start, 1)
+        footprint = b""
         if permit.task == "batch":
+            footprint = self._meter.take() if self._meter else b""
             mine[counters.BATCHES] += 1
             mine[counters.BUILD_NS] += elapsed
             mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed)
@@ -133,7 +137,7 @@ class Loader:
             mine[counters.LONGEST_NS] = max(mine[counters.LONGEST_NS], elapsed // 2)
         if slot is None:
             frames.append(memory)
-        return built.answer(assignment.attempt, "frame" if slot is None else "slot", elapsed / 1e9)
+        return built.answer(assignment.attempt, "frame" if slot is None else "slot", elapsed / 1e9, footprint)
 
 
 class JobLoader(Loader):
@@ -153,7 +157,7 @@ class JobLoader(Loader):
             else builder.hello
         )
         super().__init__(socket, hello, own_counters, crashes)
-        self._builder = builder
+        self._builder, self._meter = builder, FootprintMeter(is_forked=True)
         self._later: deque[tuple[bytes, messages.Permits]] = deque()
         skip_exit_delays()
         if not isinstance(builder, str):

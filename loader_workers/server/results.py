@@ -16,9 +16,10 @@ class Built(NamedTuple):
     worker_state: bytes = b""
     copied_generator: str = ""
 
-    def answer(self, attempt: int, outcome: str, seconds: float) -> Answer:
+    def answer(self, attempt: int, outcome: str, seconds: float, footprint: bytes) -> Answer:
         packed = self.packed
-        return Answer(attempt, outcome, packed.tree, packed.size, seconds, 0.0, packed.floats, *self[1:])
+        head = attempt, outcome, packed.tree, packed.size, seconds, 0.0, packed.floats
+        return Answer(*head, *self[1:], footprint=footprint)
 
 
 class Failed(NamedTuple):

@@ -94,7 +94,7 @@ def test_a_benchmark_runs_by_name_and_keeps_its_samples(tmp_path):
 
 
 def test_a_benchmark_whose_data_is_missing_is_skipped_by_name(tmp_path):
-    done = benchmarks("benchmarks", "decode", "--data", tmp_path, "--out", tmp_path / "out")
+    done = benchmarks("benchmarks", "cached", "--data", tmp_path, "--out", tmp_path / "out")
     assert done.returncode == 0, done.stderr
     assert f"Skipped: there is no {tmp_path / 'flowers'}" in done.stdout
     assert not (tmp_path / "out").exists()

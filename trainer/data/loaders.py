@@ -4,13 +4,13 @@ from contextlib import ExitStack, closing
 
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import SocketFeed
-from loader_workers.fleet.resources import cores
 from loader_workers.fleet.scaler import Scaler, SharedCount
 from loader_workers.fleet.sizing import Sizer
 from loader_workers.fleet.waiting import Timeouts
 from loader_workers.protocol.arena import Arena
 from loader_workers.protocol.keys import Keys
 from loader_workers.protocol.messages import MAX_PERMITS
+from loader_workers.resources import cores
 from loader_workers.server.local import LocalLoaders
 from loader_workers.spec import DataSpec
 from trainer.options import RunOptions

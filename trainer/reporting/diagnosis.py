@@ -1,7 +1,7 @@
 """What holds a run back, and what to change. Pure: times go in, a cause and a number come out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median_low
 
@@ -12,6 +12,7 @@ _DATA_WAIT = 0.05
 _STRAGGLE = 0.10
 _REDUCTION = 0.30
 
+_COPIED_BYTES = 64 << 20  # Python's and torch's own objects account for less
 _HOST_BOUND = 0.5  # of the backward passes
 _SATURATED = 0.75  # loaders that build for this share of the time have no room to catch up
 _HEADROOM = 1.15  # a fleet that only just matches demand never refills the queue
@@ -55,6 +56,17 @@ class Usage:
     """The partitions of a training stream with no length that have rows left. One loader reads each."""
     could_use_graphs: bool = False
     """`--cuda_graphs` is off, and the job and the parallel mode allow it."""
+    rereads: bool = False
+    """The run is past its first epoch of a data set with a length."""
+    cached: bool = False
+    """The training data is read through `Cached`."""
+    cache_full: bool = False
+    """That cache has had no room for an example."""
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_bytes: int = 0
+    copied_bytes: int = 0
+    """This and the three before are as in `StreamStats`, over all streams and since the process started."""
 
     @property
     def starved_seconds(self) -> float:
@@ -94,7 +106,28 @@ def diagnose(usages: Sequence[Usage]) -> Diagnosis:
     else:
         wanted = math.ceil(building / max(usage.seconds for usage in usages) / _UTILIZATION)
     partitions = max(usage.partitions for usage in usages)
-    return replace(found, loaders_wanted=max(1, min(wanted, partitions or wanted)))
+    message = ". ".join([found.message, *_memory_advice(usages, found.cause)])
+    return replace(found, message=message, loaders_wanted=max(1, min(wanted, partitions or wanted)))
+
+
+def _memory_advice(usages: Sequence[Usage], cause: str) -> Iterator[str]:
+    if cause == "loaders" and any(usage.rereads for usage in usages):
+        if not any(usage.cached for usage in usages):
+            yield (
+                "The loaders also repeat their work in every epoch: loader_workers.Cached would decode each "
+                "example once"
+            )
+        elif any(usage.cache_full for usage in usages):
+            size = max(usage.cache_bytes for usage in usages)
+            yield (
+                f"Cached is full at {size / 1e6:,.0f} MB: raise its max_bytes, give it a folder on a fast "
+                "disk, or cache smaller examples"
+            )
+    if (copied := max(usage.copied_bytes for usage in usages)) > _COPIED_BYTES:
+        yield (
+            f"A loader's private memory has grown by {copied / 1e6:,.0f} MB, as it does when it reads a "
+            "large Python list: keep such a list in a loader_workers.SharedList"
+        )
 
 
 def _find_cause(usages: Sequence[Usage]) -> Diagnosis:

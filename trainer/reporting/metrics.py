@@ -9,7 +9,7 @@ import torch
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from loader_workers.metrics import family
+from loader_workers.metrics import cache_families, family
 from trainer.data.inputs import Inputs
 from trainer.ranks.rank import Rank
 from trainer.reporting.diagnosis import CAUSES
@@ -114,6 +114,7 @@ class RankCollector(Collector):
         yield one("permits_reissued_total", "Permits given to a second loader.", feed.reissued)
         yield one("io_retries_total", "I/O errors of the data set that were retried.", feed.retries)
         yield one("received_bytes_total", "Bytes of batches received.", received)
+        yield from cache_families("trainer", feed.stats, rank=str(self._rank.group.rank))
         yield one("dropped_messages_total", "Malformed messages.", feed.dropped)
         yield one(
             "skipped_examples_total",

@@ -75,7 +75,16 @@ class RunStatus:
             "best": best and {"score": best[0], "step": best[1]},
             "checkpoint_step": saved and saved[0],
             "mirror": mirror and asdict(mirror),
+            "cache": self._cache(),
             "diagnosis": self.diagnosis and asdict(self.diagnosis),
             "usage": [asdict(usage) for usage in self._usages],
         }
         return to_json(status).encode()
+
+    def _cache(self) -> dict[str, int] | None:
+        usages = self._usages
+        hits, misses = sum(one.cache_hits for one in usages), sum(one.cache_misses for one in usages)
+        if not hits + misses:
+            return None
+        size, full = max(one.cache_bytes for one in usages), any(one.cache_full for one in usages)
+        return {"hits": hits, "misses": misses, "bytes": size, "full": full}

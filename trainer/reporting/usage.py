@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from loader_workers.client.feed import StreamStats
 from trainer.data.inputs import Inputs
 from trainer.ranks.rank import Rank
 from trainer.ranks.timer import STEP_PHASES
@@ -25,8 +26,7 @@ class UsageMeter:
     def counters(self) -> dict[str, Any]:
         """Running totals: `step`, `examples`, each phase's seconds, and the feed's statistics."""
         self._rank.timer.update_totals()
-        readers = self._inputs.readers
-        stats = [self._inputs.loaders.feed.stats[stream] for stream in {reader.stream for reader in readers}]
+        readers, stats = self._inputs.readers, self._training_stats()
         return {
             "step": self._rank.progress.step,
             "examples": sum(reader.examples for reader in readers),
@@ -35,6 +35,8 @@ class UsageMeter:
         }
 
     def usage(self, window: Mapping[str, Any]) -> Usage:
+        stats, progress = self._inputs.loaders.feed.stats.values(), self._rank.progress
+        is_later_epoch = progress.epoch - progress.epoch_ended > 0
         return Usage(
             rank=self._rank.group.rank,
             steps=window["step"],
@@ -47,8 +49,19 @@ class UsageMeter:
             partitions=self._inputs.live_partitions,
             host_bound=self._rank.timer.host_bound,
             could_use_graphs=self._could_use_graphs,
+            rereads=is_later_epoch and "train" not in self._inputs.streams.layouts,
+            cached=any(one.cache_hits or one.cache_misses for one in self._training_stats()),
+            cache_hits=sum(one.cache_hits for one in stats),
+            cache_misses=sum(one.cache_misses for one in stats),
+            cache_bytes=max((one.cache_bytes for one in stats), default=0),
+            cache_full=any(one.cache_full for one in self._training_stats()),
+            copied_bytes=max((one.copied_bytes for one in stats), default=0),
             **{key: window[key] for key in _FEED_STATS},
         )
+
+    def _training_stats(self) -> list[StreamStats]:
+        streams = {reader.stream for reader in self._inputs.readers}
+        return [self._inputs.loaders.feed.stats[stream] for stream in streams]
 
 
 def window_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:

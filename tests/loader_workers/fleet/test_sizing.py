@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from loader_workers.fleet import resources
+from loader_workers import resources
 from loader_workers.fleet.sizing import Sizer, Window
 
 

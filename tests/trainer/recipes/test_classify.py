@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 
@@ -55,6 +56,29 @@ def test_a_validation_folder_with_fewer_classes_keeps_their_numbers(folder, tmp_
 
 def test_a_resume_changes_nothing(folder, tmp_path):
     resumes_exactly(tmp_path, "classify", "--job.images", folder, *SMALL)
+
+
+def test_validation_images_are_decoded_once_and_training_images_with_job_cache(folder, tmp_path):
+    def cache_of(name, *words):
+        train("classify", "--job.images", folder, *SMALL, "--epochs", 12, *words, "--out", tmp_path / name)
+        return json.loads((tmp_path / name / "status.json").read_text())["cache"]
+
+    plain = cache_of("plain", "--valid.every", "4epoch")
+    assert plain["hits"] >= 16 and 8 * 40 * 40 * 3 <= plain["bytes"] < 9 * 40 * 40 * 3
+    shrunk = cache_of("shrunk", "--job.cache", 44, "--optim.lr", 0.01)
+    assert 32 * 44 * 50 * 3 < shrunk["bytes"] - plain["bytes"] < 32 * 44 * 64 * 3
+    assert final(reports(tmp_path / "shrunk"), "valid/accuracy") == 1
+
+
+def test_a_resume_with_job_cache_changes_nothing(folder, tmp_path):
+    resumes_exactly(tmp_path, "classify", "--job.images", folder, *SMALL, "--job.cache", "true")
+
+
+def test_a_cache_that_cannot_work_is_refused():
+    with pytest.raises(StokerError, match=r"at least --job.size \(64\), not 32"):
+        job(cache=32)
+    with pytest.raises(StokerError, match=r"--job.cache is for --job.images"):
+        job(shards="a.tar", cache=True)
 
 
 def test_held_out_images_are_never_trained_on(folder):

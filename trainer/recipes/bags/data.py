@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loader_workers import StokerError, current
+from loader_workers import SharedList, StokerError, current
 from loader_workers.data.arrays import fingerprint, read_npz
 from loader_workers.data.fashion import CLASSES, fashion_mnist
 
@@ -47,11 +47,12 @@ class Bags:
         return self.instances[rows], self.labels[index], self.instance_labels[rows]
 
     def part(self, chosen: np.ndarray) -> "Bags":
-        members = [rows for rows, kept in zip(self.members, chosen, strict=True) if kept]
+        members = SharedList(rows for rows, kept in zip(self.members, chosen, strict=True) if kept)
         return replace(self, members=members, labels=self.labels[chosen])
 
     def fingerprint(self) -> str:
-        layout = np.concatenate(self.members), np.array([len(rows) for rows in self.members])
+        members = list(self.members)
+        layout = np.concatenate(members), np.array([len(rows) for rows in members])
         return fingerprint(self.instances, self.instance_labels, *layout, self.labels, np.array(self.names))
 
 
@@ -115,7 +116,7 @@ def read_bags(path: Path) -> Bags:
     return Bags(
         instances=as_vectors(instances.reshape(-1, instances.shape[-1]), path),
         instance_labels=instance_labels.reshape(-1).astype(np.int64),
-        members=[np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)],
+        members=SharedList(np.arange(start, start + size) for start, size in zip(starts, sizes, strict=True)),
         labels=labels.astype(bool),
         names=[
             name.decode(errors="backslashreplace") if isinstance(name, bytes) else str(name)
@@ -166,4 +167,4 @@ def default_bags(train: bool, generated: bool) -> Bags:
     ends = rng.randint(2, 7, len(classes)).cumsum()
     members = np.split(rng.permutation(len(classes)), ends[ends < len(classes)])
     labels = np.stack([np.bincount(classes[rows], minlength=len(names)) > 0 for rows in members])
-    return Bags(instances, classes, members, labels, names, source)
+    return Bags(instances, classes, SharedList(members), labels, names, source)

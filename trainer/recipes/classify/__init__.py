@@ -13,7 +13,7 @@ from loader_workers.data.images import class_folders
 from trainer import Data, Hook, Job, Loss, Run, StokerError
 from trainer.recipes.classify import on_device
 from trainer.recipes.classify.decoders import NEW_RUN, Decoder, decoder_of, read_crop
-from trainer.recipes.classify.photos import RunPhotos, learn
+from trainer.recipes.classify.photos import CachedCentres, CachedPhotos, RunPhotos, learn
 from trainer.recipes.classify.resnet import BLOCKS, ResNet
 from trainer.recipes.classify.samples import Samples
 from trainer.recipes.common import line_by_line
@@ -36,6 +36,7 @@ def job(
     label: str | None = None,
     classes: list[str] | None = None,
     decoder: Decoder | None = None,
+    cache: bool | int = False,
 ) -> Job:
     """Classify images with a ResNet.
 
@@ -51,6 +52,7 @@ def job(
         label: Where a sample's label is: an extension, or json.KEY. Default: cls, json.label or txt.
         classes: The shards' classes, as [cat,dog] or as a count. Default: read all the shards to find them.
         decoder: turbo or pillow decode and crop in the loaders, and device on the GPU. Default: turbo.
+        cache: Keep the training images in memory, at this shorter side in pixels. true is twice the size.
     """
     refuse_credentials(shards=shards, valid=valid)
     if shards and images:
@@ -67,21 +69,30 @@ def job(
         raise StokerError(f"--job.depth must be one of {list(BLOCKS)}, not {depth}")
     if size <= 32 or width < 1:  # at 32 pixels, a batch of one would leave BatchNorm a single value
         raise StokerError(f"--job.size must be above 32 and --job.width above 0, not {size} and {width}")
+    if cache and shards:
+        raise StokerError("--job.cache is for --job.images, since shards are read as a stream")
+    side = 2 * size if cache is True else int(cache)  # the smallest crop has half of the side
+    if side and side < size:
+        raise StokerError(f"--job.cache must be true, false, or at least --job.size ({size}), not {side}")
 
-    def photos(train: bool) -> RunPhotos:
+    def training_photos() -> RunPhotos:
+        paths = paths_by_class(train=True)
+        return CachedPhotos(paths, size, side) if side else RunPhotos(paths, size, True, decoder)
+
+    def paths_by_class(train: bool) -> dict[str, list[str]]:
         if images is None:
             raise StokerError(
                 "classify needs --job.images FOLDER, with one folder for each class, or --job.shards GLOB"
             )
         if valid_images is not None:
-            return RunPhotos(class_folders(images if train else valid_images), size, train, decoder)
+            return class_folders(images if train else valid_images)
         classes = {
             name: [path for number, path in enumerate(paths, 1) if bool(number % HOLD_OUT_EVERY) == train]
             for name, paths in class_folders(images).items()
         }
         if not any(classes.values()):
             raise StokerError(f"{images} has too few images to hold out every fifth; give --job.valid_images")
-        return RunPhotos(classes, size, train, decoder)
+        return classes
 
     def loss(model: ResNet, batch: tuple[Tensor, Tensor]) -> Loss:
         pixels, labels = batch
@@ -97,8 +108,8 @@ def job(
 
     on_folders = Job(
         model=lambda data: ResNet(len(data.learned["classes"]), depth, width),
-        train=lambda: photos(train=True),
-        valid=lambda: photos(train=False),
+        train=training_photos,
+        valid=lambda: CachedCentres(paths_by_class(train=False), size, decoder),
         collate=on_device.collate if decoder == "device" else None,
         on_device=partial(on_device.decode_batch, size=size) if decoder == "device" else None,
         learn=lambda train_set: learn(train_set) | NEW_RUN,
@@ -117,7 +128,7 @@ def job(
             "valid.mode": "max",
             "checkpoint.every": "10epoch",
         },
-        data_options=["size", "decoder", "label", "classes"],
+        data_options=["size", "decoder", "label", "classes", "cache"],
         free_options=["images", "valid_images", "shards", "valid"],
     )
     if not shards:

@@ -13,7 +13,7 @@ import torch
 
 from loader_workers import StokerError, require
 from loader_workers.data.images import read_image
-from trainer.recipes.classify.crops import Crop
+from trainer.recipes.classify.crops import BILINEAR, Crop
 
 Decoder = Literal["turbo", "device", "pillow"]
 NEW_RUN = {"decoder": "turbo"}
@@ -62,6 +62,14 @@ def read_crop(file: Path | bytes, size: int, augment: bool, decoder: Decoder) ->
     image = read_image(file, at_least=2 * size)
     crop = Crop.choose(image.size, augment)
     return np.array(crop.of_image(image, size)) if decoder == "pillow" else cut(np.array(image), crop, size)
+
+
+def read_shrunk(file: Path, side: int) -> np.ndarray:
+    """The whole image, with a shorter side of at most `side` pixels."""
+    image = read_image(file, at_least=side)
+    if (scale := side / min(image.size)) < 1:
+        image = image.resize((round(image.width * scale), round(image.height * scale)), BILINEAR)
+    return np.array(image)
 
 
 def cut(photo: np.ndarray, crop: Crop, size: int) -> np.ndarray:

@@ -1,14 +1,18 @@
 """Data sets that decode, crop and flip in the loaders. Pixels stay uint8, a quarter the size of float32."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
-from loader_workers import StokerError, current
+from loader_workers import Cached, StokerError, current
 from loader_workers.data.arrays import fingerprint
 from loader_workers.data.images import ImageFiles
-from trainer.recipes.classify.decoders import Decoder, decoder_of, read_crop
+from trainer.recipes.classify.crops import Crop
+from trainer.recipes.classify.decoders import Decoder, cut, decoder_of, read_crop, read_shrunk
 
 
 class Photos:
@@ -26,28 +30,64 @@ class Photos:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        path = self.files.unchanged_path(index)
-        return read_crop(path, self.size, self.augment, self._decoder()), int(self.labels[index])
-
-    def _decoder(self) -> Decoder:
-        return self.decoder or "pillow"
+        return self._crop(index, self.decoder or "pillow"), int(self.labels[index])
 
     def fingerprint(self) -> str:
         return self.files.fingerprint() + fingerprint(self.labels, np.array(self.classes))
+
+    def _crop(self, index: int, decoder: Decoder) -> Any:
+        return read_crop(self.files.unchanged_path(index), self.size, self.augment, decoder)
 
 
 class RunPhotos(Photos):
     """Uses the run's class indices (from `learn`), so a validation folder may lack some classes."""
 
     def __getitem__(self, index: int) -> tuple[Any, int]:
-        pixels, label = super().__getitem__(index)
-        name, indices = self.classes[label], current().learned["classes"]
-        if name not in indices:
+        learned = current().learned
+        pixels = self._crop(index, decoder_of(self.decoder, learned))
+        name = self.classes[self.labels[index]]
+        if name not in learned["classes"]:
             raise StokerError(f"{self.files.path(index)}: the run was not started with a class {name!r}")
-        return pixels, indices[name]
+        return pixels, learned["classes"][name]
 
-    def _decoder(self) -> Decoder:
-        return decoder_of(self.decoder, current().learned)
+
+class CachedCentres(RunPhotos):
+    """Validation images, whose crops never change."""
+
+    def __init__(self, classes: Mapping[str, Sequence[str]], size: int, decoder: Decoder | None) -> None:
+        super().__init__(classes, size, False, decoder)
+        # Which decoder a run has is known only once it asks for a batch.
+        self._crops = {
+            one: Cached(_Decoded(self.files, partial(read_crop, size=size, augment=False, decoder=one)))
+            for one in get_args(Decoder)
+        }
+
+    def _crop(self, index: int, decoder: Decoder) -> Any:
+        return self._crops[decoder][index]
+
+
+class CachedPhotos(RunPhotos):
+    """Training images, kept whole with a shorter side of at most `side` pixels, and cropped at each read."""
+
+    def __init__(self, classes: Mapping[str, Sequence[str]], size: int, side: int) -> None:
+        super().__init__(classes, size, True)
+        self._photos = Cached(_Decoded(self.files, partial(read_shrunk, side=side)))
+
+    def _crop(self, index: int, decoder: Decoder) -> Any:
+        photo = self._photos[index]
+        return cut(photo, Crop.choose((photo.shape[1], photo.shape[0]), augment=True), self.size)
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    files: ImageFiles
+    decode: Callable[[Path], Any]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.decode(self.files.unchanged_path(index))
 
 
 def learn(photos: Photos) -> dict[str, Any]:

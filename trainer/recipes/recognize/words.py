@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loader_workers import StokerError, current, require
+from loader_workers import SharedList, StokerError, current, require
 from loader_workers.data.arrays import fingerprint
 from loader_workers.data.images import SUFFIXES, ImageFiles
 from loader_workers.data.tables import read_table
@@ -33,7 +33,7 @@ class Words:
     """Pairs of grey uint8 pixels and the class at each position. A subclass supplies the images."""
 
     def __init__(self, words: list[str], height: int, width: int) -> None:
-        self.words, self.height, self.width = words, height, width
+        self.words, self.height, self.width = SharedList(words), height, width
 
     def image(self, index: int) -> Image:
         raise NotImplementedError
@@ -88,7 +88,7 @@ class Glyphs(Words):
                 raise StokerError(
                     f"{table}, line {line}: only {max_glyphs} glyphs fit; raise --job.image_width"
                 )
-        self.bits = [bytes.fromhex(row["glyphs"]) for row in rows.values()]
+        self.bits = SharedList(bytes.fromhex(row["glyphs"]) for row in rows.values())
 
     def image(self, index: int) -> Image:
         rows = np.frombuffer(self.bits[index], np.uint8).reshape(-1, GLYPH_HEIGHT).T

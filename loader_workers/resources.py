@@ -69,6 +69,15 @@ def private_bytes(process: int) -> int:
     return 0
 
 
+def inherited_bytes(process: int) -> int:
+    """The heap that a forked process still shares with others, or a little more. 0 if that is not known."""
+    with suppress(OSError, KeyError):
+        kib = read_fields(_PROC / f"{process}/smaps_rollup")
+        # `Private_Dirty` includes the shared memory that only this process has mapped so far.
+        return kib["Anonymous:"] - kib["Private_Dirty:"] + kib["Pss_Shmem:"] << 10
+    return 0
+
+
 def read_fields(path: Path) -> dict[str, int]:
     """The numbers in a file of `name number` lines, as /proc and cgroups have them."""
     return {name: int(number) for name, number in re.findall(r"(?m)^(\S+)[ \t]+(\d+)\b", path.read_text())}

@@ -1,0 +1,1 @@
+"""Data that is costly to prepare: `Cached`, `SharedList`, and slow examples."""
