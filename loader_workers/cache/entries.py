@@ -60,7 +60,7 @@ class Entries:
                 self._known_size = self._file.size()
             if not size or offset + size > self._known_size:
                 return None
-            os.preadv(descriptor, [record := allocate(size)], offset)  # type: ignore[list-item]
+            os.preadv(descriptor, [record := allocate(size, zeroed=False)], offset)  # type: ignore[list-item]
         except (OSError, struct.error):
             return None
         return record if self._checksum(index, record) == checksum else None

@@ -255,9 +255,9 @@ def map_tensors(change: Callable[[torch.Tensor], Any], nest: Any) -> Any:
     return nest
 
 
-def allocate(size: int) -> np.ndarray:
-    """Zeroed, aligned bytes."""
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+def allocate(size: int, zeroed: bool = True) -> np.ndarray:
+    """Aligned bytes."""
+    raw = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size]
 

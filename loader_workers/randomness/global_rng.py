@@ -1,6 +1,5 @@
 """Seeding the global random generators that data sets and models draw from."""
 
-import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,10 +28,16 @@ def changed_since(states: States) -> list[str]:
     now = save_states()
     same = {
         "random": now[0] == states[0],
-        "numpy.random": pickle.dumps(now[1]) == pickle.dumps(states[1]),  # its state has arrays in dicts
+        "numpy.random": _comparable(now[1]) == _comparable(states[1]),
         "torch": torch.equal(now[2], states[2]),
     }
     return [name for name, is_same in same.items() if not is_same]
+
+
+def _comparable(state: Any) -> Any:
+    if type(state) is dict:
+        return [_comparable(value) for value in state.values()]
+    return state.tobytes() if type(state) is np.ndarray else state
 
 
 def restore_states(states: States) -> None:
