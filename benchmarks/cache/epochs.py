@@ -4,6 +4,7 @@ This also runs in other environments, so only Stoker's own candidates import Sto
 """
 
 import json
+import os
 import random
 import statistics
 import sys
@@ -66,7 +67,7 @@ def loader(photos: Photos, ours: bool, cached: bool = False, max_bytes: Any = No
     return _epoch_of(loader_workers.DataLoader if ours else torch.utils.data.DataLoader, dataset, **options)
 
 
-def monai(photos: Photos, threads: bool = False) -> Epoch:
+def monai(photos: Photos, **options: Any) -> Epoch:
     """`CacheDataset` fills itself before the first epoch. Nothing changes a photo, so it need not copy."""
     from monai.data import CacheDataset
     from monai.transforms import Compose, Lambda, RandomizableTransform
@@ -83,9 +84,7 @@ def monai(photos: Photos, threads: bool = False) -> Epoch:
     dataset = CacheDataset(
         photos.paths, steps, num_workers=PRODUCERS, progress=False, copy_cache=False, as_contiguous=False
     )
-    if threads:  # with no workers no batch crosses processes, but the training loop builds each batch
-        return _epoch_of(torch.utils.data.DataLoader, dataset, num_workers=0, persistent_workers=False)
-    return _epoch_of(torch.utils.data.DataLoader, dataset)
+    return _epoch_of(torch.utils.data.DataLoader, dataset, **options)
 
 
 def spdl(photos: Photos) -> Epoch:
@@ -103,6 +102,36 @@ def spdl(photos: Photos) -> Epoch:
             yield from pipeline.get_iterator()
 
     return epoch
+
+
+def ffcv(photos: Photos) -> Epoch:
+    """It converts the photos to a file of raw pixels, and compiles its own crop and flip, run in threads."""
+    from ffcv.fields import RGBImageField
+    from ffcv.fields.rgb_image import ResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.transforms import RandomHorizontalFlip
+    from ffcv.writer import DatasetWriter
+
+    class Rows(Photos):
+        def __getitem__(self, index: int) -> Any:
+            return (decode(self.paths[index], as_tensor=False),)
+
+    def random_crop(height: int, width: int, scale: None, ratio: None) -> tuple[int, int, int, int]:
+        return np.random.randint(height - CROP + 1), np.random.randint(width - CROP + 1), CROP, CROP
+
+    class RandomCrop(ResizedCropRGBImageDecoder):
+        scale = ratio = None
+        get_crop_generator = property(lambda _: random_crop)
+
+    path = Path(os.environ["BENCHMARK_SOCKET"]).with_name("photos.beton")
+    path.unlink(missing_ok=True)
+    writer = DatasetWriter(str(path), {"image": RGBImageField("raw")}, num_workers=PRODUCERS)
+    writer.from_indexed_dataset(Rows(photos.paths, False), chunksize=BATCH_SIZE)
+    steps = {"image": [RandomCrop((CROP, CROP)), RandomHorizontalFlip()]}
+    batches = Loader(
+        str(path), BATCH_SIZE, PRODUCERS, order=OrderOption.RANDOM, pipelines=steps, drop_last=False
+    )
+    return lambda: (images for (images,) in batches)
 
 
 def _epoch_of(kind: Any, dataset: Any, **options: Any) -> Epoch:

@@ -1,9 +1,11 @@
 """Ten epochs of real photos: `Cached` beside the plain loaders, and beside other libraries."""
 
 import json
+import subprocess
 import sys
 
 from benchmarks.cache.epochs import decode
+from benchmarks.harness.environments import install
 from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Samples, interleave
 from benchmarks.harness.settings import Settings
@@ -25,9 +27,17 @@ def cached_peers(settings: Settings) -> dict[str, Samples]:
     python = install_peers()
     peers = {
         "MONAI's CacheDataset": (python, "monai", {}),
-        "MONAI's CacheDataset, no workers": (python, "monai", {"threads": True}),
+        "MONAI's CacheDataset, no workers": (
+            python,
+            "monai",
+            {"num_workers": 0, "persistent_workers": False},
+        ),
         "SPDL": (python, "spdl", {}),
     }
+    try:
+        peers["FFCV"] = install("ffcv", "benchmarks/cache/requirements-ffcv.txt"), "ffcv", {}
+    except subprocess.CalledProcessError:
+        print("\nFFCV is left out: it needs what benchmarks/cache/requirements-ffcv.txt names")
     return {kind: _race(settings, kind, peers) for kind in ("PIL images", "tensors")}
 
 

@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.environments import install, installed
 from benchmarks.harness.processes import start_candidates
 from benchmarks.harness.sampling import Samples, interleave, median
-from benchmarks.harness.settings import ROOT, Settings
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.tables import compare, show
 from benchmarks.loaders.datasets import BATCH_SIZES
 
-_PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
-_PEERS_READY = ROOT / ".venv-peers/.ready"
 _LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _STARTS = 3  # two starts of one candidate can differ in speed by a fifth, and stay so
 _COLUMNS = {"rate": "batches/s", "cpu_ms": "consumer's CPU, ms a batch"}
@@ -101,7 +100,7 @@ def _ray(workload: str) -> list[object]:
 
 def consumer(source: str, workload: str, tensors: bool = False, **options: Any) -> list[object]:
     # DataLoader needs nothing but torch, so it can be measured without the peers' environment.
-    python = _PEERS_PYTHON if source.startswith("peers:") and _PEERS_READY.exists() else sys.executable
+    python = (source.startswith("peers:") and installed("peers")) or sys.executable
     defaults = {"dataset": "InMemory", "arguments": [workload, tensors], "batch_size": BATCH_SIZES[workload]}
     return [
         python,
@@ -113,10 +112,4 @@ def consumer(source: str, workload: str, tensors: bool = False, **options: Any) 
 
 
 def install_peers() -> Path:
-    """Returns the Python of the peers' environment."""
-    if not _PEERS_READY.exists():
-        subprocess.run([sys.executable, "-m", "venv", _PEERS_READY.parent], check=True)
-        requirements = ROOT / "benchmarks/loaders/requirements-peers.txt"
-        subprocess.run([_PEERS_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
-        _PEERS_READY.touch()
-    return _PEERS_PYTHON
+    return install("peers", "benchmarks/loaders/requirements-peers.txt")
