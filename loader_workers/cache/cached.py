@@ -106,9 +106,7 @@ class Cached(Dataset[Any]):
         self._folder: Folder | None = None
         self._open: Entries | None = None
         if self._path:
-            inner = self.dataset.fingerprint() if hasattr(self.dataset, "fingerprint") else None
-            key = ascii([self._key, inner and str(inner)])
-            self._folder = Folder(self._path, key, self._originals, self._count, self._max_bytes)
+            self._folder = Folder(self._path, self._key, self._originals, self._count, self._max_bytes)
 
     def _entries(self) -> Entries:
         if self._open is None:

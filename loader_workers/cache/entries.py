@@ -34,8 +34,6 @@ class Entries:
         self._start = count * _ROW.size + 1
         self._room = Room(file, max_bytes)
         self._known_size = 0
-        with suppress(OSError):  # unlike `ftruncate`, this never cuts off what another process has written
-            os.pwrite(file.descriptor, b"\0", self._start - 1)
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +66,10 @@ class Entries:
     def _write(self, appender: int, index: int, record: np.ndarray) -> bool:
         end = self._start + self._room.limit
         with suppress(OSError):
-            if self._start <= self._file.size() <= end - len(record) and self._room.take(len(record)):
+            if (size := self._file.size()) < self._start:
+                # Unlike `ftruncate`, this never cuts off what another process has just written.
+                os.pwrite(self._file.descriptor, b"\0", self._start - 1)
+            if max(size, self._start) + len(record) <= end and self._room.take(len(record)):
                 written = os.write(appender, record.data)
                 offset = os.lseek(appender, 0, os.SEEK_CUR) - written
                 if offset + written > end:  # another process has taken the last of the room

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset, Subset
 
 from loader_workers.cache.entries import Entries
 from loader_workers.cache.originals import NotCacheable, Originals
@@ -18,7 +20,7 @@ from loader_workers.cache.shared_file import SharedFile
 log = logging.getLogger("stoker")
 
 FORMAT = 1
-_MAX_PROBES, _EXAMPLES_PER_PROBE = 4, 32
+_MAX_PROBES, _EXAMPLES_PER_PROBE = 16, 32
 _TRIES_PER_PROBE = 3
 _HASH_DIGITS = 16
 
@@ -30,10 +32,12 @@ class Folder:
     at once on an empty folder.
     """
 
-    def __init__(self, path: Path, key: str, originals: Originals, count: int, max_bytes: float | None):
+    def __init__(
+        self, path: Path, key: str | None, originals: Originals, count: int, max_bytes: float | None
+    ):
         self._path = path / f"stoker-{os.geteuid()}"  # users who share a folder do not share examples
         self._originals, self._count, self._max_bytes = originals, count, max_bytes
-        self._prefix = _hash(ascii([FORMAT, key, count]).encode())
+        self._prefix = _hash(ascii([FORMAT, key, _identity(originals.dataset), count]).encode())
         # The first loader that needs the file finds its name for all. Reading examples here, before the
         # loaders are forked, could start threads or open connections that a fork breaks.
         self._name = Entries(SharedFile.in_memory("stoker-cache-name"), 1, None)
@@ -88,6 +92,17 @@ class Folder:
                 with suppress(OSError), path.open("r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     path.unlink()
+
+
+def _identity(dataset: Any) -> Any:
+    """What a data set says of its content without being read: its fingerprint, and which rows it selects."""
+    if hasattr(dataset, "fingerprint"):
+        return str(dataset.fingerprint())
+    if isinstance(dataset, Subset):  # folds of a cross-validation share their length and most examples
+        return [_hash(np.asarray(dataset.indices).tobytes()), _identity(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return [dataset.cumulative_sizes, *map(_identity, dataset.datasets)]
+    return None
 
 
 def _hash(*parts: bytes | memoryview) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from typing import Any
 
@@ -11,10 +12,11 @@ from loader_workers import context
 from loader_workers.cache import records
 from loader_workers.errors import StokerError
 from loader_workers.randomness import global_rng
-from loader_workers.randomness.generators import Generators
+from loader_workers.randomness.generators import GLOBALS, Generators
 
 _MAX_FALSE_ALARMS = 32
 """After so many, a generator is ignored, or every example would be built twice."""
+_WATCH_SECONDS = 0.1
 
 
 class NotCacheable(StokerError):
@@ -31,14 +33,15 @@ class Originals:
         """A draw counts only if it comes again. An import or a retry's jitter may have made the first."""
         record, drawn = self._watched(index)
         if suspects := [name for name in drawn if self._false_alarms[name] < _MAX_FALSE_ALARMS]:
+            ours_alone = _globals_that_no_other_thread_uses() if GLOBALS.keys() & suspects else set()
             again, drawn = self._watched(index)
-            # Where threads share the generators, only the result shows whose draw it was.
-            is_proof = _has_the_generators_alone() or not np.array_equal(record, again)
-            if is_proof and (guilty := [name for name in suspects if name in drawn]):
+            # A draw that leaves the example as it is still moves a global generator for the transform.
+            differs = not np.array_equal(record, again)
+            if guilty := [name for name in suspects if name in drawn and (differs or name in ours_alone)]:
                 raise NotCacheable(
                     f"Cached refuses the data set {type(self.dataset).__name__}, which draws from "
-                    f"{' and '.join(guilty)}: every epoch would repeat the first one's draws. "
-                    "Move its random steps to Cached's transform="
+                    f"{' and '.join(guilty)}: every epoch would repeat the first one's draws for example "
+                    f"{index}. Move its random steps to Cached's transform="
                 )
             self._false_alarms.update(suspects)
         return record
@@ -53,7 +56,7 @@ class Originals:
             example = self.dataset[index]
         finally:
             context.active.reset(token)
-        if (drawn := global_rng.changed_since(states)) and _has_the_generators_alone():
+        if (drawn := global_rng.changed_since(states)) and _is_main_thread():
             global_rng.restore_states(states)  # a hit would not have drawn
         try:
             return records.encode(example), drawn + self._own.changed_since(own)
@@ -62,5 +65,14 @@ class Originals:
             raise NotCacheable(f"Cached cannot hold example {index} of {name}: {error}") from None
 
 
-def _has_the_generators_alone() -> bool:
+def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _globals_that_no_other_thread_uses() -> set[str]:
+    if not _is_main_thread():
+        return set()
+    states = global_rng.save_states()
+    if threading.active_count() > 1:
+        time.sleep(_WATCH_SECONDS)
+    return GLOBALS.keys() - global_rng.changed_since(states)

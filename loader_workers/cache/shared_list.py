@@ -8,6 +8,7 @@ import pickle
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, TypeVar, overload
 
 import torch
@@ -69,6 +70,12 @@ class SharedList(Sequence[_Item]):
         if not isinstance(other, list | SharedList):
             return NotImplemented
         return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __add__(self, other: "list[_Item] | SharedList[_Item]") -> "SharedList[_Item]":
+        return SharedList(chain(self, other)) if isinstance(other, list | SharedList) else NotImplemented
+
+    def __radd__(self, other: list[_Item]) -> "SharedList[_Item]":
+        return SharedList(chain(other, self)) if isinstance(other, list) else NotImplemented
 
     def __repr__(self) -> str:
         return f"<SharedList of {self._count:,} items>"

@@ -56,7 +56,7 @@ class SocketFeed(Feed):
         self.local = local
         self.finished: list[Request] | None = None
         """If set, answered requests are added to it."""
-        self.on_tick: list[Callable[[float], None]] = []
+        self.on_tick: list[Callable[[float], object]] = []
         """Called with the time, about ten times a second while the feed is in use."""
         self.waited_seconds = 0.0
         self.throttled = False

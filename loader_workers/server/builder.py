@@ -66,7 +66,7 @@ def describe(name: str, stream: Stream, dataset: Any) -> dict[str, Any]:
         )
     if not len(dataset):
         raise StokerError(f"the {name} data set is empty")
-    while isinstance(dataset, Cached):  # so that a cache changes nothing about a run
+    while type(dataset) is Cached:  # so that a cache changes nothing about a run
         dataset = dataset.dataset
     parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset]
     owners = [dataset] if hasattr(dataset, "fingerprint") else parts

@@ -1,6 +1,7 @@
 """A rank's feed, and the local loaders that the ranks of one host share."""
 
 from contextlib import ExitStack, closing
+from time import monotonic
 
 from loader_workers.client.open_feed import open_feed
 from loader_workers.client.socket_feed import SocketFeed
@@ -47,6 +48,9 @@ class Loaders:
             spare=most - count if resizes else 0,
             exchange=self._exchange_addresses,
         )
+        self._loader_seconds, self._counted_at = 0.0, monotonic()
+        if isinstance(self.feed, SocketFeed):
+            self.feed.on_tick.append(self.loader_seconds)
         if resizes:
             self._size_automatically(stack, Sizer(count, most, free_cores))
 
@@ -55,6 +59,12 @@ class Loaders:
         """This rank's share of the loaders that it reaches."""
         local = self.feed.local_loaders
         return local / self._group.info.local_size + (self.feed.loaders - local) / self._group.size
+
+    def loader_seconds(self, now: float) -> float:
+        """The integral of `per_rank` over time, up to `now` by `time.monotonic`."""
+        self._loader_seconds += self.per_rank * (now - self._counted_at)
+        self._counted_at = now
+        return self._loader_seconds
 
     def queue_size(self, stream: str, at_once: int = 1) -> int:
         """`at_once` micro-batches are taken together, and the next step's should be ready by then."""

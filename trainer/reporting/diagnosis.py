@@ -50,6 +50,8 @@ class Usage:
     queue_size: int
     loaders: float
     """This rank's share of the loader processes that it reaches. 0 when it builds batches itself."""
+    mean_loaders: float = 0.0
+    """That share on average over the window, in which loaders may have come or gone. 0 if not known."""
     host_bound: float = 0.0
     """On a GPU, the share of recent backward passes at whose end the GPU had no kernel left to run."""
     partitions: int = 0
@@ -111,7 +113,7 @@ def diagnose(usages: Sequence[Usage]) -> Diagnosis:
 
 
 def _memory_advice(usages: Sequence[Usage], cause: str) -> Iterator[str]:
-    if cause == "loaders" and any(usage.rereads for usage in usages):
+    if cause in ("loaders", "permits") and any(usage.rereads for usage in usages):
         if not any(usage.cached for usage in usages):
             yield (
                 "The loaders also repeat their work in every epoch: loader_workers.Cached would decode each "
@@ -221,7 +223,8 @@ def _diagnose_starvation(usages: Sequence[Usage], wait: float) -> Diagnosis:
     building = sum(usage.build_seconds for usage in starved)
     queued = sum(usage.queued_seconds for usage in starved)
     transit = sum(map(_transit_seconds, starved))
-    busy = building / (loaders * most_starved.seconds) if loaders else 1.0
+    mean_loaders = sum(usage.mean_loaders for usage in starved) or loaders
+    busy = building / (mean_loaders * most_starved.seconds) if loaders else 1.0
 
     partitions = max(usage.partitions for usage in usages)
     if 0 < partitions <= round(sum(usage.loaders for usage in usages)) and building > transit:

@@ -1,6 +1,7 @@
 """Measures what a rank did over a window of steps, for reports and for the diagnosis."""
 
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any
 
 from loader_workers.client.feed import StreamStats
@@ -30,6 +31,8 @@ class UsageMeter:
         return {
             "step": self._rank.progress.step,
             "examples": sum(reader.examples for reader in readers),
+            "clock": (now := monotonic()),
+            "loader_seconds": self._inputs.loaders.loader_seconds(now),
             **self._rank.timer.seconds(),
             **{key: sum(getattr(one, key) for one in stats) for key in _FEED_STATS},
         }
@@ -46,6 +49,7 @@ class UsageMeter:
             peer_seconds=window["reduce"],
             queue_size=sum(one.queue_size() for one in self._inputs.readers if one.stream == "train"),
             loaders=self._inputs.loaders.per_rank,
+            mean_loaders=window["loader_seconds"] / window["clock"],
             partitions=self._inputs.live_partitions,
             host_bound=self._rank.timer.host_bound,
             could_use_graphs=self._could_use_graphs,

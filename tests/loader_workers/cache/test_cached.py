@@ -259,10 +259,22 @@ def test_a_random_data_set_is_refused_in_a_thread_too():
         pool.submit(Cached(Examples(DRAWS["numpy.random"])).__getitem__, 0).result()
 
 
-def test_a_generator_of_its_own_that_it_seeds_by_index_is_no_draw():
-    dataset = Examples(lambda index: dataset.rng.seed(index) or dataset.rng.random(), 100)
+def test_draws_from_its_own_generator_that_change_nothing_are_allowed():
+    """Albumentations' `Compose` draws to decide on each step, even if that always runs."""
+    dataset = Examples(lambda index: index if dataset.rng.random() < 1 else None, 100)
     dataset.rng = random.Random()
-    assert list(Cached(dataset)) == [random.Random(index).random() for index in range(100)]
+    assert list(Cached(dataset)) == list(range(100))
+
+
+def test_the_draws_of_a_background_thread_are_not_blamed_on_the_data_set(monkeypatch):
+    def sleep(_):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(random.random).result()
+
+    monkeypatch.setattr("time.sleep", sleep)  # so that the other thread draws whenever this one waits
+    with ThreadPoolExecutor(1) as idle:
+        idle.submit(int)
+        assert list(Cached(Examples(lambda index: sleep(1) or index))) == [0, 1, 2, 3]
 
 
 def test_a_draw_that_does_not_come_again_leaves_no_trace():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 from loader_workers import Cached, DataLoader, StokerError
 from tests.harness import ROOT
@@ -33,7 +34,7 @@ def test_a_later_run_builds_only_a_few_examples_to_compare(counted):
     assert all_right(opened(counted)) and counted.built() == list(range(128))
     later = DataLoader(opened(counted), 8, num_workers=2)
     assert torch.equal(torch.cat([*later, *later]), torch.stack([*map(counted.expected, range(128))] * 2))
-    assert len(counted.built()) == 128 + 4
+    assert len(counted.built()) == 128 + 5
     assert [path.stat().st_mode & 0o777 for path in files(counted)] == [0o600]
 
 
@@ -60,6 +61,14 @@ def test_keys_and_fingerprints_keep_data_sets_apart_and_stay_text(counted):
     for counted.fingerprint in (lambda: "one"), (lambda: "two"):
         assert all_right(opened(counted, None))
     assert len(files(counted)) == 4 and len(counted.built()) == 4 * 128
+
+
+def test_folds_under_one_key_never_get_each_others_examples(counted):
+    for fold in range(32):
+        kept = [index for index in range(128) if index // 4 != fold]
+        rows = ConcatDataset([Subset(counted, kept)])
+        cached = Cached(rows, folder=counted.log.parent, key="rows")
+        assert [int(row[0]) for row in cached] == kept
 
 
 def flip_bits(path, chance):
@@ -91,7 +100,7 @@ def test_damage_gives_no_wrong_example_and_is_mended(counted, damage):
     DAMAGE[damage](files(counted)[0], random.Random(0))
     assert all_right(running) and all_right(later := opened(counted))
     before = len(counted.built())
-    assert all_right(later) and len(counted.built()) == before
+    assert all_right(running) and all_right(later) and len(counted.built()) == before
 
 
 def test_another_caches_file_under_this_ones_name_is_not_believed(counted):
@@ -105,7 +114,7 @@ def test_another_caches_file_under_this_ones_name_is_not_believed(counted):
 def test_a_folder_that_cannot_be_used_leaves_the_cache_in_memory(counted, caplog):
     (counted.log.parent / "my cache").write_text("a file")
     cached = opened(counted)
-    assert all_right(cached) and all_right(cached) and len(counted.built()) == 128 + 4
+    assert all_right(cached) and all_right(cached) and len(counted.built()) == 128 + 5
     assert caplog.text.count("(Not a directory), so it uses memory") == 1
 
 

@@ -29,6 +29,7 @@ def test_it_reads_like_a_list(items, part, index):
     shared = SharedList(iter(items))
     assert list(shared) == items and shared == items and len(shared) == len(items)
     assert shared[part] == items[part] and list(reversed(shared)) == items[::-1]
+    assert [0] + shared + shared + [1] == [0, *items, *items, 1]  # noqa: RUF005
     if -len(items) <= index < len(items):
         assert shared[np.int64(index)] == items[index] and items[index] in shared
         assert shared.index(items[index]) == items.index(items[index])

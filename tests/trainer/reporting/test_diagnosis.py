@@ -197,3 +197,9 @@ def test_the_loaders_wanted_are_the_same_whether_there_are_too_few_or_too_many(l
     usage = simulate(step=0.01, build=0.12, loaders=loaders, permits=2 * loaders + 2, steps=4000)
     assert diagnose([usage]).loaders_wanted == pytest.approx(12 / 0.75, abs=1)
     assert diagnose([replace(usage, partitions=4)]).loaders_wanted == 4
+
+
+def test_loaders_that_came_late_in_the_window_do_not_count_as_idle():
+    starved = replace(simulate(step=0.01, build=0.1, loaders=2), queued_seconds=0.0, loaders=4)
+    assert diagnose([starved]).cause == "permits"
+    assert diagnose([replace(starved, mean_loaders=2.0)]).cause == "loaders"
