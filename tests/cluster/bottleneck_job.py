@@ -6,15 +6,12 @@ from pathlib import Path
 
 import torch
 
+from loader_workers import Cached
 from trainer import Job, Loss
 
 
-class Points:
-    def __len__(self):
-        return 4096
-
-    def __getitem__(self, index):
-        return torch.randn(4)
+def points():
+    return Cached(range(4096), lambda _: torch.randn(4))  # cached, so that every metric has a sample
 
 
 def job(
@@ -50,8 +47,8 @@ def job(
 
     return Job(
         model=lambda: torch.nn.Linear(4, 1),
-        train=Points,
-        valid=lambda: torch.utils.data.Subset(Points(), range(8)),
+        train=points,
+        valid=lambda: torch.utils.data.Subset(points(), range(8)),
         collate=collate,
         loss=loss,
         defaults={"batch.size": 8, "optim.lr": 0.02, "steps": 100},

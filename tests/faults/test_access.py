@@ -166,7 +166,7 @@ def test_a_draining_host_answers_the_permits_that_it_has_taken(injector, context
     answers = []
     while len(answers) < 2:  # they may travel together
         answers += next_answers(client)
-    assert [answer.attempt for answer in answers] == [0, 1]
+    assert sorted(answer.attempt for answer in answers) == [0, 1]  # the second may be declined at once
 
 
 def test_a_flood_of_permits_costs_a_host_few_descriptors(injector, context):

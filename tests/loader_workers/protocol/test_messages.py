@@ -30,6 +30,9 @@ answers = st.builds(
     build_seconds=st.floats(0, 9),
     queued_seconds=st.floats(0, 9),
     skipped=st.lists(counts),
+    footprint=st.builds(messages.Footprint, counts, counts, counts, st.booleans(), counts).map(
+        messages.encode_record
+    ),
 )
 FACTS = {"length": 3, "parts": [1, 2], "fingerprint": "f", "collate": "the default"}
 any_message = st.one_of(
