@@ -11,8 +11,8 @@ import numpy as np
 from loader_workers import context
 from loader_workers.cache import records
 from loader_workers.errors import StokerError
-from loader_workers.randomness import global_rng
 from loader_workers.randomness.generators import GLOBALS, Generators
+from loader_workers.randomness.global_rng import Watch
 
 _MAX_FALSE_ALARMS = 32
 """After so many, a generator is ignored, or every example would be built twice."""
@@ -50,14 +50,14 @@ class Originals:
         """The record, and the names of the generators that have changed."""
         if self._process != os.getpid():  # `worker_init_fn` may have given the data set new generators
             self._process, self._own = os.getpid(), Generators.held_by(self.dataset, None)
-        states, own = global_rng.save_states(), self._own.fingerprints()
+        watch, own = Watch(), self._own.fingerprints()
         token = context.active.set(None)
         try:
             example = self.dataset[index]
         finally:
             context.active.reset(token)
-        if (drawn := global_rng.changed_since(states)) and _is_main_thread():
-            global_rng.restore_states(states)  # a hit would not have drawn
+        if (drawn := watch.changed()) and _is_main_thread():
+            watch.undo()  # a hit would not have drawn
         try:
             return records.encode(example), drawn + self._own.changed_since(own)
         except StokerError as error:
@@ -72,7 +72,7 @@ def _is_main_thread() -> bool:
 def _globals_that_no_other_thread_uses() -> set[str]:
     if not _is_main_thread():
         return set()
-    states = global_rng.save_states()
+    watch = Watch()
     if threading.active_count() > 1:
         time.sleep(_WATCH_SECONDS)
-    return GLOBALS.keys() - global_rng.changed_since(states)
+    return GLOBALS.keys() - watch.changed()

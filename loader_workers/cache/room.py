@@ -9,7 +9,8 @@ from loader_workers.cache.shared_file import SharedFile
 from loader_workers.compat.linux import is_in_memory
 
 _SHARE, _SHARE_WITH_MAX_BYTES = 0.5, 0.8
-_CHECK_BYTES, _CHECK_SECONDS = 8 << 20, 1.0
+_CHECK_SECONDS = 1.0
+_UNCHECKED_SHARE = 1 / 64  # of the spare space, which other processes may be taking too
 
 
 class Room:
@@ -29,7 +30,10 @@ class Room:
     def take(self, size: int) -> bool:
         """Whether the machine can spare this many more bytes."""
         now = time.monotonic()
-        if self._unchecked_bytes > _CHECK_BYTES or now > self._checked_at + _CHECK_SECONDS:
+        if (
+            0 < self._spare * _UNCHECKED_SHARE < self._unchecked_bytes
+            or now > self._checked_at + _CHECK_SECONDS
+        ):
             self._spare, self._unchecked_bytes, self._checked_at = self._free_bytes() - self._reserve, 0, now
         if self._unchecked_bytes + size > self._spare:
             return False

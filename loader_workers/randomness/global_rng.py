@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from loader_workers.compat import numpy_random
+
 States = tuple[Any, Any, torch.Tensor]
 
 
@@ -21,23 +23,6 @@ def seed_everything(seed: int) -> None:
 def save_states() -> States:
     """The states of the three generators that `seed_everything` seeds."""
     return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-
-
-def changed_since(states: States) -> list[str]:
-    """The names of the generators that have been drawn from or seeded."""
-    now = save_states()
-    same = {
-        "random": now[0] == states[0],
-        "numpy.random": _comparable(now[1]) == _comparable(states[1]),
-        "torch": torch.equal(now[2], states[2]),
-    }
-    return [name for name, is_same in same.items() if not is_same]
-
-
-def _comparable(state: Any) -> Any:
-    if type(state) is dict:
-        return [_comparable(value) for value in state.values()]
-    return state.tobytes() if type(state) is np.ndarray else state
 
 
 def restore_states(states: States) -> None:
@@ -54,3 +39,25 @@ def undisturbed() -> Iterator[None]:
         yield
     finally:
         restore_states(states)
+
+
+class Watch:
+    """Tells which global generators have been drawn from or seeded since it was made. It is quick."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), numpy_random.snapshot()
+        self._torch = torch.default_generator.get_state()
+
+    def changed(self) -> list[str]:
+        now = Watch()
+        same = {
+            "random": now._python == self._python,
+            "numpy.random": now._numpy == self._numpy,
+            "torch": torch.equal(now._torch, self._torch),
+        }
+        return [name for name, is_same in same.items() if not is_same]
+
+    def undo(self) -> None:
+        random.setstate(self._python)
+        numpy_random.restore(self._numpy)
+        torch.default_generator.set_state(self._torch)

@@ -138,7 +138,6 @@ def test_all_caches_together_leave_the_machine_room(counted, monkeypatch, max_by
     caches = []
     free = lambda: resources.Memory(20 * ROW_BYTES - sum(one.nbytes for one in caches), 0)  # noqa: E731
     monkeypatch.setattr(resources, "memory", free)
-    monkeypatch.setattr("loader_workers.cache.room._CHECK_BYTES", 0)
     caches += [Cached(counted, max_bytes=max_bytes) for _ in range(3)]
     for index in range(40):
         for cached in caches:
