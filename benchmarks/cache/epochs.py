@@ -4,6 +4,7 @@ This also runs in other environments, so only Stoker's own candidates import Sto
 """
 
 import json
+import mmap
 import os
 import random
 import statistics
@@ -23,6 +24,7 @@ from benchmarks.loaders.consumer import read_every_page
 from benchmarks.loaders.peers import PRODUCERS
 
 BATCH_SIZE, SIDE, CROP = 32, 256, 224
+_TOUCHED_BYTES = 1 << 30
 Epoch = Callable[[], Iterable[Any]]
 
 
@@ -166,6 +168,9 @@ def main(name: str, options_json: str) -> None:
     harness = HarnessClient()
     while True:
         harness.next_request()
+        # A virtual machine hands idle pages back to its host. Without this, a cache's first epoch would
+        # depend on whether the candidate before had just freed its memory.
+        mmap.mmap(-1, _TOUCHED_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE).close()
         harness.reply(**measure(Photos(photos.paths * copies, photos.as_tensor), epochs))
 
 

@@ -47,11 +47,14 @@ def _race(settings: Settings, kind: str, peers: dict[str, tuple]) -> Samples:
     common = {"folder": str(folder), "as_tensor": kind == "tensors", "copies": copies, "epochs": epochs}
     half = copies * sum(decode(path, as_tensor=True).nbytes for path in folder.rglob("*.jpg")) // 2
     ours = {"ours": True, "cached": True}
-    loaders = {OURS: ours, TORCHS: {"ours": False}, "torch's loader over Cached": ours | {"ours": False}}
-    if not peers:
-        loaders["the same, with new workers for each epoch"] = ours | {"persistent_workers": False}
-        loaders["the same, with room for half of the photos"] = ours | {"max_bytes": half}
-        loaders["Stoker's loader alone"] = {"ours": True}
+    loaders = {
+        OURS: ours,
+        "the same, with new workers for each epoch": ours | {"persistent_workers": False},
+        "the same, with room for half of the photos": ours | {"max_bytes": half},
+        "Stoker's loader alone": {"ours": True},
+        TORCHS: {"ours": False},
+        "torch's loader over Cached": ours | {"ours": False},
+    }
     candidates = {name: (sys.executable, "loader", options) for name, options in loaders.items()} | peers
     commands = {
         name: [python, "-m", "benchmarks.cache.epochs", function, json.dumps(common | options)]
@@ -62,6 +65,6 @@ def _race(settings: Settings, kind: str, peers: dict[str, tuple]) -> Samples:
     show(kind, samples, _COLUMNS)
     compare(samples, OURS, TORCHS, "warm", least=10)
     compare(samples, OURS, TORCHS, "first", least=0.9)
-    for other in list(samples)[1:]:
+    for other in TORCHS, "torch's loader over Cached", *peers:
         compare(samples, OURS, other, "all", least=1)
     return samples
