@@ -33,8 +33,8 @@ class Cached(Dataset[Any]):
             memory, or of the folder's disk, that was free is used.
         folder: Keep the cache here, where all ranks and runs share it. Default: in memory, for this process
             and its loaders.
-        key: Names the data in `folder`. Change it whenever the examples change. Default: the data set's
-            `fingerprint()`.
+        key: Names the data in `folder`. Change it whenever the examples change. A data set with a
+            `fingerprint()` needs none.
     """
 
     def __init__(

@@ -28,7 +28,8 @@ class FootprintMeter:
         return encode_record(footprint)
 
     def _copied_bytes(self) -> int:
-        start = time.monotonic()
+        start = time.thread_time()
         shared = resources.inherited_bytes(os.getpid())
-        self._next_count = start + max(_LEAST_PAUSE_SECONDS, (time.monotonic() - start) / _TIME_SHARE)
+        cost = time.thread_time() - start
+        self._next_count = time.monotonic() + max(_LEAST_PAUSE_SECONDS, cost / _TIME_SHARE)
         return max(self._inherited - shared, 0)

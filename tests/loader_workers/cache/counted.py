@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +62,11 @@ def die_in_the_first_write(marker):
     write = os.write
 
     def half(descriptor, data):
-        if isinstance(data, memoryview) and not Path(marker).exists():
-            Path(marker).touch()
-            write(descriptor, data[: len(data) // 2])
-            os.kill(os.getpid(), signal.SIGKILL)
+        if isinstance(data, memoryview):
+            with suppress(FileExistsError):
+                Path(marker).touch(exist_ok=False)
+                write(descriptor, data[: len(data) // 2])
+                os.kill(os.getpid(), signal.SIGKILL)
         return write(descriptor, data)
 
     os.write = half

@@ -78,8 +78,10 @@ def test_a_run_that_waits_for_loaders_in_a_later_epoch_names_cached(job, tmp_pat
     assert advice in diagnosis["message"] if advice else "Cached" not in diagnosis["message"]
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_loaders_that_copy_a_list_lead_to_shared_list(tmp_path, shared):
-    words = "--job.shared", shared, "--epochs", 2 if shared else 8, "--loaders.local", 1
-    output = train(f"{MODULE}:records", *words, "--out", tmp_path).output
-    assert ("loader_workers.SharedList" in output) != shared
+def test_loaders_that_copy_a_list_lead_to_shared_list(tmp_path):
+    job, plain = (f"{MODULE}:records", "--loaders.local", 1), tmp_path / "plain"
+    start(*job, "--job.shared", False, "--steps", 10**7, "--report.every", 8, "--out", plain)
+    wait_until(lambda: (plain / "status.json").exists() and "SharedList" in str(status(plain)["diagnosis"]))
+    assert (
+        "SharedList" not in train(*job, "--job.shared", True, "--epochs", 2, "--out", tmp_path / "run").output
+    )
