@@ -132,6 +132,8 @@ class _Pickler(ForkingPickler):
             is_registered = kind not in (torch.Tensor, torch.nn.Parameter) and kind in self.dispatch_table
             return NotImplemented if is_registered else self._tensor(node)
         if kind is np.ndarray and not node.dtype.hasobject and node.dtype.isnative and node.nbytes:
+            if pickle.DEFAULT_PROTOCOL >= 5 and _is_permuted(node):  # NumPy's pickle then keeps the order
+                return NotImplemented
             transposed = node.flags.f_contiguous and not node.flags.c_contiguous
             rows = node.T if transposed else node
             return _array, (node.dtype, rows.shape, self._place(rows, node.nbytes), transposed)
@@ -233,6 +235,11 @@ def _is_exact_nest(node: Any, seen: set[int], depth: int) -> bool:
 @lru_cache(maxsize=256)
 def _strides(shape: torch.Size) -> tuple[int, ...]:
     return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
+
+
+def _is_permuted(array: np.ndarray) -> bool:
+    """Whether it has no gaps, though its dimensions are in neither C's order nor Fortran's."""
+    return not array.flags.forc and array.transpose(np.argsort(array.strides)).flags.f_contiguous
 
 
 def _is_small(part: int, whole: int) -> bool:

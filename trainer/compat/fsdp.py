@@ -16,7 +16,7 @@ def keep_dtypes(units: Sequence[nn.Module], exempt: Collection[Tensor]) -> list[
     from torch.distributed.fsdp import MixedPrecisionPolicy  # which takes a second
 
     as_stored = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    mixed = [one for group in _groups(units) if group.mp_policy.param_dtype for one in group.fsdp_params]
+    mixed = [one for group in _groups(units) for one in group.fsdp_params if one.mp_policy.param_dtype]
     for one in mixed:
         if one.sharded_param in exempt:
             one.init_dtype_attrs = partial(_with_policy, one.init_dtype_attrs, as_stored)

@@ -88,7 +88,9 @@ def test_the_order_is_that_of_torchs_dataloader_with_a_worker_for_each_partition
         return range(100 * worker.id, 100 * worker.id + (7, 0, 18)[worker.id])
 
     for drop_last in False, True:
-        expected = DataLoader(Source(rows), 4, num_workers=3, drop_last=drop_last)
+        expected = DataLoader(
+            Source(rows), 4, num_workers=3, drop_last=drop_last, multiprocessing_context="fork"
+        )
         with BatchQueue(Source(rows), 4, loaders=0, partitions=3, drop_last=drop_last) as queue:
             assert [batch.tolist() for batch in queue] == [batch.tolist() for batch in expected]
 

@@ -1,4 +1,3 @@
-import mmap
 from pathlib import Path
 
 import pytest
@@ -31,5 +30,5 @@ def test_collectives_are_counted_and_an_abort_releases_a_rank_that_waits():
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
 def test_torch_still_has_the_dump_key():
-    with Path(torch.__file__).with_name("lib").joinpath("libtorch_cuda.so").open("rb") as library:
-        assert mmap.mmap(library.fileno(), 0, access=mmap.ACCESS_READ).find(NCCL_DUMP_KEY.encode()) >= 0
+    headers = Path(torch.__file__).with_name("include").glob("torch/csrc/distributed/c10d/*NCCL*.hpp")
+    assert any(f'"{NCCL_DUMP_KEY}"' in header.read_text() for header in headers)
