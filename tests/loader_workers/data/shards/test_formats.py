@@ -208,7 +208,7 @@ def test_bad_lines_come_in_their_places_with_their_numbers(tmp_path, monkeypatch
         300: (b"[1]", "not an object"),
         301: (b'{"id": "\xe9"}', "0xe9 is not UTF-8"),
         500: (b'{"di": 1}', "no column 'id', only 'di'"),
-        600: (b"[" * 3000, "nested too deeply"),
+        600: (b"[" * 3000, "nested too deeply|not JSON"),  # Python 3.14 reads that deep
         700: (b'{"id": "%s"}' % (b"x" * 30_000), "larger than max_row_bytes"),
     }
     data = b"\n" + b"".join(bad.get(n, [b'{"id": %d, "x": 0}' % n])[0] + b"\n" for n in range(2, 800))
