@@ -99,7 +99,8 @@ CASES = {
         | {loaders.loader_frozen_then_woken: 3, loaders.local_loaders_grew: 20}
         | {loaders.local_loaders_grew_then_shrank: 8}
         | _RESIZES,
-        flags=("--batch.per_step", 4),
+        # One rank with four permits cannot keep three loaders busy, so it would never get a fourth.
+        flags=("--batch.per_step", 4, "--queue.size", 8),
         ranks=2,
         hosts=0,
         exact=True,
