@@ -39,6 +39,7 @@ class UsageMeter:
 
     def usage(self, window: Mapping[str, Any]) -> Usage:
         stats, progress = self._inputs.loaders.feed.stats.values(), self._rank.progress
+        training = self._training_stats()
         is_later_epoch = progress.epoch - progress.epoch_ended > 0
         return Usage(
             rank=self._rank.group.rank,
@@ -54,11 +55,11 @@ class UsageMeter:
             host_bound=self._rank.timer.host_bound,
             could_use_graphs=self._could_use_graphs,
             rereads=is_later_epoch and "train" not in self._inputs.streams.layouts,
-            cached=any(one.cache_hits or one.cache_misses for one in self._training_stats()),
+            cached=any(one.cache_hits or one.cache_misses for one in training),
             cache_hits=sum(one.cache_hits for one in stats),
             cache_misses=sum(one.cache_misses for one in stats),
             cache_bytes=max((one.cache_bytes for one in stats), default=0),
-            cache_full=any(one.cache_full for one in self._training_stats()),
+            cache_full=any(one.cache_full for one in training),
             copied_bytes=max((one.copied_bytes for one in stats), default=0),
             **{key: window[key] for key in _FEED_STATS},
         )

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import sys
 import tarfile
 import tracemalloc
 import warnings
@@ -208,7 +209,10 @@ def test_bad_lines_come_in_their_places_with_their_numbers(tmp_path, monkeypatch
         300: (b"[1]", "not an object"),
         301: (b'{"id": "\xe9"}', "0xe9 is not UTF-8"),
         500: (b'{"di": 1}', "no column 'id', only 'di'"),
-        600: (b"[" * 3000, "nested too deeply|not JSON"),  # Python 3.14 reads that deep
+        600: (
+            b"[" * 3000,
+            "nested too deeply" if sys.version_info < (3, 12) else "nested too deeply|not JSON",
+        ),
         700: (b'{"id": "%s"}' % (b"x" * 30_000), "larger than max_row_bytes"),
     }
     data = b"\n" + b"".join(bad.get(n, [b'{"id": %d, "x": 0}' % n])[0] + b"\n" for n in range(2, 800))
