@@ -1,0 +1,1 @@
+"""What a killed rank costs a run, measured from outside the trainer."""
