@@ -58,7 +58,15 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
         nargs="?",
         help="a run's folder or a rank's metrics URL (default: the newest in runs/)",
     )
+    sub.add_argument("--json", action="store_true", help="print the status as one JSON object")
     sub.set_defaults(command=_status)
+    for request, text in (
+        (_save, "have a live run write a checkpoint now, and wait for that"),
+        (_stop, "have a live run save and exit, and wait for that; the same command resumes it"),
+    ):
+        sub = commands.add_parser(request.__name__[1:], help=text, description=text)
+        sub.add_argument("run", type=_folder, help="the run's folder")
+        sub.set_defaults(command=request)
     sub = commands.add_parser("keygen", help="make the keys that admit ranks to loader hosts")
     sub.add_argument("folder", type=_path, nargs="?", default=Path("keys"), help="default: keys")
     sub.set_defaults(command=_keygen)
@@ -92,6 +100,12 @@ def _path(text: str) -> Path:
 
 def _path_or_url(text: str) -> Path | str:
     return text if "://" in text else _path(text)
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("a run takes requests only through its folder, and not at a URL")
+    return _path(text)
 
 
 def _predict(arguments: argparse.Namespace, options: list[str]) -> int:
@@ -154,7 +168,20 @@ def _export(arguments: argparse.Namespace, options: list[str]) -> int:
 def _status(arguments: argparse.Namespace, _: list[str]) -> int:
     from launch.status import show_status
 
-    show_status(arguments.run and str(arguments.run))
+    return show_status(arguments.run and str(arguments.run), arguments.json)
+
+
+def _save(arguments: argparse.Namespace, _: list[str]) -> int:
+    from launch.requests import save
+
+    print(save(arguments.run))
+    return 0
+
+
+def _stop(arguments: argparse.Namespace, _: list[str]) -> int:
+    from launch.requests import stop
+
+    print(stop(arguments.run))
     return 0
 
 

@@ -14,23 +14,29 @@ from loader_workers.errors import StokerError
 from trainer.storage.ownership import is_locked
 from trainer.storage.records import STATUS, read_status
 
+BAD_STATES, BAD_STATUS = ("failed", "killed", "unmirrored"), 3
+"""A run in such a state gives this exit status. The status 1 is for a fault of the command itself."""
 _TIMEOUT_SECONDS = 10
 _MAX_RANKS_SHOWN = 16
+_UNLOCKED_SECONDS = 60
+"""In a recovery, nothing holds the folder's lock until the new rank 0 has imported the job."""
 
 
-def show_status(target: str | None) -> None:
+def show_status(target: str | None, as_json: bool) -> int:
     """`target` is a run's folder or a rank's metrics URL. Default: the run in runs/ that reported last."""
     target = target or str(_newest_run(Path("runs")))
     live = target.startswith(("http://", "https://"))
     if "://" in target and not live:
         raise StokerError(f"a mirror has no status; name the run's folder or a rank's URL, not {target}")
     try:
-        lines = list(_describe(_fetch_status(target) if live else _read_status(Path(target))))
+        status = _fetch_status(target) if live else status_of(Path(target))
+        lines = list(_describe(status))
     except (ValueError, LookupError, TypeError):
         raise StokerError(
             f"{target} gives no status that can be read; name a run's folder or a rank's URL"
         ) from None
-    print(f"{target}: " + "\n".join(lines))
+    print(json.dumps(status) if as_json else f"{target}: " + "\n".join(lines))
+    return BAD_STATUS if status["state"] in BAD_STATES else 0
 
 
 def _newest_run(runs: Path) -> Path:
@@ -49,7 +55,7 @@ def _fetch_status(url: str) -> dict[str, Any]:
         raise StokerError(f"cannot read {url}: {reason}; if the run has ended, name its folder") from None
 
 
-def _read_status(folder: Path) -> dict[str, Any]:
+def status_of(folder: Path) -> dict[str, Any]:
     locked = is_locked(folder)  # check first: a finishing run writes its status, then unlocks
     if not (folder / STATUS).exists():
         why = (
@@ -57,7 +63,8 @@ def _read_status(folder: Path) -> dict[str, Any]:
         )
         raise StokerError(f"{folder} has no {STATUS}: {why}")
     status = read_status(folder)
-    if status["state"] == "running" and not locked:
+    is_overdue = status.get("state") == "recovering" and time.time() - status["updated"] > _UNLOCKED_SECONDS
+    if (status.get("state") == "running" or is_overdue) and not locked:
         status["state"] = "killed"
     return status
 
@@ -65,12 +72,12 @@ def _read_status(folder: Path) -> dict[str, Any]:
 def _describe(status: Mapping[str, Any]) -> Iterator[str]:
     step, target, reported = status["step"], status["target_steps"], status["reported"]
     of_target = "" if target is None else f" of {target:,}"
-    headline = f"{status['state']} at step {step:,}{of_target}, epoch {status['epoch']}"
-    if (
-        status["state"] == "running"
-        and target is not None
-        and (rate := reported.get("train/steps_per_second"))
-    ):
+    frozen = status.get("frozen") if status["state"] == "running" else None  # an earlier release wrote none
+    headline = (
+        f"{'held up' if frozen else status['state']} at step {step:,}{of_target}, epoch {status['epoch']}"
+    )
+    rate = reported.get("train/steps_per_second")
+    if status["state"] == "running" and target is not None and rate and not frozen:
         headline += f", about {_duration((target - step) / rate)} left"
     age = time.time() - status["updated"]
     yield headline + (f" (as of {_duration(age)} ago)" if age >= 1 else "")
@@ -82,7 +89,13 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
         yield f"  {'best':<32}{best['score']:.5g} at step {best['step']:,}"
     if status["checkpoint_step"] is not None:
         yield f"  {'checkpoint':<32}step {status['checkpoint_step']:,}"
-    if mirror := status.get("mirror"):  # an earlier release wrote none
+    if restarts := status.get("restarts"):
+        yield f"  {'restarts':<32}{restarts:,}, of which {status['recoveries']:,} by itself"
+        yield f"  {'lost to faults':<32}{status['lost_steps']:,} steps, {_duration(status['lost_seconds'])}"
+        yield f"  {'goodput':<32}{status['goodput']:.1%}"
+    for rank, times in status.get("replica_differences", {}).items():
+        yield f"  {f'times that rank {rank} differed':<32}{times}"
+    if mirror := status.get("mirror"):
         yield from _describe_mirror(mirror)
     if cache := status.get("cache"):
         counts = f"{cache['hits']:,} hits, {cache['misses']:,} misses"
@@ -99,9 +112,14 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
         yield f"  {usage['rank']:>4}{data:>7.0%}{compute:>9.0%}{peers:>13.0%}"
     if len(timed) > _MAX_RANKS_SHOWN:
         yield f"  and {len(timed) - _MAX_RANKS_SHOWN} more, which wait for these"
-    yield "\n" + (
-        status["diagnosis"]["message"] if status["diagnosis"] else "no diagnosis until the first report"
-    )
+    if frozen:
+        yield "\n" + "\n".join(f"rank {one['rank']} on {one['host']} is frozen or cut off" for one in frozen)
+    elif error := status.get("error"):
+        yield f"\nerror: {error}"
+    elif status["diagnosis"]:
+        yield "\n" + status["diagnosis"]["message"]
+    else:
+        yield "\nno diagnosis until the next report"
 
 
 def _describe_mirror(mirror: Mapping[str, Any]) -> Iterator[str]:

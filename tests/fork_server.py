@@ -10,6 +10,7 @@ for name in (
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
+    "trainer.recovery.parent",
     "trainer.startup.train",
     "trainer.commands.evaluate",
     "trainer.commands.fit",

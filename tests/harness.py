@@ -74,13 +74,15 @@ def _child(entry, words, environment, cwd, files):
 class Started:
     """Processes that run `module:function(words)`."""
 
-    def __init__(self, entry, words, ranks=1, env=None, cwd=ROOT, stdin=b"", split=False):
+    def __init__(self, entry, words, ranks=1, env=None, cwd=ROOT, stdin=b"", split=False, parents=False):
+        """With `parents`, each process forks its rank, as it would under torchrun."""
+        env = {**(env or {}), **({"TORCHELASTIC_RUN_ID": "test"} if parents else {})}
         self._folder = tempfile.TemporaryDirectory()
         files = [Path(self._folder.name, name) for name in ("in", "out", "err" if split else "out")]
         for file, content in zip(files, (stdin, b"", b""), strict=True):
             file.write_bytes(content.encode() if isinstance(content, str) else content)
         self._files = files
-        environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        environment = {**os.environ, **{key: str(value) for key, value in env.items()}}
         if ranks > 1:
             self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port)}

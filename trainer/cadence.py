@@ -4,10 +4,12 @@ import bisect
 import math
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from loader_workers import StokerError
 from trainer.progress import RunProgress
 
+_AT_RISK_SECONDS = 30 * 60
 _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) *{unit} *)?" for unit in _UNITS))
 
@@ -39,6 +41,29 @@ class Cadence:
     def periods(self, steps: int, epochs: int) -> int:
         """How many whole periods fit in this many steps, or epochs."""
         return (epochs if self.in_epochs else steps) // self.count
+
+
+class SaveInterval(NamedTuple):
+    """`--checkpoint.every`. A save is due by the cadence, or once `seconds` have passed since the last."""
+
+    cadence: Cadence
+    seconds: float
+
+    @classmethod
+    def of(cls, value: int | str) -> "SaveInterval":
+        count, comma, time = str(value).partition(",")
+        if not comma and _DURATION.fullmatch(count.strip()):
+            count, time = "0", count
+        try:
+            cadence = Cadence.of(count.strip(), "")
+            if comma or time:
+                return cls(cadence, seconds_in(time, ""))
+        except StokerError:
+            raise StokerError(
+                f"--checkpoint.every cannot be {value!r}; give steps, as in 500, epochs, as in 2epoch, "
+                "a time, as in 30m, or steps and a time, as in 5000,2h"
+            ) from None
+        return cls(cadence, _AT_RISK_SECONDS if cadence.count else math.inf)
 
 
 class PerStep:

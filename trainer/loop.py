@@ -22,6 +22,8 @@ def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
                 continue
             if tasks.due("save"):
                 tasks.save()
+            if tasks.due("compare"):
+                tasks.compare()
             if tasks.finished:
                 return None
             steps.wait_until_ready()

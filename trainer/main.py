@@ -1,6 +1,7 @@
 """What torchrun runs: `torchrun --nproc_per_node=4 -m trainer.main [JOB] [options]`."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,18 +12,30 @@ from loader_workers.server.processes import die_with_parent
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Train as one of torchrun's ranks, or alone. Returns the exit status."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun leaves its ranks behind if it is killed
-        die_with_parent(parent := os.getppid())
-        if _adopted_by(parent):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until there is something to save
+    if under_torchrun := "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent(launcher := os.getppid())  # torchrun leaves its ranks behind if it is killed
+        if _adopted_by(launcher):
             print("error: torchrun ended while this rank was starting", file=sys.stderr)
             return 1
     # Only now, since importing torch takes seconds.
     from loader_workers.command_line.user_options import UserOptions
+    from trainer.ranks.parent_link import NONE, ParentLink
+    from trainer.ranks.rendezvous import RankInfo
+    from trainer.recovery.parent import Parent
+    from trainer.startup.preload import preload
     from trainer.startup.process import run_as_rank
     from trainer.startup.train import train_command
 
     words = sys.argv[1:] if arguments is None else arguments
-    return run_as_rank(lambda process: train_command(process, UserOptions(words)))
+    if under_torchrun:
+        preload()
+    parent = Parent(RankInfo.from_environment()).fork_rank() if under_torchrun else ParentLink()
+    try:
+        return run_as_rank(lambda process: train_command(process, UserOptions(words)), parent)
+    finally:
+        if parent.cells.status == NONE and not parent.cells.wants_restart:
+            parent.cells.status = 1  # whatever its status is, this rank has not crashed
 
 
 def _adopted_by(parent: int) -> bool:

@@ -133,7 +133,9 @@ class CheckpointOptions:
     """Checkpoints. A run also saves at each new best score, at its end, and when it is stopped.
 
     Args:
-        every: Steps between checkpoints, or epochs as 1epoch; 0 turns these periodic saves off.
+        every: Steps between checkpoints, epochs as 1epoch, or a time as 10m; 0 turns these periodic
+            saves off. With steps or epochs, a run also saves when 30m have passed since its last save, or
+            the time after a comma, as in 5000,2h.
         keep: How many of the latest checkpoints to keep, beside the best and the milestones.
         milestone: Steps, or epochs as 10epoch, between checkpoints that are kept for good.
         frozen_once: Store the frozen parameters once for the run, and not in each checkpoint.
@@ -195,6 +197,8 @@ class RunOptions:
         backend: auto is NCCL on GPUs and gloo on CPUs. With gloo, ranks may share a GPU.
         threads: Threads in each rank. Default: those of the run's first start.
         stall_timeout_seconds: A run that makes no progress for this long ends, and says why. 0 is no limit.
+        compare_replicas: Check that the ranks' weights and optimizer state are equal, at each save and in
+            between.
         keys: The folder that `stoker keygen` made, for loader hosts beyond loopback.
         insecure: Connect beyond loopback without keys.
     """
@@ -220,6 +224,7 @@ class RunOptions:
     backend: Literal["auto", "nccl", "gloo"] = "auto"
     threads: int | None = None
     stall_timeout_seconds: float = 600.0
+    compare_replicas: bool = True
     keys: Path | None = None
     insecure: bool = False
     batch: BatchOptions = field(default_factory=BatchOptions)

@@ -18,8 +18,8 @@ from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.device import Device
 from trainer.ranks.rank import Rank
+from trainer.ranks.requests import RunRequest
 from trainer.ranks.shards import is_sharded
-from trainer.ranks.stop import JobRequest
 from trainer.reporting.job_log import JobLog
 from trainer.stateful import Stateful
 from trainer.step.update import Updaters
@@ -143,11 +143,11 @@ class JobRun:
 
     def save(self) -> None:
         refuse_in_capture("save")
-        self._rank.requests.ask(JobRequest.SAVE)
+        self._rank.requests.ask(RunRequest.SAVE)
 
     def stop(self) -> None:
         refuse_in_capture("stop")
-        self._rank.requests.ask(JobRequest.STOP)
+        self._rank.requests.ask(RunRequest.STOP)
 
     def _require_hook(self) -> None:
         if not self._rank.seeds.activity.startswith("hook"):

@@ -1,6 +1,6 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
@@ -104,9 +104,9 @@ class TrainState:
         """Free what was read, once every part has been added."""
         self.purpose, self._stored, self._closed = None, {}, True
 
-    def state_dict(self) -> dict[str, Any]:
-        """Every part's state by name. Every rank must call it."""
-        return {name: part.state_dict() for name, part in self._parts.items()}
+    def state_dict(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """The state of these parts, or of all, by name. Every rank must call it."""
+        return {name: self._parts[name].state_dict() for name in names or self._parts}
 
     def _saved_large(self, name: str) -> Any:
         if self._reads_own_shards:

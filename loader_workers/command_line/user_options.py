@@ -15,6 +15,7 @@ _SWITCHES = (
     "insecure",
     "loaders.hedge",
     "compile",
+    "compare_replicas",
     "cuda_graphs",
     "deterministic",
     "report.tensorboard",

@@ -18,6 +18,7 @@ log = logging.getLogger("stoker")
 
 Values = Mapping[str, float]
 """What a job has published with `Run.publish`."""
+Mark = tuple[Any, int, tuple[Values, ...]]
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ class Reader(ABC):
                 f"left out {share.left_out} of {self.stream}'s examples in epoch {self.cursor.epoch + 1}, "
                 "to keep the ranks in lockstep"
             )
-        self._before = self.cursor, self._delayed_values.popleft() if demand.delay else None
+        if demand.delay:
+            self._delayed_values.popleft()
         self.cursor = self._shares.popleft().after
         self._shares_taken += 1
         self._shares_this_step += 1
@@ -147,13 +149,14 @@ class Reader(ABC):
         for batch in share.batches[: share.real]:
             self.examples += batch.rows
 
-    def retreat(self, share: Share) -> None:
-        """Put the cursor back before a share whose step has failed. The reader can then only be saved."""
-        if self.cursor is share.after:
-            self.cursor, values = self._before
-            self._shares_taken -= 1
-            if values is not None:
-                self._delayed_values = deque([values, *self._delayed_values][: self._demand.delay])
+    def mark(self) -> Mark:
+        """The place that `retreat` goes back to."""
+        return self.cursor, self._shares_taken, tuple(self._delayed_values)
+
+    def retreat(self, mark: Mark) -> None:
+        """Put the cursor back before a step that has failed. The reader can then only be saved."""
+        self.cursor, self._shares_taken, delayed_values = mark
+        self._delayed_values = deque(delayed_values)
 
     def take(self) -> Batches:
         """The whole of the next share."""

@@ -41,6 +41,11 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def set_name(name: str) -> None:
+    """The name that `ps` and `pkill` know this process by."""
+    _prctl(_PR_SET_NAME, name.encode())
+
+
 def fork(name: str, work: Callable[[], object]) -> int:
     """Run `work` in a copy of this thread, which `ps` shows under `name`. Returns its id.
 
@@ -58,7 +63,7 @@ def fork(name: str, work: Callable[[], object]) -> int:
         if child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if not child:
-        _prctl(_PR_SET_NAME, name.encode())
+        set_name(name)
         signal.set_wakeup_fd(-1)
         _run_and_exit(work)
     return child

@@ -1,6 +1,7 @@
 """Injects faults into one run: starts its processes, and holds them at the points of `tests.jobs.fragile`."""
 
 import contextlib
+import json
 import os
 import pkgutil
 import re
@@ -27,7 +28,7 @@ class FaultInjector:
         self._started, self._reserved = [], contextlib.ExitStack()
 
     def start(self, *words, job=JOB, **how):
-        return self._start("trainer.main:main", [job, "--out", self.out, *words], **how)
+        return self.start_entry("trainer.main:main", [job, "--out", self.out, *words], **how)
 
     def train(self, *words, check=True, **how):
         return self.start(*words, **how).finish(check)
@@ -35,11 +36,11 @@ class FaultInjector:
     def torchrun(self, *words, ranks, launcher=("--standalone",), module="trainer.main", **how):
         """torchrun's own `main`. Its ranks are new interpreters, and so take seconds to start."""
         words = [f"--nproc_per_node={ranks}", *launcher, "-m", module, JOB, "--out", self.out, *words]
-        return self._start("torch.distributed.run:main", words, **how)
+        return self.start_entry("torch.distributed.run:main", words, **how)
 
     def start_host(self, *words, job=JOB, bind="tcp://127.0.0.1:0", workers=1, **how):
         words = [job, "--bind", bind, "--workers", workers, "--metrics.port", 0, *words]
-        return self._start("loader_workers.__main__:main", words, **how)
+        return self.start_entry("loader_workers.__main__:main", words, **how)
 
     def host(self, *words, **how):
         """A loader host that is serving, with its `address` and its metrics `url`."""
@@ -75,6 +76,11 @@ class FaultInjector:
         for one in self._points.glob(f"{point}.*"):
             one.unlink(missing_ok=True)
 
+    def kill_at(self, point):
+        """Kill the process that is held at an armed point."""
+        kill(self.held(point))
+        self.release(point)
+
     def catch_loader(self, point):
         """Let a run go on from `point` until a loader is in the middle of a batch, and return that loader."""
         self.held(point)
@@ -105,7 +111,7 @@ class FaultInjector:
                 kill(pid)
         self._reserved.close()
 
-    def _start(self, entry, words, env=None, on=None, **how):
+    def start_entry(self, entry, words, env=None, on=None, **how):
         """`on` is a host of a `tests.network.Network`."""
         env = {"FAULT_POINTS": self._points, "PYTHONPATH": harness.ROOT, **(env or {})}
         if on:
@@ -139,6 +145,10 @@ def total(text, name):
 def metric(url, name):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as answer:
         return total(answer.read().decode(), name)
+
+
+def status_of(out):
+    return json.loads(Path(out, "status.json").read_text())
 
 
 def saved_step(out):

@@ -21,6 +21,7 @@ from loader_workers.host import service
 from loader_workers.protocol import arena
 from trainer import Job, Loss
 from trainer.parallel import buckets
+from trainer.ranks.shards import local
 from trainer.storage import checkpoint_writer
 
 
@@ -33,6 +34,13 @@ def reach(point):
         os.rename(f"{stem}.armed", signature := f"{stem}.{os.getpid()}")
         while os.path.exists(signature):
             time.sleep(0.005)
+
+
+def flip_if_armed(point, run):
+    """Flips one low bit of a weight, once. Under FSDP the optimizer has the shard that lasts."""
+    with suppress(FileNotFoundError, KeyError):
+        os.unlink(os.path.join(os.environ["FAULT_POINTS"], f"{point}.armed"))
+        local(run.optimizer.param_groups[0]["params"][0]).view(torch.int32).view(-1)[3] ^= 1 << 12
 
 
 def _raise():
@@ -124,6 +132,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
 
     def setup(run):
         live.append(run)
+        reach(f"setup-rank-{rank}")
         buckets.BUCKET_BYTES = 4 * width
         write = checkpoint_writer.write_files
 
@@ -138,6 +147,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
     def loss(model, batch):
         point = f"{'step' if model.training else 'valid'}-{live[0].step if live else 'none'}-rank-{rank}"
         reach(point)
+        flip_if_armed(f"flip-{point}", live[0] if live else None)
         with np.random.get_bit_generator().lock:
             reach(f"locked-{point}")
         x, y = batch

@@ -41,7 +41,7 @@ class FitResult:
     out: Path
     step: int
     finished: bool
-    """False if `time_limit` stopped the run before its end."""
+    """False if `time_limit` or `stoker stop` stopped the run before its end."""
     _get_model: Callable[[], nn.Module] = field(repr=False)
 
     @cached_property
@@ -123,6 +123,7 @@ def _latest_metrics(out: Path) -> dict[str, float]:
     latest: dict[str, Any] = {}
     for record in RunFolder(out).records(METRICS):
         latest |= record
+    latest.pop("time", None)
     return {key: float("nan") if value is None else value for key, value in latest.items()}
 
 

@@ -10,7 +10,7 @@ from loader_workers.command_line.parsing import NO_VALUE, empty_option
 from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.store.urls import PROTOCOL, is_url
-from trainer.cadence import Cadence, PerStep, seconds_in
+from trainer.cadence import Cadence, PerStep, SaveInterval, seconds_in
 from trainer.config.run_config import RunConfig
 from trainer.job import validates
 from trainer.options import flat
@@ -28,7 +28,6 @@ _LIKE_A_URL = re.compile(r"[^/]*[:$]|\w+//")
 _CADENCES = (
     "valid.every",
     "valid.patience_after",
-    "checkpoint.every",
     "checkpoint.milestone",
     "report.every",
 )
@@ -92,6 +91,7 @@ def _check_values(config: RunConfig) -> None:
     cadences = {key: values[key] for key in (*_CADENCES, "optim.decay_every")}
     for key, value in {**cadences, **config.hooks}.items():
         Cadence.of(value, key)
+    SaveInterval.of(values["checkpoint.every"])
     PerStep(values["batch.per_step"])
     for key in "skip_steps", "profile":
         StepRanges.of(values[key], key)
@@ -105,6 +105,7 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
         Cadence.of(value, "").in_epochs
         for value in (*config.hooks.values(), *map(flat(options).get, _CADENCES))
     ]
+    in_epochs.append(SaveInterval.of(options.checkpoint.every).cadence.in_epochs)
     skips = options.loaders.skip_examples
     in_lockstep = "a lockstep job" if job.lockstep else f"--parallel {options.parallel}"
     refusals: dict[str, object] = {

@@ -151,7 +151,11 @@ class Streams(Stateful):
         if group.rank == 0:
             for name in self.descriptions:
                 self._find_known_batch(name, dict(values))
-        check.known = group.broadcast(check.known)
+        # With the plans' records too, any rank could write the checkpoint.
+        plans = {name: record.current for name, record in self._records.items()}
+        check.known, plans = group.broadcast([check.known, plans])
+        for name, record in self._records.items():
+            record.current = plans[name]
         if check.is_on and group.rank and self._builds_here:
             self._compare_with_rank_0()
         check.admit_hosts()

@@ -1,7 +1,6 @@
 """Goes from the nearest earlier checkpoint to a step, and prints that step as JSON."""
 
 import logging
-import math
 import sys
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext, redirect_stdout
@@ -17,17 +16,17 @@ from loader_workers.errors import explain
 from trainer.config.resolve import configure, job_of
 from trainer.config.run_config import RunConfig
 from trainer.debugger.inspection import Inspection
+from trainer.debugger.log_check import LogCheck
 from trainer.debugger.past_run import PastRun
 from trainer.debugger.summary import summarize
 from trainer.debugger.updater import ReplayUpdater
 from trainer.parallel.modes import parallelism_named
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.stop import Stopped
-from trainer.reporting.console import number
+from trainer.reporting.setbacks import Setbacks
 from trainer.reporting.status import RunStatus
 from trainer.startup.build_training import Training
 from trainer.startup.process import RankProcess
-from trainer.step.update import Updaters
 from trainer.step_ranges import StepRanges, describe
 from trainer.storage.run_folder import to_json
 
@@ -35,10 +34,9 @@ log = logging.getLogger("stoker")
 
 _NO_EFFECT = (
     *("out", "branch", "mirror", "time_limit", "profile", "steps", "epochs", "cuda_graphs", "parallel"),
+    "compare_replicas",
     *("fsdp.", "checkpoint.", "report.", "metrics."),
 )
-_TOLERANCE = 0.01
-"""Relative to a logged loss. Other devices and ranks round differently, and each step adds to the error."""
 
 
 def replay(
@@ -102,9 +100,9 @@ def _replay(
         updater.name = name
     progress, first = training.progress, training.progress.step
     log.info(f"replaying {describe((first + 1, step))} from {start.path or 'the initial weights'}")
-    status = RunStatus(progress, step, lambda: None, None, None)
+    status = RunStatus(progress, step, lambda: None, Setbacks(process.parent, {}), None, None)
     tasks = training.make_tasks(process.console, None, status, lambda *_: "")
-    check = _LossCheck(past.logged_losses(after=first), training.updaters, step)
+    check = LogCheck(past.logged_losses(after=first), training.updaters, step)
     while progress.step + 1 < step:
         _take_step(training, tasks)
         check.after_step(progress.step)
@@ -158,41 +156,6 @@ def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection 
         training.steps.step()
     except Stopped as stopped:
         raise StokerError(str(stopped)) from None
-
-
-class _LossCheck:
-    """Compares each step's loss with the run's, so that a replay which strays from the run says so."""
-
-    def __init__(self, logged: Mapping[tuple[int, str], float], updaters: Updaters, last_step: int) -> None:
-        self.latest: dict[str, Any] | None = None
-        self._logged, self._updaters, self._last_step = logged, updaters, last_step
-        self._has_warned = False
-
-    def after_step(self, step: int) -> None:
-        compared = []
-        for name, updater in self._updaters.items():
-            if (logged := self._logged.get((step, name))) is not None and updater.latest_step == step:
-                # Of several updates in a step, the run logs the update that it can read without waiting.
-                replayed = (updater.known_outcome if updater.known_step == step else updater.outcome()).loss
-                compared.append(
-                    {"step": step, "loss": logged, "replayed": replayed, "agrees": _agree(logged, replayed)}
-                )
-        if not compared:
-            return
-        found = self.latest = min(compared, key=lambda one: one["agrees"])
-        if not found["agrees"] and (not self._has_warned or step == self._last_step):
-            self._has_warned = True
-            log.warning(
-                f"warning: the run had a loss of {number(found['loss'])} at step {step}, and the replay has "
-                f"{number(found['replayed'])}. The code, the data or an option differs, "
-                "or rounding has added up"
-            )
-
-
-def _agree(logged: float, replayed: float) -> bool:
-    if math.isnan(logged):
-        return not math.isfinite(replayed)
-    return math.isclose(logged, replayed, rel_tol=_TOLERANCE, abs_tol=1e-6)
 
 
 def _format(result: Mapping[str, Any]) -> str:

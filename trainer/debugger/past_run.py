@@ -79,11 +79,10 @@ class PastRun:
         """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
         return StoredParts(self._next)["progress"]["horizon"] if self._next else 0
 
-    def logged_losses(self, after: int) -> dict[tuple[int, str], float]:
-        """The losses by step and optimizer."""
-        return {
-            (step, name): loss for step, name, loss in read_losses(self._folder) if after < step <= self._step
-        }
+    def logged_losses(self, after: int) -> dict[tuple[int, str], tuple[float, float | None]]:
+        """Each loss, and the norm of its gradient if that was logged, by step and optimizer."""
+        logged = read_losses(self._folder)
+        return {(step, name): (loss, norm) for step, name, loss, norm in logged if after < step <= self._step}
 
     def _own_checkpoints(self) -> list[Checkpoint]:
         """The run's checkpoints, oldest first. Only their manifests are checked."""

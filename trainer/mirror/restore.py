@@ -214,7 +214,9 @@ class Restore:
                 content, ours = file.read_bytes(), self._folder.path / name
                 if name == LOG and ours.exists():
                     content = _merged_log(content, ours.read_bytes())
-                self._folder.replace(name, content)
+                # A survivor on another machine uploads a checkpoint, but has no records to go with it.
+                if self.tentative or not (ours.exists() and ours.read_bytes().startswith(content)):
+                    self._folder.replace(name, content)
                 file.unlink()
 
 

@@ -131,21 +131,22 @@ class _FixedBuffers:
     def undo(self) -> None:
         self._copy_from(self._before)
 
-    def commit(self, skip: Tensor | float, kept: bool) -> None:
-        if not isinstance(skip, Tensor):
-            if skip:
-                return self.undo()
-            if self._ranks == 1 and not kept:
-                return
-        if not kept:
-            self.keep()
-        skipped = skip.bool() if isinstance(skip, Tensor) else None
+    def share(self, kept: bool) -> None:
+        if self._ranks > 1:
+            if not kept:
+                self.keep()
+            with catch_lost_rank():
+                for after in self._after:
+                    if len(after.flat):
+                        dist.broadcast(after.flat.view(torch.uint8), 0)
+        if self._ranks > 1 or kept:
+            self._copy_from(self._after)
+
+    def undo_if(self, skip: Tensor) -> None:
+        self.keep()
+        skipped = skip.bool()
         for before, after in zip(self._before, self._after, strict=True):
-            if skipped is not None:
-                torch.where(skipped, before.flat, after.flat, out=after.flat)
-            if self._ranks > 1 and len(after.flat):
-                with catch_lost_rank():
-                    dist.broadcast(after.flat.view(torch.uint8), 0)
+            torch.where(skipped, before.flat, after.flat, out=after.flat)
         self._copy_from(self._after)
 
     def _look_up(self) -> list[tuple[torch.Size, torch.dtype] | None]:
@@ -178,12 +179,14 @@ class _AnyBuffers:
     def undo(self) -> None:
         restore_buffers(self._model, self._before)
 
-    def commit(self, skip: Tensor | float, kept: bool) -> None:
-        if skip:
-            return self.undo()
+    def share(self, kept: bool) -> None:
         if not kept:
             self.keep()
         restore_buffers(self._model, self._group.broadcast(self._after))
+
+    def undo_if(self, skip: Tensor) -> None:
+        if skip:
+            self.undo()
 
 
 class Buffers:
@@ -222,8 +225,18 @@ class Buffers:
     def undo(self) -> None:
         self._current().undo()
 
-    def commit(self, skip: Tensor | float) -> None:
-        """End an update with rank 0's result on every rank, or with the old values if it was skipped."""
+    def undo_if(self, skip: Tensor | float) -> None:
+        """End an update with the old values, if it was skipped."""
+        if isinstance(skip, Tensor):
+            self._current().undo_if(skip)
+        elif skip:
+            self.undo()
+
+    def share(self) -> None:
+        """Give every rank the values of rank 0's forward passes.
+
+        This comes before the optimizer's step, so that a rank which takes that step needs no other rank.
+        """
         buffers = self._current()
         if self._group.size > 1 and not self._has_extra_state:
             resized = buffers is self._any
@@ -234,7 +247,7 @@ class Buffers:
                 )
             if self._may_resize and self._group.max_async(int(resized))() and not resized:
                 buffers = _AnyBuffers(self._model, self._group, *self._fixed.values())
-        buffers.commit(skip, self._kept)
+        buffers.share(self._kept)
 
     def _current(self) -> _FixedBuffers | _AnyBuffers:
         if not self._any and not self._fixed.still_fit():

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
 
 import torch
@@ -16,7 +16,6 @@ from trainer.model.flags import evaluating
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.rank import Rank
-from trainer.ranks.stop import Stopped
 
 log = logging.getLogger("stoker")
 
@@ -64,20 +63,33 @@ class HookRunner:
         self._rank.timer.enter("validate")
         self._rank.seeds.begin(f"hook {name}")
         before, buffers = nest.dumps([run.state, self._published.pending]), BufferSnapshot(run.model)
+        groups = [(group, dict(group)) for one in run.optimizers.values() for group in one.param_groups]
+        pending = self._rank.requests.pending
+        try:
+            results = self._call(name, occasion, buffers)
+            if occasion is not Occasion.ONLY_REPORTED:
+                self._rank.requests.agree()
+        except BaseException:  # the hook runs again after resuming, so undo what it changed
+            run.state, self._published.pending = nest.loads(before)
+            self._rank.requests.pending = pending
+            for group, settings in groups:
+                group.update(settings)
+            with suppress(RuntimeError):  # after some errors CUDA refuses all work
+                buffers.restore()
+            raise
+        return results
+
+    def _call(self, name: str, occasion: Occasion, buffers: BufferSnapshot) -> dict[str, float]:
+        run = self._run
         # Some modules change their buffers even in `eval()`. Only a job's periodic hook may keep the changes.
         only_measures = occasion is not Occasion.ON_CADENCE or name in ("valid", "test")
         self._evaluator.restores_buffers = only_measures
         job_code = (
             self._parallelism.job_code(run, hook=True) if name in self._written_by_job else nullcontext()
         )
-        try:
-            with torch.no_grad(), evaluating(run.model), self._average.applied(), job_code:
-                returned = self.functions[name](run) or {}
-                results = {key: float(to_number(value)) for key, value in returned.items()}
-        except Stopped:  # the hook runs again after resuming, so undo what it changed
-            run.state, self._published.pending = nest.loads(before)
-            buffers.restore()
-            raise
+        with torch.no_grad(), evaluating(run.model), self._average.applied(), job_code:
+            returned = self.functions[name](run) or {}
+            results = {key: float(to_number(value)) for key, value in returned.items()}
         if only_measures:
             buffers.restore("" if occasion is Occasion.ONLY_REPORTED else "torch.ao.")
         if changed := sorted(

@@ -1,19 +1,21 @@
-"""The tasks between steps (report, validate, each hook, save), and when each one is due."""
+"""The tasks between steps (report, validate, each hook, save, compare), and when each one is due."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-from trainer.cadence import Cadence
+from trainer.cadence import Cadence, SaveInterval
 from trainer.data.skipped import SkippedExamples
 from trainer.options import RunOptions
-from trainer.periodic.checkpointer import Checkpointer
+from trainer.periodic.checkpointer import Checkpointer, Position
 from trainer.periodic.early_stopping import EarlyStopping
 from trainer.periodic.hooks import HookRunner, Occasion
 from trainer.periodic.spikes import Advice, LossWatch
 from trainer.progress import RunProgress
 from trainer.ranks.rank import Rank
-from trainer.ranks.stop import JobRequest
+from trainer.ranks.requests import Alarm, RunRequest
 from trainer.reporting.console import number
 from trainer.reporting.records import LossLog
 from trainer.reporting.reporter import Reporter
@@ -21,6 +23,8 @@ from trainer.stateful import Stateful
 from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")
+
+_FIRST_COMPARISON_SECONDS = 1.0
 
 
 def is_at_end(options: RunOptions, progress: RunProgress, early_stopping: EarlyStopping) -> bool:
@@ -76,27 +80,32 @@ class PeriodicTasks:
         self._options, self._history, self._progress = options, history, rank.progress
         self._hooks, self._early_stopping, self._updaters = hooks, early_stopping, updaters
         self._skipped, self._reporter, self._checkpointer = skipped, reporter, checkpointer
-        every = {
-            "report": options.report.every,
-            "valid": options.valid.every,
-            "save": options.checkpoint.every,
-        }
-        self._cadences = {name: Cadence.of(value, name) for name, value in {**every, **hook_cadences}.items()}
+        every = {"report": options.report.every, "valid": options.valid.every, **hook_cadences}
+        self._cadences = {name: Cadence.of(value, name) for name, value in every.items()}
+        self._cadences["save"], self._save_seconds = SaveInterval.of(options.checkpoint.every)
+        self._save_alarm = Alarm(rank.requests, RunRequest.SAVE)
+        self._compare_alarm, self._has_peers = Alarm(rank.requests, RunRequest.COMPARE), rank.group.size > 1
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = rank.requests, options.precision == "fp16"
         write_losses = partial(losses.write, updaters)
         self._watch = LossWatch(updaters, checkpointer, rank, advice, scales_loss, write_losses)
         self._losses, self._held_step = losses, rank.progress.step
+        self.in_hook = False
+        """Validation or a hook has begun, and its results have not been taken in."""
+        self.is_taking_results = False
+        self.after_job_code: Callable[[], None] = lambda: None
         self.finished = self._is_finished()
         """This changes only with a step, a validation or a hook."""
 
     def _is_finished(self) -> bool:
         at_end = is_at_end(self._options, self._progress, self._early_stopping)
-        return at_end or self._requests.agreed is JobRequest.STOP
+        return at_end or self._requests.agreed is RunRequest.STOP
 
     def due(self, task: str) -> bool:
-        """`task` is `report`, `valid`, `hooks.NAME` or `save`."""
+        """`task` is `report`, `valid`, `hooks.NAME`, `save` or `compare`."""
         progress = self._progress
+        if task == "compare":
+            return self._requests.agreed is RunRequest.COMPARE
         if task == "valid" and task not in self._hooks.functions:
             return False
         wanted = self.finished or self._cadences[task].due(progress)
@@ -105,7 +114,7 @@ class PeriodicTasks:
             wanted = wanted or self._early_stopping.best_step == progress.step
             return (
                 wanted and not self._history.is_saved(progress.step)
-            ) or self._requests.agreed is JobRequest.SAVE
+            ) or self._requests.agreed is RunRequest.SAVE
         return wanted and self._history.last_step.get(task) != progress.step
 
     def report(self) -> None:
@@ -115,24 +124,24 @@ class PeriodicTasks:
         self._history.last_step["report"] = self._progress.step
 
     def validate(self) -> None:
-        self._before_job_code()
-        step, results = self._progress.step, self._hooks.call("valid", self._occasion("valid"))
-        score = self._early_stopping.score(results)
-        self._early_stopping.update_best(score, step)
-        if self._cadences["valid"].due(self._progress):  # and not only because the run ends here
-            improved = self._early_stopping.update_patience(score, self._progress)
-            for updater in self._updaters.values():
-                updater.schedule.validated(score, improved)
-        self._history.last_step["valid"] = step
-        self._hear_requests()
-        self._reporter.report_hook("valid", results, best=self._early_stopping.best_step == step)
+        with self._results_of("valid", "valid") as results:
+            step, score = self._progress.step, self._early_stopping.score(results)
+            self._early_stopping.update_best(score, step)
+            if self._cadences["valid"].due(self._progress):  # and not only because the run ends here
+                improved = self._early_stopping.update_patience(score, self._progress)
+                for updater in self._updaters.values():
+                    updater.schedule.validated(score, improved)
+            self._reporter.report_hook("valid", results, best=self._early_stopping.best_step == step)
 
     def validate_at_start(self) -> None:
         """`--valid.at_start`. Its score is only reported, or a restart would change the run."""
         if not self._options.valid.at_start or "valid" not in self._hooks.functions or self.due("valid"):
             return
+        self.in_hook = True
         step, results = self._progress.step, self._hooks.call("valid")
-        self._requests.pending = JobRequest.NONE
+        self.in_hook = False
+        self.after_job_code()
+        self._requests.pending = RunRequest.NONE
         self._early_stopping.score(results)  # raises now if --valid.metric is not among them
         repeat = self._history.last_step.get("valid") == step
         self._reporter.report_hook(
@@ -140,10 +149,8 @@ class PeriodicTasks:
         )
 
     def run_hook(self, name: str) -> None:
-        self._before_job_code()
-        self._reporter.report_hook(name, self._hooks.call(name, self._occasion(f"hooks.{name}")))
-        self._history.last_step[f"hooks.{name}"] = self._progress.step
-        self._hear_requests()
+        with self._results_of(name, f"hooks.{name}") as results:
+            self._reporter.report_hook(name, results)
 
     def repeat(self, names: Collection[str]) -> None:
         """For `stoker replay`: run `valid` and the hooks of these names, if the run did at this step."""
@@ -157,13 +164,40 @@ class PeriodicTasks:
 
     def save(self) -> None:
         step = self._progress.step
-        self._requests.saved()
+        self._requests.fulfil(RunRequest.SAVE)
         if not self._history.is_saved(step):
             self._history.mark_saved(step)
-            milestone, best_step = self._milestone.due(self._progress), self._early_stopping.best_step
             self._held_step = step
             self._losses.write(self._updaters)
-            self._checkpointer.save(step, milestone, best_step, prune=not self._watch.may_be_diverging)
+            self._checkpointer.save(self.position(), prune=self.may_prune)
+        self._save_alarm.set(self._save_seconds)
+
+    def compare(self) -> None:
+        """Compare the replicas, and perhaps hold a copy of the state."""
+        self._requests.fulfil(RunRequest.COMPARE)
+        write_losses = partial(self._losses.write, self._updaters)
+        self._compare_alarm.set(self._checkpointer.refresh(self.position(), write_losses))
+
+    def position(self) -> Position:
+        return Position(
+            self._progress.step, self._milestone.due(self._progress), self._early_stopping.best_step
+        )
+
+    @property
+    def may_prune(self) -> bool:
+        return not self._watch.may_be_diverging
+
+    def check_alarms(self) -> None:
+        """For the thread of rank 0's watchdog."""
+        self._save_alarm.check()
+        self._compare_alarm.check()
+
+    def unrecorded(self) -> dict[str, Any]:
+        """What a survivor knows, and rank 0 may not have lived to write. `start` takes it up."""
+        if self.due("report"):
+            self._reporter.report_alone()
+        losses = {name: list(recent) for name, recent in self._losses.recent(self._updaters).items()}
+        return {"losses": losses, **self._reporter.unrecorded()}
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
@@ -172,8 +206,15 @@ class PeriodicTasks:
         self._losses.after_step(self._updaters)
         self._watch.after_step()
 
-    def start(self) -> None:
-        self._hear_requests()  # those that the job's `setup` made
+    def start(self, unrecorded: Mapping[str, Any] | None) -> None:
+        if unrecorded:
+            self._losses.complete(unrecorded["losses"])
+            self._reporter.complete(unrecorded)
+        self._requests.agree()  # those that the job's `setup` made
+        self.finished = self._is_finished()
+        self._save_alarm.set(self._save_seconds)
+        if self._has_peers:
+            self._compare_alarm.set(_FIRST_COMPARISON_SECONDS)
         self._reporter.start()
 
     def finish(self) -> None:
@@ -185,16 +226,24 @@ class PeriodicTasks:
         valid, best = self._options.valid, self._early_stopping.best
         if self._early_stopping.should_stop:
             log.info(f"stopping early: no better {valid.metric} in {valid.patience} validations")
-        if self._requests.agreed is JobRequest.STOP:
+        if self._requests.agreed is RunRequest.STOP:
             log.info("the job has stopped the run")
         if best:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
             self._watch.check_at_end()
 
-    def _hear_requests(self) -> None:
-        self._requests.agree()
-        self.finished = self._is_finished()
+    @contextmanager
+    def _results_of(self, name: str, task: str) -> Iterator[dict[str, float]]:
+        """Runs a hook. The `with` block takes in its results, and must need no other rank."""
+        self._before_job_code()
+        self.in_hook = True
+        results = self._hooks.call(name, self._occasion(task))
+        self.is_taking_results = True
+        yield results
+        self._history.last_step[task] = self._progress.step
+        self.finished, self.in_hook, self.is_taking_results = self._is_finished(), False, False
+        self.after_job_code()
 
     def _occasion(self, task: str) -> Occasion:
         """A task with no cadence is meant for the end."""
@@ -213,4 +262,4 @@ class PeriodicTasks:
         if (step := self._progress.step) != self._held_step:
             self._held_step = step
             self._losses.write(self._updaters)
-            self._checkpointer.hold(step, self._milestone.due(self._progress), self._early_stopping.best_step)
+            self._checkpointer.hold(self.position())

@@ -68,6 +68,10 @@ class Device:
     def name(self) -> str:
         return torch.cuda.get_device_name(self.torch) if self.cuda else "CPU"
 
+    def synchronize(self) -> None:
+        if self.cuda:
+            torch.cuda.synchronize(self.torch)
+
     def set_tf32(self) -> None:
         """Call this once the job has made its model and run its `setup`."""
         if self.cuda:

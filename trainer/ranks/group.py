@@ -21,6 +21,7 @@ NO_TIMEOUT = timedelta(days=7)
 MAX_DIRECT_RANKS = 8
 _NEVER_SENT = 1  # a tag that no message has
 _FOR_EVER = timedelta(days=36_500)
+_LOST_CONTACT = re.compile("/gloo/transport/|ncclRemoteError|NCCL communicator was aborted")
 NCCL_DEFAULTS = {
     # After an error, ProcessGroupNCCL sleeps for four times this long before it ends the process, so that
     # flight recorder dumps can finish. torch's default makes that a minute.
@@ -33,6 +34,12 @@ NCCL_DEFAULTS = {
 
 class RankLost(StokerError):
     """A collective failed because another rank is gone."""
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether a collective has failed. FSDP's and a job's own collectives raise torch's own errors."""
+    is_torchs = isinstance(error, RuntimeError) and bool(_LOST_CONTACT.search(str(error)))
+    return is_torchs or isinstance(error, RankLost | dist.DistNetworkError)
 
 
 @contextmanager
@@ -57,6 +64,8 @@ class Group:
         self.info, self.store = info, store
         self.sends_directly = info.size <= MAX_DIRECT_RANKS
         """Whether `all_gather_tensor` takes one hop, and not a ring."""
+        self.is_alone = info.size == 1
+        """A survivor that saves the run sets this. Its collectives then involve no other rank."""
         if info.size > 1:
             with catch_lost_rank(
                 "cannot reach the other ranks (between hosts, GLOO_SOCKET_IFNAME may be needed)"
@@ -79,7 +88,7 @@ class Group:
 
     def broadcast(self, data: Any) -> Any:
         """Rank 0's data, on every rank."""
-        if self.size == 1:
+        if self.is_alone:
             return data
         sent = bytearray(nest.dumps(data) if self.rank == 0 else 0)
         block = sent if (size := self.max_async(len(sent))()) == len(sent) else bytearray(size)
@@ -94,7 +103,7 @@ class Group:
 
     def all_gather(self, data: Any) -> list[Any]:
         """Every rank's data, on every rank."""
-        if self.size == 1:
+        if self.is_alone:
             return [data]
         sent = bytearray(nest.dumps(data))
         mine = torch.frombuffer(sent.ljust(self.max_async(len(sent))(), b"\0"), dtype=torch.uint8)
@@ -102,7 +111,7 @@ class Group:
 
     def all_gather_tensor(self, mine: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, which must all have one shape."""
-        if self.size == 1:
+        if self.is_alone:
             return [mine]
         blocks = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
         if self.sends_directly:
@@ -121,7 +130,7 @@ class Group:
 
     def max_async(self, number: int) -> Callable[[], int]:
         """Start an all-reduce for the largest of the ranks' numbers. Calling the result waits for it."""
-        if self.size == 1:
+        if self.is_alone:
             return lambda: number
         value = torch.tensor([number])
         work = self._gloo.allreduce(value, dist.ReduceOp.MAX)

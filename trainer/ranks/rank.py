@@ -7,7 +7,8 @@ from trainer.progress import RunProgress
 from trainer.ranks.cuda_timer import CudaPhaseTimer
 from trainer.ranks.device import Device
 from trainer.ranks.group import Group
-from trainer.ranks.stop import JobRequests, Stopper
+from trainer.ranks.requests import RunRequests
+from trainer.ranks.stop import Stopper
 from trainer.ranks.timer import PhaseTimer
 from trainer.ranks.watchdog import Watchdog
 
@@ -18,7 +19,7 @@ class Rank:
         self.timer = (
             CudaPhaseTimer(watchdog, torch.cuda.current_stream()) if device.cuda else PhaseTimer(watchdog)
         )
-        self.stopper, self.requests = Stopper(group), JobRequests(group)
+        self.stopper, self.requests = Stopper(group), RunRequests(group)
         self.seeds = StepSeeds(seed, self.progress, device)
 
 

@@ -3,14 +3,16 @@
 import os
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 import torch.distributed as dist
 
 from loader_workers import StokerError
 from trainer.compat.distributed import NCCL_DUMP_KEY
+from trainer.ranks.store_line import StoreLine
 
 _POLL_SECONDS = 0.01
 
@@ -50,10 +52,25 @@ class Rendezvous:
         self._info = info
         self._deadline = time.monotonic() + timeout_seconds
         self.store: dist.Store = dist.HashStore()
-        self.watchdog_store: dist.Store = self.store
-        if info.size == 1:
-            return
-        shared = _torchruns_store(timeout_seconds)
+        self._attempt: dist.Store = self.store
+        if info.size > 1:
+            self._meet(_torchruns_store(timeout_seconds))
+        self.line = StoreLine(self._attempt)
+        """The watchdog's connection. The main thread's waits on `store` would block a shared one."""
+
+    def replaced(self, ranks: Iterable[int]) -> list[int]:
+        """Those of these ranks whose places new processes have taken."""
+
+        def is_replaced(rank: int) -> bool:
+            key = f"name/{rank}"
+            return self._attempt.check([key]) and self._attempt.get(key) != self._names.get(key)
+
+        return [
+            rank for rank in ranks if rank != self._info.rank and self.line.call(partial(is_replaced, rank))
+        ]
+
+    def _meet(self, shared: dist.Store) -> None:
+        info = self._info
         self._names = dist.PrefixStore("stoker", shared)
         name = secrets.token_hex(8)
         self._names.set(f"name/{info.rank}", name)
@@ -61,22 +78,9 @@ class Rendezvous:
         if info.rank == 0:
             # This attempt would take the last attempt's error for its own. No rank has started NCCL yet.
             shared.delete_key(NCCL_DUMP_KEY)
-        # The main thread gets a connection of its own, since its waits would block the watchdog.
-        self.watchdog_store = dist.PrefixStore(attempt, self._names)
-        self.store = self.watchdog_store.clone()  # type: ignore[attr-defined]
+        self._attempt = dist.PrefixStore(attempt, self._names)
+        self.store = self._attempt.clone()  # type: ignore[attr-defined]
         self.store.set(f"name/{info.rank}", name)
-
-    def restarted_neighbour(self) -> int | None:
-        """The next rank, if a new process has taken its place. Its old peers must then end too."""
-        rank = (self._info.rank + 1) % self._info.size
-        key = f"name/{rank}"
-        if (
-            rank != self._info.rank
-            and self.watchdog_store.check([key])
-            and self.watchdog_store.get(key) != self._names.get(key)
-        ):
-            return rank
-        return None
 
     def _answer(self, attempt: str) -> str:
         missing = range(1, self._info.size)

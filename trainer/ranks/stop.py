@@ -1,4 +1,4 @@
-"""Graceful stops: on a signal, near the time limit, with no batch to be had, or at the job's request.
+"""Graceful stops: on a signal, near the time limit, with no batch to be had, or on request.
 
 All ranks stop together.
 """
@@ -8,22 +8,20 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from enum import IntEnum
 from functools import partial
 from types import FrameType
 from typing import Any
 
-import torch.distributed as dist
-
 from loader_workers.errors import Starved
 from trainer.ranks.group import Group
+from trainer.ranks.store_line import StoreLine
 from trainer.ranks.time_limit import TimeLimit
 from trainer.ranks.watchdog import Watchdog
-from trainer.stateful import Stateful
 
-_READY, _WAITING, _STARVED, _OUT_OF_TIME, _SIGNALLED = range(5)
+_READY, _WAITING, _STARVED, _OUT_OF_TIME, _ASKED, _SIGNALLED = range(6)
 """The votes, of which the largest counts. A signal's number is added to `_SIGNALLED`."""
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+TIME_LIMIT = "--time_limit"
 
 
 class Stopped(Exception):
@@ -46,7 +44,7 @@ class Stopper:
     def listen(self, watchdog: Watchdog, cleanup: ExitStack, on_second_interrupt: Any) -> None:
         """`on_second_interrupt` is the handler for another Ctrl-C, which does not wait for a save."""
         if self._group.size > 1:
-            watchdog.on_tick.append(self._relay)
+            watchdog.on_tick.append(partial(self._relay, watchdog.store))
         if threading.current_thread() is not threading.main_thread():  # which alone may set handlers
             return
         for number in STOP_SIGNALS:
@@ -60,6 +58,15 @@ class Stopper:
                 cleanup.callback(os.close, end)
             cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(pipe[1], warn_on_full_buffer=False))
             watchdog.on_tick.insert(0, partial(self._read_signals, pipe[0]))
+
+    def ask(self) -> None:
+        """For `stoker stop`. Any thread may call this."""
+        if self._wish < _ASKED:
+            self._wish = _ASKED
+
+    @property
+    def is_signalled(self) -> bool:
+        return self._wish >= _SIGNALLED
 
     def wants_to_stop(self) -> bool:
         """This also looks at the clock. Call it only where `wait_together` follows, or is under way."""
@@ -106,7 +113,9 @@ class Stopper:
         if result >= _SIGNALLED:
             raise Stopped(signal.Signals(result - _SIGNALLED).name, result - _SIGNALLED, failed=False)
         if result == _OUT_OF_TIME:
-            raise Stopped("--time_limit", failed=False)
+            raise Stopped(TIME_LIMIT, failed=False)
+        if result == _ASKED:
+            raise Stopped("stoker stop", failed=False)
         if result == _STARVED:
             raise Stopped(next(filter(None, self._group.all_gather(reason))))
 
@@ -119,12 +128,12 @@ class Stopper:
         """The signal that any rank has received, however late, or else 0. This is a collective."""
         return max(0, self._group.max_async(self._wish)() - _SIGNALLED)
 
-    def _read_signals(self, pipe: int, _: dist.Store) -> None:
+    def _read_signals(self, pipe: int) -> None:
         with suppress(OSError):
             for number in set(os.read(pipe, 4096)).intersection(STOP_SIGNALS):
                 self._wish = _SIGNALLED + number
 
-    def _relay(self, store: dist.Store) -> None:
+    def _relay(self, store: StoreLine) -> None:
         """Pass a stop on to the other ranks, which may be waiting for batches that never come."""
         if self._wish:
             store.set("stop", str(self._wish))
@@ -135,41 +144,3 @@ class Stopper:
         if number == signal.SIGINT:
             signal.signal(number, on_second_interrupt)
         self._wish = _SIGNALLED + number
-
-
-class JobRequest(IntEnum):
-    """Each request includes the requests before it."""
-
-    NONE = 0
-    SAVE = 1
-    STOP = 2
-
-
-class JobRequests(Stateful):
-    """`Run.save` and `Run.stop`: what one rank asks for, all ranks do."""
-
-    def __init__(self, group: Group) -> None:
-        self.pending = JobRequest.NONE
-        """This rank's request, which the other ranks do not know yet."""
-        self.agreed = JobRequest.NONE
-        self.was_stopping = False
-        """Whether the job had asked to stop when the checkpoint that the run resumes from was written."""
-        self._group = group
-
-    def ask(self, request: JobRequest) -> None:
-        self.pending = max(self.pending, request)
-
-    def agree(self) -> None:
-        """Take the largest of all ranks' requests. This is a collective."""
-        self.agreed = max(self.agreed, JobRequest(self._group.max_async(int(self.pending))()))
-        self.pending = JobRequest.NONE
-
-    def saved(self) -> None:
-        if self.agreed is JobRequest.SAVE:
-            self.agreed = JobRequest.NONE
-
-    def state_dict(self) -> dict[str, bool]:
-        return {"stop": self.agreed is JobRequest.STOP}
-
-    def load_state_dict(self, saved: dict[str, bool]) -> None:
-        self.was_stopping = saved["stop"]

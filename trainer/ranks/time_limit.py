@@ -95,9 +95,19 @@ class FirstStepDeadline:
     """
 
     def __init__(
-        self, limit: TimeLimit, option: str, watchdog: Watchdog, started: float, joined: float
+        self,
+        limit: TimeLimit,
+        option: str,
+        watchdog: Watchdog,
+        started: float,
+        joined: float,
+        has_trained: bool = False,
     ) -> None:
-        """`option` is the limit as the user wrote it. Raises if the time is already up."""
+        """`option` is the limit as the user wrote it. Raises if the time is already up.
+
+        If the command `has_trained` before a recovery, it has met the deadline.
+        """
+        self._has_trained = has_trained
         self.limit, self._option, self._watchdog = limit, option, watchdog
         launched, self._counted_until = max(started, process_start(os.getpid())), monotonic()
         self._seconds = dict.fromkeys([_BUILDING, *PHASES.values()], 0.0) | {
@@ -108,9 +118,9 @@ class FirstStepDeadline:
         self._progress, self._first_step = RunProgress(), 0
         self._timer: PhaseTimer | None = None
         self._is_armed = True
-        if not limit.seconds_left:
+        if not (limit.seconds_left or has_trained):
             raise StokerError(self.explain())
-        watchdog.on_tick.append(lambda _: self._check())
+        watchdog.on_tick.append(self._check)
 
     def follow(self, progress: RunProgress, timer: PhaseTimer) -> None:
         """Call this once the run is restored."""
@@ -123,7 +133,7 @@ class FirstStepDeadline:
 
     @property
     def is_met(self) -> bool:
-        return self._progress.step > self._first_step
+        return self._has_trained or self._progress.step > self._first_step
 
     def explain(self) -> str:
         self._count_time()

@@ -1,6 +1,7 @@
-"""Ends every rank when one fails or the run stalls, and prints the cause once."""
+"""A thread that notices a failure elsewhere, a lost rank or a stall, whatever the training thread does."""
 
 import itertools
+import logging
 import os
 import sys
 import threading
@@ -9,53 +10,45 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
-import torch.distributed as dist
-
-from loader_workers import StokerError
-from trainer.ranks.group import Group
+from trainer.ranks.failure import Cause, Failure
+from trainer.ranks.parent_link import ParentLink
+from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
+from trainer.ranks.store_line import StoreSilent
+
+log = logging.getLogger("stoker")
 
 STARTUP_SECONDS = 600.0
-_TICK_SECONDS = 0.5
+CLEAN_UP_SECONDS = 20
+TICK_SECONDS = 0.5
 _STACK_FRAMES = 12
-_MISMATCH_SIGNS = ("the run stalled", "/gloo/transport/", "Timed out waiting")
-"""Parts of the messages that ranks end with when their collectives do not match."""
 _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS Code
-_CLOSE_SECONDS = 2.0
 
 
 class Watchdog:
-    """A thread that ends this rank when another rank has failed, or when the run has stalled."""
-
     def __init__(
-        self, info: RankInfo, rendezvous: Rendezvous, interrupt: Callable[[], object] | None = None
+        self, info: RankInfo, rendezvous: Rendezvous, parent: ParentLink, embedded: bool = False
     ) -> None:
-        """Given `interrupt`, the watchdog calls it in place of exiting, and the caller shows `messages`."""
+        """The training thread makes this. If `embedded`, a failure ends only that thread's command."""
         self.limit_seconds = STARTUP_SECONDS
-        self.advice = ""
-        """A likely cause, for the report of a stall or of a collective that gloo gave up."""
-        self.messages: list[str] | None = None
-        """Why the run has failed, if it has."""
-        self.on_failure: list[Callable[[list[str]], None]] = []
-        """Called with every rank's messages before this rank ends."""
-        self.on_tick: list[Callable[[dist.Store], None]] = []
-        """Called from the watchdog's thread, with its connection to the store."""
+        self.failure = Failure(info, rendezvous, parent, prints=not embedded)
+        self.store = rendezvous.line
+        self.store_is_silent = False
+        self.on_tick: list[Callable[[], None]] = []
+        """Called from the watchdog's thread. They may use `store`."""
         self.peers: PeerMonitor | None = None
-        self._info, self._rendezvous, self._interrupt = info, rendezvous, interrupt
-        self._store: Any = rendezvous.watchdog_store
+        self._info, self._rendezvous, self._parent, self._embedded = info, rendezvous, parent, embedded
         self._activity, self._heartbeats, self._waiting_for_data = "starting", 0, False
-        self._training_thread = threading.get_ident()
-        self._ending = threading.Lock()
-        self._closed = threading.Event()
+        self._idle_seconds, self._seen_heartbeats, self._seen_data_waits = 0.0, 0, 0
+        self._woken, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="stoker-watchdog", daemon=True)
         self._thread.start()
 
     def heartbeat(self, activity: str) -> None:
         """Record progress, and what a stall report should say that this rank is doing."""
-        if self.messages is not None:  # as in a thread that no signal can interrupt
-            raise StokerError("\n".join(self.messages))
+        if self.failure.messages is not None:
+            self.failure.check()
         self._activity = activity
         self._heartbeats += 1
 
@@ -63,94 +56,104 @@ class Watchdog:
         """This rank waits for loaders. That wait has its own deadline, so no rank counts it as a stall."""
         self._waiting_for_data = True
 
-    def fail(self, message: str | None, secondary: bool = False) -> bool:
-        """The first rank to fail prints its message. Later ranks log their messages, unless `secondary`.
+    def wake(self) -> None:
+        self._woken.set()
 
-        Only a rank's first call counts, and returns True.
-        """
-        with self._ending:
-            if self.messages is not None:
-                return False
-            self._closed.set()
-            if message and self.advice and any(sign in message for sign in _MISMATCH_SIGNS):
-                message += f"\n{self.advice}"
-            first, messages = True, [message] if message else []
-            with suppress(RuntimeError):  # the store may have died with its host
-                first = self._store.add("failures", 1) == 1
-                if message and (first or not secondary):
-                    self._store.append("messages", message.encode(errors="replace") + b"\0")
-                if self._info.rank == 0 or self._interrupt:
-                    messages = self._store.get("messages").decode().split("\0")[:-1]
-            self.messages = list(dict.fromkeys(messages))
-            if first and message and not self._interrupt:
-                print(f"error: {message}", file=sys.stderr, flush=True)
-            for callback in self.on_failure:
-                with suppress(Exception):  # as on a full disk; the message has been printed already
-                    callback(self.messages)
-            return True
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        seen, idle_seconds = None, 0.0
-        while not self._closed.wait(_TICK_SECONDS):
-            try:
-                excused = self._waiting_for_data or (idle_seconds and _is_in_debugger(self._training_frame()))
-                data_waits = self._store.add("data_waits", int(bool(excused)))
-                self._waiting_for_data = False
-                # Counted in ticks, so that time for which the whole run was suspended does not count.
-                idle_seconds = idle_seconds + _TICK_SECONDS if seen == (self._heartbeats, data_waits) else 0.0
-                seen = self._heartbeats, data_waits
-                for callback in self.on_tick:
-                    callback(self._store)
-                # Read first, since a rank that fails posts its message before it exits.
-                lost_rank = self.peers.lost_rank if self.peers else None
-                if self._store.check(["messages"]):
-                    return self.end(None)
-                if lost_rank is not None:
-                    return self.end(f"lost contact with rank {lost_rank}")
-                if idle_seconds > self.limit_seconds or self._store.check(["stalled"]):
-                    return self.end(self._stall())
-                rank = self._rendezvous.restarted_neighbour()
-                # Once this rank has finished, the new name is the rank's next `fit`.
-                has_finished = self.peers and self.peers.expecting_exit
-                if rank is not None and not has_finished:
-                    self.end(f"rank {rank} was started again, so its old peers end too")
-            except RuntimeError as error:
-                if not self._closed.wait(2 * _TICK_SECONDS):
-                    self.end(f"lost contact with torchrun's store: {str(error).splitlines()[0]}")
-
-    def _stall(self) -> str:
-        """Collect what every rank is doing. A rank that does not answer is the likely cause."""
-        stack = "".join(traceback.format_stack(self._training_frame(), _STACK_FRAMES)).rstrip()
-        self._store.set(f"stack/{self._info.rank}", f"rank {self._info.rank} is {self._activity}:\n{stack}")
-        self._store.set("stalled", "")
-        keys = [f"stack/{rank}" for rank in range(self._info.size)]
-        for _ in range(10):
-            if not self._store.check(keys):
-                time.sleep(_TICK_SECONDS)
-        reports = [
-            self._store.get(key).decode() if self._store.check([key]) else f"rank {rank} is frozen or cut off"
-            for rank, key in enumerate(keys)
-        ]
-        return "\n".join(
-            [f"the run stalled for {self.limit_seconds:g} s (--stall_timeout_seconds)", *reports]
-        )
-
-    def end(self, message: str | None) -> None:
+    def end(self, message: str | None, cause: Cause = Cause.ERROR) -> None:
         """Called from the watchdog's thread: fail, and end this rank wherever its training thread is."""
-        if not self.fail(message, secondary=True):
-            return  # the training thread is already ending the run
-        if self._interrupt:
-            self._interrupt()
-            return
+        thread = self.failure.thread
+        if not self.failure.handle(message, cause, secondary=True) or thread.has_left:
+            return  # the training thread ends the rank
+        if self._embedded:
+            if thread.stop(CLEAN_UP_SECONDS) or self._info.size == 1:
+                return
+            # Its launcher would wait for ever.
+            print(
+                "error: the run has failed, and this rank cannot be interrupted", file=sys.stderr, flush=True
+            )
         sys.stdout.flush()
         os._exit(1)
 
-    def _training_frame(self) -> FrameType:
-        return sys._current_frames()[self._training_thread]
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+        self._thread.join()
+        self.store.close()
+
+    def _run(self) -> None:
+        while self._pause(TICK_SECONDS):
+            try:
+                self._tick()
+            except RuntimeError as error:
+                if self._pause(2 * TICK_SECONDS):  # the store's host may only have finished first
+                    why = str(error).splitlines()[0]
+                    self.end(f"lost contact with torchrun's store: {why}", Cause.LOST_RANK)
+
+    def _pause(self, seconds: float) -> bool:
+        """Returns whether there is still a run to watch."""
+        if self.failure.messages is None and not self._closed:
+            self._woken.wait(seconds)
+            self._woken.clear()
+        return self.failure.messages is None and not self._closed
+
+    def _tick(self) -> None:
+        if self._parent.cells.is_orphaned:
+            return self.end("torchrun has ended", Cause.LOST_RANK)
+        # A failure that another rank has posted counts before this one.
+        if self.peers and (rank := self.peers.lost_rank) is not None:
+            return self.end(f"lost contact with {self.failure.name([rank])}", Cause.LOST_RANK)
+        for callback in self._count_idle_time, *self.on_tick:
+            with suppress(StoreSilent):
+                callback()
+        try:
+            self._look_in_store()
+            self.store_is_silent = False
+        except StoreSilent:
+            if not (self.store_is_silent or self._info.local_rank):
+                log.warning(f"warning: torchrun's store on {os.environ['MASTER_ADDR']} does not answer")
+            self.store_is_silent = True
+        if self._idle_seconds > self.limit_seconds:
+            self.end(self._stall(), Cause.STALL)
+
+    def _count_idle_time(self) -> None:
+        """In ticks, so that time for which the whole run was suspended does not count."""
+        excused = self._waiting_for_data or bool(
+            self._idle_seconds and _is_in_debugger(self.failure.thread.frame)
+        )
+        is_idle = not excused and self._heartbeats == self._seen_heartbeats
+        self._waiting_for_data, self._seen_heartbeats = False, self._heartbeats
+        self._idle_seconds = self._idle_seconds + TICK_SECONDS if is_idle else 0.0
+        if (data_waits := self.store.add("data_waits", int(excused))) != self._seen_data_waits:
+            self._idle_seconds, self._seen_data_waits = 0.0, data_waits
+
+    def _look_in_store(self) -> None:
+        if self.failure.is_posted():
+            return self.end(None)
+        if self.store.check(["stalled"]):
+            return self.end(self._stall(), Cause.STALL)
+        # Once this rank has finished, a new name is that rank's next `fit`.
+        replaced = self._rendezvous.replaced({0, (self._info.rank + 1) % self._info.size})
+        if replaced and not (self.peers and self.peers.expecting_exit):
+            self.end(f"rank {replaced[0]} was started again, so its old peers end too", Cause.LOST_RANK)
+
+    def _stall(self) -> str:
+        """Collect what every rank is doing. A rank that does not answer is the likely cause."""
+        stack = "".join(traceback.format_stack(self.failure.thread.frame, _STACK_FRAMES)).rstrip()
+        reports = [f"rank {rank} is frozen or cut off" for rank in range(self._info.size)]
+        reports[self._info.rank] = f"rank {self._info.rank} is {self._activity}:\n{stack}"
+        keys = [f"stack/{rank}" for rank in range(self._info.size)]
+        with suppress(RuntimeError):
+            self.store.set(keys[self._info.rank], reports[self._info.rank].encode(errors="replace"))
+            self.store.set("stalled", "")
+            for _ in range(10):
+                if not self.store.check(keys):
+                    time.sleep(TICK_SECONDS)
+            for rank, key in enumerate(keys):
+                if self.store.check([key]):
+                    reports[rank] = self.store.get(key).decode()
+        return "\n".join(
+            [f"the run stalled for {self.limit_seconds:g} s (--stall_timeout_seconds)", *reports]
+        )
 
 
 def _is_in_debugger(innermost: FrameType) -> bool:
@@ -158,36 +161,3 @@ def _is_in_debugger(innermost: FrameType) -> bool:
     # A debugger that only launched the program is further out than any of Stoker's frames.
     inner = itertools.takewhile(lambda name: not name.startswith("trainer.startup"), modules)
     return any(name.partition(".")[0] in _DEBUGGERS for name in inner)
-
-
-class PeerMonitor:
-    """Notices that the previous rank has died, by its closed connection, even from within a collective.
-
-    NCCL does not: over NVLink or shared memory, its kernels wait for a dead rank for ever.
-    """
-
-    def __init__(self, group: Group) -> None:
-        self.lost_rank: int | None = None
-        self.expecting_exit = False
-        self._group = group
-        self._thread = threading.Thread(target=self._watch, name="stoker-peer-monitor", daemon=True)
-        if group.size > 1:
-            self._thread.start()
-
-    def finish_together(self) -> None:
-        """Wait until every rank has finished. From then on, any of them may exit."""
-        self.expecting_exit = True
-        self._group.barrier()
-
-    def close(self) -> None:
-        """Also closes the group, since a thread that woke during shutdown would abort the process."""
-        self.expecting_exit = True
-        if self._thread.is_alive():
-            self._group.disconnect()
-            self._thread.join(_CLOSE_SECONDS)
-
-    def _watch(self) -> None:
-        rank = (self._group.rank - 1) % self._group.size
-        self._group.wait_for_disconnect(rank)
-        if not self.expecting_exit:
-            self.lost_rank = rank

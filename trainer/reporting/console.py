@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from loader_workers.credentials import hide
-from trainer.storage.records import LOG
+from trainer.storage.records import LOG, dated
 from trainer.storage.run_folder import RunFolder
 
 
@@ -46,12 +46,17 @@ class Console(logging.Handler):
         stream.flush()
         self.write_to_log(line)
 
-    def write_to_log(self, line: str) -> None:
-        if self.folder and self.folder.ownership.locked:
-            self.folder.append(LOG, line)
+    @property
+    def has_log(self) -> bool:
+        return bool(self.folder and self.folder.ownership.locked)
 
-    def write_errors_to_log(self, messages: list[str]) -> None:
-        self.write_to_log("\n".join(f"error: {one}" for one in messages))
+    def write_to_log(self, line: str) -> None:
+        if self.folder and self.has_log:
+            self.folder.append(LOG, dated(line))
+
+    def log_errors(self, messages: list[str]) -> None:
+        for message in messages:
+            self.write_to_log(f"error: {message}")
 
     def start_bar(self, step: int, target: int | None) -> None:
         if not self._prefix and sys.stdout.isatty():

@@ -6,7 +6,7 @@ from time import time
 from typing import Any
 
 import torch
-from prometheus_client.core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from loader_workers.metrics import cache_families, family
@@ -28,6 +28,7 @@ class RankCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._training_metrics()
+        yield from self._fault_metrics()
         yield from self._mirror_metrics()
         yield from self._data_metrics()
 
@@ -52,7 +53,6 @@ class RankCollector(Collector):
             "The first parameter group's rate.",
             updater.learning_rate if progress.step > self._first_step else None,
         )
-        yield one("restarts_total", "Times that the run has resumed.", progress.restarts)
         yield one("start_timestamp_seconds", "When this process began to train.", self._started)
         yield one(
             "checkpoint_timestamp_seconds",
@@ -70,6 +70,27 @@ class RankCollector(Collector):
         yield one("mfu_ratio", "Model FLOPs over the GPUs' 16-bit peak.", status.reported.get("train/mfu"))
         memory = torch.cuda.memory_reserved(self._rank.device.torch) if self._rank.device.cuda else None
         yield one("device_memory_bytes", "GPU memory that torch holds.", memory)
+
+    def _fault_metrics(self) -> Iterator[Metric]:
+        setbacks, one = self._status.setbacks, self._family
+        yield one("restarts_total", "Times that the run has resumed.", self._rank.progress.restarts)
+        yield one("recoveries_total", "Those restarts that needed no launcher.", setbacks.recoveries)
+        yield one("lost_steps_total", "Steps that faults have had the run take again.", setbacks.lost_steps)
+        yield one(
+            "lost_seconds_total", "Time from faults until the run had caught up.", setbacks.lost_seconds
+        )
+        yield one("goodput_ratio", "The share of the run's time that no fault has taken.", setbacks.goodput)
+        yield one(
+            "replica_differences_total",
+            "Times that a rank's weights or optimizer state differed from the others'.",
+            setbacks.differences,
+            "differing_rank",
+        )
+        labels = ["rank", "frozen_rank", "host"]
+        frozen = GaugeMetricFamily("trainer_frozen_rank", "1 for a rank that has gone silent.", labels=labels)
+        for rank, host in self._status.frozen.items():
+            frozen.add_metric([str(self._rank.group.rank), str(rank), host], 1)
+        yield frozen
 
     def _mirror_metrics(self) -> Iterator[Metric]:
         mirror, one = self._status.mirror, self._family

@@ -1,10 +1,13 @@
 """Writes reported numbers, pictures and each step's loss to the run's folder and to its sinks."""
 
 import io
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -12,9 +15,11 @@ from loader_workers import require
 from trainer.reporting.sinks import Sinks
 from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Updaters
-from trainer.storage.run_folder import LOSSES, RunFolder, to_json
+from trainer.storage.run_folder import LOSSES, METRICS, RunFolder, to_json
 
 _MAX_WAITING = 1000
+LoggedStep = tuple[int, float, float]
+"""A step, its loss, and its gradient's norm."""
 
 
 class Records:
@@ -35,8 +40,22 @@ class Records:
         self._folder.record(step, values)
         self._sinks.write(step, {key: value for key, value in values.items() if key not in repeated})
 
-    def losses(self, line: Mapping[str, Any]) -> None:
-        self._folder.append(LOSSES, to_json(line))
+    def add_lacking(self, values: Mapping[str, float]) -> None:
+        """Record those of the first step's values that the folder does not have."""
+        known = {
+            key for one in self._folder.records(METRICS) if one["step"] == self.first_step for key in one
+        }
+        if lacking := {key: value for key, value in values.items() if key not in known}:
+            self.scalars(self.first_step, lacking)
+
+    def losses(self, optimizer: str, logged: Sequence[LoggedStep]) -> None:
+        steps, losses, norms = map(list, zip(*logged, strict=True))
+        line = {"step": steps[-1], "optimizer": optimizer, "steps": steps, "losses": losses}
+        self._folder.append(LOSSES, to_json(line | {"gradient_norms": norms}))
+
+    def last_logged(self) -> dict[str, int]:
+        """For each optimizer, the last step in `losses.jsonl`."""
+        return {line["optimizer"]: line["step"] for line in self._folder.records(LOSSES)}
 
     def picture(self, step: int, name: str, image: Tensor) -> None:
         pixels = (image.permute(1, 2, 0) if image.ndim == 3 else image).contiguous().numpy()
@@ -52,40 +71,57 @@ class Records:
 class LossLog:
     """`losses.jsonl` has every step's loss, which a report's mean would hide. A replay is checked by it."""
 
-    def __init__(self, records: Records | None) -> None:
-        """Only rank 0 has `records`."""
-        self._records = records
-        self._waiting: dict[str, list[tuple[int, float]]] = {}
-        self._last_step: dict[str, int] = {}
+    def __init__(self, records: Records | None, first_step: int) -> None:
+        """Only rank 0 has `records`. Every rank remembers the latest steps, in case rank 0 dies."""
+        self._records, self._first_step = records, first_step
+        self._recent = defaultdict[str, deque[LoggedStep]](partial(deque, maxlen=2 * _MAX_WAITING))
+        self._waiting = Counter[str]()
 
     def after_step(self, updaters: Updaters) -> None:
         """Takes each loss one update late, so that no GPU waits."""
         for name, updater in updaters.items():
             self._add(name, updater.known_step, updater.known_outcome)
-        if any(len(waiting) >= _MAX_WAITING for waiting in self._waiting.values()):
-            self.write(updaters)
+            if self._records and self._waiting[name] >= _MAX_WAITING:
+                self.write(updaters)
 
     def write(self, updaters: Updaters) -> None:
         """Write up to the latest update, so that no checkpoint is ahead of the file. Waits for the device."""
-        if not self._records:
-            return
+        if self._records:
+            for name, recent in self.recent(updaters).items():
+                if waiting := self._waiting.pop(name, 0):
+                    self._records.losses(name, list(islice(reversed(recent), waiting))[::-1])
+
+    def recent(self, updaters: Updaters) -> Mapping[str, Sequence[LoggedStep]]:
+        """Up to the latest update. Waits for the device."""
         for name, updater in updaters.items():
             self._add(name, updater.latest_step, updater.outcome())
-            if waiting := self._waiting.pop(name, None):
-                steps, losses = map(list, zip(*waiting, strict=True))
-                self._records.losses({"step": steps[-1], "optimizer": name, "steps": steps, "losses": losses})
+        return self._recent
+
+    def complete(self, recent: Mapping[str, Sequence[LoggedStep]]) -> None:
+        """Write what the file lacks of a survivor's `recent`."""
+        if self._records:
+            last = self._records.last_logged()
+            for name, logged in recent.items():
+                if lacking := [one for one in logged if one[0] > last.get(name, 0)]:
+                    self._records.losses(name, lacking)
 
     def _add(self, optimizer: str, step: int, outcome: UpdateOutcome) -> None:
         """If a step has several updates, only one update is logged."""
-        if not self._records or outcome.empty:
-            return
-        if step > self._last_step.get(optimizer, self._records.first_step):
-            self._last_step[optimizer] = step
-            self._waiting.setdefault(optimizer, []).append((step, outcome.loss))
+        recent = self._recent[optimizer]
+        if not outcome.empty and step > (recent[-1][0] if recent else self._first_step):
+            recent.append((step, outcome.loss, outcome.gradient_norm))
+            self._waiting[optimizer] += 1
 
 
-def read_losses(folder: Path) -> Iterator[tuple[int, str, float]]:
-    """Each step, with an optimizer's name and its loss. A loss that was not finite is NaN."""
+def read_losses(folder: Path) -> Iterator[tuple[int, str, float, float | None]]:
+    """Each step, with an optimizer's name, its loss, and its gradient's norm if the file has that.
+
+    A number that was not finite is NaN.
+    """
     for record in RunFolder(folder).records(LOSSES):
-        for step, loss in zip(record["steps"], record["losses"], strict=True):
-            yield step, record["optimizer"], float("nan") if loss is None else loss
+        losses, norms = (
+            [math.nan if one is None else one for one in record.get(key, ())]
+            for key in ("losses", "gradient_norms")
+        )
+        for step, loss, norm in zip_longest(record["steps"], losses, norms):
+            yield step, record["optimizer"], loss, norm

@@ -4,7 +4,8 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 from trainer.ranks.rank import Rank
 from trainer.ranks.timer import STEP_PHASES
@@ -15,7 +16,8 @@ from trainer.reporting.records import Records
 from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter, window_between
 from trainer.step.metric_sums import MetricTotals, combine
-from trainer.step.update import Updaters
+from trainer.step.scaling import OutcomeSums
+from trainer.step.update import Updater, Updaters
 
 log = logging.getLogger("stoker")
 
@@ -46,12 +48,14 @@ class Reporter:
             (peak for name, peak in _PEAK_TFLOPS.items() if name in rank.device.name), None
         )
         self._at_start = self._at_last_report = meter.counters()
+        self._recorded: tuple[int, dict[str, float]] = -1, {}  # the latest step with records, and its values
 
     def start(self) -> None:
         self._console.start_bar(self._progress.step, self._status.target_steps)
         self._status.write("running")
 
     def after_step(self) -> None:
+        self._status.setbacks.after_step(self._progress.step)
         self._console.advance_bar(self._progress.epoch, self._updaters.first.known_outcome.loss)
         if self._job_log.pictures:
             self._save_pictures()
@@ -77,6 +81,34 @@ class Reporter:
         spent = sum(usage.seconds for usage in usages) or math.nan
         shares = {phase: sum(one[phase] for one in windows) / spent for phase in STEP_PHASES}
         self._publish(values, shares, step_seconds=seconds / window["step"])
+
+    def report_alone(self) -> None:
+        """A survivor's report. The lost ranks took their sums along, so it has only the updates' totals."""
+        values: dict[str, float] = {}
+        for name, updater in self._updaters.items():
+            if (window := updater.take_window()).count:
+                loss = {} if updater.sums.reports_another_loss else {"loss": window.total / window.count}
+                values |= self._named(name, loss | _of_updates(updater, window))
+        if values:
+            self._remember(
+                {f"train/{key}": one for key, one in {"epoch": self._progress.epoch, **values}.items()}
+            )
+
+    def unrecorded(self) -> dict[str, Any]:
+        """This step's records, and the sums of the updates since the last report."""
+        step, values = self._recorded
+        windows = {}
+        for name, updater in self._updaters.items():
+            window = updater.take_window()
+            windows[name] = asdict(replace(window, count=0) if updater.sums.reports_another_loss else window)
+        return {"records": values if step == self._progress.step else {}, "windows": windows}
+
+    def complete(self, unrecorded: Mapping[str, Any]) -> None:
+        for name, window in unrecorded["windows"].items():
+            self._updaters[name].resume_window(OutcomeSums(**window))
+        self._status.update_reported(unrecorded["records"])
+        if self._records:
+            self._records.add_lacking(unrecorded["records"])
 
     def report_hook(
         self, name: str, results: Mapping[str, float], best: bool = False, repeat: bool = False
@@ -105,14 +137,14 @@ class Reporter:
         for name, updater in self._updaters.items():
             means, tallies = combine((sums[name] for sums in all_sums), self._derived)
             work.update(tallies)
+            window = updater.take_window()
             if means:
-                outcome = updater.outcome()
-                means |= {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
-                if skips := updater.skips + int(outcome.skipped):
-                    means["skipped_steps"] = skips
-            prefix = "" if updater is self._updaters.first else f"{name}/"
-            values |= {prefix + key: value for key, value in means.items()}
+                values |= self._named(name, means | _of_updates(updater, window))
         return values
+
+    def _named(self, optimizer: str, values: Mapping[str, float]) -> dict[str, float]:
+        prefix = "" if self._updaters[optimizer] is self._updaters.first else f"{optimizer}/"
+        return {prefix + key: value for key, value in values.items()}
 
     def _publish(self, values: dict[str, float], shares: dict[str, float], step_seconds: float) -> None:
         step, epoch, logged = self._progress.step, self._progress.epoch, self._job_log.take_values()
@@ -130,10 +162,24 @@ class Reporter:
         self._status.write_unless_saving()
 
     def _record(self, values: Mapping[str, float]) -> None:
+        self._remember(values)
         self._status.update_reported(values)
         if self._records and values:
             self._records.scalars(self._progress.step, values)
 
+    def _remember(self, values: Mapping[str, float]) -> None:
+        step, earlier = self._recorded
+        self._recorded = self._progress.step, {**(earlier if step == self._progress.step else {}), **values}
+
     def _save_pictures(self) -> None:
         while self._records and self._job_log.pictures:
             self._records.picture(self._progress.step, *self._job_log.pictures.pop(0))
+
+
+def _of_updates(updater: Updater, window: OutcomeSums) -> dict[str, float]:
+    outcome = updater.outcome()
+    values = {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
+    values["max_gradient_norm"] = window.largest_norm
+    if skips := updater.skips + int(outcome.skipped):
+        values["skipped_steps"] = skips
+    return values

@@ -1,5 +1,6 @@
 """A run's latest results, which `status.json`, `/status` and `/metrics` show."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from time import time
@@ -7,9 +8,13 @@ from time import time
 from trainer.mirror.uploader import MirrorStatus, Uploader
 from trainer.progress import RunProgress
 from trainer.reporting.diagnosis import Diagnosis, Usage, diagnose
+from trainer.reporting.setbacks import Setbacks
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.records import STATUS
 from trainer.storage.run_folder import RunFolder, to_json
+
+Best = Callable[[], tuple[float, int] | None]
+"""Gives the best validation score and its step."""
 
 
 class RunStatus:
@@ -19,22 +24,33 @@ class RunStatus:
         self,
         progress: RunProgress,
         target_steps: int | None,
-        best: Callable[[], tuple[float, int] | None],
+        best: Best,
+        setbacks: Setbacks,
         folder: RunFolder | None,
         checkpoints: CheckpointWriter | None,
         uploader: Uploader | None = None,
     ) -> None:
-        """`best` gives the best validation score and its step. Only rank 0 has the folders."""
+        """Only rank 0 has the folders."""
         self.target_steps = target_steps
         """None for epochs of a stream with no length."""
         self.reported: dict[str, float] = {}
-        self.diagnosis: Diagnosis | None = None
+        self._diagnosis: Diagnosis | None = None
         self.metrics_urls: list[str] = []
         self.stopped_by: str | None = None
         """`--time_limit` or a signal's name, if either has stopped the run before its end."""
+        self.setbacks = setbacks
+        self.frozen: dict[int, str] = {}
+        """The host of each rank that has gone silent."""
+        self._state, self._error = "running", ""
+        self._writing = threading.Lock()  # the watchdog's thread writes too
         self._progress, self._best, self._folder, self._checkpoints = progress, best, folder, checkpoints
         self._uploader = uploader
         self._usages: list[Usage] = []
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """That of the last report, which no longer holds while a rank is frozen."""
+        return None if self.frozen else self._diagnosis
 
     @property
     def latest_checkpoint(self) -> tuple[int, float] | None:
@@ -49,27 +65,34 @@ class RunStatus:
         self.reported = {**self.reported, **values}
 
     def update_diagnosis(self, usages: list[Usage]) -> Diagnosis:
-        self._usages, self.diagnosis = usages, diagnose(usages)
-        return self.diagnosis
+        self._usages, self._diagnosis = usages, diagnose(usages)
+        return self._diagnosis
 
-    def write(self, state: str) -> None:
-        if self._folder:
-            self._folder.replace(STATUS, self.to_json(state))
+    def write(self, state: str | None = None, error: str = "") -> None:
+        """Without a `state`, the run stays in its state."""
+        with self._writing:
+            self._state, self._error = state or self._state, error or self._error
+            if self._folder:
+                self._folder.replace(STATUS, self.to_json())
 
     def write_unless_saving(self) -> None:
         """Replacing a file can block until the disk has written the whole checkpoint."""
         if self._checkpoints and not self._checkpoints.busy:
-            self.write("running")
+            self.write()
 
-    def to_json(self, state: str = "running") -> bytes:
+    def to_json(self) -> bytes:
         best, saved, mirror = self._best(), self.latest_checkpoint, self.mirror
         status = {
-            "state": state,
+            "state": self._state,
+            "error": self._error or None,
             "stopped_by": self.stopped_by,
             "updated": time(),
             "step": self._progress.step,
             "target_steps": self.target_steps,
             "epoch": self._progress.epoch,
+            "restarts": self._progress.restarts,
+            **self.setbacks.for_status(),
+            "frozen": [{"rank": rank, "host": host} for rank, host in self.frozen.items()],
             "metrics": self.metrics_urls,
             "reported": self.reported,
             "best": best and {"score": best[0], "step": best[1]},

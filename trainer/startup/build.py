@@ -27,6 +27,7 @@ from trainer.model.weights import BufferShapes, ModelWeights
 from trainer.periodic.evaluator import Evaluator
 from trainer.periodic.hooks import HookRunner
 from trainer.ranks.device import Device
+from trainer.ranks.failure import LOCKSTEP_ADVICE
 from trainer.ranks.group import Group, check_process_group, init_process_group
 from trainer.ranks.rank import Rank
 from trainer.reporting.job_log import JobLog
@@ -43,7 +44,7 @@ def open_streams(
 ) -> tuple[Loaders, Streams, LearnedResult]:
     """Start the loaders of every stream, or `only` of some. Call `Streams.open` next."""
     loaders = Loaders(process.cleanup, config.named.data_spec(only), config.options, process.group)
-    loaders.feed.on_wait.append(process.watchdog.waiting_for_data)
+    loaders.feed.on_wait += process.watchdog.waiting_for_data, process.failure.check
     learned = state.add("learned", LearnedResult(loaders.feed.learned_cache), for_init=True)
     exact = config.parallelism.is_exact or config.options.deterministic
     streams = Streams(loaders, learned, config.options, process.group, lanes=config.job.lanes, exact=exact)
@@ -159,9 +160,7 @@ def _keep_in_lockstep(process: RankProcess, job: Job, streams: Streams) -> Locks
         if settings[name].drop_last:
             log.info(f"all of {name} is evaluated: only a lockstep job's evaluation obeys drop_last")
     if process.group.size > 1:
-        process.watchdog.advice = (
-            "If the model or the loss calls a collective, as SyncBatchNorm does, give the Job lockstep=True."
-        )
+        process.failure.advice = LOCKSTEP_ADVICE
     return None
 
 

@@ -17,10 +17,12 @@ from trainer.job import Data
 from trainer.model.flags import ModelFlags
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.early_stopping import EarlyStopping
+from trainer.periodic.replicas import Replicas
 from trainer.periodic.spikes import Advice
 from trainer.periodic.tasks import PeriodicTasks, TaskHistory
 from trainer.ranks.group import Group
 from trainer.ranks.profiler import StepProfiler
+from trainer.recovery.rescue import UNRECORDED
 from trainer.reporting.console import Console
 from trainer.reporting.records import LossLog, Records
 from trainer.reporting.reporter import Reporter
@@ -42,6 +44,7 @@ from trainer.step_ranges import StepRanges
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.frozen import FrozenWeights
 from trainer.storage.layouts import CheckpointLayout, ShardedLayout
+from trainer.storage.manifest import STOKER_VERSION
 from trainer.train_state import TrainState
 
 
@@ -62,7 +65,7 @@ class Training:
         horizon: int = 0,
     ) -> None:
         """The last three arguments are for `stoker replay`. A checkpoint's horizon beats `horizon`."""
-        self.config, options = config, config.options
+        self.config, self.state, options = config, state, config.options
         if config.job.lockstep and start.resumes:
             _require_same_ranks(start, process.group)
         loaders, streams, learned = open_streams(process, config, state)
@@ -73,7 +76,8 @@ class Training:
         if lockstep and config.job.lanes and not start.resumes:
             lockstep.require_full_lanes()
         built.inputs.on_batch = on_batch
-        self.checkpointer = _make_checkpointer(config, built, state, start, writer)
+        self.replicas = Replicas(state, built.model, built.rank, process.failure, options.compare_replicas)
+        self.checkpointer = _make_checkpointer(config, built, state, start, writer, self.replicas)
         progress = self.progress = built.rank.progress
         self.target_steps = _target_steps(config, streams, lockstep)
         progress.horizon = progress.horizon or horizon or self.target_steps or 0
@@ -90,6 +94,7 @@ class Training:
         self.early_stopping = state.add("early_stopping", EarlyStopping(options.valid))
         self._history = state.add("done", TaskHistory(start.in_place))
         state.add("requests", built.rank.requests)
+        self.unrecorded = state.saved(UNRECORDED) if start.in_place else None
         state.close_checkpoint()
 
     def make_tasks(
@@ -108,7 +113,7 @@ class Training:
             reporter=_make_reporter(self.config, built, self.updaters, console, records, status),
             checkpointer=self.checkpointer,
             advice=advice,
-            losses=LossLog(records),
+            losses=LossLog(records, self.progress.step),
         )
 
 
@@ -208,6 +213,7 @@ def _make_checkpointer(
     state: TrainState,
     start: StartPoint,
     writer: CheckpointWriter | None,
+    replicas: Replicas,
 ) -> Checkpointer:
     """Call this before the job's `setup` can change the restored weights."""
     options, group, frozen = config.options.checkpoint, built.rank.group, None
@@ -222,6 +228,7 @@ def _make_checkpointer(
         writer,
         config.parallelism,
         built.rank,
+        replicas=replicas,
         layout=layout,
         frozen=frozen,
         keep=options.keep,
@@ -231,6 +238,8 @@ def _make_checkpointer(
             "given": config.given,
             "earlier": start.earlier_values(config),
             "ranks": group.size,
+            "versions": {"stoker": STOKER_VERSION, "torch": str(torch.__version__)},
+            "options": config.state_dict(),
         },
     )
 

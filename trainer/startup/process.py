@@ -3,24 +3,30 @@
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from time import monotonic
+from functools import partial
+from time import monotonic, time
 from typing import TypeVar
 
 from loader_workers.errors import StokerError, explain
-from trainer.ranks.group import Group, RankLost
+from trainer.periodic.replicas import ReplicasDiffer
+from trainer.ranks.failure import Cause, Failure
+from trainer.ranks.group import Group, RankLost, is_lost_contact
+from trainer.ranks.parent_link import ParentLink
+from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
 from trainer.ranks.time_limit import command_start
-from trainer.ranks.watchdog import STARTUP_SECONDS, PeerMonitor, Watchdog
+from trainer.ranks.training_thread import Interrupted
+from trainer.ranks.watchdog import CLEAN_UP_SECONDS, STARTUP_SECONDS, Watchdog
 from trainer.reporting.console import Console, discard_output_once_closed
 
 log = logging.getLogger("stoker")
 
-CLEAN_UP_SECONDS = 20
 _AFTER_FAILURE_SECONDS = 2
 
 Result = TypeVar("Result")
@@ -37,6 +43,7 @@ class RankProcess:
     """Closed first when the command ends, with no deadline."""
     cleanup: ExitStack
     """Closed last, with a deadline. Nothing is lost if the deadline cuts it short."""
+    parent: ParentLink
     started: Callable[[], float] = command_start
     """Gives the time from which `--time_limit` counts."""
     embedded: bool = False
@@ -44,30 +51,55 @@ class RankProcess:
     joined: float = field(default_factory=monotonic)
     """When all ranks had loaded torch and met."""
 
+    @property
+    def failure(self) -> Failure:
+        return self.watchdog.failure
+
+    @property
+    def began(self) -> float:
+        """`started`, on the clock of `time.time`."""
+        return time() - (monotonic() - self.started())
+
     def run(self, command: Callable[["RankProcess"], Result]) -> Result:
-        peers = self.watchdog.peers = self.cleanup.enter_context(closing(PeerMonitor(self.group)))
+        peers = PeerMonitor(self.group, self.watchdog.wake)
+        self.watchdog.peers, self.failure.thread.group = (
+            self.cleanup.enter_context(closing(peers)),
+            self.group,
+        )
+        self.failure.hosts = self.group.all_gather(socket.gethostname())
         result = command(self)
-        peers.finish_together()  # torchrun ends the other ranks as soon as one exits with an error status
+        # torchrun ends the other ranks as soon as one exits with an error status.
+        if self.parent.exists and isinstance(result, int):
+            self.parent.cells.status = result  # the work is done, so a death from now on costs nothing
+            with suppress(RankLost):
+                peers.finish_together()
+        else:
+            peers.finish_together()
         return result
 
 
-def run_as_rank(command: Callable[[RankProcess], int]) -> int:
-    info = RankInfo.from_environment()
+def run_as_rank(command: Callable[[RankProcess], int], parent: ParentLink | None = None) -> int:
+    info, parent = RankInfo.from_environment(), parent or ParentLink()
     discard_output_once_closed()
     console, watchdog = Console(info.rank), None
     try:
         rendezvous = Rendezvous(info, STARTUP_SECONDS)
-        watchdog = Watchdog(info, rendezvous)
-        watchdog.on_failure.append(console.write_errors_to_log)
+        watchdog = Watchdog(info, rendezvous, parent)
+        failure = watchdog.failure
+        failure.on_failure.append(partial(_record_errors, failure, console, parent))
         with ExitStack() as cleanup, ExitStack() as outputs:
             try:
-                group = Group(info, rendezvous.store)
-                status = RankProcess(group, watchdog, console, outputs, cleanup).run(command)
-            except Exception as error:
+                with failure.thread:
+                    group = Group(info, rendezvous.store)
+                    status = RankProcess(group, watchdog, console, outputs, cleanup, parent).run(command)
+            except (Exception, Interrupted) as error:
                 console.close_bar()
-                report_failure(error, info, watchdog)
+                if isinstance(error, ReplicasDiffer):
+                    suspects = [*parent.notes().get("suspects", []), *error.ranks]
+                    parent.note(reason=error.difference, differed=error.ranks, suspects=suspects)
+                report_failure(error, info, failure)
                 if info.size > 1:
-                    _exit_soon(cleanup)
+                    _exit_soon(cleanup, 0 if failure.restarts else _AFTER_FAILURE_SECONDS)
                 raise
             watchdog.close()
             outputs.close()
@@ -75,25 +107,32 @@ def run_as_rank(command: Callable[[RankProcess], int]) -> int:
             return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except Exception as error:
+    except (Exception, Interrupted) as error:
         if watchdog is None:
             log.error(f"error: {explain(error)}")
         return 1
 
 
-def report_failure(error: BaseException, info: RankInfo, watchdog: Watchdog) -> bool:
+def _record_errors(failure: Failure, console: Console, parent: ParentLink, errors: list[str]) -> None:
+    if not failure.restarts:
+        parent.note(error="\n".join(errors), is_logged=console.has_log)
+        console.log_errors(errors)
+
+
+def report_failure(error: BaseException, info: RankInfo, failure: Failure) -> bool:
     """Returns False if the watchdog has already ended the run."""
-    is_bug = not isinstance(error, StokerError | OSError)
+    is_bug, is_lost = not isinstance(error, StokerError | OSError), is_lost_contact(error)
     prefix = f"rank {info.rank}: " if info.size > 1 and is_bug else ""
-    return watchdog.fail(prefix + explain(error), secondary=isinstance(error, RankLost))
+    cause = Cause.REPLICAS_DIFFER if isinstance(error, ReplicasDiffer) else Cause.ERROR
+    return failure.handle(prefix + explain(error), Cause.LOST_RANK if is_lost else cause, secondary=is_lost)
 
 
-def _exit_soon(cleanup: ExitStack) -> None:
+def _exit_soon(cleanup: ExitStack, seconds: float) -> None:
     """After a failure, cleaning up may hang on a GPU that waits for a dead rank. `outputs` get more time."""
     sys.stdout.flush()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(CLEAN_UP_SECONDS)
-    cleanup.callback(threading.Timer(_AFTER_FAILURE_SECONDS, os._exit, [1]).start)
+    cleanup.callback(threading.Timer(seconds, os._exit, [1]).start)
 
 
 def _close_or_exit(cleanup: ExitStack, status: int) -> None:

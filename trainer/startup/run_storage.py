@@ -16,15 +16,17 @@ from trainer.mirror.restore import Restore
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
 from trainer.progress import RunProgress
+from trainer.ranks.failure import Cause
 from trainer.ranks.time_limit import command_start, process_start
-from trainer.reporting.status import RunStatus
+from trainer.reporting.setbacks import Setbacks
+from trainer.reporting.status import Best, RunStatus
 from trainer.startup.other_runs import check_is_no_mirror
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import NamedCheckpoints, StartPoint, find_start_point
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
 from trainer.storage.manifest import step_name
-from trainer.storage.records import read_status
+from trainer.storage.records import LIVE_STATES, read_status
 from trainer.storage.run_folder import RunFolder, writing
 from trainer.storage.shared_folder import SharedFolder
 
@@ -58,7 +60,7 @@ class RunStorage:
             process.console.folder = self.folder
             process.cleanup.callback(self._delete_downloads)
             # A rank that the watchdog ends does not clean up.
-            process.watchdog.on_failure.append(lambda _: self._delete_downloads())
+            process.failure.on_failure.append(lambda _: self._delete_downloads())
 
     def find_start(self) -> StartPoint:
         start = self._find_start(self.folder) if self.folder else StartPoint()
@@ -84,16 +86,37 @@ class RunStorage:
             shared = SharedFolder(self.checkpoints.path, self._process.group) if sharded else None
             writer = self.writer = CheckpointWriter(self.checkpoints, shared)
             self._process.cleanup.callback(writer.close)
-            self._process.watchdog.on_failure.append(lambda _: writer.write_after_failure())
             if self._uploader:
                 writer.on_saved.append(self._uploader.saved)
-                self._process.watchdog.on_failure.append(lambda _: self._wait_after_failure())
+
+    def save_on_failure(self, holds_little_work: Callable[[], bool]) -> None:
+        """Have a failure write the copy that is held, and then wait a moment for the mirror."""
+        failure = self._process.failure
+
+        def write_held(_: list[str]) -> None:
+            if self.writer:
+                # A checkpoint would keep a job that fails at once from being corrected in the same folder.
+                if failure.cause is Cause.ERROR and holds_little_work():
+                    self.writer.drop_held()
+                self.writer.write_after_failure()
+
+        failure.on_failure += write_held, lambda _: None if failure.restarts else self._wait_after_failure()
+
+    def last_status(self, start: StartPoint) -> dict[str, Any]:
+        """The status that this run left in its folder, which is empty for a new run. A collective."""
+        status = read_status(self.folder.path) if self.folder else {}
+        ended_unsaved = status.get("checkpoint_step") is None and status.get("state") in (
+            *LIVE_STATES,
+            "failed",
+        )
+        is_ours = {"step", "updated"} <= status.keys() and (start.in_place or ended_unsaved)
+        return self._process.group.broadcast(status if is_ours else {})
 
     def make_status(
-        self, progress: RunProgress, target_steps: int | None, best: Callable[[], tuple[float, int] | None]
+        self, progress: RunProgress, target_steps: int | None, best: Best, setbacks: Setbacks
     ) -> RunStatus:
         writer = self.writer if self.folder else None
-        return RunStatus(progress, target_steps, best, self.folder, writer, self._uploader)
+        return RunStatus(progress, target_steps, best, setbacks, self.folder, writer, self._uploader)
 
     def accept(self, start: StartPoint, options: Mapping[str, Any], step: int, best_step: int | None) -> None:
         """The run will go on from `step`. Only now are its checkpoints and records changed."""

@@ -3,8 +3,10 @@
 import logging
 import math
 import signal
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from loader_workers import StokerError
@@ -19,14 +21,17 @@ from trainer.config.resolve import configure, help_text, load_job, locations
 from trainer.config.run_config import RunConfig
 from trainer.mirror import urls
 from trainer.periodic.tasks import PeriodicTasks
-from trainer.ranks.stop import JobRequest, Stopped
+from trainer.ranks.requests import RunRequest
+from trainer.ranks.stop import TIME_LIMIT, Stopped
 from trainer.ranks.time_limit import FirstStepDeadline, TimeLimit
+from trainer.recovery.restart import Recovery, count_setbacks, hear_parents, note_files
 from trainer.reporting import banner
 from trainer.reporting.metrics import DEFAULT_PORT, RankCollector
 from trainer.reporting.records import Records
 from trainer.reporting.sinks import Sinks, require_sinks
 from trainer.reporting.status import RunStatus
 from trainer.startup.advice import CommandAdvice
+from trainer.startup.arming import arm
 from trainer.startup.build_training import Training
 from trainer.startup.other_runs import check_keeps_mirror, check_same_run
 from trainer.startup.process import RankProcess
@@ -54,17 +59,26 @@ class Ending(NamedTuple):
 
 def train_command(process: RankProcess, given: UserOptions) -> int:
     """Returns the exit status."""
+    recovery, preloaded = hear_parents(process.parent, process.group), set(sys.modules)
     function = load_job(given.job_name("lm"))
     if given.wants_help:
         log.info(help_text(function))
         return 0
-    _, ending = train(process, function, given)
+    _, ending = train(
+        process, function, given, recovery, partial(note_files, process.parent, preloaded, given.config)
+    )
     if ending.unmirrored and process.group.rank == 0:
         log.error(f"error: {ending.unmirrored}")
     return 128 + ending.signal_number if ending.signal_number else int(bool(ending.unmirrored))
 
 
-def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tuple[Training, Ending]:
+def train(
+    process: RankProcess,
+    function: JobFunction,
+    given: UserOptions,
+    recovery: Recovery | None = None,
+    on_built: Callable[[], None] = lambda: None,
+) -> tuple[Training, Ending]:
     # The checkpoint comes first, since it holds some of the options.
     group, places = process.group, locations(given, function)
     storage = RunStorage(process, places)
@@ -81,7 +95,7 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
     state.add("options", config)
     options = config.options
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, options.stall_seconds)
-    deadline = _start_deadline(process, str(options.time_limit), storage) if options.time_limit else None
+    deadline = _start_deadline(process, options.time_limit, storage, recovery) if options.time_limit else None
     given_now = given.values(config.job.option_names())
     if folder:
         require_sinks(options.report.tensorboard, options.report.wandb)
@@ -96,23 +110,26 @@ def train(process: RankProcess, function: JobFunction, given: UserOptions) -> tu
         deadline.follow(progress, training.built.rank.timer)
     if folder and start.resumes:
         check_same_run(start, training, given_now)
-    status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best)
+    on_built()
+    training.replicas.suspects = recovery.suspects if recovery else ()
+    setbacks = count_setbacks(process.parent, recovery, storage.last_status(start), progress, process.began)
+    status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best, setbacks)
     _start_metrics_server(process, training, status)
 
     # The run is accepted. Only now are its checkpoints and records changed.
     storage.accept(start, config.state_dict(), progress.step, early_stopping.best_step)
     records = _open_records(process, config, folder, start, progress.step) if folder else None
-    process.watchdog.on_failure.append(lambda _: status.write("failed"))
     if folder and start.in_place:
         _repeat_unfinished_stop(training, folder)
     advice = CommandAdvice(config, given, group.info, process.embedded)
     tasks = training.make_tasks(process.console, records, status, advice.going_back)
     _listen_for_stops(process, training, deadline.limit if deadline else None)
+    arm(process, training, tasks, storage, status)
     _announce(training, start, status)
     ending = _run_to_end(process, training, tasks, status, storage, advice, deadline)
     # With an incomplete mirror the stop is not over, so that the same command only completes the mirror.
     is_over = ending.finished and not ending.unmirrored
-    if folder and is_over and training.built.rank.requests.agreed is JobRequest.STOP:
+    if folder and is_over and training.built.rank.requests.agreed is RunRequest.STOP:
         folder.append(_STOPS, str(progress.step))
     return training, ending
 
@@ -167,13 +184,15 @@ def _repeat_unfinished_stop(training: Training, folder: RunFolder) -> None:
     path, requests = folder.path / _STOPS, training.built.rank.requests
     ended_at = path.read_text().split() if path.exists() else []
     if requests.was_stopping and str(training.progress.step) not in ended_at:
-        requests.ask(JobRequest.STOP)
+        requests.ask(RunRequest.STOP)
 
 
-def _start_deadline(process: RankProcess, option: str, storage: RunStorage) -> FirstStepDeadline:
-    started = process.started()
+def _start_deadline(
+    process: RankProcess, option: int | str, storage: RunStorage, recovery: Recovery | None
+) -> FirstStepDeadline:
+    started, has_trained = process.started(), bool(recovery and recovery.step > 0)
     limit = TimeLimit(seconds_in(option, "time_limit"), started, process.joined, storage.seconds_to_finish)
-    return FirstStepDeadline(limit, option, process.watchdog, started, process.joined)
+    return FirstStepDeadline(limit, str(option), process.watchdog, started, process.joined, has_trained)
 
 
 def _listen_for_stops(process: RankProcess, training: Training, time_limit: TimeLimit | None) -> None:
@@ -214,13 +233,13 @@ def _run_to_end(
     deadline: FirstStepDeadline | None,
 ) -> Ending:
     options, progress, first_step = training.config.options, training.progress, training.progress.step
-    tasks.start()
+    tasks.start(training.unrecorded)
     process.watchdog.limit_seconds = options.stall_seconds
     stopped = loop.train(training.steps, tasks)
     status.stopped_by = str(stopped) if stopped and not stopped.failed else None
     if deadline:
         deadline.disarm()
-        if stopped and not (stopped.failed or stopped.signal_number or deadline.is_met):
+        if str(stopped) == TIME_LIMIT and not deadline.is_met:
             stopped = Stopped(deadline.explain())
     failure = stopped if stopped and stopped.failed else None
     if failure and not progress.step:  # a checkpoint would only keep the job from being corrected
@@ -256,7 +275,7 @@ def _wait_for_mirror(
     """Writes the last status, and returns what the mirror lacks."""
     stopper, seconds = training.built.rank.stopper, training.config.options.mirror_wait_seconds
     if status.mirror:
-        status.write("running")  # the launcher may kill this rank before the wait is over
+        status.write()  # the launcher may kill this rank before the wait is over
     seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)
     has_failed = stopped and stopped.failed  # torchrun should restart a failed run, whatever its mirror has
     unmirrored = storage.finish(seconds, retry=not has_failed, interrupted=lambda: stopper.interrupted)

@@ -38,20 +38,27 @@ def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
 
 class MetricSums:
     def __init__(self) -> None:
+        self.reports_another_loss = False
+        """The job has a metric named `loss`, which is reported in place of the loss that it trains on."""
         self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
 
     def add(self, loss: Loss) -> tuple[torch.Tensor | float, torch.Tensor | float]:
         """Returns the loss's total and count, as `scalar` gives them."""
         total, count = scalar(loss.total), scalar(loss.count)
-        if "loss" not in loss.metrics:
-            self._put("sum", "loss", total)
-            self._put("count", "loss", count)
+        if "loss" in loss.metrics:
+            self.reports_another_loss = True
+        else:
+            self.add_loss(total, count)
         for name, value in loss.metrics.items():
             self._put("sum", name, scalar(value[0] if isinstance(value, tuple) else value))
             self._put("count", name, scalar(value[1]) if isinstance(value, tuple) else count)
         for name, amount in loss.tallies.items():
             self._put("tally", name, scalar(amount))
         return total, count
+
+    def add_loss(self, total: torch.Tensor | float, count: torch.Tensor | float) -> None:
+        self._put("sum", "loss", total)
+        self._put("count", "loss", count)
 
     def _put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
         terms = self._terms[kind, name]

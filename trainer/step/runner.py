@@ -2,14 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from loader_workers.errors import explain
 from loader_workers.protocol.messages import MAX_PERMITS
-from loader_workers.reader.base import Reader
+from loader_workers.reader.base import Mark, Reader, Values
 from loader_workers.reader.shares import Share
 from trainer.data.inputs import Inputs
 from trainer.data.micro_batches import LazyBatches
@@ -18,7 +18,8 @@ from trainer.options import RunOptions
 from trainer.parallel.base import Parallelism
 from trainer.ranks.profiler import StepProfiler
 from trainer.ranks.rank import Rank
-from trainer.ranks.stop import JobRequest, Stopped
+from trainer.ranks.requests import RunRequest
+from trainer.ranks.stop import Stopped
 from trainer.step.skipping import undone
 from trainer.step.update import Updaters
 from trainer.step_ranges import StepRanges
@@ -48,6 +49,10 @@ class StepRunner:
         self._profiler, self._skipped_steps = profiler, StepRanges.of(options.skip_steps)
         self._queue_size = options.queue.size or MAX_PERMITS
         self._quick = False
+        self.around_passes: Callable[[], Callable[[], None]] | None = None
+        """Is called before a default step's forward passes, and its result after the backward passes."""
+        self._is_stepping = False
+        self._before: tuple[Mark, Values, Values] | None = None  # while a default step can be undone
         # The vote can be all-reduced with the gradients, unless reading it from there would wait for a GPU.
         send = group.max_async if rank.device.cuda else updaters.first.add_vote
         self._vote_in_update = partial(self._vote_early, send) if group.size > 1 else None
@@ -73,14 +78,33 @@ class StepRunner:
         self._rank.seeds.begin("step", reseed=bool(self._job.step))
         skip = bool(self._skipped_steps and self._skipped_steps.around(self._rank.progress.step + 1))
         if self._job.step:
+            self._is_stepping = True
             self._own_step(self._job.step, skip)
         else:
             self._default_step(skip)
+            self._before = None
         for updater in self._updaters.values():
             updater.schedule.end_step()
         self._rank.progress.advance(self._inputs.epoch)
+        self._is_stepping = False
         self._hear_requests()
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
+
+    @property
+    def is_past_undoing(self) -> bool:
+        """Whether a step is under way, and has changed what cannot be put back."""
+        updater = self._updaters.first
+        has_updated = updater.stepping or updater.latest_step > self._rank.progress.step
+        return self._is_stepping and (has_updated or not self._before)
+
+    def undo_step(self) -> None:
+        """Unless `is_past_undoing`: go back to before the step under way. The run can then only be saved."""
+        if self._is_stepping and self._before:
+            mark, published = self._before[0], self._inputs.published
+            self._inputs.reader("train").retreat(mark)
+            published.current, published.pending = dict(self._before[1]), dict(self._before[2])
+            self._updaters.first.undo_forward_passes()
+            self._rank.requests.pending, self._is_stepping = RunRequest.NONE, False
 
     def _own_step(self, step: Callable[[Run], None], skip: bool) -> None:
         self._timer.enter("forward")
@@ -90,14 +114,15 @@ class StepRunner:
         with undo, self._parallelism.job_code(self._run):
             step(self._run)
         if skip:  # a skipped step's request, such as a stop at a high loss, does not count
-            self._rank.requests.pending = JobRequest.NONE
+            self._rank.requests.pending = RunRequest.NONE
         self._timed_as_data(self._prepare_next_step)
         self._vote_early(self._group.max_async)
 
     def _default_step(self, skip: bool) -> None:
         assert self._job.loss is not None
         reader, updater = self._inputs.reader("train"), self._updaters.first
-        share = reader.next_share()
+        share, published = reader.next_share(), self._inputs.published
+        self._before, self._is_stepping = (reader.mark(), published.current, dict(published.pending)), True
         # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
         # micro-batch, and if they must stop, the step is abandoned without a trace.
         voting = share.rounds > self._queue_size
@@ -108,15 +133,25 @@ class StepRunner:
                 deque(batches, maxlen=0)
             else:
                 padding = range(share.real, rounds)
-                updater.update(
-                    self._job.loss, batches, self._rank.seeds.draw(), padding, self._vote_in_update
+                then = (
+                    self._after_passes(self.around_passes()) if self.around_passes else self._vote_in_update
                 )
+                updater.update(self._job.loss, batches, self._rank.seeds.draw(), padding, then)
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
             if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:
                 raise
-            reader.retreat(share)
+            with suppress(RuntimeError):  # after some errors CUDA refuses all work
+                self.undo_step()
             raise Stopped(explain(error)) from error
+
+    def _after_passes(self, callback: Callable[[], None]) -> Callable[[], None]:
+        def call_and_vote() -> None:
+            callback()
+            if self._vote_in_update:
+                self._vote_in_update()
+
+        return call_and_vote
 
     def _batches(self, reader: Reader, share: Share, rounds: int, voting: bool) -> Iterator[Any]:
         """A batch for each round, or None where this rank has none."""
@@ -143,7 +178,7 @@ class StepRunner:
 
     def _vote_early(self, send: Callable[[int], Callable[[], int]]) -> None:
         if self._group.size > 1:
-            ready = self._quick and not self._rank.requests.pending and self._inputs.are_ready()
+            ready = self._quick and not self._rank.requests and self._inputs.are_ready()
             self._stopper.vote_early(ready, send)
 
     def _hear_requests(self) -> None:
@@ -152,5 +187,5 @@ class StepRunner:
             self._timer.enter("reduce")
             if not self._stopper.all_ready():
                 self._rank.requests.agree()
-        elif self._rank.requests.pending:
+        elif self._rank.requests:
             self._rank.requests.agree()

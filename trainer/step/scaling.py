@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -25,10 +26,31 @@ class UpdateOutcome(NamedTuple):
     gradient_norm: float = math.nan
     empty: bool = False
     """The update was skipped because its count was 0."""
+    examples: float = 0.0
+    """The update's count, over all ranks."""
 
     @classmethod
     def of(cls, skipped: float, norm: float, divisor: float, total: float, count: float) -> "UpdateOutcome":
-        return cls(skipped, total / count, norm / divisor) if count else cls(skipped, empty=True)
+        return (
+            cls(skipped, total / count, norm / divisor, examples=count) if count else cls(skipped, empty=True)
+        )
+
+
+@dataclass
+class OutcomeSums:
+    """The updates since the last report. Every rank has the same sums, so they outlive any one rank."""
+
+    total: float = 0.0
+    count: float = 0.0
+    largest_norm: float = 0.0
+    """Of the finite gradients."""
+
+    def add(self, outcome: UpdateOutcome) -> None:
+        if outcome.examples:
+            self.total += outcome.loss * outcome.examples
+            self.count += outcome.examples
+            if not outcome.skipped and outcome.gradient_norm > self.largest_norm:
+                self.largest_norm = outcome.gradient_norm
 
 
 class HostScaling:

@@ -21,7 +21,7 @@ from trainer.stateful import NamedParts, Stateful
 from trainer.step.gradient_hooks import hooks_seeing_means
 from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.optimizers import step_unless
-from trainer.step.scaling import LossScale, Number, UpdateOutcome, scaling_for
+from trainer.step.scaling import LossScale, Number, OutcomeSums, UpdateOutcome, scaling_for
 from trainer.step.schedule import Schedule
 
 
@@ -80,6 +80,8 @@ class Updater(Stateful):
         self._timer, self._progress = rank.timer, rank.progress
         self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
         self._parallelism, self._discarding = parallelism, False
+        self._window, self._window_has_latest = OutcomeSums(), True
+        self._has_new_buffers = False  # from a forward pass whose update has not begun
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
 
@@ -99,31 +101,36 @@ class Updater(Stateful):
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if self._buffers:
             self._buffers.begin()
+            self._has_new_buffers = True
         try:
             self._accumulate(loss, batches, seed, padding, before_reducing)
         except Exception:
-            if self._buffers:
-                with suppress(RuntimeError):  # after some errors CUDA refuses all work
-                    self._buffers.undo()
+            with suppress(RuntimeError):  # after some errors CUDA refuses all work
+                self.undo_forward_passes()
             raise
         self._timer.enter("reduce" if self._group.size > 1 else "update")
         self._reducer.finish()
+        if self._buffers and not self._discarding:
+            self._buffers.share()
         self._timer.enter("update")
         if self._discarding:
             return clear_gradients(self._parameters)
         if is_custom(self.optimizer):  # the optimizer may add noise, which must be the same on every rank
             self._device.seed(derive(seed, "optimizer"))
-        self.stepping = True
+        self.stepping, self._has_new_buffers = True, False
         self.schedule.apply()
         self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
         numbers = self._step(self._average.weight_after(self.schedule.position))
         clear_gradients(self._parameters)
         if self._buffers:
-            self._buffers.commit(numbers.skip)
+            self._buffers.undo_if(numbers.skip)
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
         # If the flag turns out to be set, the next update does not advance the schedule.
         self.known_outcome, self.known_step = self.outcome(), self.latest_step
         self._read_outcome = self._scaling.outcome(*numbers)
+        if not self._window_has_latest:
+            self._window.add(self.known_outcome)
+        self._window_has_latest = False
         self.streak = self.streak.after(self.known_outcome, self.latest_step)
         if self.known_outcome.skipped:
             self.skips += 1
@@ -131,6 +138,24 @@ class Updater(Stateful):
         else:
             self.schedule.advance()
         self.latest_step, self.stepping = self._progress.step + 1, False
+
+    def undo_forward_passes(self) -> None:
+        """Restore the buffers, after an update that has failed before the optimizer's step."""
+        if self._has_new_buffers:
+            self._buffers.undo()
+
+    def take_window(self) -> OutcomeSums:
+        """The updates since the last call. Waits for the device."""
+        if not self._window_has_latest:
+            self._window.add(self.outcome())
+        window, self._window, self._window_has_latest = self._window, OutcomeSums(), True
+        return window
+
+    def resume_window(self, window: OutcomeSums) -> None:
+        """Have the next report cover the steps that the ranks took before a recovery too."""
+        self._window = window
+        if window.count and self._group.rank == 0:
+            self.sums.add_loss(window.total, window.count)
 
     @contextmanager
     def discarding(self) -> Iterator[None]:

@@ -195,11 +195,14 @@ class CheckpointFolder:
                 self._delete(link)
             self._link("latest", ours)
             self._link("best", best_step)
-        self._catalogue = {saved.step: saved for saved in read_catalogue(self.path, skipping=StokerError)}
-        self._opened = {}
+        self.read_again()
         if ours in self._catalogue:
             self.latest = ours, (self.path / step_name(ours) / MANIFEST).stat().st_mtime
         return aside
+
+    def read_again(self) -> None:
+        self._catalogue = {saved.step: saved for saved in read_catalogue(self.path, skipping=StokerError)}
+        self._opened = {}
 
     def add(self, partial: Path, step: int, best_step: int | None) -> None:
         """Give a complete checkpoint its name."""

@@ -2,6 +2,7 @@
 
 import logging
 import mmap
+import secrets
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -83,7 +84,7 @@ class CheckpointWriter:
         self.on_saved: list[Callable[[], None]] = []
         """Called from the writing thread, when the folder has a new checkpoint."""
         self._commits = not (shared and shared.rank)
-        self._snapshot, self._copies = Snapshot(), 0
+        self._snapshot, self._copies, self._suffix = Snapshot(), 0, ""
         self._idle = threading.Event()  # after a KeyboardInterrupt in `join`, a thread claims to have ended
         self._idle.set()
         self._error: Exception | None = None
@@ -125,18 +126,41 @@ class CheckpointWriter:
             metadata, self._held = self._held, None
             self._start(self._write_and_prune, metadata, keep, pinned)
 
-    def write_after_failure(self) -> None:
-        """Finish the write under way, and write any held copy. Any thread may call this, once."""
+    def drop_held(self) -> None:
+        self._held = None
+
+    def settle(self) -> None:
+        """After a failure: take no further copy, and finish the write under way. Any thread may call this."""
         with self._lock:
             self._failing = True
         if self._shared:
             self._shared.failing = True
-        self._wait_after_failure()
+        while not self._idle.wait(_HEARTBEAT_SECONDS):
+            if self._shared and not self._commits:
+                self._shared.heartbeat()
+
+    def write_after_failure(self) -> None:
+        """Write any held copy. Any thread may call this, once."""
+        self.settle()
+        self.check()
         if held := self._held:
             self._start(self._write_and_prune, held, None, ())
-            self._wait_after_failure()
+            self.settle()
+            self.check()
             if self._commits:
                 log.info(f"saved step {held['step']} in {self.folder.path}")
+
+    def write_alone(self, files: Files, metadata: Mapping[str, Any], keep: int | None) -> None:
+        """After `settle`: write a whole checkpoint now, in place of any held copy, and with no other rank."""
+        self._held, self._error, self._shared, self._commits = None, None, None, True
+        self._suffix = f"-{secrets.token_hex(4)}"  # where locks fail, two survivors may write at once
+        self._snapshot.take(files)
+        self.folder.read_again()
+        self._write(metadata)
+        if keep:
+            self.folder.prune(keep, ())
+        for callback in self.on_saved:
+            callback()
 
     def close(self) -> None:
         """Call this before the folder is unlocked. A write that is still under way is never committed."""
@@ -149,11 +173,6 @@ class CheckpointWriter:
             if self._failing:  # another thread is writing the held copy
                 raise StokerError("the run has failed")
             yield
-
-    def _wait_after_failure(self) -> None:
-        while not self.wait(_HEARTBEAT_SECONDS):
-            if self._shared and not self._commits:
-                self._shared.heartbeat()
 
     @property
     def busy(self) -> bool:
@@ -204,7 +223,7 @@ class CheckpointWriter:
         """The checkpoint appears under its name only when it is whole."""
         final, shared = self.folder.path_of(metadata["step"]), self._shared
         partial = final.with_name(
-            f".partial-{final.name}" + (f"-{shared.label}-{self._copies}" if shared else "")
+            f".partial-{final.name}" + (f"-{shared.label}-{self._copies}" if shared else self._suffix)
         )
         with writing(final):
             self.folder.check_owner()

@@ -1,26 +1,22 @@
 """`--checkpoint.frozen_once`: the frozen parameters are written once, and checkpoints leave them out."""
 
-import hashlib
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from loader_workers.store.disk import sync
 from trainer.model.weights import parameters_by_key
 from trainer.parallel.base import Parallelism
 from trainer.ranks.group import Group
-from trainer.ranks.shards import local
 from trainer.storage.checkpoint import Checkpoint
+from trainer.storage.fingerprint import fingerprint
 from trainer.storage.layouts import CheckpointLayout
 from trainer.storage.manifest import FROZEN
 from trainer.storage.run_folder import writing
-from trainer.storage.tensor_file import TensorFile, bytes_of
-
-_COLUMNS = 1021  # odd, so that flipping every word's top bit changes a row's sum
+from trainer.storage.tensor_file import TensorFile
 
 
 class FrozenWeights:
@@ -50,6 +46,10 @@ class FrozenWeights:
         if names := self._group.broadcast(names):
             self.files = self._group.broadcast(checkpoint and checkpoint.manifest[FROZEN])
             self._fingerprints = {name: fingerprint(weights[name]) for name in names}
+
+    @property
+    def is_written(self) -> bool:
+        return self._fingerprints is not None
 
     def leave_out(self, parts: Mapping[str, Any]) -> dict[str, Any]:
         """A `TrainState`'s parts without the weights that `files` has. The first call writes `files`."""
@@ -93,14 +93,3 @@ class FrozenWeights:
             for name in file.tensors:
                 gathered(name)
         return list(filter(None, self._group.all_gather(checksum)))
-
-
-def fingerprint(tensor: Tensor) -> bytes:
-    """A hash of a shard's bits, from their sums by row and by column, so that they need not leave a GPU."""
-    content = bytes_of(local(tensor))
-    if content.storage_offset() % 8:
-        content = content.clone()
-    end = len(content) - len(content) % (8 * _COLUMNS)
-    table = content[:end].view(torch.int64).view(-1, _COLUMNS)
-    summary = torch.cat([bytes_of(table.sum(0)), bytes_of(table.sum(1)), content[end:]])
-    return hashlib.sha256(f"{tensor.dtype}{tensor.shape}".encode() + summary.cpu().numpy().tobytes()).digest()

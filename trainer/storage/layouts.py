@@ -24,6 +24,9 @@ class CheckpointLayout:
         named = {f"{name}.safetensors": parts[name] for name in _named_parts(parts)}
         return named | {BLOCK: {name: part for name, part in parts.items() if name not in BY_NAME}}
 
+    def unsharded(self) -> "CheckpointLayout":
+        return CheckpointLayout(self._model, self._group)
+
     def weights_file(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         """This rank's shard file for some of the model's weights. Tied weights are stored once."""
         parameters = parameters_by_key(self._model)

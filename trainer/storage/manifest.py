@@ -12,6 +12,8 @@ from loader_workers.store.disk import sync
 from trainer.storage.old_releases import name_of_unnamed_run
 
 FORMAT = 3
+STOKER_VERSION = "0.2.0"
+"""As in pyproject.toml. A checkout that is not installed has no metadata to ask."""
 MANIFEST = "manifest.json"
 FROZEN = "frozen"
 """The folder beside a run's checkpoints that holds the weights which they share."""

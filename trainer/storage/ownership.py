@@ -26,7 +26,8 @@ class Ownership:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._lock: IO[bytes] | None = None
-        self._start: str | None = None
+        self.start: str | None = None
+        """The random name of this start, once it has claimed the folder."""
 
     @property
     def locked(self) -> bool:
@@ -67,14 +68,21 @@ class Ownership:
         """Make this start the only writer. Call it once the run is accepted, before any change."""
         start = secrets.token_hex(8)
         (self._folder / _OWNER).write_text(start)
-        self._start = start
+        self.start = start
+
+    def join(self, start: str) -> bool:
+        """For a survivor that would write in rank 0's place. Returns whether this is rank 0's folder."""
+        self.start = start
+        with suppress(OSError):
+            return (self._folder / _OWNER).read_text() == start
+        return False
 
     def check(self) -> None:
         """Raise if a later start has claimed the folder. Locks may be unsupported, deleted or per machine."""
-        if not self._start:
+        if not self.start:
             return
         with suppress(OSError):
-            if (self._folder / _OWNER).read_text() not in (self._start, ""):
+            if (self._folder / _OWNER).read_text() not in (self.start, ""):
                 raise StokerError(f"another run has been started in {self._folder}, so this one ends")
 
 

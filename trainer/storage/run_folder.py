@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import time
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ class RunFolder:
         return values
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
-        self.append(METRICS, to_json({"step": step, **values}))
+        self.append(METRICS, to_json({"step": step, "time": round(time(), 3), **values}))
 
     def forget(self, step: int, keys: Collection[str]) -> set[str]:
         """Take these metrics of one step out of the file. Returns the keys that were found."""
@@ -97,7 +98,7 @@ class RunFolder:
                 found.add(key)
                 del record[key]
         if found:
-            self._write_records(METRICS, (record for record in records if len(record) > 1))
+            self._write_records(METRICS, (record for record in records if record.keys() - {"step", "time"}))
         return found
 
     def rewind(self, step: int | None, aside: Path | None) -> None:

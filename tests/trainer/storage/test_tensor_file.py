@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.harness import same_weights
 from trainer.storage.files import allocate, write_files
-from trainer.storage.frozen import fingerprint
+from trainer.storage.fingerprint import fingerprint
 from trainer.storage.tensor_file import DTYPES, TensorFile, bytes_of, read_file
 
 
