@@ -106,6 +106,7 @@ nav:
           - reference/cluster.md
           - reference/metrics.md
           - reference/faults.md
+          - reference/recovery.md
           - reference/security.md
       - reference/performance.md
       - reference/formats.md

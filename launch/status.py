@@ -22,7 +22,7 @@ _UNLOCKED_SECONDS = 60
 """In a recovery, nothing holds the folder's lock until the new rank 0 has imported the job."""
 
 
-def show_status(target: str | None, as_json: bool) -> int:
+def show_status(target: str | None, as_json: bool = False) -> int:
     """`target` is a run's folder or a rank's metrics URL. Default: the run in runs/ that reported last."""
     target = target or str(_newest_run(Path("runs")))
     live = target.startswith(("http://", "https://"))

@@ -33,7 +33,17 @@ _DATA_NETWORK = {
     loaders.data_connections_reset: 10,
     loaders.loader_host_cut_off_for_25_s: 0.15,
 }
-_RANKS = {ranks.rank_killed: 1.5, ranks.rank_0_killed_while_saving: 0.7, ranks.rank_sent_sigterm: 0.8}
+_RANKS = {
+    ranks.rank_killed: 3,
+    ranks.rank_killed_during_a_recovery: 1.5,
+    ranks.rank_killed_while_validating: 0.4,
+    ranks.rank_0_killed_while_saving: 0.7,
+    ranks.rank_frozen_then_woken: 1,
+    ranks.rank_sent_sigterm: 0.8,
+    ranks.machine_lost: 0.4,
+    ranks.all_ranks_killed: 0.5,
+}
+_FLIPS = {ranks.bit_flipped: 1.5}
 _DISK = {
     ranks.disk_full_during_a_save: 1.0,
     ranks.disk_full_during_a_log_write: 1.0,
@@ -45,6 +55,7 @@ _STREAMS = {
     **_LOADERS,
     **_HOSTS,
     **_RANKS,
+    **_FLIPS,
     loaders.loader_host_frozen_then_woken: 2,
     loaders.loader_host_cut_off: 2,
     loaders.connections_reset: 6,
@@ -67,7 +78,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "indexed": Case("a data set with a length", 400, _LOADERS | _HOSTS | _PROBES | _NETWORK | _RANKS | _DISK),
+    "indexed": Case(
+        "a data set with a length", 400, _LOADERS | _HOSTS | _PROBES | _NETWORK | _RANKS | _FLIPS | _DISK
+    ),
     "large": Case(
         "batches of 1.1 MiB with --keys, where host faults hit a batch that is half sent",
         860,
@@ -110,9 +123,23 @@ CASES = {
     ),
     "shards": Case("`Shards` of tars", 100, _STREAMS, job="stream"),
     "sharded": Case(
-        "--checkpoint.sharded, where every fault ends the run",
+        "--checkpoint.sharded, with faults of ranks and of the disk",
         40,
-        _RANKS | _DISK | {ranks.rank_killed: 2, ranks.other_rank_killed_while_saving: 1},
+        _RANKS | _FLIPS | _DISK | {ranks.other_rank_killed_while_saving: 1},
         flags=("--loaders.local", 2, "--checkpoint.sharded", True),
+    ),
+    "ranks": Case(
+        "only faults of ranks, one of which is frozen until it is replaced",
+        100,
+        _RANKS | _FLIPS | {ranks.rank_frozen_until_replaced: 0.01},
+        hosts=0,
+    ),
+    "fsdp": Case(
+        "--parallel fsdp, which goes back to a copy after a kill",
+        40,
+        _RANKS,
+        flags=("--loaders.local", 2, "--parallel", "fsdp"),
+        ranks=3,
+        hosts=0,
     ),
 }

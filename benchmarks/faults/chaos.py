@@ -25,6 +25,7 @@ from benchmarks.faults.cases import CASES, NEED_DISK, NEED_NETWORK, Case, Fault
 from benchmarks.faults.disturbed_run import (
     SAVE_EVERY,
     STEPS_PER_FAULT,
+    VALID_EVERY,
     DisturbedRun,
     Injector,
     Setup,
@@ -33,7 +34,7 @@ from benchmarks.faults.disturbed_run import (
 from benchmarks.faults.loader_faults import require_use_of
 from benchmarks.faults.rank_faults import no_fault
 from loader_workers.protocol.keys import make_keys
-from tests.faults.injector import kill
+from tests.faults.injector import kill, status_of
 from tests.harness import reports, same_weights, wait_until
 from trainer.storage.checkpoint_folder import find_checkpoint
 
@@ -56,7 +57,7 @@ def setup_of(name: str, count: int, folder: Path) -> Setup:
     if name == "large":
         make_keys(folder / "keys")
         job_flags = "--keys", folder / "keys"
-    flags = "--steps", 2000 + _MAX_STEPS_PER_FAULT * count, "--queue.size", 4, "--valid.every", 50
+    flags = "--steps", 2000 + _MAX_STEPS_PER_FAULT * count, "--queue.size", 4, "--valid.every", VALID_EVERY
     flags += "--checkpoint.every", SAVE_EVERY, "--report.every", _REPORT_EVERY
     flags += ("--parallel", "exact") * case.exact
     is_stream = case.job == "stream"  # a host may have no partition, and reads many rows to open one
@@ -163,6 +164,7 @@ def survives(name: str, count: int, seed: int) -> bool:
                 raise
         logged = Counter(one["step"] for one in reports(injector.out) if "train/loss" in one)
         wrong = [step for step in range(_REPORT_EVERY, steps, _REPORT_EVERY) if logged[step] != 1]
+        status = status_of(injector.out)
         expected = undisturbed_weights(case, setup, steps, folder / "undisturbed")
         same = same_weights(find_checkpoint(injector.out).weights(), expected)
         for loaders in (2, 1) if name == "indexed" and count >= case.faults else ():
@@ -173,6 +175,8 @@ def survives(name: str, count: int, seed: int) -> bool:
         lines.append(f"| {kind} | {len(seconds)} | {statistics.median(seconds):.2f} | {max(seconds):.2f} |")
     lines.append(
         f"\n{count} faults in {steps} steps, {time.perf_counter() - start:.0f} s in all; "
+        f"{status['recoveries']} recoveries among {status['restarts']} restarts "
+        f"lost {status['lost_steps']} steps; "
         f"the weights {'equal' if same else 'DIFFER FROM'} the undisturbed run's"
     )
     if absent := [name_of(fault) for fault in weights if name_of(fault) not in times]:

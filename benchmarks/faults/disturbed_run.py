@@ -3,10 +3,12 @@
 import random
 import signal
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import psutil
 
 from benchmarks.faults.sandbox import Network
 from loader_workers.protocol.addresses import split_address
@@ -15,7 +17,7 @@ from tests.faults.injector import FaultInjector, saved_step
 from tests.harness import Started
 
 STEPS_PER_FAULT = 6
-SAVE_EVERY = 5
+SAVE_EVERY, VALID_EVERY = 5, 50
 DEADLINES = "--loaders.reissue_seconds", 0.5, "--loaders.hang_seconds", 2
 
 
@@ -182,7 +184,27 @@ class DisturbedRun:
     def start(self) -> None:
         hosts = ("--loaders.connect", ",".join(host.address for host in self.hosts)) if self.hosts else ()
         flags = *self.setup.job_flags, *self.setup.flags, *DEADLINES, *hosts
-        self.trainer = self.injector.start(*flags, job=self.setup.job, ranks=self.ranks)
+        self.trainer = self.injector.start(*flags, job=self.setup.job, ranks=self.ranks, parents=True)
+        self.flipped: set[int] = set()
+
+    def rank_process(self, rank: int) -> psutil.Process:
+        """The rank that is now below this rank's parent."""
+
+        def found() -> psutil.Process | None:
+            with suppress(psutil.NoSuchProcess):
+                return next(iter(psutil.Process(self.trainer.pids[rank]).children()), None)
+            return None
+
+        return self.wait(found)
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Around a fault after which the ranks start again. Only the new ranks can reach `target`."""
+        old = self.rank_process(0)
+        self.injector.arm(barrier := pause_point(self.target - 1))
+        yield
+        self.wait(lambda: not old.is_running())
+        self.injector.release(barrier)
 
     def stop(self) -> None:
         self.trainer.kill(self.rng.randrange(self.ranks), signal.SIGTERM)

@@ -1,11 +1,12 @@
-"""Faults that end the run, so that it is started again: kills, signals, a full disk and resizing."""
+"""Faults of ranks. The run recovers from some by itself, and after the others it is started again."""
 
+import signal
 import time
 from pathlib import Path
 
-from benchmarks.faults.disturbed_run import SAVE_EVERY, DisturbedRun, Missed, pause_point
+from benchmarks.faults.disturbed_run import SAVE_EVERY, VALID_EVERY, DisturbedRun, Missed, pause_point
 from benchmarks.faults.sandbox import PAGE_BYTES, fill
-from tests.faults.injector import kill, saved_step
+from tests.faults.injector import kill, saved_step, status_of
 from tests.harness import wait_until
 from trainer.storage.checkpoint import Checkpoint
 
@@ -17,8 +18,61 @@ def no_fault(run: DisturbedRun) -> None:
 
 
 def rank_killed(run: DisturbedRun) -> None:
+    with run.recovering():
+        _signal_a_rank(run, signal.SIGKILL)
+
+
+def rank_killed_during_a_recovery(run: DisturbedRun) -> None:
+    """The second kill hits a survivor as it saves, or a new rank as it starts."""
+    with run.recovering():
+        _signal_a_rank(run, signal.SIGKILL)
+        time.sleep(run.rng.uniform(0, 0.8) ** 2)
+        kill(run.rank_process(run.rng.randrange(run.ranks)).pid)
+
+
+def rank_killed_while_validating(run: DisturbedRun) -> None:
+    step = run.step + VALID_EVERY - run.step % VALID_EVERY
+    victim = run.catch(f"valid-{step}-rank-{run.rng.randrange(run.ranks)}", 60)
+    with run.recovering():
+        kill(victim)
+
+
+def rank_frozen_until_replaced(run: DisturbedRun) -> None:
+    with run.recovering():
+        _signal_a_rank(run, signal.SIGSTOP)
+
+
+def rank_frozen_then_woken(run: DisturbedRun) -> None:
+    victim = _signal_a_rank(run, signal.SIGSTOP)
+    time.sleep(run.rng.uniform(0, 0.5))
+    kill(victim, signal.SIGCONT)
+
+
+def bit_flipped(run: DisturbedRun) -> None:
+    """A rank that differs twice ends the run, so each rank gets one flip in each start."""
+    if run.ranks < 3 or not (innocent := sorted(set(range(run.ranks)) - run.flipped)):
+        raise Missed
+    rank, before = run.rng.choice(innocent), status_of(run.injector.out)["replica_differences"]
+    run.injector.arm(point := f"flip-step-{run.step + 1}-rank-{rank}")
     run.release()
-    run.trainer.kill(run.rng.randrange(run.ranks))
+    run.wait(lambda: run.injector.holder(pause_point(run.target)))
+    if run.injector.is_armed(point):  # the rank had no batch in that step
+        run.injector.release(point)
+        raise Missed
+    run.flipped.add(rank)
+    after = status_of(run.injector.out)["replica_differences"]
+    assert after == before | {str(rank): before.get(str(rank), 0) + 1}, "the rank was not named"
+
+
+def machine_lost(run: DisturbedRun) -> None:
+    _lose_a_machine(run)
+    run.restart()
+
+
+def all_ranks_killed(run: DisturbedRun) -> None:
+    run.release()
+    for rank in range(run.ranks):
+        run.trainer.kill(rank)
     run.restart()
 
 
@@ -41,8 +95,7 @@ def stopped_and_resized(run: DisturbedRun) -> None:
 
 
 def killed_and_resized(run: DisturbedRun) -> None:
-    run.release()
-    run.trainer.kill(run.rng.randrange(run.ranks))
+    _lose_a_machine(run)
     _restart_resized(run)
 
 
@@ -65,13 +118,27 @@ def disk_still_full_at_the_restart(run: DisturbedRun) -> None:
     _fill_disk(run, 0, "", starts=2)
 
 
+def _signal_a_rank(run: DisturbedRun, number: int) -> int:
+    victim = run.rank_process(run.rng.randrange(run.ranks)).pid
+    run.release()
+    kill(victim, number)
+    return victim
+
+
+def _lose_a_machine(run: DisturbedRun) -> None:
+    """A rank dies with its parent. As torchrun would, this then tells the others to stop."""
+    victim = run.rng.randrange(run.ranks)
+    run.release()
+    for rank in sorted(range(run.ranks), key=lambda rank: rank != victim):
+        run.trainer.kill(rank, signal.SIGKILL if rank == victim else signal.SIGTERM)
+
+
 def _kill_while_saving(run: DisturbedRun, rank: int) -> None:
     run.injector.arm(save := f"save-{run.step + SAVE_EVERY - run.step % SAVE_EVERY}-rank-{rank}")
-    run.release()
-    kill(run.injector.held(save))
-    run.fault_time = time.perf_counter()
-    run.injector.release(save)
-    run.restart()
+    with run.recovering():
+        run.release()
+        run.injector.kill_at(save)
+        run.fault_time = time.perf_counter()
 
 
 def _restart_resized(run: DisturbedRun) -> None:

@@ -36,6 +36,7 @@ CHECKS: dict[str, Callable[[Path, str], str]] = {
     "exact": partial(ranks.exact_ignores_the_ranks, ranks.WITH_LENGTH),
     "stream": partial(ranks.exact_ignores_the_ranks, ranks.STREAM),
     "kill": ranks.recovers_from_a_kill,
+    "flip": ranks.recovers_from_a_flipped_bit,
 }
 """Each is given an empty folder and the device. It raises if it fails, and otherwise says what it saw."""
 

@@ -1,5 +1,6 @@
-"""Several NCCL ranks on one GPU: each parallel mode, and recovery from a killed rank."""
+"""Several NCCL ranks on one GPU: each parallel mode, a killed rank and a flipped bit."""
 
+import re
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -56,30 +57,45 @@ def exact_ignores_the_ranks(job: list[object], folder: Path, device: str) -> str
 
 
 def recovers_from_a_kill(folder: Path, device: str) -> str:
-    """Under torchrun. The other ranks are waiting in an all-reduce when one is killed."""
+    """Under plain torchrun. The other ranks are waiting in an all-reduce when one is killed."""
     with closing(injector.FaultInjector(folder / "killed")) as faults:
         faults.arm("step-7-rank-1")
-        launcher, words = ["--standalone", "--max-restarts=1"], ["--device", device, "--deterministic"]
-        run = faults.torchrun(*words, ranks=3, launcher=launcher, module=shared_gpu.__name__)
+        run = _torchrun(faults, device)
         victim = faults.held("step-7-rank-1")
         wait_until(lambda: (faults.out / "checkpoints/latest").exists())
-        ranks = psutil.Process(run.pids[0]).children()
+        ranks = [psutil.Process(pid) for pid in faults.processes("stoker-rank")]
         start = time.monotonic()
         injector.kill(victim)
         wait_until(lambda: not any(map(_is_alive, ranks)), "the other ranks to end")
         gone = time.monotonic() - start
-        run.wait_for("resuming at step 5")
-        resumed = time.monotonic() - start
-        run.wait_for("finished at step")
-        start = time.monotonic()
-        run.finish(check=True)
-        exited = time.monotonic() - start
-        faults.await_empty()
-    _train([injector.JOB], folder / "undisturbed", device, ranks=3)
-    assert same_weights(faults.out, folder / "undisturbed"), "the restarted run ended with other weights"
-    seen = f"peers gone in {gone:.1f} s, resumed in {resumed:.0f} s, exited {exited:.0f} s after finishing"
+        recovered = run.wait_for(re.compile(r"recovered in .* lost(?=: rank 1 on)"))[0]
+        _finish_like_an_undisturbed_run(faults, run, folder, device)
+        seen = f"peers gone in {gone:.1f} s; {recovered}"
     assert gone < PEERS_GONE_SECONDS, seen
     return f"{seen}; the same bits"
+
+
+def recovers_from_a_flipped_bit(folder: Path, device: str) -> str:
+    with closing(injector.FaultInjector(folder / "flipped")) as faults:
+        faults.arm("flip-step-11-rank-1")
+        run = _torchrun(faults, device)
+        named = run.wait_for(re.compile(r"recovered in .*: rank 1 on \S+ differed"))[0]
+        _finish_like_an_undisturbed_run(faults, run, folder, device)
+    return f"{named}; the same bits"
+
+
+def _torchrun(faults: injector.FaultInjector, device: str) -> Started:
+    return faults.torchrun("--device", device, "--deterministic", ranks=3, module=shared_gpu.__name__)
+
+
+def _finish_like_an_undisturbed_run(
+    faults: injector.FaultInjector, run: Started, folder: Path, device: str
+) -> None:
+    output = run.finish(check=True).output
+    assert device == "cpu" or "(nccl, " in output, "it did not use NCCL"
+    faults.await_empty()
+    _train([injector.JOB], folder / "undisturbed", device, ranks=3)
+    assert same_weights(faults.out, folder / "undisturbed"), "the run ended with other weights"
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -48,6 +48,15 @@ def graded(panel: stat.Panel, start: str, *steps: tuple[float, str]) -> stat.Pan
     return panel.thresholds(thresholds).color_mode(styles.BigValueColorMode.BACKGROUND)
 
 
+def named(title: str, expression: str) -> stat.Panel:
+    """Shows the label `name` of each series in red, or a green "None"."""
+    none = 'label_replace(0 * count(trainer_steps_total), "name", "None", "", "")'
+    panel = number(
+        title, query(f"max by (name) ({expression}) or on () {none}", "{{name}}").instant(), span=6
+    )
+    return graded(panel, "green", (1, "red")).text_mode(styles.BigValueTextMode.NAME).no_value("No run")
+
+
 def graph(title: str, unit: str, *targets: prometheus.Dataquery, span: int = 8) -> timeseries.Panel:
     panel = timeseries.Panel().title(title).datasource(SOURCE).unit(unit).span(span).height(8)
     for name, target in zip("ABCD", targets, strict=False):
@@ -88,7 +97,7 @@ def run_panels() -> list[Any]:
     left = (
         "(max(trainer_target_steps) - max(trainer_steps_total)) / (max(deriv(trainer_steps_total[2m])) > 0)"
     )
-    shown_elsewhere = "(valid|time)/.*|train/(loss|lr|epoch|gradient_norm|skipped_steps|mfu)|.*_per_second"
+    shown_elsewhere = "(valid|time)/.*|train/(loss|lr|epoch|.*gradient_norm|skipped_steps|mfu)|.*_per_second"
     progress = (
         f"sum(rate(trainer_phase_seconds_total{{{COMPUTE}}}[2m]))"
         " / sum(rate(trainer_phase_seconds_total[2m]))"
@@ -106,6 +115,21 @@ def run_panels() -> list[Any]:
             "Checkpoint age", query("time() - max(trainer_checkpoint_timestamp_seconds > 0)"), "dtdurations"
         ).no_value("None yet"),
         number("Restarts", query("max(trainer_restarts_total)")),
+        number("Goodput", query("min(trainer_goodput_ratio)"), "percentunit").description(
+            "The share of the run's time that no fault has taken, by a pause or by steps taken again."
+        ),
+        number("Recoveries", query("max(trainer_recoveries_total)")).description(
+            "Restarts that the run has made by itself, after a lost rank or a replica that differed."
+        ),
+        number("Steps lost", query("max(trainer_lost_steps_total)"), "locale"),
+        named(
+            "Ranks whose replicas have differed",
+            'label_join(trainer_replica_differences_total, "name", "", "differing_rank")',
+        ),
+        named(
+            "Frozen ranks, and their hosts",
+            'label_join(trainer_frozen_rank, "name", " on ", "frozen_rank", "host")',
+        ),
         graph(
             "Loss", "none", query("max(trainer_loss)", "train/loss"), reported('name="valid/loss"'), span=12
         ),
@@ -116,7 +140,12 @@ def run_panels() -> list[Any]:
         ),
         graph("Validation", "none", reported('name=~"valid/.*"')),
         graph("Learning rate", "sci", query("max(trainer_learning_rate)", "rate")),
-        graph("Gradient norm", "none", query("max(trainer_gradient_norm)", "norm")),
+        graph(
+            "Gradient norm",
+            "none",
+            query("max(trainer_gradient_norm)", "norm"),
+            reported('name="train/max_gradient_norm"'),
+        ),
         graph(
             "Throughput, per second",
             "short",

@@ -202,3 +202,31 @@ tests:
             exp_annotations:
               summary: Every try at the mirror has failed for five minutes.
               description: Training goes on. `stoker status` has the error.
+
+  - name: a rank that stays silent is named, but one that is soon replaced is not
+    interval: 10s
+    input_series:
+      - { series: 'trainer_frozen_rank{job="ill", rank="0", frozen_rank="2", host="a"}', values: 1+0x12 }
+      - { series: 'trainer_frozen_rank{job="well", rank="0", frozen_rank="2", host="a"}', values: 1 1 1 stale }
+    alert_rule_test:
+      - eval_time: 90s
+        alertname: RankFrozen
+        exp_alerts:
+          - exp_labels: { job: ill, frozen_rank: "2", host: a, severity: critical }
+            exp_annotations:
+              summary: Rank 2 on a has been silent for a minute.
+              description: Its host is down or cut off, or it holds the GIL. The run waits for its stall timeout.
+
+  - name: a replica that has differed is named once, however many ranks tell of it
+    interval: 10s
+    input_series:
+      - { series: 'trainer_replica_differences_total{job="ill", rank="0", differing_rank="1"}', values: 1+0x3 }
+      - { series: 'trainer_replica_differences_total{job="ill", rank="1", differing_rank="1"}', values: 1+0x3 }
+    alert_rule_test:
+      - eval_time: 20s
+        alertname: ReplicaDiffered
+        exp_alerts:
+          - exp_labels: { job: ill, differing_rank: "1", severity: warning }
+            exp_annotations:
+              summary: The weights of rank 1 have differed from the other ranks'.
+              description: The run went back to a good state. train.log names the host; have its device checked.

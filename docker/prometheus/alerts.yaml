@@ -1,4 +1,4 @@
-# One scrape job is one run. Each alert keeps only the `job` label, plus `rank` or `host` if it is about one.
+# One scrape job is one run. Each alert keeps only the `job` label, plus those of a rank or host that it names.
 groups:
   - name: stoker
     rules:
@@ -19,6 +19,24 @@ groups:
         annotations:
           summary: No step has finished for five minutes.
           description: Unless the run is validating, train.log will say which rank waits for what.
+
+      - alert: RankFrozen
+        expr: max by (job, frozen_rank, host) (trainer_frozen_rank)
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Rank {{ $labels.frozen_rank }} on {{ $labels.host }} has been silent for a minute.
+          description: Its host is down or cut off, or it holds the GIL. The run waits for its stall timeout.
+
+      # The counter has no series until a rank has differed, so `increase` would miss the first time.
+      - alert: ReplicaDiffered
+        expr: max by (job, differing_rank) (trainer_replica_differences_total)
+        labels:
+          severity: warning
+        annotations:
+          summary: The weights of rank {{ $labels.differing_rank }} have differed from the other ranks'.
+          description: The run went back to a good state. train.log names the host; have its device checked.
 
       # `x != x` tests for NaN. fp16 loss scaling skips a step now and then, but never most of them.
       - alert: LossNotFinite

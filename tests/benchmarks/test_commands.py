@@ -70,7 +70,9 @@ def test_every_benchmark_name_leads_to_a_function(name):
     assert callable(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}"))
 
 
-@pytest.mark.parametrize("name", ["faults.chaos", "faults.soak", "fleet.diagnosis", "fleet.scrape"])
+@pytest.mark.parametrize(
+    "name", ["faults.chaos", "faults.recovery", "faults.soak", "fleet.diagnosis", "fleet.scrape"]
+)
 def test_every_separate_command_has_an_entry_point(name):
     assert callable(runpy.run_module(f"benchmarks.{name}")["main"])  # imports it, without running it
 

@@ -13,9 +13,13 @@ from tests.harness import loader_host, start
 from trainer.reporting.diagnosis import CAUSES
 
 JOB = ("tests.cluster.bottleneck_job:job", "--job.step_seconds", 0.02, "--metrics.port", 0)
-# The labels of metrics that have no series without a GPU, a slow host or a mirror.
+# The labels of metrics that have no series without a GPU, a slow host, a mirror or a fault.
 EMPTY = {"trainer_device_memory_bytes": set(), "trainer_mfu_ratio": set(), "trainer_host_slowdown": {"host"}}
 EMPTY |= {f"trainer_mirror_{name}": set() for name in ("step", "lag_seconds", "failing")}
+EMPTY |= {
+    "trainer_replica_differences_total": {"differing_rank"},
+    "trainer_frozen_rank": {"frozen_rank", "host"},
+}
 
 
 def table(*headings):

@@ -59,6 +59,9 @@ class FaultInjector:
         for point in points:
             (self._points / f"{point}.armed").touch()
 
+    def is_armed(self, point):
+        return (self._points / f"{point}.armed").exists()
+
     def holder(self, point):
         """The process that is held at a point, if one is."""
         return next((int(one.suffix[1:]) for one in self._points.glob(f"{point}.[0-9]*")), None)

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from loader_workers.protocol.keys import make_keys
-from tests.faults.injector import kill, total
+from tests.faults.injector import kill, saved_step, status_of, total
 from tests.harness import same_weights, wait_until
 from tests.network import Network
 
@@ -47,24 +47,41 @@ def test_two_trainer_hosts_survive_a_partitioned_loader_host_and_a_restart(injec
         env = {"GLOO_SOCKET_IFNAME": "eth0", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
         return injector.torchrun(*words, ranks=2, launcher=launcher, on=machine, env=env)
 
-    injector.arm("step-3-rank-0", "step-7-rank-0", "step-12-rank-0")
+    injector.arm("step-3-rank-0", "step-5-rank-0", "step-7-rank-0", "step-12-rank-0")
     first, _ = map(launch, trainers)
     busy = injector.catch_loader("step-3-rank-0")
     (lost,) = [machine for machine in loaders if busy in machine.pids()]
     lost.cut()
     injector.release("read-train")
+    injector.kill_at("step-5-rank-0")  # whose store must outlive it
     injector.held("step-7-rank-0")
     lost.heal()
     injector.release("step-7-rank-0")
     injector.held("step-12-rank-0")
-    wait_until(lambda: (injector.out / "checkpoints/step-00000010").exists())
     trainers[1].crash()
-    injector.release("step-12-rank-0")
+    wait_until(lambda: (injector.out / "checkpoints/step-00000012").exists())
     second = launch(trainers[1])
     first.finish(check=True)
     second.finish(check=True)
-    assert "resuming at step 10" in injector.output and all(map(built, loaders))
+    assert "resuming at step 12" in injector.output and all(map(built, loaders))
+    assert {"restarts": 2, "recoveries": 1, "lost_steps": 0}.items() <= status_of(injector.out).items()
     assert same_weights(injector.out, undisturbed(ranks=4))
+
+
+def test_a_survivor_saves_on_a_signal_though_the_machine_with_the_store_has_lost_power(injector, network):
+    machines, runs = [network.add(f"trainer-{rank}") for rank in range(2)], []
+    injector.arm(point := "step-7-rank-0")
+    for rank, machine in enumerate(machines):
+        env = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+        env |= {"MASTER_ADDR": "trainer-0", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "eth0"}
+        runs.append(injector.start(on=machine, env=env, parents=True))
+    injector.held(point)
+    machines[0].cut()
+    machines[0].crash()
+    runs[1].wait_for("torchrun's store on trainer-0 does not answer")
+    runs[1].kill(0, signal.SIGTERM)
+    assert "told to stop while a rank was silent" in runs[1].finish().output
+    assert saved_step(injector.out) == 7
 
 
 def test_a_name_is_followed_as_its_addresses_change(injector, network, undisturbed):

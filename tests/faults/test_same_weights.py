@@ -3,7 +3,6 @@
 import signal
 
 import psutil
-import pytest
 
 from tests.faults.injector import kill, metric, rank_urls, saved_step
 from tests.harness import reports, same_weights, wait_until
@@ -53,17 +52,14 @@ def test_the_only_loader_is_replaced_when_frozen(injector, undisturbed):
     assert not frozen.is_running() and same_weights(injector.out, undisturbed(ranks=4))
 
 
-@pytest.mark.parametrize("rank", [0, 2])
-def test_a_killed_rank_ends_the_others_and_the_run_resumes(injector, undisturbed, rank):
-    injector.arm(point := f"step-12-rank-{rank}")
+def test_the_survivors_of_a_rank_that_nobody_replaces_save_and_end(injector, undisturbed):
+    injector.arm(point := "step-12-rank-0")
     run = injector.start(*TWO_LOADERS, ranks=4)
-    victim = injector.held(point)
-    wait_until(lambda: (injector.out / "checkpoints/step-00000010").exists())
-    kill(victim)
+    injector.kill_at(point)
     output = run.finish().output
     assert all(run.codes) and output.count("error: ") == 1 and "Traceback" not in output
     injector.await_empty()
-    assert "resuming at step 10" in injector.train(*TWO_LOADERS, ranks=4).output
+    assert "resuming at step 12" in injector.train(*TWO_LOADERS, ranks=4).output
     assert same_weights(injector.out, undisturbed(ranks=4))
     assert [one["step"] for one in reports(injector.out) if "train/loss" in one] == [5, 10, 15, 20]
 
@@ -71,7 +67,11 @@ def test_a_killed_rank_ends_the_others_and_the_run_resumes(injector, undisturbed
 def test_a_kill_during_a_save_keeps_the_previous_checkpoint(injector, undisturbed):
     injector.arm("save-15-rank-0")
     run = injector.start(*TWO_LOADERS, ranks=4)
-    kill(injector.held("save-15-rank-0"))
+    injector.held("save-15-rank-0")
+    for pid in run.pids:  # no rank may be left to save
+        kill(pid, signal.SIGSTOP)
+    for pid in run.pids:
+        kill(pid)
     run.finish()
     injector.await_empty()
     assert saved_step(injector.out) == 10 and list(injector.out.glob("checkpoints/.partial-*/*"))

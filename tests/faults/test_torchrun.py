@@ -1,22 +1,22 @@
 """Under the real launcher, on one host."""
 
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
-from tests.faults.injector import kill, saved_step
+from tests.faults.injector import saved_step, status_of
 from tests.harness import same_weights, wait_until
 
 
-def test_max_restarts_resumes_and_a_signal_to_torchrun_saves(injector, undisturbed):
+def test_a_rank_is_replaced_with_no_flag_and_a_signal_to_torchrun_saves(injector, undisturbed):
     injector.arm("step-7-rank-1", "step-12-rank-0")
-    run = injector.torchrun(ranks=2, launcher=["--standalone", "--max-restarts=1"])
-    victim = injector.held("step-7-rank-1")
-    wait_until(lambda: (injector.out / "checkpoints/latest").exists())
-    kill(victim)
+    run = injector.torchrun(ranks=2)
+    injector.kill_at("step-7-rank-1")
     injector.held("step-12-rank-0")
-    run.wait_for("resuming at step 5")
+    run.wait_for("resuming at step 7")
     run.kill(0, signal.SIGINT)
     wait_until(lambda: run.output.count("closing signal SIGINT") == 2)
     injector.release("step-12-rank-0")
@@ -24,6 +24,34 @@ def test_max_restarts_resumes_and_a_signal_to_torchrun_saves(injector, undisturb
     injector.await_empty()
     injector.train(ranks=2)
     assert same_weights(injector.out, undisturbed(ranks=2))
+
+
+def test_the_ranks_save_when_torchrun_dies(injector):
+    """torchrun has no handler for SIGUSR1."""
+    injector.arm(point := "step-7-rank-1")
+    run = injector.torchrun(ranks=2)
+    injector.held(point)
+    run.kill(0, signal.SIGUSR1)
+    injector.await_empty()
+    assert saved_step(injector.out) == 7 and status_of(injector.out)["state"] == "failed"
+
+
+def test_a_parent_touches_no_cuda_and_has_no_thread_that_a_fork_would_lose():
+    program = """if True:
+        import threading, torch
+        touched = []
+        torch.cuda._is_compiled = lambda: True
+        torch.cuda._lazy_init = lambda: touched.append("init")
+        torch._C._cuda_getDeviceCount = lambda: touched.append("driver") or 0
+        torch._C._cuda_getCurrentRawStream = lambda _: touched.append("stream")
+        torch.cuda._device_count_nvml = lambda: 0
+        import trainer.recovery.parent, trainer.startup.train, trainer.startup.preload
+        trainer.startup.preload.preload()
+        print(touched, threading.active_count())
+        torch.cuda.is_available()
+        print(touched)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] 1\n['driver']\n"
 
 
 def ranks_of(run):
@@ -46,7 +74,7 @@ def test_sigkill_of_torchrun_before_a_rank_has_begun_leaves_nothing(injector):
     assert "torchrun ended while this rank was starting" in run.output and not injector.out.exists()
 
 
-@pytest.mark.parametrize("point", ["importing", "open-train", "save-5-rank-0"])
+@pytest.mark.parametrize("point", ["importing", "open-train"])
 def test_sigkill_of_torchrun_leaves_nothing(injector, point):
     injector.arm(point)
     run = injector.torchrun(ranks=1)

@@ -15,7 +15,7 @@ JOB = "tests.cluster.bottleneck_job:job"
 def status(capsys):
     def run(*target, code=0):
         assert main(["status", *map(str, target)]) == code
-        return capsys.readouterr()[code]
+        return capsys.readouterr()[code == 1]
 
     return run
 
@@ -55,7 +55,16 @@ def test_a_live_run_answers_by_folder_and_by_url_and_a_killed_one_is_not_called_
         assert re.match(r"\S+ running at step \d+ of 1,000,000, epoch 0, about .* left", status(target))
     run.kill(0, signal.SIGKILL)
     run.finish()
-    assert "killed at step" in status(tmp_path)
+    assert "killed at step" in status(tmp_path, code=3)
+
+
+def test_a_frozen_rank_takes_the_place_of_the_diagnosis(finished, status, tmp_path, monkeypatch):
+    data = json.loads((finished[0] / "status.json").read_text())
+    data |= {"state": "running", "frozen": [{"rank": 2, "host": "gpu-7"}]}
+    (tmp_path / "status.json").write_text(json.dumps(data))
+    monkeypatch.setattr("launch.status.is_locked", lambda _: True)
+    first, *_, last = status(tmp_path).splitlines()
+    assert ": held up at step 4" in first and last == "rank 2 on gpu-7 is frozen or cut off"
 
 
 def test_values_that_are_not_finite_and_many_ranks_are_shown_briefly(finished, status, tmp_path):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.faults.injector import kill
-from tests.harness import same_weights, wait_until
+from tests.harness import same_weights
 from tests.jobs.streamed import FILES, ROWS, VALID_ROWS
 from tests.object_store import ObjectStore
 from tests.shard_files import write_shards
@@ -32,9 +32,7 @@ def check_against_faults(injector, *source, env=None):
     injector.arm("step-2-rank-0", "step-5-rank-1")
     run = injector.start(*words, "--loaders.local", 2, job=JOB, ranks=3, env=env)
     kill(injector.catch_loader("step-2-rank-0"))
-    victim = injector.held("step-5-rank-1")
-    wait_until((injector.out / "checkpoints/latest").exists)
-    kill(victim)
+    injector.kill_at("step-5-rank-1")
     assert run.finish().code
     injector.arm("step-9-rank-0")
     run = injector.start(*words, "--loaders.local", 3, job=JOB, ranks=2, env=env)
@@ -42,7 +40,7 @@ def check_against_faults(injector, *source, env=None):
     for loader in injector.processes("stoker-loader"):
         kill(loader)
     injector.release("step-9-rank-0")
-    assert "resuming at step 3" in run.finish(check=True).output
+    assert "resuming at step 5" in run.finish(check=True).output
     assert same_weights(injector.out, injector.folder / "calm")
     injector.await_empty()
 

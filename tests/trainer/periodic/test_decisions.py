@@ -1,6 +1,7 @@
 """What scores and skipped steps decide, and the mistakes that other trainers make there."""
 
 import signal
+from unittest.mock import ANY
 
 import pytest
 from safetensors.torch import load_file
@@ -106,7 +107,7 @@ def test_hooks_run_in_eval_mode_on_their_own_cadence_and_at_the_end(tmp_path):
     for name, options, steps in ("own", [], [4, 8, 9]), ("given", ["--hooks.probe", 5], [5, 9]):
         train(SCRIPTED, "--out", tmp_path / name, "--steps", 9, *options)
         probes = [line for line in reports(tmp_path / name) if "probe/training" in line]
-        assert probes == [{"step": step, "probe/training": 0} for step in steps]
+        assert probes == [{"step": step, "time": ANY, "probe/training": 0} for step in steps]
 
 
 @pytest.mark.parametrize(

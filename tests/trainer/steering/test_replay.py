@@ -2,15 +2,17 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.harness import Started, reports, stoker, train, weights
-from tests.jobs import editable
+from tests.jobs import editable, poisoned
 from tests.jobs.poisoned import write_shards
 from tests.jobs.regression import Net, loss
 
@@ -163,6 +165,25 @@ def test_the_debugger_stops_before_the_named_micro_batch(tmp_path):
     assert output.count("'ids'") == 1 and f"('ids', {examples})" in output
 
 
+def with_a_bad_device():
+    """With BAD_DEVICE, the third backward pass gives a wrong gradient, as after a flip in an exponent."""
+
+    def setup(run):
+        for parameter in run.model.parameters() if "BAD_DEVICE" in os.environ else ():
+            parameter.register_hook(lambda grad: grad * (64 if run.step == 2 else 1))
+
+    return replace(poisoned.job(), setup=setup, data_options=None)
+
+
+def test_a_gradient_that_was_not_the_runs_points_to_the_hardware(tmp_path):
+    train(job := f"{__name__}:with_a_bad_device", "--out", tmp_path, "--steps", 4, env={"BAD_DEVICE": 1})
+    assert replay(tmp_path, 2, job=job)["logged"]["gradient_agrees"]
+    result = replay(tmp_path, 3, job=job, check=False)
+    assert re.search(r"the gradient of step 3 was not the run's.*bad hardware", result.output)
+    logged = json.loads(result.stdout)["logged"]
+    assert logged["agrees"] and not logged["gradient_agrees"]
+
+
 def test_options_that_changed_at_a_restart_count_and_a_replay_that_strays_says_so(tmp_path):
     words = [JOB, "--out", tmp_path, "--job.sgd", "false", "--report.every", 2]
     train(*words, "--steps", 4)
@@ -173,6 +194,9 @@ def test_options_that_changed_at_a_restart_count_and_a_replay_that_strays_says_s
         "loss": pytest.approx(found["loss"]),
         "replayed": found["logged"]["loss"],
         "agrees": True,
+        "gradient_norm": pytest.approx(found["gradient_norm"]),
+        "replayed_gradient_norm": found["logged"]["gradient_norm"],
+        "gradient_agrees": True,
     }
     strayed = stoker("replay", tmp_path, "--step", 9, "--job", JOB, "--optim.lr", 1e-5)
     assert re.findall(r"the run had a loss of .* at step (\d+)", strayed.output) == ["6", "9"]

@@ -111,16 +111,17 @@ def test_a_lost_or_changed_shard_is_named_and_the_checkpoint_before_is_used(shar
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_kill_while_a_rank_saves_keeps_the_previous_checkpoint(tmp_path, rank):
+def test_after_a_kill_while_a_rank_saves_the_survivor_writes_a_whole_checkpoint(tmp_path, rank):
     faults, words = FaultInjector(tmp_path), [*SHARDED, "--steps", 12, "--loaders.local", 0]
     try:
         faults.arm(*(points := [f"save-10-rank-{rank}", "step-11-rank-0"]))
         run = faults.start(*words, ranks=2)
         saving, _ = map(faults.held, points)
         kill(saving)
+        assert run.finish().code and saved_step(faults.out) == 11
+        assert not (faults.out / "checkpoints/step-00000010").exists()
         faults.release(points[1])
-        assert run.finish().code and saved_step(faults.out) == 8  # the best score so far
-        assert "resuming at step 8" in faults.train(*words, ranks=2).output
+        assert "resuming at step 11" in faults.train(*words, ranks=2).output
         assert not [*faults.out.glob("checkpoints/.*")]
         faults.train("--out", calm := tmp_path / "calm", "--steps", 12, "--loaders.local", 0, ranks=2)
     finally:
