@@ -1,5 +1,6 @@
 """What torchrun runs: `torchrun --nproc_per_node=4 -m trainer.main [JOB] [options]`."""
 
+import importlib
 import os
 import signal
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from loader_workers.server.processes import die_with_parent
+
+_PRELOADED = "trainer.startup.train", "trainer.recovery.parent", "torch._dynamo"  # which optimizers import
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,24 +22,37 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if _adopted_by(launcher):
             print("error: torchrun ended while this rank was starting", file=sys.stderr)
             return 1
+        preload()
     # Only now, since importing torch takes seconds.
     from loader_workers.command_line.user_options import UserOptions
     from trainer.ranks.parent_link import NONE, ParentLink
     from trainer.ranks.rendezvous import RankInfo
     from trainer.recovery.parent import Parent
-    from trainer.startup.preload import preload
     from trainer.startup.process import run_as_rank
     from trainer.startup.train import train_command
 
     words = sys.argv[1:] if arguments is None else arguments
-    if under_torchrun:
-        preload()
     parent = Parent(RankInfo.from_environment()).fork_rank() if under_torchrun else ParentLink()
     try:
         return run_as_rank(lambda process: train_command(process, UserOptions(words)), parent)
     finally:
         if parent.cells.status == NONE and not parent.cells.wants_restart:
             parent.cells.status = 1  # whatever its status is, this rank has not crashed
+
+
+def preload() -> None:
+    """What a parent does once, so that no rank that it forks has to. None of it may touch CUDA."""
+    # With this variable, `torch.cuda.is_available()` leaves the driver alone, whichever module calls it.
+    before, os.environ[_ASK_NVML] = os.environ.get(_ASK_NVML), "1"
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    if before is None:
+        del os.environ[_ASK_NVML]
+    else:
+        os.environ[_ASK_NVML] = before
+    from trainer.config.resolve import shared_parser
+
+    shared_parser().parse({})
 
 
 def _adopted_by(parent: int) -> bool:

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -173,7 +175,10 @@ def counting(changes: str = "state"):
             runs[0].state["calls"] += 1
         elif model.training and not done.count(runs[0].step):
             done.append(runs[0].step)
-            model[0].weight.data.mul_(0.99)
+            if changes == "weights":
+                model[0].weight.data.mul_(0.99)
+            elif runs[0].step == 6:  # a step that is not checked bit by bit
+                model[0].weight.detach().mul_(0.99)
         plain = job.loss(model, batch)
         return Loss(plain.total * (1 + runs[0].state["calls"] / 100), plain.count)
 
@@ -201,6 +206,7 @@ def shrinking():
         (f"{fragile.__name__}:job", ("--job.updates", 2), "step-7-rank-1"),
         (f"{__name__}:counting", (), "step-7-rank-0"),
         (f"{__name__}:counting", ("--job.changes", "weights"), "step-7-rank-1"),
+        (f"{__name__}:counting", ("--job.changes", "weights_once"), "step-6-rank-1"),
         (f"{__name__}:shrinking", (), "valid-7-rank-0"),
     ],
 )
@@ -214,7 +220,7 @@ def test_a_step_that_cannot_be_proved_whole_is_not_kept_and_the_cost_is_said(inj
     injector.kill_at(point)
     output = finish(injector, run)
     resumed = int(re.search(r"resuming at step (\d+)", output)[1])  # later than 5 if rank 0 held a copy
-    assert costs(output) == [7 - resumed] == [status_of(injector.out)["lost_steps"]]
+    assert costs(output) == [int(point.split("-")[1]) - resumed] == [status_of(injector.out)["lost_steps"]]
     assert same_weights(injector.out, injector.folder / "calm")
 
 
@@ -241,11 +247,52 @@ def test_a_stream_goes_on_from_the_same_row(injector):
     assert same_weights(injector.out, injector.folder / "calm")
 
 
+def slow_to_update():
+    def setup(run):
+        job.setup(run)
+        hook = lambda *_: fragile.reach(f"update-{run.step}-rank-{run.rank}")  # noqa: E731
+        run.optimizer.register_step_post_hook(hook)
+
+    job = fragile.job()
+    return replace(job, setup=setup, data_options=None)
+
+
+def test_a_survivor_finishes_an_update_that_it_has_begun(injector):
+    injector.arm(victim := "update-8-rank-0", survivor := "update-8-rank-1")
+    run = injector.start("--steps", 9, job=f"{__name__}:slow_to_update", ranks=2, parents=True)
+    injector.held(survivor)
+    injector.kill_at(victim)
+    time.sleep(1.5)  # by when the watchdog has tried to interrupt it
+    injector.release(survivor)
+    assert "resuming at step 9" in finish(injector, run)
+    assert [step for step, *_ in read_losses(injector.out)] == list(range(1, 10))
+    assert logged_steps(injector.out, "train/loss") == [5, 9]
+
+
+def with_a_child():
+    def setup(run):
+        job.setup(run)
+        subprocess.Popen(["sleep", "600"])
+
+    job = fragile.job()
+    return replace(job, setup=setup, data_options=None)
+
+
+def test_what_a_job_has_started_ends_with_its_rank_or_with_the_parent(injector):
+    injector.arm("step-3-rank-0", "step-5-rank-0")
+    run = injector.start(job=f"{__name__}:with_a_child", parents=True)
+    injector.kill_at("step-3-rank-0")
+    injector.held("step-5-rank-0")
+    assert len(injector.processes("sleep")) == 1
+    run.kill()
+    injector.await_empty()
+
+
 def crashing(how: str):
     def loss(model, batch):
         if os.environ["RANK"] == "1" and runs[0].step == 3:
             print("crashing", flush=True)
-            {"abort": os.abort, "exit": lambda: os._exit(0), "raise": lambda: 1 / 0}[how]()
+            {"exit": lambda: os._exit(0), "raise": lambda: 1 / 0}[how]()
         return job.loss(model, batch)
 
     job, runs = fragile.job(), []

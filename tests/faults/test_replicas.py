@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -29,8 +31,14 @@ def test_a_flipped_bit_is_named_and_leaves_no_trace(injector, undisturbed, rank,
 
 
 def test_replicas_are_compared_between_saves_too(injector):
-    injector.arm("flip-step-30-rank-2")
-    run = injector.start("--checkpoint.every", 0, "--valid.every", 0, "--steps", 10**6, ranks=3, parents=True)
+    """The first comparison falls due while the ranks are held just before a save."""
+    injector.arm(point := "step-4-rank-0", "flip-step-30-rank-2")
+    words = "--checkpoint.every", 0, "--valid.every", 0, "--steps", 10**6
+    run = injector.start(*words, ranks=3, parents=True)
+    injector.held(point)
+    run.kill(0, signal.SIGUSR1)
+    time.sleep(2)
+    injector.release(point)
     run.wait_for(re.compile(r"recovered in .*: rank 2 on \S+ differed"))
 
 

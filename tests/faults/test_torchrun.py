@@ -45,8 +45,8 @@ def test_a_parent_touches_no_cuda_and_has_no_thread_that_a_fork_would_lose():
         torch._C._cuda_getDeviceCount = lambda: touched.append("driver") or 0
         torch._C._cuda_getCurrentRawStream = lambda _: touched.append("stream")
         torch.cuda._device_count_nvml = lambda: 0
-        import trainer.recovery.parent, trainer.startup.train, trainer.startup.preload
-        trainer.startup.preload.preload()
+        import trainer.main
+        trainer.main.preload()
         print(touched, threading.active_count())
         torch.cuda.is_available()
         print(touched)

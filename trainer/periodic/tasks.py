@@ -1,6 +1,7 @@
 """The tasks between steps (report, validate, each hook, save, compare), and when each one is due."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -84,7 +85,8 @@ class PeriodicTasks:
         self._cadences = {name: Cadence.of(value, name) for name, value in every.items()}
         self._cadences["save"], self._save_seconds = SaveInterval.of(options.checkpoint.every)
         self._save_alarm = Alarm(rank.requests, RunRequest.SAVE)
-        self._compare_alarm, self._has_peers = Alarm(rank.requests, RunRequest.COMPARE), rank.group.size > 1
+        self._compare_alarm = Alarm(rank.requests, RunRequest.COMPARE)
+        self._compare_seconds = _FIRST_COMPARISON_SECONDS if rank.group.size > 1 else math.inf
         self._milestone = Cadence.of(options.checkpoint.milestone, "checkpoint.milestone")
         self._requests, scales_loss = rank.requests, options.precision == "fp16"
         write_losses = partial(losses.write, updaters)
@@ -170,13 +172,14 @@ class PeriodicTasks:
             self._held_step = step
             self._losses.write(self._updaters)
             self._checkpointer.save(self.position(), prune=self.may_prune)
-        self._save_alarm.set(self._save_seconds)
+        self._set_alarms()  # a save compares the replicas too
 
     def compare(self) -> None:
         """Compare the replicas, and perhaps hold a copy of the state."""
         self._requests.fulfil(RunRequest.COMPARE)
         write_losses = partial(self._losses.write, self._updaters)
-        self._compare_alarm.set(self._checkpointer.refresh(self.position(), write_losses))
+        self._compare_seconds = self._checkpointer.refresh(self.position(), write_losses)
+        self._compare_alarm.set(self._compare_seconds)
 
     def position(self) -> Position:
         return Position(
@@ -194,6 +197,7 @@ class PeriodicTasks:
 
     def unrecorded(self) -> dict[str, Any]:
         """What a survivor knows, and rank 0 may not have lived to write. `start` takes it up."""
+        self.finished = self._is_finished()  # the fault may have come before `after_step`
         if self.due("report"):
             self._reporter.report_alone()
         losses = {name: list(recent) for name, recent in self._losses.recent(self._updaters).items()}
@@ -212,9 +216,7 @@ class PeriodicTasks:
             self._reporter.complete(unrecorded)
         self._requests.agree()  # those that the job's `setup` made
         self.finished = self._is_finished()
-        self._save_alarm.set(self._save_seconds)
-        if self._has_peers:
-            self._compare_alarm.set(_FIRST_COMPARISON_SECONDS)
+        self._set_alarms()
         self._reporter.start()
 
     def finish(self) -> None:
@@ -232,6 +234,10 @@ class PeriodicTasks:
             log.info(f"best {valid.metric} {number(best[0])} at step {best[1]}")
         if self.finished:
             self._watch.check_at_end()
+
+    def _set_alarms(self) -> None:
+        self._save_alarm.set(self._save_seconds)
+        self._compare_alarm.set(self._compare_seconds)
 
     @contextmanager
     def _results_of(self, name: str, task: str) -> Iterator[dict[str, float]]:

@@ -39,7 +39,9 @@ class Rescuer(Protocol):
     def offer(self, is_still: bool) -> Offer:
         """`is_still` is whether the training thread has left the state alone."""
 
-    def save(self, roll: RollCall) -> None: ...
+    def save_whole_step(self, roll: RollCall, cause: Cause) -> None: ...
+
+    def save_held_copy(self, cause: Cause) -> None: ...
 
 
 class Failure:
@@ -84,15 +86,11 @@ class Failure:
                 return False
             self.messages = [message] if message else []
             first_rank, message = self._post(message or "", cause, secondary)
-            if self.cause is not Cause.ERROR:
-                first_rank, message = self._regroup(message)
-            if self.restarts:
-                self._parent.cells.wants_restart = True
+            if self.cause is Cause.ERROR:
+                self._announce(first_rank, message)
+                self._save(None)
             else:
-                self._parent.cells.status = 1
-            self.messages = list(dict.fromkeys([message, *self._later_messages()]))
-            if first_rank == self._info.rank and self._prints and not self.restarts:
-                print(f"error: {message}", file=sys.stderr, flush=True)
+                self._regroup(message)
             for callback in self.on_failure:
                 with suppress(Exception):  # as on a full disk; the message has been printed already
                     callback(self.messages)
@@ -117,19 +115,33 @@ class Failure:
                 return [json.loads(line) for line in self._store.get("messages").splitlines()]
         return []
 
-    def _regroup(self, message: str) -> tuple[int, str]:
-        """Returns the rank that speaks for the survivors, and what it says."""
+    def _regroup(self, message: str) -> None:
         is_still = self.thread.stop(_STOP_SECONDS)
         offer = self.rescuer.offer(is_still) if self.rescuer else Offer()
         roll = RollCall(self._info, self._rendezvous, offer, self._parent.comes_back)
+        self._save(None if self.cause is Cause.REPLICAS_DIFFER else roll)
         if self.cause is Cause.REPLICAS_DIFFER:
             self.restarts = roll.is_complete
-            return min(roll.offers), message
-        if self.rescuer:
-            self.rescuer.save(roll)
-        if self.cause is Cause.LOST_RANK:
+        elif self.cause is Cause.LOST_RANK:
             self.restarts = roll.is_rank_replaced()
             if roll.has_store and roll.missing:
                 advice = f"\n{self.advice}" if self.advice and self.advice in message else ""
                 message = f"lost contact with {self.name(roll.missing)}{advice}"
-        return min(roll.offers), message
+        self._announce(min(roll.offers), message)
+
+    def _save(self, roll: RollCall | None) -> None:
+        if self.rescuer:
+            if roll:
+                self.rescuer.save_whole_step(roll, self.cause)
+            with suppress(Exception):  # as on a full disk
+                self.rescuer.save_held_copy(self.cause)
+
+    def _announce(self, speaker: int, message: str) -> None:
+        """Tell the parent what comes next. The rank `speaker` prints the message, unless the run goes on."""
+        self.messages = list(dict.fromkeys([message, *self._later_messages()]))
+        if self.restarts:
+            self._parent.cells.wants_restart = True
+            return
+        self._parent.cells.status = 1
+        if speaker == self._info.rank and self._prints:
+            print(f"error: {message}", file=sys.stderr, flush=True)

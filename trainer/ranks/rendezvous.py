@@ -83,6 +83,9 @@ class Rendezvous:
         self.store.set(f"name/{info.rank}", name)
 
     def _answer(self, attempt: str) -> str:
+        self._names.set(
+            f"{attempt}/name/0", attempt
+        )  # so that the first ranks to be answered notice a new rank 0
         missing = range(1, self._info.size)
         while absent := [rank for rank in missing if not self._names.check([f"{attempt}/name/{rank}"])]:
             for rank in absent:

@@ -40,6 +40,11 @@ class RollCall:
         return [rank for rank in range(self._info.size) if rank not in self.offers]
 
     @property
+    def first_whole(self) -> int | None:
+        """The lowest rank that has a whole step."""
+        return min((rank for rank, offer in self.offers.items() if offer.step is not None), default=None)
+
+    @property
     def is_complete(self) -> bool:
         """Every rank has answered, and none is about to leave."""
         return not self.missing and self._all_come_back

@@ -3,6 +3,7 @@
 So a new rank is ready in a moment, and torchrun sees a failure only when the run is over.
 """
 
+import fcntl
 import gc
 import os
 import select
@@ -40,8 +41,9 @@ class Parent:
         self._info, self._link = info, ParentLink(exists=True)
         self._cells, self._name = self._link.cells, f"rank {info.rank} on {socket.gethostname()}"
         self._launcher, self._rank, self._stop_signal = os.getppid(), 0, 0
-        self._reached, self._fruitless = (NONE, NONE), 0  # the furthest step, and the furthest start
+        self._furthest_step, self._furthest_start, self._fruitless = NONE, NONE, 0
         self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._lifeline = -1, -1
         self._handlers: dict[int, Any] = {}
 
     def fork_rank(self) -> ParentLink:
@@ -65,8 +67,8 @@ class Parent:
         if number in _STOPS:
             self._stop_signal, self._cells.is_stopping = number, True
         if self._rank and number != signal.SIGCHLD:
-            with suppress(ProcessLookupError):
-                os.killpg(self._rank, number)
+            with suppress(ProcessLookupError):  # only a stop is meant for the job's own children too
+                (os.killpg if number in _STOPS else os.kill)(self._rank, number)
 
     def _fork(self) -> bool:
         """Returns False in the new rank."""
@@ -76,6 +78,7 @@ class Parent:
         if cells.is_stopping:
             self._exit(128 + self._stop_signal)
         cells.first_step, cells.status, cells.wants_restart = NONE, NONE, False
+        self._lifeline = os.pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of OpenBLAS's threads, which handle a fork
             self._rank = os.fork()
@@ -84,11 +87,13 @@ class Parent:
         if not self._rank:
             processes.die_with_parent(parent)
             processes.set_name("stoker-rank")
+            _end_group_when_closed(self._lifeline[0])
             signal.set_wakeup_fd(-1)
             for number, handler in self._handlers.items():
                 signal.signal(number, handler)
             for end in self._wakeup:
                 os.close(end)
+        os.close(self._lifeline[0 if self._rank else 1])
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return bool(self._rank)
 
@@ -123,9 +128,11 @@ class Parent:
 
     def _restart_or_exit(self, status: int, was_frozen: bool) -> None:
         cells, code, rank, self._rank = self._cells, os.waitstatus_to_exitcode(status), self._rank, 0
+        os.close(self._lifeline[1])
+        if code:
+            processes.kill_group(rank)  # whatever the job has started
         if cells.status != NONE:
             self._exit(code if code >= 0 else cells.status)
-        processes.kill_group(rank)  # whatever the job has started
         if cells.is_stopping or -code in _STOPS:
             self._exit(code if code > 0 else 128 - code)
         cause = (
@@ -135,9 +142,8 @@ class Parent:
         )
         reason = "" if cells.wants_restart else f"{self._name} was lost: {cause}"
         self._count_attempt()
-        if (
-            self._fruitless > MAX_FRUITLESS
-        ):  # the ranks would have given up by now, had they been able to meet
+        # New ranks give up together, one attempt sooner. This is for ranks that die before they meet.
+        if self._fruitless > MAX_FRUITLESS:
             self._link.note(error=(error := reason or "the ranks keep dying as they start"), is_logged=False)
             _say(f"error: {error}")
             self._exit(1)
@@ -150,12 +156,14 @@ class Parent:
 
     def _count_attempt(self) -> None:
         """An attempt has borne fruit if it took a new step, or took steps from a newer checkpoint."""
-        now = self._cells.step, self._cells.first_step
-        has_trained = NONE < self._cells.first_step < self._cells.step
-        reached = (
-            (max(now[0], self._reached[0]), max(now[1], self._reached[1])) if has_trained else self._reached
-        )
-        self._reached, self._fruitless = reached, self._fruitless + 1 if reached == self._reached else 0
+        start, step = self._cells.first_step, self._cells.step
+        self._fruitless += 1
+        if NONE < start < step and (step > self._furthest_step or start > self._furthest_start):
+            self._furthest_step, self._furthest_start = (
+                max(step, self._furthest_step),
+                max(start, self._furthest_start),
+            )
+            self._fruitless = 0
 
     def _name_frozen(self, is_frozen: bool) -> None:
         """The other ranks name a frozen rank, but only rank 0 writes to the run's folder."""
@@ -184,6 +192,14 @@ class Parent:
                 )
         processes.flush_output()
         os._exit(status)  # the rank has run the `atexit` handlers
+
+
+def _end_group_when_closed(pipe: int) -> None:
+    """Have Linux kill this process group if the parent is killed, as torchrun would kill the parent's."""
+    with suppress(OSError):  # not every sandbox can
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _take_over_store(info: RankInfo) -> None:

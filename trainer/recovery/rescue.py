@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,6 +15,7 @@ from trainer.mirror.uploader import Uploader
 from trainer.options import RunOptions
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.failure import Cause
 from trainer.ranks.rank import Rank
 from trainer.ranks.roll_call import Offer, RollCall
 from trainer.ranks.watchdog import STARTUP_SECONDS
@@ -65,7 +66,7 @@ class Rescue:
             checksum = None
         return Offer(None if checksum is None else self._rank.progress.step, checksum or "", sees_folder)
 
-    def save(self, roll: RollCall) -> None:
+    def save_whole_step(self, roll: RollCall, cause: Cause) -> None:
         mine = roll.offers[self._rank.group.rank]
         try:
             if self._writer:
@@ -75,11 +76,18 @@ class Rescue:
             if mine.step is None or mine.step == self._first_step or self._is_disputed(roll):
                 return
             if mine.sees_folder:
-                self._save_in_folder()
+                self._save_in_folder(roll, cause)
             elif self._options.mirror and self._rank.group.rank == self._uploading_rank(roll):
                 self._save_in_mirror(self._options.mirror)
         except Exception as error:
             log.warning(f"warning: step {mine.step} was not saved: {explain(error)}")
+
+    def save_held_copy(self, cause: Cause) -> None:
+        if self._writer:
+            # A checkpoint would keep a job that fails at once from being corrected in the same folder.
+            if cause is Cause.ERROR and self._checkpointer.holds_little_work:
+                self._writer.drop_held()
+            self._writer.write_after_failure()
 
     def _is_disputed(self, roll: RollCall) -> bool:
         """Whether two survivors differ at one step. Their gradients have then reached all ranks."""
@@ -93,32 +101,36 @@ class Rescue:
         """One rank may write to the mirror, and only if no survivor can reach the run's folder."""
         if any(offer.sees_folder for offer in roll.offers.values()):
             return None
-        whole = (rank for rank, offer in roll.offers.items() if offer.step is not None)
-        return min(whole) if roll.has_store else self._first_outsider
+        return roll.first_whole if roll.has_store else self._first_outsider
 
-    def _save_in_folder(self) -> None:
+    def _save_in_folder(self, roll: RollCall, cause: Cause) -> None:
+        rank, writer, ownership = self._rank.group.rank, self._writer, self._folder.ownership
         with ExitStack() as stack:
-            writer = self._writer
-            if self._rank.group.rank or not writer:
-                stack.enter_context(closing(self._wait_for_lock()))
+            if rank or not writer:
+                stack.callback(ownership.unlock)
+                if cause is Cause.STALL and 0 in roll.missing:  # a stuck rank 0 keeps the lock for ever
+                    has_turn = rank == roll.first_whole
+                else:
+                    has_turn = self._takes_lock()
+                if not has_turn:
+                    return
                 writer = CheckpointWriter(
-                    CheckpointFolder(self._folder.path / "checkpoints", self._folder.ownership.check)
+                    CheckpointFolder(self._folder.path / "checkpoints", ownership.check)
                 )
             if self._is_needed(writer.folder.steps()):
                 self._write(writer, self._checkpointer.keep if self._tasks.may_prune else None)
                 log.warning(f"saved step {self._rank.progress.step} in {writer.folder.path}")
 
-    def _wait_for_lock(self) -> RunFolder:
+    def _takes_lock(self) -> bool:
         deadline = time.monotonic() + STARTUP_SECONDS
         while True:
             self._folder.ownership.check()
-            try:
+            with suppress(StokerError):
                 self._folder.ownership.lock()
-                return self._folder
-            except StokerError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(_POLL_SECONDS)
+                return True
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
 
     def _save_in_mirror(self, url: str) -> None:
         with ExitStack() as stack:
@@ -139,9 +151,8 @@ class Rescue:
 
     def _is_needed(self, saved_steps: Collection[int]) -> bool:
         """If the best checkpoint or a milestone died with rank 0, the run must go back to make it again."""
-        step = self._rank.progress.step
-        is_lacking = any(one < step and one not in saved_steps for one in self._checkpointer.irreplaceable)
-        return step > max(saved_steps, default=-1) and not is_lacking
+        step, newest = self._rank.progress.step, max(saved_steps, default=-1)
+        return step > newest and not any(newest < one < step for one in self._checkpointer.irreplaceable)
 
     def _write(self, writer: CheckpointWriter, keep: int | None) -> str:
         """Returns the run's name."""

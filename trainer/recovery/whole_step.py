@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
+from torch import nn
+
 from loader_workers.protocol import nest
 from loader_workers.protocol.messages import digest
+from trainer.compat.tensors import version_of
 from trainer.periodic.replicas import Replicas
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.rank import Rank
@@ -11,17 +14,18 @@ from trainer.step.runner import StepRunner
 from trainer.step.update import Updaters
 from trainer.train_state import TrainState
 
-_PROBED_STEPS = 2
-
 
 class WholeStep:
-    """For the default step on whole replicas, over gloo. Until its update, such a step changes only buffers
-    and the place in the data, which can both be put back. But a job's loss or hook could change anything.
+    """For the default step on whole replicas, over gloo.
+
+    Until its update, such a step changes only buffers and the place in the data, which can both be put back.
+    But a job's loss or hook could change anything, so the rest is checked.
     """
 
     def __init__(
         self,
         state: TrainState,
+        model: nn.Module,
         steps: StepRunner,
         tasks: PeriodicTasks,
         updaters: Updaters,
@@ -31,9 +35,10 @@ class WholeStep:
         """This is a collective."""
         self._state, self._steps, self._tasks, self._replicas = state, steps, tasks, replicas
         self._updaters, self._rank = updaters, rank
-        self._loss_changes_state, self._probed = False, 0
+        self._parameters, self._changes = list(model.parameters()), 0
+        self._loss_changes_state, self._steps_begun = False, 0
         self._hear_rank_0()
-        steps.around_passes, tasks.after_job_code = self._probe, self._hear_rank_0
+        steps.around_passes, tasks.after_job_code = self._before_passes, self._hear_rank_0
 
     def is_delicate(self) -> bool:
         return self._steps.is_past_undoing or self._tasks.is_taking_results
@@ -42,6 +47,9 @@ class WholeStep:
         """The training thread has stopped. Returns the state's checksum, or None if it may not be whole."""
         if self.is_delicate() or self._loss_changes_state:
             return None
+        if self._steps.is_stepping and self._count_changes() != self._changes:
+            return None
+        self._rank.device.synchronize()  # this may be the watchdog's thread, which has another stream
         self._steps.undo_step()
         if self._jobs_state() != self._rank_0s_state:
             return None
@@ -57,17 +65,20 @@ class WholeStep:
     def _jobs_state(self) -> str:
         return digest(nest.dumps(self._state.state_dict(["job", "flags"])))
 
-    def _probe(self) -> Callable[[], None]:
-        """Watch the first steps for a loss that changes weights, settings or `run.state`."""
+    def _before_passes(self) -> Callable[[], None] | None:
+        """No counter shows a write through `.data`, so steps 1, 2, 4, 8 and so on are checked bit by bit."""
+        self._changes, self._steps_begun = self._count_changes(), self._steps_begun + 1
+        if self._steps_begun.bit_count() > 1:
+            return None
         before = self._within_reach_of_loss()
 
         def after_passes() -> None:
             self._loss_changes_state |= self._within_reach_of_loss() != before
-            self._probed += 1
-            if self._probed == _PROBED_STEPS:
-                self._steps.around_passes = None
 
         return after_passes
+
+    def _count_changes(self) -> int:
+        return sum(map(version_of, self._parameters))
 
     def _within_reach_of_loss(self) -> list[str]:
         rates = [group.get("lr") for group in self._updaters.first.optimizer.param_groups]

@@ -94,6 +94,7 @@ class LossLog:
     def recent(self, updaters: Updaters) -> Mapping[str, Sequence[LoggedStep]]:
         """Up to the latest update. Waits for the device."""
         for name, updater in updaters.items():
+            self._add(name, updater.known_step, updater.known_outcome)
             self._add(name, updater.latest_step, updater.outcome())
         return self._recent
 

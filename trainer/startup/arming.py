@@ -16,7 +16,6 @@ def arm(
 ) -> None:
     """This is a collective."""
     rank, failure, watchdog = training.built.rank, process.failure, process.watchdog
-    storage.save_on_failure(lambda: training.checkpointer.holds_little_work)
     failure.on_failure.append(
         lambda errors: (
             status.write("recovering") if failure.restarts else status.write("failed", "\n".join(errors))
@@ -32,7 +31,15 @@ def arm(
         FrozenWatch(rank, watchdog, status)
     whole = None
     if _can_prove_steps(training):
-        whole = WholeStep(training.state, training.steps, tasks, training.updaters, training.replicas, rank)
+        whole = WholeStep(
+            training.state,
+            training.built.model,
+            training.steps,
+            tasks,
+            training.updaters,
+            training.replicas,
+            rank,
+        )
         failure.thread.is_delicate = whole.is_delicate
     failure.rescuer = Rescue(
         whole, training.checkpointer, tasks, rank, training.config.options, storage.folder, storage.writer

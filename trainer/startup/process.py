@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic, time
@@ -16,7 +16,7 @@ from typing import TypeVar
 from loader_workers.errors import StokerError, explain
 from trainer.periodic.replicas import ReplicasDiffer
 from trainer.ranks.failure import Cause, Failure
-from trainer.ranks.group import Group, RankLost, is_lost_contact
+from trainer.ranks.group import Group, is_lost_contact
 from trainer.ranks.parent_link import ParentLink
 from trainer.ranks.peer_monitor import PeerMonitor
 from trainer.ranks.rendezvous import RankInfo, Rendezvous
@@ -68,13 +68,9 @@ class RankProcess:
         )
         self.failure.hosts = self.group.all_gather(socket.gethostname())
         result = command(self)
-        # torchrun ends the other ranks as soon as one exits with an error status.
+        peers.finish_together()  # torchrun ends the other ranks as soon as one exits with an error status
         if self.parent.exists and isinstance(result, int):
             self.parent.cells.status = result  # the work is done, so a death from now on costs nothing
-            with suppress(RankLost):
-                peers.finish_together()
-        else:
-            peers.finish_together()
         return result
 
 

@@ -16,7 +16,6 @@ from trainer.mirror.restore import Restore
 from trainer.mirror.store_process import StoreProcess
 from trainer.mirror.uploader import Uploader
 from trainer.progress import RunProgress
-from trainer.ranks.failure import Cause
 from trainer.ranks.time_limit import command_start, process_start
 from trainer.reporting.setbacks import Setbacks
 from trainer.reporting.status import Best, RunStatus
@@ -88,19 +87,7 @@ class RunStorage:
             self._process.cleanup.callback(writer.close)
             if self._uploader:
                 writer.on_saved.append(self._uploader.saved)
-
-    def save_on_failure(self, holds_little_work: Callable[[], bool]) -> None:
-        """Have a failure write the copy that is held, and then wait a moment for the mirror."""
-        failure = self._process.failure
-
-        def write_held(_: list[str]) -> None:
-            if self.writer:
-                # A checkpoint would keep a job that fails at once from being corrected in the same folder.
-                if failure.cause is Cause.ERROR and holds_little_work():
-                    self.writer.drop_held()
-                self.writer.write_after_failure()
-
-        failure.on_failure += write_held, lambda _: None if failure.restarts else self._wait_after_failure()
+                self._process.failure.on_failure.append(self._wait_after_failure)
 
     def last_status(self, start: StartPoint) -> dict[str, Any]:
         """The status that this run left in its folder, which is empty for a new run. A collective."""
@@ -198,7 +185,9 @@ class RunStorage:
         if self._restore:
             self._restore.undo()
 
-    def _wait_after_failure(self) -> None:
+    def _wait_after_failure(self, _: list[str]) -> None:
+        if self._process.failure.restarts:  # the next start uploads what is missing
+            return
         if problem := self._wait_for_mirror(ONE_TRY_SECONDS, retry=False):
             log.error(problem)
 

@@ -49,9 +49,9 @@ class StepRunner:
         self._profiler, self._skipped_steps = profiler, StepRanges.of(options.skip_steps)
         self._queue_size = options.queue.size or MAX_PERMITS
         self._quick = False
-        self.around_passes: Callable[[], Callable[[], None]] | None = None
-        """Is called before a default step's forward passes, and its result after the backward passes."""
-        self._is_stepping = False
+        self.around_passes: Callable[[], Callable[[], None] | None] | None = None
+        """Is called before a default step's forward passes, and any result after the backward passes."""
+        self.is_stepping = False
         self._before: tuple[Mark, Values, Values] | None = None  # while a default step can be undone
         # The vote can be all-reduced with the gradients, unless reading it from there would wait for a GPU.
         send = group.max_async if rank.device.cuda else updaters.first.add_vote
@@ -78,7 +78,7 @@ class StepRunner:
         self._rank.seeds.begin("step", reseed=bool(self._job.step))
         skip = bool(self._skipped_steps and self._skipped_steps.around(self._rank.progress.step + 1))
         if self._job.step:
-            self._is_stepping = True
+            self.is_stepping = True
             self._own_step(self._job.step, skip)
         else:
             self._default_step(skip)
@@ -86,7 +86,7 @@ class StepRunner:
         for updater in self._updaters.values():
             updater.schedule.end_step()
         self._rank.progress.advance(self._inputs.epoch)
-        self._is_stepping = False
+        self.is_stepping = False
         self._hear_requests()
         self._quick = perf_counter() - start < _QUICK_STEP_SECONDS
 
@@ -95,16 +95,16 @@ class StepRunner:
         """Whether a step is under way, and has changed what cannot be put back."""
         updater = self._updaters.first
         has_updated = updater.stepping or updater.latest_step > self._rank.progress.step
-        return self._is_stepping and (has_updated or not self._before)
+        return self.is_stepping and (has_updated or not self._before)
 
     def undo_step(self) -> None:
         """Unless `is_past_undoing`: go back to before the step under way. The run can then only be saved."""
-        if self._is_stepping and self._before:
+        if self.is_stepping and self._before:
             mark, published = self._before[0], self._inputs.published
             self._inputs.reader("train").retreat(mark)
             published.current, published.pending = dict(self._before[1]), dict(self._before[2])
             self._updaters.first.undo_forward_passes()
-            self._rank.requests.pending, self._is_stepping = RunRequest.NONE, False
+            self._rank.requests.pending, self.is_stepping = RunRequest.NONE, False
 
     def _own_step(self, step: Callable[[Run], None], skip: bool) -> None:
         self._timer.enter("forward")
@@ -122,7 +122,7 @@ class StepRunner:
         assert self._job.loss is not None
         reader, updater = self._inputs.reader("train"), self._updaters.first
         share, published = reader.next_share(), self._inputs.published
-        self._before, self._is_stepping = (reader.mark(), published.current, dict(published.pending)), True
+        self._before, self.is_stepping = (reader.mark(), published.current, dict(published.pending)), True
         # A queue that is smaller than the step can run empty within it. Then the ranks vote before each
         # micro-batch, and if they must stop, the step is abandoned without a trace.
         voting = share.rounds > self._queue_size
@@ -133,9 +133,8 @@ class StepRunner:
                 deque(batches, maxlen=0)
             else:
                 padding = range(share.real, rounds)
-                then = (
-                    self._after_passes(self.around_passes()) if self.around_passes else self._vote_in_update
-                )
+                callback = self.around_passes and self.around_passes()
+                then = self._after_passes(callback) if callback else self._vote_in_update
                 updater.update(self._job.loss, batches, self._rank.seeds.draw(), padding, then)
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
