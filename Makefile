@@ -6,7 +6,7 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test test-quick test-versions gpu-check lint docs bench bench-gpu differential release-check same-bits chaos soak
+.PHONY: run test test-quick test-versions gpu-check cluster-check lint docs bench bench-gpu differential release-check same-bits chaos soak
 
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
@@ -23,6 +23,9 @@ test-versions:  ## Run all tests on the oldest torch, under conda's Python, and 
 
 gpu-check: .venv/.dev  ## Check the CUDA and NCCL paths on one GPU
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+cluster-check: .venv/.dev  ## Run the Compose files under a Docker engine, through a lost rank, a lost node and a stop
+	$(BIN)/pytest tests/cluster/check_compose.py $(ARGS)
 
 lint: .venv/.dev  ## Check style, types, that imports run one way, and the manual's links
 	$(BIN)/ruff check .
