@@ -10,12 +10,12 @@ from trainer.storage.ownership import is_locked
 from trainer.storage.records import LIVE_STATES, SAVE_REQUEST, STOP_REQUEST, read_status
 
 _POLL_SECONDS = 0.1
-_EXIT_SECONDS = 30.0
+_NOTICE_SECONDS, _EXIT_SECONDS = 10.0, 30.0
 
 
 def save(folder: Path) -> str:
     request = _file_request(folder, SAVE_REQUEST)
-    while (status := status_of(folder))["state"] in LIVE_STATES and request.exists():
+    while (status := _settled_status(folder))["state"] in LIVE_STATES and request.exists():
         time.sleep(_POLL_SECONDS)
     if status["state"] in BAD_STATES:
         raise _has_failed(folder, request, status)
@@ -24,7 +24,7 @@ def save(folder: Path) -> str:
 
 def stop(folder: Path) -> str:
     request = _file_request(folder, STOP_REQUEST)
-    while (status := status_of(folder))["state"] in LIVE_STATES:
+    while (status := _settled_status(folder))["state"] in LIVE_STATES:
         time.sleep(_POLL_SECONDS)
     deadline = time.monotonic() + _EXIT_SECONDS
     while is_locked(folder) and time.monotonic() < deadline:  # so that the same command can follow at once
@@ -43,6 +43,14 @@ def _file_request(folder: Path, name: str) -> Path:
         raise StokerError(f"nothing is training in {folder}: the state of its run is {state}")
     (folder / name).touch()
     return folder / name
+
+
+def _settled_status(folder: Path) -> dict[str, Any]:
+    """A run whose rank 0 has just died looks killed, until that rank's parent has noticed."""
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while (status := status_of(folder))["state"] == "killed" and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return status
 
 
 def _has_failed(folder: Path, request: Path, status: dict[str, Any]) -> StokerError:

@@ -1,5 +1,6 @@
 """A lost rank is replaced, the survivors save the last whole step, and no bit of the weights changes."""
 
+import ctypes
 import json
 import os
 import re
@@ -30,6 +31,11 @@ def costs(output):
 
 def logged_steps(out, key):
     return [one["step"] for one in reports(out) if key in one]
+
+
+def losses_reported(out):
+    keys = "step", "train/loss", "train/max_gradient_norm"
+    return [[one[key] for key in keys] for one in reports(out) if "train/loss" in one]
 
 
 def finish(injector, run):
@@ -84,6 +90,7 @@ def test_a_survivors_checkpoint_is_the_one_that_rank_0_would_have_written(inject
         "out": 0
     }
     ours, theirs = ours.state(), theirs.state()
+    assert ours.pop("window")["main"]["updates"] == theirs.pop("window")["main"]["updates"]
     assert ours.pop("unrecorded") and ours.pop("done") | {"save": 7} == theirs.pop("done")
     if not words[0].endswith("sharded"):  # whose optimizer state is in other files
         torch.testing.assert_close(
@@ -211,7 +218,7 @@ def shrinking():
     ],
 )
 def test_a_step_that_cannot_be_proved_whole_is_not_kept_and_the_cost_is_said(injector, job, words, point):
-    words = *words, "--steps", 9
+    words = *words, "--steps", 9, "--report.every", 4
     injector.train(*words, "--out", injector.folder / "calm", job=job, ranks=2)
     injector.arm(point)
     run = injector.start(*words, job=job, ranks=2, parents=True)
@@ -221,7 +228,9 @@ def test_a_step_that_cannot_be_proved_whole_is_not_kept_and_the_cost_is_said(inj
     output = finish(injector, run)
     resumed = int(re.search(r"resuming at step (\d+)", output)[1])  # later than 5 if rank 0 held a copy
     assert costs(output) == [int(point.split("-")[1]) - resumed] == [status_of(injector.out)["lost_steps"]]
+    assert ("the last whole step was not saved, since" in output) == (costs(output) != [0])
     assert same_weights(injector.out, injector.folder / "calm")
+    assert losses_reported(injector.out) == losses_reported(injector.folder / "calm")
 
 
 def test_rank_0_holds_a_recent_copy_for_a_step_that_cannot_be_proved_whole(injector):
@@ -292,7 +301,9 @@ def crashing(how: str):
     def loss(model, batch):
         if os.environ["RANK"] == "1" and runs[0].step == 3:
             print("crashing", flush=True)
-            {"exit": lambda: os._exit(0), "raise": lambda: 1 / 0}[how]()
+            {"segfault": lambda: ctypes.string_at(0), "exit": lambda: os._exit(0), "raise": lambda: 1 / 0}[
+                how
+            ]()
         return job.loss(model, batch)
 
     job, runs = fragile.job(), []
@@ -303,13 +314,15 @@ def crashing(how: str):
     ("how", "tries", "error"),
     [
         ("exit", 4, "it exited with status 0. 3 attempts in a row have got no further"),
+        ("segfault", 4, "it died of SIGSEGV. 3 attempts"),
         ("raise", 1, "ZeroDivisionError"),
     ],
 )
 def test_a_crash_is_tried_a_few_times_and_an_exception_once(injector, how, tries, error):
     run = injector.start("--job.how", how, job=f"{__name__}:crashing", ranks=2, parents=True)
     output = run.finish().output
-    assert run.codes == [1, 1] and output.count("crashing\n") == tries and output.count("error: ") == 1
+    assert run.codes == [1, 1] and output.count("crashing\n") == tries and output.count("\nerror: ") == 1
+    assert (" in loss\n" in output) == (how != "exit")
     status = status_of(injector.out)
     assert status["state"] == "failed" and error in status["error"] and error in output
     assert (injector.out / "train.log").read_text().count(error) == 1
@@ -349,6 +362,19 @@ def test_a_rank_is_not_replaced_once_the_run_is_told_to_stop(injector):
     injector.await_empty()
 
 
+def test_a_signal_during_a_recovery_stops_the_run(injector):
+    injector.arm(point := "step-7-rank-1")
+    run = injector.start(ranks=2, parents=True)
+    injector.held(point)
+    injector.arm("open-train")
+    injector.kill_at(point)
+    injector.held("open-train")
+    for rank in range(2):
+        run.kill(rank, signal.SIGTERM)
+    run.finish()
+    assert status_of(injector.out)["state"] == "stopped" and saved_step(injector.out) == 7
+
+
 def impatient(words):
     from trainer import main
 
@@ -370,6 +396,7 @@ def test_a_frozen_rank_is_named_and_then_replaced(injector, undisturbed, rank):
     wait_until(lambda: named.search((injector.out / "train.log").read_text()))
     output = finish(injector, run)
     assert len(named.findall(output)) == 1 and "it was stopped for 9 s" in output and costs(output) == [0]
+    assert status_of(injector.out)["lost_seconds"] > 9
     assert same_weights(injector.out, undisturbed(ranks=3))
 
 

@@ -198,10 +198,8 @@ class PeriodicTasks:
     def unrecorded(self) -> dict[str, Any]:
         """What a survivor knows, and rank 0 may not have lived to write. `start` takes it up."""
         self.finished = self._is_finished()  # the fault may have come before `after_step`
-        if self.due("report"):
-            self._reporter.report_alone()
         losses = {name: list(recent) for name, recent in self._losses.recent(self._updaters).items()}
-        return {"losses": losses, **self._reporter.unrecorded()}
+        return {"losses": losses, "records": self._reporter.carry_on_alone(self.due("report"))}
 
     def after_step(self) -> None:
         self.finished = self._is_finished()
@@ -213,7 +211,7 @@ class PeriodicTasks:
     def start(self, unrecorded: Mapping[str, Any] | None) -> None:
         if unrecorded:
             self._losses.complete(unrecorded["losses"])
-            self._reporter.complete(unrecorded)
+            self._reporter.complete(unrecorded["records"])
         self._requests.agree()  # those that the job's `setup` made
         self.finished = self._is_finished()
         self._set_alarms()

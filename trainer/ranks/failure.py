@@ -124,7 +124,9 @@ class Failure:
             self.restarts = roll.is_complete
         elif self.cause is Cause.LOST_RANK:
             self.restarts = roll.is_rank_replaced()
-            if roll.has_store and roll.missing:
+            if self._parent.cells.is_orphaned:
+                message = "torchrun has ended"
+            elif roll.has_store and roll.missing:
                 advice = f"\n{self.advice}" if self.advice and self.advice in message else ""
                 message = f"lost contact with {self.name(roll.missing)}{advice}"
         self._announce(min(roll.offers), message)

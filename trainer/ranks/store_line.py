@@ -27,6 +27,7 @@ class StoreLine:
         self._store = store
         self._calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
         self._unanswered: Future[Any] | None = None
+        self._failure: Exception | None = None
         threading.Thread(target=self._serve, name="stoker-store", daemon=True).start()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -34,12 +35,17 @@ class StoreLine:
 
     def call(self, work: Callable[[], _Result]) -> _Result:
         """`work` may use other prefixes of the same connection."""
+        if self._failure:  # torch would print a stack trace for each further call
+            raise self._failure
         if not self._unanswered or self._unanswered.done():
             self._calls.put((work, answer := Future[_Result]()))
             try:
                 return answer.result(_ANSWER_SECONDS)
             except TimeoutError:
                 self._unanswered = answer
+            except dist.DistNetworkError as error:
+                self._failure = error
+                raise
         raise StoreSilent("it does not answer")
 
     def close(self) -> None:

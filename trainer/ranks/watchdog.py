@@ -98,7 +98,7 @@ class Watchdog:
 
     def _tick(self) -> None:
         if self._parent.cells.is_orphaned:
-            return self.end("torchrun has ended", Cause.LOST_RANK)
+            return self.end("lost contact with torchrun", Cause.LOST_RANK)
         # A failure that another rank has posted counts before this one.
         if self.peers and (rank := self.peers.lost_rank) is not None:
             return self.end(f"lost contact with {self.failure.name([rank])}", Cause.LOST_RANK)

@@ -3,6 +3,7 @@
 So a new rank is ready in a moment, and torchrun sees a failure only when the run is over.
 """
 
+import faulthandler
 import fcntl
 import gc
 import os
@@ -53,20 +54,19 @@ class Parent:
         processes.wake_when_parent_dies()
         gc.freeze()  # or each rank's collector would visit, and so copy, all of torch's objects
         while self._fork():
-            status, was_frozen = self._wait_for_rank()
-            self._restart_or_exit(status, was_frozen)
+            self._restart_or_exit(*self._wait_for_rank())
         return self._link
 
     def _listen(self) -> None:
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
-        for number in (*_FORWARDED, signal.SIGCHLD):
+        for number in (*_FORWARDED, signal.SIGCHLD, signal.SIGCONT):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 self._handlers[number] = signal.signal(number, self._forward)
 
     def _forward(self, number: int, frame: FrameType | None) -> None:
         if number in _STOPS:
             self._stop_signal, self._cells.is_stopping = number, True
-        if self._rank and number != signal.SIGCHLD:
+        if self._rank and number in _FORWARDED:
             with suppress(ProcessLookupError):  # only a stop is meant for the job's own children too
                 (os.killpg if number in _STOPS else os.kill)(self._rank, number)
 
@@ -87,6 +87,7 @@ class Parent:
         if not self._rank:
             processes.die_with_parent(parent)
             processes.set_name("stoker-rank")
+            faulthandler.enable(2, all_threads=False)  # so that a crash names its line
             _end_group_when_closed(self._lifeline[0])
             signal.set_wakeup_fd(-1)
             for number, handler in self._handlers.items():
@@ -97,8 +98,8 @@ class Parent:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return bool(self._rank)
 
-    def _wait_for_rank(self) -> tuple[int, bool]:
-        """The rank's wait status, and whether this process has killed the rank for being stopped.
+    def _wait_for_rank(self) -> tuple[int, float]:
+        """The rank's wait status, and for how many seconds it had been stopped when it ended.
 
         A rank that a debugger holds does not count as stopped, since only the debugger is told of that stop.
         """
@@ -106,7 +107,7 @@ class Parent:
         while True:
             changed, status = os.waitpid(self._rank, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if changed and not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
-                return status, stopped_seconds > REPLACE_STOPPED_SECONDS
+                return status, stopped_seconds
             is_stopped = os.WIFSTOPPED(status) if changed else is_stopped
             seconds = self._pause()
             stopped_seconds = stopped_seconds + seconds if is_stopped else 0.0
@@ -126,7 +127,7 @@ class Parent:
             os.read(self._wakeup[0], 4096)
         return min(monotonic() - start, 2 * _TICK_SECONDS)
 
-    def _restart_or_exit(self, status: int, was_frozen: bool) -> None:
+    def _restart_or_exit(self, status: int, stopped_seconds: float) -> None:
         cells, code, rank, self._rank = self._cells, os.waitstatus_to_exitcode(status), self._rank, 0
         os.close(self._lifeline[1])
         if code:
@@ -137,7 +138,7 @@ class Parent:
             self._exit(code if code > 0 else 128 - code)
         cause = (
             f"it was stopped for {REPLACE_STOPPED_SECONDS:g} s"
-            if was_frozen
+            if stopped_seconds > REPLACE_STOPPED_SECONDS
             else processes.cause_of_death(status)
         )
         reason = "" if cells.wants_restart else f"{self._name} was lost: {cause}"
@@ -150,7 +151,7 @@ class Parent:
         if reason:
             _say(f"warning: {reason}")
         earlier = self._link.restart
-        since = earlier.time if earlier and cells.first_step == NONE else monotonic()
+        since = earlier.time if earlier and cells.first_step == NONE else monotonic() - stopped_seconds
         self._link.restart = Restart(reason, since, self._fruitless)
         self._write_for_rank_0(None, state="recovering", frozen=[])
 
@@ -186,10 +187,14 @@ class Parent:
         notes = self._link.notes()
         with suppress(OSError):
             if "folder" in notes and read_status(Path(notes["folder"])).get("state") == "recovering":
-                error = notes.get("error") or "the run was ended while it was recovering"
-                self._write_for_rank_0(
-                    None if notes.get("is_logged") else f"error: {error}", state="failed", error=error
-                )
+                if self._stop_signal:  # which makes the ranks that are still starting fail
+                    self._write_for_rank_0(
+                        None, state="stopped", stopped_by=signal.Signals(self._stop_signal).name
+                    )
+                else:
+                    error = notes.get("error") or "the run was ended while it was recovering"
+                    line = None if notes.get("is_logged") else f"error: {error}"
+                    self._write_for_rank_0(line, state="failed", error=error)
         processes.flush_output()
         os._exit(status)  # the rank has run the `atexit` handlers
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,12 +16,14 @@ from trainer.options import RunOptions
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.periodic.tasks import PeriodicTasks
 from trainer.ranks.failure import Cause
+from trainer.ranks.parent_link import ParentLink
 from trainer.ranks.rank import Rank
 from trainer.ranks.roll_call import Offer, RollCall
 from trainer.ranks.watchdog import STARTUP_SECONDS
-from trainer.recovery.whole_step import WholeStep
+from trainer.recovery.whole_step import NotWhole
 from trainer.storage.checkpoint_folder import CheckpointFolder
 from trainer.storage.checkpoint_writer import CheckpointWriter
+from trainer.storage.records import LOG, amend_status, dated
 from trainer.storage.run_folder import RunFolder
 
 log = logging.getLogger("stoker")
@@ -39,7 +41,8 @@ class Rescue:
 
     def __init__(
         self,
-        whole: WholeStep | None,
+        restore: Callable[[], str],
+        parent: ParentLink,
         checkpointer: Checkpointer,
         tasks: PeriodicTasks,
         rank: Rank,
@@ -47,9 +50,10 @@ class Rescue:
         folder: RunFolder | None,
         writer: CheckpointWriter | None,
     ) -> None:
-        """This is a collective. Without `whole`, no step can be proved whole. Only rank 0 has a `folder`."""
+        """This is a collective. `restore` is as `WholeStep.restore`. Only rank 0 has a `folder`."""
         assert options.out
-        self._whole, self._checkpointer, self._tasks, self._rank = whole, checkpointer, tasks, rank
+        self._parent = parent
+        self._restore, self._checkpointer, self._tasks, self._rank = restore, checkpointer, tasks, rank
         self._options, self._writer, self._first_step = options, writer, rank.progress.step
         self._folder = folder or RunFolder(options.out.absolute())
         self._start = rank.group.broadcast(folder and folder.ownership.start)
@@ -60,11 +64,12 @@ class Rescue:
         self._rank.group.is_alone = is_still
         sees_folder = self._folder.ownership.join(self._start)
         try:
-            checksum = self._whole.restore() if self._whole and is_still else None
+            if not is_still:
+                raise NotWhole("the survivors could not be interrupted")
+            return Offer(self._rank.progress.step, self._restore(), sees_folder)
         except Exception as error:
-            log.warning(f"warning: the state of this rank cannot be read: {explain(error)}")
-            checksum = None
-        return Offer(None if checksum is None else self._rank.progress.step, checksum or "", sees_folder)
+            self._note_obstacle(str(error) if isinstance(error, NotWhole) else explain(error))
+            return Offer(sees_folder=sees_folder)
 
     def save_whole_step(self, roll: RollCall, cause: Cause) -> None:
         mine = roll.offers[self._rank.group.rank]
@@ -79,7 +84,10 @@ class Rescue:
                 self._save_in_folder(roll, cause)
             elif self._options.mirror and self._rank.group.rank == self._uploading_rank(roll):
                 self._save_in_mirror(self._options.mirror)
+            elif not any(offer.sees_folder for offer in roll.offers.values()):
+                self._note_obstacle("no survivor could reach the run's folder")
         except Exception as error:
+            self._note_obstacle(f"saving failed: {explain(error)}")
             log.warning(f"warning: step {mine.step} was not saved: {explain(error)}")
 
     def save_held_copy(self, cause: Cause) -> None:
@@ -89,12 +97,16 @@ class Rescue:
                 self._writer.drop_held()
             self._writer.write_after_failure()
 
+    def _note_obstacle(self, why: str) -> None:
+        """If steps are lost, the new ranks say why."""
+        self._parent.note(obstacle=why)
+
     def _is_disputed(self, roll: RollCall) -> bool:
         """Whether two survivors differ at one step. Their gradients have then reached all ranks."""
         states = {(offer.step, offer.checksum) for offer in roll.offers.values() if offer.step is not None}
         is_disputed = len(states) > len({step for step, _ in states})
-        if is_disputed and self._rank.group.rank == min(roll.offers):
-            log.warning("warning: the surviving ranks' replicas differ, so their state is not saved")
+        if is_disputed:
+            self._note_obstacle("the survivors' replicas differed")
         return is_disputed
 
     def _uploading_rank(self, roll: RollCall) -> int | None:
@@ -119,7 +131,11 @@ class Rescue:
                 )
             if self._is_needed(writer.folder.steps()):
                 self._write(writer, self._checkpointer.keep if self._tasks.may_prune else None)
-                log.warning(f"saved step {self._rank.progress.step} in {writer.folder.path}")
+                step = self._rank.progress.step
+                log.warning(said := f"saved step {step} in {writer.folder.path}")
+                if rank:
+                    self._folder.append(LOG, dated(f"rank {rank}: {said}"))
+                    amend_status(self._folder.path, step=step, checkpoint_step=step)
 
     def _takes_lock(self) -> bool:
         deadline = time.monotonic() + STARTUP_SECONDS
@@ -152,7 +168,9 @@ class Rescue:
     def _is_needed(self, saved_steps: Collection[int]) -> bool:
         """If the best checkpoint or a milestone died with rank 0, the run must go back to make it again."""
         step, newest = self._rank.progress.step, max(saved_steps, default=-1)
-        return step > newest and not any(newest < one < step for one in self._checkpointer.irreplaceable)
+        if lost := [one for one in self._checkpointer.irreplaceable if newest < one < step]:
+            self._note_obstacle(f"the checkpoint of step {lost[0]} must be kept, and was not yet written")
+        return step > newest and not lost
 
     def _write(self, writer: CheckpointWriter, keep: int | None) -> str:
         """Returns the run's name."""

@@ -29,6 +29,8 @@ class Recovery(NamedTuple):
     """What the parents have told their new ranks, put together."""
 
     reason: str
+    obstacle: str
+    """Why the survivors have not saved the last whole step, if they have said."""
     since: float
     """The time of the fault."""
     step: int
@@ -46,6 +48,7 @@ def hear_parents(parent: ParentLink, group: Group) -> Recovery | None:
         notes = parent.notes()
         mine = {
             "reason": restart.reason or notes.get("reason", ""),
+            "obstacle": notes.get("obstacle", ""),
             "seconds_ago": monotonic() - restart.time,
             "fruitless": restart.fruitless,
             "step": parent.cells.step,
@@ -71,6 +74,7 @@ def hear_parents(parent: ParentLink, group: Group) -> Recovery | None:
         )
     return Recovery(
         reason,
+        next(filter(None, (one["obstacle"] for one in told)), ""),
         time() - max(one["seconds_ago"] for one in told),
         max(one["step"] for one in told),
         {rank for one in told for rank in one["differed"]},
@@ -104,8 +108,9 @@ def count_setbacks(
 ) -> Setbacks:
     """Call this as training begins. `before` is the run's last status, or is empty for a new run."""
     setbacks, step = Setbacks(parent, before), progress.step
-    if before:
+    if before or recovery:
         progress.restarts = max(progress.restarts, before.get("restarts", 0) + 1)
+    if before:
         setbacks.leave_out(max(0.0, command_began - before["updated"]))
     if recovery:
         reached = max(recovery.step, before.get("step", 0) if before.get("state") in LIVE_STATES else 0)
@@ -116,11 +121,13 @@ def count_setbacks(
         log.info(
             f"recovered in {time() - recovery.since:.1f} s, and {_cost(reached, step)}: {recovery.reason}"
         )
+        if reached > step and recovery.obstacle and not recovery.differed:
+            log.info(f"the last whole step was not saved, since {recovery.obstacle}")
     elif before.get("state") in (*LIVE_STATES, "failed"):
         setbacks.add(max(before["updated"], command_began), before["step"], step)
         if before["step"] > step:
             log.info(f"the run was last seen at step {before['step']}, so {_cost(before['step'], step)}")
-    parent.note(reason="", differed=[], error=None)
+    parent.note(reason="", obstacle="", differed=[], error=None)
     parent.cells.step = parent.cells.first_step = step
     return setbacks
 

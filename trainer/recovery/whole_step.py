@@ -15,6 +15,10 @@ from trainer.step.update import Updaters
 from trainer.train_state import TrainState
 
 
+class NotWhole(Exception):
+    """Its message completes "steps were lost, since ..."."""
+
+
 class WholeStep:
     """For the default step on whole replicas, over gloo.
 
@@ -43,19 +47,19 @@ class WholeStep:
     def is_delicate(self) -> bool:
         return self._steps.is_past_undoing or self._tasks.is_taking_results
 
-    def restore(self) -> str | None:
-        """The training thread has stopped. Returns the state's checksum, or None if it may not be whole."""
-        if self.is_delicate() or self._loss_changes_state:
-            return None
-        if self._steps.is_stepping and self._count_changes() != self._changes:
-            return None
+    def restore(self) -> str:
+        """The training thread has stopped. Returns the state's checksum, or raises `NotWhole`."""
+        if self.is_delicate():
+            raise NotWhole("the survivors were interrupted within an update")
+        if self._loss_changes_state or (self._steps.is_stepping and self._count_changes() != self._changes):
+            raise NotWhole("the job's loss changes weights, the learning rate or `run.state`")
         self._rank.device.synchronize()  # this may be the watchdog's thread, which has another stream
         self._steps.undo_step()
         if self._jobs_state() != self._rank_0s_state:
-            return None
+            raise NotWhole("no survivor had rank 0's `run.state` of the last whole step")
         checksum = self._replicas.checksum() if self._replicas.is_on else ""
         if self._tasks.in_hook and self._replicas.agreed != (self._rank.progress.step, checksum):
-            return None
+            raise NotWhole("a hook was interrupted, and may have changed the weights")
         return checksum
 
     def _hear_rank_0(self) -> None:

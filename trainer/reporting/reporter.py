@@ -4,8 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import asdict
 
 from trainer.ranks.rank import Rank
 from trainer.ranks.timer import STEP_PHASES
@@ -15,9 +14,9 @@ from trainer.reporting.job_log import JobLog
 from trainer.reporting.records import Records
 from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter, window_between
-from trainer.step.metric_sums import MetricTotals, combine
+from trainer.step.metric_sums import MetricSums, MetricTotals, combine
 from trainer.step.scaling import OutcomeSums
-from trainer.step.update import Updater, Updaters
+from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")
 
@@ -82,33 +81,28 @@ class Reporter:
         shares = {phase: sum(one[phase] for one in windows) / spent for phase in STEP_PHASES}
         self._publish(values, shares, step_seconds=seconds / window["step"])
 
-    def report_alone(self) -> None:
-        """A survivor's report. The lost ranks took their sums along, so it has only the updates' totals."""
-        values: dict[str, float] = {}
-        for name, updater in self._updaters.items():
-            if (window := updater.take_window()).count:
-                loss = {} if updater.sums.reports_another_loss else {"loss": window.total / window.count}
-                values |= self._named(name, loss | _of_updates(updater, window))
-        if values:
-            self._remember(
-                {f"train/{key}": one for key, one in {"epoch": self._progress.epoch, **values}.items()}
-            )
+    def carry_on_alone(self, is_report_due: bool) -> dict[str, float]:
+        """For a survivor. Returns this step's records, which rank 0 may not have lived to write.
 
-    def unrecorded(self) -> dict[str, Any]:
-        """This step's records, and the sums of the updates since the last report."""
-        step, values = self._recorded
-        windows = {}
-        for name, updater in self._updaters.items():
-            window = updater.take_window()
-            windows[name] = asdict(replace(window, count=0) if updater.sums.reports_another_loss else window)
-        return {"records": values if step == self._progress.step else {}, "windows": windows}
+        The lost ranks took their sums along. Only the loss is left, which each update sums over all ranks.
+        """
+        for updater in self._updaters.values():
+            window, is_reported = updater.completed_window(), not updater.sums.reports_another_loss
+            updater.sums = MetricSums()
+            if window.count and is_reported:
+                updater.sums.add_totals({("sum", "loss"): [window.total], ("count", "loss"): [window.count]})
+        if is_report_due:
+            sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
+            values = {"epoch": self._progress.epoch, **self._means([sums], Counter())}
+            self._remember({f"train/{key}": value for key, value in values.items()})
+        step, records = self._recorded
+        return records if step == self._progress.step else {}
 
-    def complete(self, unrecorded: Mapping[str, Any]) -> None:
-        for name, window in unrecorded["windows"].items():
-            self._updaters[name].resume_window(OutcomeSums(**window))
-        self._status.update_reported(unrecorded["records"])
+    def complete(self, records: Mapping[str, float]) -> None:
+        """Take up what `carry_on_alone` gave."""
+        self._status.update_reported(records)
         if self._records:
-            self._records.add_lacking(unrecorded["records"])
+            self._records.add_lacking(records)
 
     def report_hook(
         self, name: str, results: Mapping[str, float], best: bool = False, repeat: bool = False
@@ -137,14 +131,16 @@ class Reporter:
         for name, updater in self._updaters.items():
             means, tallies = combine((sums[name] for sums in all_sums), self._derived)
             work.update(tallies)
-            window = updater.take_window()
+            window, updater.window = updater.completed_window(), OutcomeSums()
             if means:
-                values |= self._named(name, means | _of_updates(updater, window))
+                outcome = updater.outcome()
+                means |= {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
+                means["max_gradient_norm"] = window.largest_norm
+                if skips := updater.skips + int(outcome.skipped):
+                    means["skipped_steps"] = skips
+            prefix = "" if updater is self._updaters.first else f"{name}/"
+            values |= {prefix + key: value for key, value in means.items()}
         return values
-
-    def _named(self, optimizer: str, values: Mapping[str, float]) -> dict[str, float]:
-        prefix = "" if self._updaters[optimizer] is self._updaters.first else f"{optimizer}/"
-        return {prefix + key: value for key, value in values.items()}
 
     def _publish(self, values: dict[str, float], shares: dict[str, float], step_seconds: float) -> None:
         step, epoch, logged = self._progress.step, self._progress.epoch, self._job_log.take_values()
@@ -174,12 +170,3 @@ class Reporter:
     def _save_pictures(self) -> None:
         while self._records and self._job_log.pictures:
             self._records.picture(self._progress.step, *self._job_log.pictures.pop(0))
-
-
-def _of_updates(updater: Updater, window: OutcomeSums) -> dict[str, float]:
-    outcome = updater.outcome()
-    values = {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
-    values["max_gradient_norm"] = window.largest_norm
-    if skips := updater.skips + int(outcome.skipped):
-        values["skipped_steps"] = skips
-    return values

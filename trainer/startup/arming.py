@@ -1,10 +1,13 @@
 """Readies a run that is about to train for faults, and for the person on call."""
 
+from collections.abc import Callable
+
 from trainer.periodic.tasks import PeriodicTasks
+from trainer.ranks.training_thread import TrainingThread
 from trainer.recovery.frozen import FrozenWatch
 from trainer.recovery.on_call import RequestFiles, save_on_sigusr1
 from trainer.recovery.rescue import Rescue
-from trainer.recovery.whole_step import WholeStep
+from trainer.recovery.whole_step import NotWhole, WholeStep
 from trainer.reporting.status import RunStatus
 from trainer.startup.build_training import Training
 from trainer.startup.process import RankProcess
@@ -29,26 +32,30 @@ def arm(
         process.outputs.push(lambda failed, *_: None if failed else files.clear())
     if rank.group.size > 1:
         FrozenWatch(rank, watchdog, status)
-    whole = None
-    if _can_prove_steps(training):
-        whole = WholeStep(
-            training.state,
-            training.built.model,
-            training.steps,
-            tasks,
-            training.updaters,
-            training.replicas,
-            rank,
-        )
-        failure.thread.is_delicate = whole.is_delicate
+    restore = _prover(training, tasks, failure.thread)
+    options, checkpointer = training.config.options, training.checkpointer
     failure.rescuer = Rescue(
-        whole, training.checkpointer, tasks, rank, training.config.options, storage.folder, storage.writer
+        restore, process.parent, checkpointer, tasks, rank, options, storage.folder, storage.writer
     )
 
 
-def _can_prove_steps(training: Training) -> bool:
-    """Under NCCL the optimizer's kernels wait behind the all-reduce, and run even if that is aborted."""
-    config, device = training.config, training.built.rank.device
-    is_default_step = not (config.job.step or config.job.lanes)
-    is_aborted_safely = device.backend != "nccl" or training.built.rank.group.size == 1
-    return is_default_step and is_aborted_safely and not config.parallelism.shards
+def _prover(training: Training, tasks: PeriodicTasks, thread: TrainingThread) -> Callable[[], str]:
+    """`WholeStep.restore`, or for a run whose steps cannot be proved whole, a function that says why."""
+    config, rank = training.config, training.built.rank
+    obstacles = {
+        "a job's own step cannot be undone": config.job.step or config.job.lanes,
+        "under fsdp no one rank has the whole state": config.parallelism.shards,
+        # The optimizer's kernels are queued behind the all-reduce, and run even if that is aborted.
+        "under NCCL a broken step still changes the weights": rank.device.backend == "nccl"
+        and rank.group.size > 1,
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+
+        def refuse() -> str:
+            raise NotWhole(obstacle)
+
+        return refuse
+    model, updaters = training.built.model, training.updaters
+    whole = WholeStep(training.state, model, training.steps, tasks, updaters, training.replicas, rank)
+    thread.is_delicate = whole.is_delicate
+    return whole.restore

@@ -28,6 +28,7 @@ from trainer.reporting.records import LossLog, Records
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter
+from trainer.reporting.window import ReportWindow
 from trainer.run import JobRun
 from trainer.startup.build import Components, open_streams
 from trainer.startup.process import RankProcess
@@ -197,6 +198,7 @@ def _set_up_job(
     state.add("flags", ModelFlags(built.model))
     state.add("optimizers", optimizers, migrate=partial(migrations.add_layouts, optimizers, initial))
     state.add("updaters", updaters, migrate=partial(migrations.add_scheduler_settings, updaters))
+    state.add("window", ReportWindow(updaters, built.rank.group))
     state.add("job", built.job_state)
     state.add("skipped", built.inputs.skipped)
     state.add("inputs", inputs)

@@ -1,7 +1,6 @@
 """Training, from the options to the last checkpoint."""
 
 import logging
-import math
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -35,7 +34,7 @@ from trainer.startup.arming import arm
 from trainer.startup.build_training import Training
 from trainer.startup.other_runs import check_keeps_mirror, check_same_run
 from trainer.startup.process import RankProcess
-from trainer.startup.run_storage import RunStorage
+from trainer.startup.run_storage import ONE_TRY_SECONDS, RunStorage
 from trainer.startup.start_point import StartPoint
 from trainer.step.horizon import how_to_train_further
 from trainer.step_ranges import StepRanges
@@ -112,8 +111,13 @@ def train(
         check_same_run(start, training, given_now)
     on_built()
     training.replicas.suspects = recovery.suspects if recovery else ()
-    setbacks = count_setbacks(process.parent, recovery, storage.last_status(start), progress, process.began)
+    before = storage.last_status(start)
+    setbacks = count_setbacks(process.parent, recovery, before, progress, process.began)
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best, setbacks)
+    if recovery:
+        status.update_reported(
+            {key: one for key, one in before.get("reported", {}).items() if one is not None}
+        )
     _start_metrics_server(process, training, status)
 
     # The run is accepted. Only now are its checkpoints and records changed.
@@ -253,7 +257,8 @@ def _run_to_end(
         if failure:  # the first error is the cause, so it comes first
             raise StokerError(f"{failure}\nSaving then failed too: {explain(error)}") from None
         raise
-    unmirrored = _wait_for_mirror(training, status, storage, stopped)
+    has_recovered = process.parent.restart is not None
+    unmirrored = _wait_for_mirror(training, status, storage, stopped, has_recovered)
     where = f"at step {progress.step}; the checkpoint is in {options.out}"
     if failure:
         step = progress.step + 1
@@ -261,7 +266,7 @@ def _run_to_end(
         advice = f". {advice_for.going_on((step, step))}" if loss_raised else ""
         advice += f"\n{unmirrored}" if unmirrored else ""
         raise StokerError(f"{failure}\nStopped {where}{advice}") from failure.__cause__
-    if not stopped and 0 < first_step == progress.step:
+    if not (stopped or has_recovered) and 0 < first_step == progress.step:
         further = how_to_train_further(training.schedules)
         log.info(f"no step was left to train. For a new run give another --out. To train further, {further}")
     log.info(f"stopped by {stopped} {where}" if stopped else f"finished {where}")
@@ -270,13 +275,14 @@ def _run_to_end(
 
 
 def _wait_for_mirror(
-    training: Training, status: RunStatus, storage: RunStorage, stopped: Stopped | None
+    training: Training, status: RunStatus, storage: RunStorage, stopped: Stopped | None, has_recovered: bool
 ) -> str | None:
     """Writes the last status, and returns what the mirror lacks."""
     stopper, seconds = training.built.rank.stopper, training.config.options.mirror_wait_seconds
     if status.mirror:
         status.write()  # the launcher may kill this rank before the wait is over
-    seconds = min(seconds, stopper.time_limit.seconds_left if stopper.time_limit else math.inf)
+    if stopper.time_limit:  # a recovery may have taken the time that was kept for the mirror
+        seconds = min(seconds, max(stopper.time_limit.seconds_left, ONE_TRY_SECONDS * has_recovered))
     has_failed = stopped and stopped.failed  # torchrun should restart a failed run, whatever its mirror has
     unmirrored = storage.finish(seconds, retry=not has_failed, interrupted=lambda: stopper.interrupted)
     status.write("unmirrored" if unmirrored and not has_failed else "stopped" if stopped else "finished")

@@ -48,7 +48,8 @@ class MetricSums:
         if "loss" in loss.metrics:
             self.reports_another_loss = True
         else:
-            self.add_loss(total, count)
+            self._put("sum", "loss", total)
+            self._put("count", "loss", count)
         for name, value in loss.metrics.items():
             self._put("sum", name, scalar(value[0] if isinstance(value, tuple) else value))
             self._put("count", name, scalar(value[1]) if isinstance(value, tuple) else count)
@@ -56,9 +57,9 @@ class MetricSums:
             self._put("tally", name, scalar(amount))
         return total, count
 
-    def add_loss(self, total: torch.Tensor | float, count: torch.Tensor | float) -> None:
-        self._put("sum", "loss", total)
-        self._put("count", "loss", count)
+    def add_totals(self, totals: MetricTotals) -> None:
+        for key, pair in totals.items():
+            self._terms[key] += pair
 
     def _put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
         terms = self._terms[kind, name]
@@ -66,9 +67,13 @@ class MetricSums:
         if len(terms) == _MAX_TERMS:
             terms[:] = _exact_sum(terms)
 
+    def totals(self) -> MetricTotals:
+        """Waits for the device."""
+        return {key: _exact_sum(terms) for key, terms in self._terms.items()}
+
     def take(self) -> MetricTotals:
-        """The totals since the last call. Waits for the device."""
-        totals = {key: _exact_sum(terms) for key, terms in self._terms.items()}
+        """The totals since the last call."""
+        totals = self.totals()
         self._terms.clear()
         return totals
 

@@ -63,6 +63,8 @@ class Updater(Stateful):
         self.optimizer, self.schedule = optimizer, schedule
         self.sums = MetricSums()
         """The sums of the losses and metrics since the last report."""
+        self.window = OutcomeSums()
+        """The updates since the last report, up to `known_outcome` at least."""
         self.skips = 0
         self.streak = Streak()
         """The streak up to `known_outcome`."""
@@ -80,7 +82,7 @@ class Updater(Stateful):
         self._timer, self._progress = rank.timer, rank.progress
         self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
         self._parallelism, self._discarding = parallelism, False
-        self._window, self._window_has_latest = OutcomeSums(), True
+        self._window_has_latest = True
         self._has_new_buffers = False  # from a forward pass whose update has not begun
         self._parameters: list[Tensor] = []
         self._reducer = Reducer()
@@ -129,7 +131,7 @@ class Updater(Stateful):
         self.known_outcome, self.known_step = self.outcome(), self.latest_step
         self._read_outcome = self._scaling.outcome(*numbers)
         if not self._window_has_latest:
-            self._window.add(self.known_outcome)
+            self.window.add(self.known_outcome)
         self._window_has_latest = False
         self.streak = self.streak.after(self.known_outcome, self.latest_step)
         if self.known_outcome.skipped:
@@ -144,18 +146,12 @@ class Updater(Stateful):
         if self._has_new_buffers:
             self._buffers.undo()
 
-    def take_window(self) -> OutcomeSums:
-        """The updates since the last call. Waits for the device."""
+    def completed_window(self) -> OutcomeSums:
+        """`window`, with the latest update. Waits for the device."""
         if not self._window_has_latest:
-            self._window.add(self.outcome())
-        window, self._window, self._window_has_latest = self._window, OutcomeSums(), True
-        return window
-
-    def resume_window(self, window: OutcomeSums) -> None:
-        """Have the next report cover the steps that the ranks took before a recovery too."""
-        self._window = window
-        if window.count and self._group.rank == 0:
-            self.sums.add_loss(window.total, window.count)
+            self.window.add(self.outcome())
+            self._window_has_latest = True
+        return self.window
 
     @contextmanager
     def discarding(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The files beside a run's checkpoints. `stoker status` and the mirror read them without loading torch."""
 
 import json
+import os
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -27,9 +28,9 @@ def read_status(folder: Path) -> dict[str, Any]:
 
 
 def amend_status(folder: Path, **changes: Any) -> None:
-    """For a parent whose rank 0 cannot write. The status of a run that has ended stays as it is."""
+    """For a parent or a survivor, when rank 0 cannot write. The status of an ended run stays as it is."""
     if (status := read_status(folder)).get("state") in LIVE_STATES:
-        with replacing(folder / STATUS, folder / f".partial-amended-{STATUS}") as partial:
+        with replacing(folder / STATUS, folder / f".partial-{os.getpid()}-{STATUS}") as partial:
             partial.write_text(json.dumps(status | changes | {"updated": time()}))
 
 
