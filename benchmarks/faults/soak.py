@@ -52,7 +52,8 @@ def soak(injector: FaultInjector, steps: int, ranks: int) -> dict[str, list[Usag
             usages[name].append(usage_of(pid))
         print(point, *(f"{taken[-1].mebibytes:.1f}" for taken in usages.values()), file=sys.stderr)
         injector.release(point)
-    run.finish(check=True)
+    output = run.finish(check=True).output  # replicas that differ would have ended the run
+    assert "is frozen" not in output, f"a rank was named for no reason:\n{output}"
     return usages
 
 

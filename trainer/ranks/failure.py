@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 from loader_workers import StokerError
 from trainer.ranks.parent_link import ParentLink
@@ -100,14 +100,13 @@ class Failure:
         """Returns the rank that failed first, and its message."""
         if self.advice and any(sign in message for sign in _MISMATCH_SIGNS):
             message += f"\n{self.advice}"
-        first = [self._info.rank, cause.name, message]
+        first: Any = [self._info.rank, cause.name, message]
         with suppress(RuntimeError):  # the store may have died with its host
             first = json.loads(self._store.compare_set("failure", "", json.dumps(first)))
             if message and first[0] != self._info.rank and not secondary:
                 self._store.append("messages", json.dumps(message) + "\n")
-        rank, name, text = first
-        self.cause = Cause[str(name)]
-        return int(str(rank)), str(text)
+        first_rank, self.cause = first[0], Cause[first[1]]
+        return first_rank, first[2]
 
     def _later_messages(self) -> list[str]:
         with suppress(RuntimeError):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import mmap
 import os
+import sys
 import tempfile
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -46,6 +47,8 @@ class ParentLink:
 
     def __init__(self, exists: bool = False) -> None:
         self.exists = exists
+        self.preloaded = frozenset(sys.modules)
+        """The modules that every rank has from its parent."""
         self.restart: Restart | None = None
         self.cells = _Cells.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Cells)))
         self.cells.step = self.cells.first_step = self.cells.status = NONE

@@ -157,9 +157,8 @@ class Rescue:
             if not self._is_needed([saved.step for saved in mirrored]):
                 return
             (scratch / "checkpoints").mkdir()
-            uploader.start(
-                self._write(CheckpointWriter(CheckpointFolder(scratch / "checkpoints")), None), True
-            )
+            run = self._write(CheckpointWriter(CheckpointFolder(scratch / "checkpoints")), keep=None)
+            uploader.start(run, in_place=True)
             uploader.wait(self._options.mirror_wait_seconds, lambda _: True, retry=False)
             if (status := uploader.status()).lag_seconds:
                 raise StokerError(status.error or f"copying it to the mirror {url} took too long")

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import site
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic, time
@@ -82,17 +82,14 @@ def hear_parents(parent: ParentLink, group: Group) -> Recovery | None:
     )
 
 
-def note_files(parent: ParentLink, preloaded: Collection[str], config: str | None) -> None:
-    """A new rank reads the job's code and its options again, and must not train on with edited ones.
-
-    `preloaded` names the modules that a new rank has from its parent.
-    """
+def note_files(parent: ParentLink, config: str | None) -> None:
+    """A new rank reads the job's code and its options again, and must not train on with edited ones."""
     if parent.exists and not parent.restart:
         libraries = (sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())
         files = [
             vars(module).get("__file__")
             for name, module in list(sys.modules.items())
-            if name not in preloaded and hasattr(module, "__dict__")
+            if name not in parent.preloaded and hasattr(module, "__dict__")
         ]
         paths = [one for one in files if isinstance(one, str) and not one.startswith(libraries)]
         paths += [str(Path(config).expanduser().absolute())] if config else []

@@ -2,11 +2,9 @@
 
 import logging
 import signal
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loader_workers import StokerError
 from loader_workers.command_line.job_function import JobFunction
@@ -58,25 +56,19 @@ class Ending(NamedTuple):
 
 def train_command(process: RankProcess, given: UserOptions) -> int:
     """Returns the exit status."""
-    recovery, preloaded = hear_parents(process.parent, process.group), set(sys.modules)
+    recovery = hear_parents(process.parent, process.group)
     function = load_job(given.job_name("lm"))
     if given.wants_help:
         log.info(help_text(function))
         return 0
-    _, ending = train(
-        process, function, given, recovery, partial(note_files, process.parent, preloaded, given.config)
-    )
+    _, ending = train(process, function, given, recovery)
     if ending.unmirrored and process.group.rank == 0:
         log.error(f"error: {ending.unmirrored}")
     return 128 + ending.signal_number if ending.signal_number else int(bool(ending.unmirrored))
 
 
 def train(
-    process: RankProcess,
-    function: JobFunction,
-    given: UserOptions,
-    recovery: Recovery | None = None,
-    on_built: Callable[[], None] = lambda: None,
+    process: RankProcess, function: JobFunction, given: UserOptions, recovery: Recovery | None = None
 ) -> tuple[Training, Ending]:
     # The checkpoint comes first, since it holds some of the options.
     group, places = process.group, locations(given, function)
@@ -109,15 +101,9 @@ def train(
         deadline.follow(progress, training.built.rank.timer)
     if folder and start.resumes:
         check_same_run(start, training, given_now)
-    on_built()
+    note_files(process.parent, given.config)
     training.replicas.suspects = recovery.suspects if recovery else ()
-    before = storage.last_status(start)
-    setbacks = count_setbacks(process.parent, recovery, before, progress, process.began)
-    status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best, setbacks)
-    if recovery:
-        status.update_reported(
-            {key: one for key, one in before.get("reported", {}).items() if one is not None}
-        )
+    status = _make_status(process, training, storage, storage.last_status(start), recovery)
     _start_metrics_server(process, training, status)
 
     # The run is accepted. Only now are its checkpoints and records changed.
@@ -156,6 +142,22 @@ def _skipped_steps(start: StartPoint, config: RunConfig) -> str | None:
     goes_on = start.resumes and start.options["name"] == config.named.name
     before, step = (start.options.get("skip_steps"), start.step) if goes_on else (None, 0)
     return skipped_steps(before, step, config.options.skip_steps)
+
+
+def _make_status(
+    process: RankProcess,
+    training: Training,
+    storage: RunStorage,
+    before: Mapping[str, Any],
+    recovery: Recovery | None,
+) -> RunStatus:
+    """`before` is the run's last status."""
+    progress, early_stopping = training.progress, training.early_stopping
+    setbacks = count_setbacks(process.parent, recovery, before, progress, process.began)
+    status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best, setbacks)
+    reported = before.get("reported", {}) if recovery else {}
+    status.update_reported({key: value for key, value in reported.items() if value is not None})
+    return status
 
 
 def _start_metrics_server(process: RankProcess, training: Training, status: RunStatus) -> None:
