@@ -22,7 +22,7 @@ def train(steps: StepRunner, tasks: PeriodicTasks) -> Stopped | None:
                 continue
             if tasks.due("save"):
                 tasks.save()
-            if tasks.due("compare"):
+            if tasks.is_comparison_due():
                 tasks.compare()
             if tasks.finished:
                 return None

@@ -26,14 +26,18 @@ def test_a_rank_is_replaced_with_no_flag_and_a_signal_to_torchrun_saves(injector
     assert same_weights(injector.out, undisturbed(ranks=2))
 
 
-def test_the_ranks_save_when_torchrun_dies(injector):
+@pytest.mark.parametrize(("is_stuck", "state", "step"), [(False, "stopped", 8), (True, "failed", 7)])
+def test_the_ranks_save_when_torchrun_dies(injector, is_stuck, state, step):
     """torchrun has no handler for SIGUSR1."""
     injector.arm(point := "step-7-rank-1")
-    run = injector.torchrun(ranks=2)
+    run = injector.torchrun("--steps", 1000, ranks=2)
     injector.held(point)
     run.kill(0, signal.SIGUSR1)
+    if not is_stuck:
+        run.finish()
+        injector.release(point)
     injector.await_empty()
-    assert saved_step(injector.out) == 7 and status_of(injector.out)["state"] == "failed"
+    assert saved_step(injector.out) >= step and status_of(injector.out)["state"] == state
 
 
 def test_a_parent_touches_no_cuda_and_has_no_thread_that_a_fork_would_lose():

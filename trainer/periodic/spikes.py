@@ -34,7 +34,8 @@ Advice = Callable[[Range, str], str]
 
 def is_spike(loss: float, recent: deque[float]) -> bool:
     """Whether a loss is far above the highest recent loss, measured by their spread and by their size."""
-    if len(recent) < _FEWEST or loss <= (highest := max(recent)):
+    # Two comparisons rule out most steps, which saves the search for the highest loss.
+    if len(recent) < _FEWEST or loss <= recent[-1] or loss <= recent[0] or loss <= (highest := max(recent)):
         return False
     median = statistics.median(recent)
     spreads, share = (3, 0.25) if len(recent) >= _MANY else (10, 2.0)

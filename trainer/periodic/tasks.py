@@ -104,10 +104,8 @@ class PeriodicTasks:
         return at_end or self._requests.agreed is RunRequest.STOP
 
     def due(self, task: str) -> bool:
-        """`task` is `report`, `valid`, `hooks.NAME`, `save` or `compare`."""
+        """`task` is `report`, `valid`, `hooks.NAME` or `save`."""
         progress = self._progress
-        if task == "compare":
-            return self._requests.agreed is RunRequest.COMPARE
         if task == "valid" and task not in self._hooks.functions:
             return False
         wanted = self.finished or self._cadences[task].due(progress)
@@ -118,6 +116,9 @@ class PeriodicTasks:
                 wanted and not self._history.is_saved(progress.step)
             ) or self._requests.agreed is RunRequest.SAVE
         return wanted and self._history.last_step.get(task) != progress.step
+
+    def is_comparison_due(self) -> bool:
+        return self._requests.agreed is RunRequest.COMPARE
 
     def report(self) -> None:
         self._skipped.synchronize()

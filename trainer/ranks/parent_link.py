@@ -23,7 +23,7 @@ class _Cells(ctypes.Structure):
     is_stopping: int
     """A signal has told the parent to stop, so it will fork no other rank."""
     is_orphaned: int
-    """torchrun has died."""
+    """torchrun has died, and the parent has told the rank to stop."""
 
     _fields_ = [
         (name, ctypes.c_int64)

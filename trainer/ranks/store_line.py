@@ -35,6 +35,8 @@ class StoreLine:
 
     def call(self, work: Callable[[], _Result]) -> _Result:
         """`work` may use other prefixes of the same connection."""
+        if isinstance(self._store, dist.HashStore):  # a lone rank's, which is in this process
+            return work()
         if self._failure:  # torch would print a stack trace for each further call
             raise self._failure
         if not self._unanswered or self._unanswered.done():

@@ -22,6 +22,8 @@ log = logging.getLogger("stoker")
 STARTUP_SECONDS = 600.0
 CLEAN_UP_SECONDS = 20
 TICK_SECONDS = 0.5
+_ORPHAN_SECONDS = 3.0
+"""If torchrun has died, a rank that is idle for this long is not waited for to finish its step."""
 _STACK_FRAMES = 12
 _DEBUGGERS = ("bdb", "_pydevd_bundle")  # of pdb and its kin; of PyCharm and VS Code
 
@@ -85,7 +87,8 @@ class Watchdog:
             try:
                 self._tick()
             except RuntimeError as error:
-                if self._pause(2 * TICK_SECONDS):  # the store's host may only have finished first
+                # The store's host may only have finished first. An orphan can stop without the store.
+                if self._pause(2 * TICK_SECONDS) and not self._parent.cells.is_orphaned:
                     why = str(error).splitlines()[0]
                     self.end(f"lost contact with torchrun's store: {why}", Cause.LOST_RANK)
 
@@ -97,7 +100,7 @@ class Watchdog:
         return self.failure.messages is None and not self._closed
 
     def _tick(self) -> None:
-        if self._parent.cells.is_orphaned:
+        if self._parent.cells.is_orphaned and self._idle_seconds > _ORPHAN_SECONDS:
             return self.end("lost contact with torchrun", Cause.LOST_RANK)
         # A failure that another rank has posted counts before this one.
         if self.peers and (rank := self.peers.lost_rank) is not None:

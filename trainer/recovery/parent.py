@@ -114,7 +114,9 @@ class Parent:
             if is_named != (stopped_seconds > SILENT_SECONDS):
                 self._name_frozen(is_named := not is_named)
             if os.getppid() != self._launcher:
-                self._cells.is_stopping = self._cells.is_orphaned = True
+                if not self._cells.is_orphaned:
+                    self._cells.is_orphaned = True
+                    self._forward(signal.SIGTERM, None)
                 has_nothing_to_save = is_stopped or self._cells.first_step == NONE
                 orphaned_seconds += _ORPHAN_SECONDS if has_nothing_to_save else seconds
             if stopped_seconds > REPLACE_STOPPED_SECONDS or orphaned_seconds >= _ORPHAN_SECONDS:

@@ -1,6 +1,7 @@
 """Writes reported numbers, pictures and each step's loss to the run's folder and to its sinks."""
 
 import io
+import json
 import math
 import re
 from collections import Counter, defaultdict, deque
@@ -15,7 +16,7 @@ from loader_workers import require
 from trainer.reporting.sinks import Sinks
 from trainer.step.scaling import UpdateOutcome
 from trainer.step.update import Updaters
-from trainer.storage.run_folder import LOSSES, METRICS, RunFolder, to_json
+from trainer.storage.run_folder import LOSSES, METRICS, RunFolder
 
 _MAX_WAITING = 1000
 LoggedStep = tuple[int, float, float]
@@ -49,9 +50,11 @@ class Records:
             self.scalars(self.first_step, lacking)
 
     def losses(self, optimizer: str, logged: Sequence[LoggedStep]) -> None:
-        steps, losses, norms = map(list, zip(*logged, strict=True))
+        # `to_json` would take microseconds for each number, and so for each step.
+        steps, *columns = zip(*logged, strict=True)
+        losses, norms = ([one if math.isfinite(one) else None for one in column] for column in columns)
         line = {"step": steps[-1], "optimizer": optimizer, "steps": steps, "losses": losses}
-        self._folder.append(LOSSES, to_json(line | {"gradient_norms": norms}))
+        self._folder.append(LOSSES, json.dumps(line | {"gradient_norms": norms}))
 
     def last_logged(self) -> dict[str, int]:
         """For each optimizer, the last step in `losses.jsonl`."""

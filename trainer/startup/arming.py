@@ -43,11 +43,11 @@ def _prover(training: Training, tasks: PeriodicTasks, thread: TrainingThread) ->
     """`WholeStep.restore`, or for a run whose steps cannot be proved whole, a function that says why."""
     config, rank = training.config, training.built.rank
     obstacles = {
+        "the run has no other rank": rank.group.size == 1,
         "a job's own step cannot be undone": config.job.step or config.job.lanes,
         "under fsdp no one rank has the whole state": config.parallelism.shards,
         # The optimizer's kernels are queued behind the all-reduce, and run even if that is aborted.
-        "under NCCL a broken step still changes the weights": rank.device.backend == "nccl"
-        and rank.group.size > 1,
+        "under NCCL a broken step still changes the weights": rank.device.backend == "nccl",
     }
     if obstacle := next(filter(obstacles.get, obstacles), None):
 

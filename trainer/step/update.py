@@ -101,7 +101,7 @@ class Updater(Stateful):
         """
         self._track_parameters()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
-        if self._buffers:
+        if has_buffers := bool(self._buffers):
             self._buffers.begin()
             self._has_new_buffers = True
         try:
@@ -112,7 +112,7 @@ class Updater(Stateful):
             raise
         self._timer.enter("reduce" if self._group.size > 1 else "update")
         self._reducer.finish()
-        if self._buffers and not self._discarding:
+        if has_buffers and not self._discarding:
             self._buffers.share()
         self._timer.enter("update")
         if self._discarding:
@@ -124,7 +124,7 @@ class Updater(Stateful):
         self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
         numbers = self._step(self._average.weight_after(self.schedule.position))
         clear_gradients(self._parameters)
-        if self._buffers:
+        if has_buffers:
             self._buffers.undo_if(numbers.skip)
         # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
         # If the flag turns out to be set, the next update does not advance the schedule.
