@@ -153,8 +153,8 @@ def test_a_job_outlives_a_loader_host_and_a_rank_without_a_requeue(slurm, tmp_pa
     step = status()["step"]
     eventually(lambda: status()["step"] > step + 50)
 
-    (rank,) = slurm.task("gpu2").children()
-    rank.kill()
+    (parent,) = slurm.task("gpu2").children()
+    parent.kill()  # so that torchrun has to restart the ranks
 
     eventually(lambda: not slurm("squeue", "--noheader"))
     assert (status()["state"], status()["step"]) == ("finished", 600)
