@@ -83,7 +83,7 @@ CASES = {
     ),
     "large": Case(
         "batches of 1.1 MiB with --keys, where host faults hit a batch that is half sent",
-        860,
+        720,
         {fault: weight / 2 for fault, weight in _LOADERS.items()}
         | _HOSTS
         | _PROBES
