@@ -53,6 +53,8 @@ class OptimOptions:
         betas: AdamW's betas. Default: [0.9, 0.999].
         eps: AdamW's epsilon. Default: 1e-8.
         weight_decay: AdamW's weight decay. Default: 0.01.
+        weight_decay_on: The parameters that AdamW decays: all, or only matrices, which spares norms and
+            biases. Default: all.
         clip: The largest gradient norm. Default: no clipping.
         schedule: The learning-rate schedule, which scales each parameter group's rate. Default: constant.
         warmup: Steps over which the rate rises. Default: none; for one_cycle, 30 percent of the run.
@@ -66,6 +68,7 @@ class OptimOptions:
     betas: tuple[float, float] | None = None
     eps: float | None = None
     weight_decay: float | None = None
+    weight_decay_on: Literal["all", "matrices"] | None = None
     clip: float | None = None
     schedule: (
         Literal["constant", "linear", "cosine", "noam", "one_cycle", "exponential", "plateau"] | None

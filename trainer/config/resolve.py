@@ -184,7 +184,7 @@ def _fill_in_defaults(values: dict[str, Any], job: Job, chosen: set[str], ranks:
         key: f"the {schedule} schedule" for key, users in _SCHEDULES_OF.items() if schedule not in users
     }
     if job.optimizer:
-        unused |= dict.fromkeys(_ADAMW, "the job's own optimizer")
+        unused |= dict.fromkeys([*_ADAMW, "optim.weight_decay_on"], "the job's own optimizer")
     else:
         values |= {key: value for key, value in _ADAMW.items() if values[key] is None}
     if job.scheduler and (callable(job.scheduler) or not job.optimizer):

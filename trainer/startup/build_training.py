@@ -31,15 +31,13 @@ from trainer.reporting.usage import UsageMeter
 from trainer.reporting.window import ReportWindow
 from trainer.run import JobRun
 from trainer.startup.build import Components, open_streams
+from trainer.startup.build_updaters import make_updaters
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
-from trainer.step.graphed_update import GraphedUpdater, tolerance_for
 from trainer.step.horizon import check_enough_rates
-from trainer.step.optimizer_state import OptimizerState, OptimizerStates
-from trainer.step.optimizers import make_optimizers
+from trainer.step.optimizer_state import OptimizerStates
 from trainer.step.runner import StepRunner
-from trainer.step.scaling import LossScale
-from trainer.step.schedule import JobSchedule, make_schedules, refuse_horizon
+from trainer.step.schedule import JobSchedule, refuse_horizon
 from trainer.step.update import Updater, Updaters
 from trainer.step_ranges import StepRanges
 from trainer.storage.checkpoint_writer import CheckpointWriter
@@ -84,7 +82,7 @@ class Training:
         progress.horizon = progress.horizon or horizon or self.target_steps or 0
         if self.target_steps is None and not progress.horizon:
             refuse_horizon(config.job, options.optim)
-        self.updaters, optimizers = _make_updaters(config, built, make_updater)
+        self.updaters, optimizers = make_updaters(config, built, make_updater)
         self.schedules = [updater.schedule for updater in self.updaters.values()]
         if self.target_steps and not config.job.step and not horizon:  # the default step updates once
             check_enough_rates(self.schedules, self.target_steps)
@@ -139,33 +137,6 @@ def _target_steps(config: RunConfig, streams: Streams, lockstep: Lockstep | None
             batches = streams.plan("train", training=True).batches_in(0)
         limits.append(config.per_step.steps_for(batches, config.options.epochs))
     return min(limit for limit in limits if limit is not None)
-
-
-def _make_updaters(
-    config: RunConfig, built: Components, make: Callable[..., Updater]
-) -> tuple[Updaters, OptimizerStates]:
-    job, options = config.job, config.options
-    optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
-    states = OptimizerStates(
-        {name: OptimizerState(one, built.model, config.parallelism) for name, one in optimizers.items()}
-    )
-    schedules = make_schedules(job, options.optim, optimizers, built.rank.progress)
-    examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)
-    updaters = Updaters()
-    if options.cuda_graphs:
-        make = partial(GraphedUpdater, tolerance=tolerance_for(options), job_state=built.job_state.state_dict)
-    for name, optimizer in optimizers.items():
-        updaters[name] = make(
-            optimizer,
-            schedules[name],
-            LossScale(options.precision == "fp16", examples, built.rank.device.torch),
-            clip=options.optim.clip,
-            model=built.model,
-            average=built.average,
-            parallelism=config.parallelism,
-            rank=built.rank,
-        )
-    return updaters, states
 
 
 def _set_up_job(

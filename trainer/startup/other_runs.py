@@ -16,6 +16,7 @@ from trainer.step.horizon import PLANNED_WITH, check_keeps_horizon, how_to_train
 from trainer.storage.run_folder import RunFolder
 
 _SAME_AS_UNSET = {"optim.schedule": "constant", "optim.warmup": 0, "optim.clip": 0, "optim.floor": 0}
+_SAME_AS_UNSET |= {"optim.weight_decay_on": "all"}
 
 
 def check_same_run(start: StartPoint, training: Training, given: Collection[str]) -> None:
