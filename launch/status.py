@@ -84,11 +84,16 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
 
     for name, value in reported.items():
         if not name.startswith("time/") and name != "train/epoch":
-            yield f"  {name:<32}{'not finite' if value is None else f'{value:.5g}'}"
+            yield f"  {name:<31} {'not finite' if value is None else f'{value:.5g}'}"
     if (best := status["best"]) and best["score"] is not None:
         yield f"  {'best':<32}{best['score']:.5g} at step {best['step']:,}"
     if status["checkpoint_step"] is not None:
         yield f"  {'checkpoint':<32}step {status['checkpoint_step']:,}"
+    for amendment in status.get("amendments", ()):
+        first, *others = amendment["changes"] or ["nothing differed"]
+        title = f"amended at step {amendment['step']:,}"
+        yield f"  {title:<32}{amendment['label']}: {first}"
+        yield from (f"  {'':<32}{change}" for change in others)
     if restarts := status.get("restarts"):
         yield f"  {'restarts':<32}{restarts:,}, of which {status['recoveries']:,} by itself"
         yield f"  {'lost to faults':<32}{status['lost_steps']:,} steps, {_duration(status['lost_seconds'])}"

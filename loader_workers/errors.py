@@ -19,6 +19,10 @@ class Starved(StokerError):
     """A wait for loaders timed out, or was interrupted by a request to stop."""
 
 
+class Inexact(StokerError):
+    """An epoch cannot go on with changed data, or it might repeat or miss some rows. The text says why."""
+
+
 class BadRow(StokerError):
     """One row of a stream cannot be read. The iterator that raised it goes on with the next row."""
 

@@ -18,8 +18,13 @@ def data_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def layout(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0e2fe13 showed every Hugging Face stream its worker and its epoch."""
-    return {"keeps_rows": False, **fields}
+    """Release 0e2fe13 showed every Hugging Face stream its worker and its epoch, and had the first order."""
+    return {"keeps_rows": False, "order": 1, **fields}
+
+
+def shards_order(fields: Mapping[str, Any]) -> int:
+    """From a state of `Shards`, or from a permit's values. Release 0e2fe13 had the first order."""
+    return fields.get("order", 1)
 
 
 def option_value(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import bisect
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +42,28 @@ class Cadence:
     def periods(self, steps: int, epochs: int) -> int:
         """How many whole periods fit in this many steps, or epochs."""
         return (epochs if self.in_epochs else steps) // self.count
+
+
+class Span(NamedTuple):
+    """A number of steps, such as 500, or a share of the run, such as 0.1 or 10%."""
+
+    amount: float
+    is_share: bool
+
+    @classmethod
+    def of(cls, value: float | str | None, option: str = "") -> "Span":
+        text = str(value or 0).strip()
+        with suppress(ValueError):
+            amount = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            is_share = text.endswith("%") or 0 < amount < 1 or text == "1.0"
+            if 0 <= amount <= 1 if is_share else amount >= 0 and amount.is_integer():
+                return cls(amount, is_share)
+        raise StokerError(
+            f"--{option} cannot be {value!r}; give steps, as in 500, or a share of the run, as in 0.1 or 10%"
+        )
+
+    def steps(self, length: int) -> int:
+        return round(self.amount * length) if self.is_share else int(self.amount)
 
 
 class SaveInterval(NamedTuple):
@@ -89,9 +112,8 @@ class PerStep:
     def at(self, step: int) -> int:
         return self.changes[bisect.bisect(self.changes, (step, math.inf)) - 1][1]
 
-    def steps_for(self, batches: int, epochs: int) -> int:
-        """The steps in `epochs` epochs of `batches` micro-batches each."""
-        step = 0
+    def steps_for(self, batches: int, epochs: int, step: int = 0) -> int:
+        """The step that is reached from `step` by `epochs` epochs of `batches` micro-batches each."""
         for epoch in range(epochs):
             if step >= self.changes[-1][0]:
                 return step + (epochs - epoch) * math.ceil(batches / self.at(step))

@@ -4,14 +4,16 @@ The first release is 080d4e2, and the second 0e2fe13. docs/reference/earlier-rel
 do. Nothing here changes a file: a run's next checkpoint is simply written in today's form.
 """
 
+import ast
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from loader_workers import migrations
+from loader_workers import Mix, migrations
 from loader_workers.command_line.job_function import JobFunction
 from loader_workers.command_line.parsing import plain
 from loader_workers.protocol import messages
@@ -36,7 +38,7 @@ def manifest(stored: Mapping[str, Any], run: str) -> dict[str, Any]:
     path = stored["options"].get("init")
     init = {"weights": "", "step": 0, "name": path, "run": "", "via": ""} if path else None
     lineage = {"run": run, "resume": None, "init": init}
-    return {"given": None, "ranks": None, "earlier": None, "lineage": lineage, **stored}
+    return {"given": None, "ranks": None, "earlier": None, "amendments": [], "lineage": lineage, **stored}
 
 
 def recorded_run(stored: Mapping[str, Any]) -> str:
@@ -76,10 +78,20 @@ def parts(stored: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any
 
 def _stream(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The first release had only version 1 of the plan, and kept no record of the sampler."""
-    stream = {"version": 1, "plan": None, **saved}
+    stream = {"version": 1, "plan": None, "outline": b"", "amended": None, "rest": None, **saved}
+    if (plan := stream["plan"]) and "mix" not in plan:
+        stream["plan"] = plan | {"mix": _mix(plan["sampler"])}
     if partitioned := saved.get("partitioned"):
         stream["partitioned"] = partitioned | {"layout": migrations.layout(partitioned["layout"])}
     return stream
+
+
+def _mix(settings: Mapping[str, str]) -> list[Any] | None:
+    """The second release recorded a `Mix` only as text, which for many weights is a hash."""
+    with suppress(KeyError, ValueError, SyntaxError, TypeError):
+        weights, draws = (ast.literal_eval(settings[f"sampler's {key}"]) for key in ("weights", "draws"))
+        return Mix(weights, draws)._exactly() if settings["sampler"] == "Mix" else None
+    return None
 
 
 def _inputs(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +113,9 @@ def _updaters(saved: Mapping[str, Any], step: int) -> dict[str, Any]:
 def _schedule(saved: Mapping[str, Any]) -> dict[str, Any]:
     if saved.get("steps") is None:  # the first release began the run, and all its schedules counted updates
         saved = {**saved, "steps": 0, "counts_updates": True}
-    return {"counts_updates": False, "peaks": [], **_renamed(saved, cuts="drops", stale="bad_validations")}
+    return {"counts_updates": False, "peaks": [], "fall": []} | _renamed(
+        saved, cuts="drops", stale="bad_validations"
+    )
 
 
 def _renamed(saved: Mapping[str, Any], **new_keys: str) -> dict[str, Any]:

@@ -57,8 +57,10 @@ class OptimOptions:
             biases. Default: all.
         clip: The largest gradient norm. Default: no clipping.
         schedule: The learning-rate schedule, which scales each parameter group's rate. Default: constant.
-        warmup: Steps over which the rate rises. Default: none; for one_cycle, 30 percent of the run.
-        floor: The last rate as a share of the peak, for linear, cosine and one_cycle. Default: 0.
+        warmup: Steps over which the rate rises, or a share of the run such as 0.05. Default: none; for
+            one_cycle, 0.3.
+        cooldown: For wsd, the last steps, over which the rate falls, or a share of the run. Default: 0.2.
+        floor: The last rate as a share of the peak, for linear, cosine, wsd and one_cycle. Default: 0.
         decay: The factor of each drop in the rate, for exponential and plateau. Default: 0.5.
         decay_every: Steps, or epochs as 5epoch, between drops, for exponential. Default: 1epoch.
         plateau_patience: Validations without a new best before a drop, for plateau. Default: 2.
@@ -71,9 +73,10 @@ class OptimOptions:
     weight_decay_on: Literal["all", "matrices"] | None = None
     clip: float | None = None
     schedule: (
-        Literal["constant", "linear", "cosine", "noam", "one_cycle", "exponential", "plateau"] | None
+        Literal["constant", "linear", "cosine", "wsd", "noam", "one_cycle", "exponential", "plateau"] | None
     ) = None
-    warmup: int | None = None
+    warmup: int | float | str | None = None
+    cooldown: int | float | str | None = None
     floor: float | None = None
     decay: float | None = None
     decay_every: int | str | None = None
@@ -176,6 +179,9 @@ class RunOptions:
         resume: Resume from this checkpoint, at a path or a URL. Running the same command again resumes from
             the newest checkpoint written since.
         branch: Any label. With a new label, --resume goes back to its checkpoint again.
+        amend: Any label. With a new label, the run accepts what differs from its checkpoint in the data, the
+            batches and the schedule, and goes on with no row repeated.
+        new_epoch: With --amend, leave out the rest of the epoch under way. That allows any change of data.
         init: Start from the weights and vocabulary at this path or URL, with a fresh optimizer. If the folder
             holds a run that began from these weights, that run resumes; any other run is refused.
         mirror: Copy each checkpoint to this fsspec URL, such as s3://bucket/runs/a, in the background. A run
@@ -209,6 +215,8 @@ class RunOptions:
     out: Path | None = None
     resume: str | None = None
     branch: str | None = None
+    amend: str | None = None
+    new_epoch: bool = False
     init: str | None = None
     mirror: str | None = None
     mirror_wait_seconds: float = 600.0

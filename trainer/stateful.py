@@ -8,6 +8,8 @@ from torch import Tensor
 
 from loader_workers import StokerError
 
+TO_AMEND = "To go on with the change, give --amend with a new label"
+
 
 class Mismatch(StokerError):
     """A part's saved state does not fit this run. `TrainState` adds the checkpoint's path."""

@@ -1,6 +1,6 @@
 """`TrainState`: all that a checkpoint holds, and the one place where a checkpoint is checked and restored."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
@@ -54,6 +54,7 @@ class TrainState:
         self._stored: Any = StoredParts(checkpoint, averaged) if checkpoint else {}
         self._reads_own_shards = group.size == 1
         self._parts: dict[str, Stateful] = {}
+        self._amended: dict[str, Any] = {}
         self._closed = False
 
     @property
@@ -95,10 +96,16 @@ class TrainState:
 
     def saved(self, name: str) -> Any:
         """What the open checkpoint holds for a small part, on every rank."""
+        if name in self._amended:
+            return self._amended[name]
         # A copy, or the run would keep the file mapped after it has been pruned.
         return self._group.broadcast(
             None if self._group.rank else nest.loads(nest.dumps(self._stored.get(name)))
         )
+
+    def amend(self, parts: Mapping[str, Any]) -> None:
+        """Restore these small parts as if the checkpoint held them so. Every rank must give the same."""
+        self._amended = dict(parts)
 
     def close_checkpoint(self) -> None:
         """Free what was read, once every part has been added."""

@@ -208,6 +208,8 @@ class PartitionedEpochs(Epochs):
         return self._identity | position
 
     def load_state_dict(self, state: Mapping[str, Any], is_open: bool) -> None:
+        if state.get("fingerprint"):  # it covers the data, whose shards another release may count otherwise
+            state = {**state, "shards": self._identity["shards"]}
         self._require_identity(state, "layout", "first_batch", "cursor")
         partitioning = self._new_partitioning()
         if saved := state["layout"]:

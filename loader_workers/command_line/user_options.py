@@ -14,6 +14,7 @@ from loader_workers.options import HostOptions
 _SWITCHES = (
     "insecure",
     "loaders.hedge",
+    "new_epoch",
     "compile",
     "compare_replicas",
     "cuda_graphs",

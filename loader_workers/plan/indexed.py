@@ -5,15 +5,17 @@ A plan is the seeded sequence of one stream's micro-batches. It does not depend 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loader_workers.errors import StokerError
+from loader_workers.plan.backlog import Backlog, BacklogOrder, chunks
 from loader_workers.plan.checked_sampler import CheckedSampler
 from loader_workers.plan.identity import hash_of
-from loader_workers.plan.samplers import VERSION, InOrder
+from loader_workers.plan.samplers import VERSION, InOrder, Mix, Passes
 from loader_workers.plan.seeds import derive, permute
+from loader_workers.plan.unread import Unread
 from loader_workers.spec import Sampler
 
 KIND = "indexed/1"
@@ -54,19 +56,43 @@ class IndexedCursor(NamedTuple):
         return cls(*data)
 
 
+class Rest(NamedTuple):
+    """How a plan goes on after an amendment. The rest of that epoch is cut into pools and batches anew."""
+
+    step: int
+    epoch: int
+    unread: Unread = Unread()
+    """Among the positions of that epoch."""
+    backlog: Backlog | None = None
+
+    def dump(self) -> list[Any]:
+        return [self.step, self.epoch, list(self.unread), self.backlog and list(self.backlog)]
+
+    @classmethod
+    def load(cls, data: Sequence[Any]) -> "Rest":
+        step, epoch, unread, backlog = data
+        return cls(step, epoch, Unread(*unread), backlog and Backlog(*backlog))
+
+
 class IndexedPlan:
     """Cuts a sampler's epochs into micro-batches, one pool at a time. Subclasses say how."""
 
     def __init__(self, parts: Sequence[int], sampler: Sampler, seed: int, pool: int, version: int) -> None:
-        self.seed = seed
+        self.seed, self.rest = seed, Rest(0, 0)
+        self._parts, self._plain_sampler = parts, sampler
         self._sampler = CheckedSampler(sampler, parts, version)
         self.kind = f"indexed/{self._sampler.version}"
         """The plan's name and version. Any change to the order of batches needs a new version."""
         self._in_order = isinstance(sampler, InOrder)
         self.examples = self._sampler.epoch_size
+        """In a whole epoch."""
         self._pool_size = pool
-        self._pools = max(1, self.examples // pool)  # the last one takes the remainder too
+        self._backlog: BacklogOrder | None = None
         self._cache: dict[tuple[int, int], list[np.ndarray]] = {}
+
+    def amend(self, rest: Rest) -> None:
+        self.rest, self._cache = rest, {}
+        self._backlog = rest.backlog and BacklogOrder(rest.backlog, self._plain_sampler, self._parts)
 
     def take(self, cursor: IndexedCursor, count: int) -> tuple[list[PlannedBatch], IndexedCursor]:
         """The next `count` micro-batches, or fewer where the epoch ends, and the position after them."""
@@ -79,35 +105,102 @@ class IndexedPlan:
                 offset, taken = offset + 1, taken + 1
             if offset >= len(batches):
                 pool, offset = pool + 1, 0
-                if pool == self._pools:
+                if pool == self._pools(self.examples_in(epoch)):
                     return planned, IndexedCursor(epoch + 1, 0, 0, taken)
         return planned, IndexedCursor(epoch, pool, offset, taken)
 
+    @property
+    def whole_epoch(self) -> int:
+        """An epoch that no amendment has cut."""
+        return self.rest.epoch + bool(self.rest.step)
+
+    def examples_in(self, epoch: int) -> int:
+        """Of an amended epoch, only those after the amendment."""
+        return self._positions_in(epoch) - self._unread_at_start(epoch).read_count
+
+    def examples_after(self, cursor: IndexedCursor) -> int:
+        """In the cursor's epoch."""
+        return self._positions_in(cursor.epoch) - self.unread(cursor).read_count
+
     def batches_in(self, epoch: int) -> int:
-        """Micro-batches in an epoch. For token batches over many pools it is an estimate."""
-        last = self._pools - 1
-        if self._pools <= _COUNTED_POOLS:
-            return sum(len(self._pool(epoch, pool)) for pool in range(self._pools))
-        return last * len(self._pool(epoch, 0)) + len(self._pool(epoch, last))
+        """As `examples_in`. For token batches over many pools it is an estimate."""
+        pools = self._pools(self.examples_in(epoch))
+        if pools <= _COUNTED_POOLS:
+            return sum(len(self._pool(epoch, pool)) for pool in range(pools))
+        return (pools - 1) * len(self._pool(epoch, 0)) + len(self._pool(epoch, pools - 1))
 
     def order(self) -> str:
-        """A hash of the ids at both ends of the first epoch, drawn afresh."""
-        return hash_of(b"".join(self._ids(0, pool).tobytes() for pool in sorted({0, self._pools - 1})))
+        """A hash of the ids at both ends of the sampler's first epoch, drawn afresh."""
+        pools = sorted({0, self._pools(self.examples) - 1})
+        ids = (self._sampler.ids(self._places(self.examples, pool), 0, self.seed) for pool in pools)
+        return hash_of(b"".join(one.tobytes() for one in ids))
 
-    def _ids(self, epoch: int, pool: int) -> np.ndarray:
-        end = self.examples if pool == self._pools - 1 else (pool + 1) * self._pool_size
-        return self._sampler.ids(np.arange(pool * self._pool_size, end), epoch, self.seed)
+    def unread(self, cursor: IndexedCursor) -> Unread:
+        """The positions of the cursor's epoch that lie after the cursor."""
+        epoch, pool, offset, _ = cursor
+        others = np.concatenate(
+            [np.empty(0, np.int64), *self._cut_pool(epoch, pool, of_places=True)[:offset]]
+        )
+        return self._unread_at_start(epoch).without(pool * self._pool_size, others)
+
+    def owed(self, cursor: IndexedCursor) -> list[np.ndarray]:
+        """By part, how often each example has still to come in the passes that are under way."""
+        epoch, unread, counts = cursor.epoch, self.unread(cursor), np.zeros(sum(self._parts), np.uint32)
+
+        def add(ids: np.ndarray) -> None:
+            found, times = np.unique(ids, return_counts=True)
+            counts[found] += times.astype(np.uint32)
+
+        for indices in chunks(0, self.examples_after(cursor)):
+            add(self._ids(unread.at(indices), epoch))
+        starts = np.cumsum([0, *self._parts])
+        if isinstance(self._plain_sampler, Mix):  # its passes go on past the epoch's end
+            for start, part, drawn in zip(starts, *self._mixed(self._plain_sampler, epoch + 1), strict=False):
+                for draws in chunks(drawn, part.end_of_pass(drawn)):
+                    add(start + part.ids(draws))
+        return np.split(counts, starts[1:-1])
+
+    def _mixed(self, mix: Mix, epoch: int) -> tuple[Sequence[Passes], list[int]]:
+        """Each part's draws, and how many come before this epoch."""
+        if self._backlog:
+            return self._backlog.parts, self._backlog.drawn(epoch)
+        return mix._passes(self._parts, self.seed), mix._drawn(epoch, self.examples, self._sampler.version)
+
+    def _positions_in(self, epoch: int) -> int:
+        return self._backlog.size(epoch) if self._backlog else self.examples
+
+    def _unread_at_start(self, epoch: int) -> Unread:
+        return self.rest.unread if epoch == self.rest.epoch else Unread()
+
+    def _pools(self, examples: int) -> int:
+        return max(1, examples // self._pool_size)  # the last one takes the remainder too
+
+    def _places(self, examples: int, pool: int) -> np.ndarray:
+        end = examples if pool == self._pools(examples) - 1 else (pool + 1) * self._pool_size
+        return np.arange(pool * self._pool_size, end)
+
+    def _ids(self, positions: np.ndarray, epoch: int) -> np.ndarray:
+        if self._backlog and self._backlog.covers(epoch):
+            return self._backlog.ids(positions, epoch).astype("<i8")
+        return self._sampler.ids(positions, epoch, self.seed)
 
     def _pool(self, epoch: int, pool: int) -> list[np.ndarray]:
         batches = self._cache.get((epoch, pool))
         if batches is None:
-            batches = self._cut(self._ids(epoch, pool), derive(self.seed, "pool", epoch, pool))
+            batches = self._cut_pool(epoch, pool)
             if len(self._cache) == _CACHED_POOLS:
                 del self._cache[next(iter(self._cache))]
             self._cache[epoch, pool] = batches
         return batches
 
-    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
+    def _cut_pool(self, epoch: int, pool: int, of_places: bool = False) -> list[np.ndarray]:
+        """Each batch's ids, or else the places that those have in the epoch."""
+        places = self._places(self.examples_in(epoch), pool)
+        ids = self._ids(self._unread_at_start(epoch).at(places), epoch)
+        return self._cut(ids, places if of_places else ids, derive(self.seed, "pool", epoch, pool))
+
+    def _cut(self, ids: np.ndarray, items: np.ndarray, seed: int) -> list[np.ndarray]:
+        """`items` has a value for each of a pool's ids. Returns the values of each batch."""
         raise NotImplementedError
 
 
@@ -124,7 +217,7 @@ class SizePlan(IndexedPlan):
         multiple: int = 1,
         version: int = VERSION,
     ) -> None:
-        self._size, self._multiple, self._drop_last = size, multiple, drop_last
+        self.size, self._multiple, self._drop_last = size, multiple, drop_last
         self._group_size = size * multiple
         super().__init__(parts, sampler, seed, math.ceil(POOL / self._group_size) * self._group_size, version)
         if drop_last and self.examples < self._group_size:
@@ -135,20 +228,21 @@ class SizePlan(IndexedPlan):
     def cursor_at(self, taken: int) -> IndexedCursor:
         """The position before the micro-batch with this index."""
         epoch, within = divmod(taken, self.batches_in(0))
-        per_pool = self._pool_size // self._size
-        pool = min(within // per_pool, self._pools - 1)
+        per_pool = self._pool_size // self.size
+        pool = min(within // per_pool, self._pools(self.examples) - 1)
         return IndexedCursor(epoch, pool, within - pool * per_pool, taken)
 
-    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
-        whole = len(ids) - len(ids) % self._group_size
-        if self._drop_last or whole == len(ids):
-            return list(ids[:whole].reshape(-1, self._size))
+    def _cut(self, ids: np.ndarray, items: np.ndarray, seed: int) -> list[np.ndarray]:
+        count = len(items)
+        whole = count - count % self._group_size
+        if self._drop_last or whole == count:
+            return list(items[:whole].reshape(-1, self.size))
         pieces = self._multiple
-        if len(ids) - whole < pieces and whole and self._size > 1:
+        if count - whole < pieces and whole and self.size > 1:
             # The last full group is split too, so that no example has to repeat.
             whole, pieces = whole - self._group_size, 2 * pieces
-        rest = ids[whole:] if len(ids) - whole >= pieces else np.resize(np.roll(ids, -whole), pieces)
-        return [*ids[:whole].reshape(-1, self._size), *np.array_split(rest, pieces)]
+        rest = items[whole:] if count - whole >= pieces else np.resize(np.roll(items, -whole), pieces)
+        return [*items[:whole].reshape(-1, self.size), *np.array_split(rest, pieces)]
 
 
 class TokenPlan(IndexedPlan):
@@ -171,17 +265,17 @@ class TokenPlan(IndexedPlan):
         super().__init__(parts, sampler, seed, pool, version)
         self._tokens, self._lengths = tokens, lengths
 
-    def _cut(self, ids: np.ndarray, seed: int) -> list[np.ndarray]:
+    def _cut(self, ids: np.ndarray, items: np.ndarray, seed: int) -> list[np.ndarray]:
         sides = self._lengths[ids].astype(np.int64)
         longest = sides.max(axis=1).clip(min=1)
         order = np.lexsort((*sides.T, longest))
-        ids, longest = ids[order], longest[order]
+        items, longest = items[order], longest[order]
         batches, start = [], 0
         while start < len(ids):
             candidates = longest[start : start + self._tokens // longest[start]]
             count = int(np.count_nonzero(candidates * np.arange(1, len(candidates) + 1) <= self._tokens))
             assert count, "the caller refuses examples that are longer than the budget"
-            batches.append(ids[start : start + count])
+            batches.append(items[start : start + count])
             start += count
         if self._in_order:
             return batches

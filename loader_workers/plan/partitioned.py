@@ -6,11 +6,14 @@ of each partition, then batch 1 of each that has one, and so on. Nothing here de
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 KIND = "partitioned/1"
 """Stored in permits and checkpoints. Any change to the batches' order or seeds needs a new one."""
+ORDER = 2
+"""The version of the order of `Shards` and `mix` in new runs. A stored position keeps its own version."""
 MAX_PARTITIONS = 1 << 14
 EPOCH_MARK = " of epoch "
 """Comes before the epoch, at the end of the name of a skipped row that is known only by its place."""
@@ -29,6 +32,7 @@ class Layout(NamedTuple):
     """Whether its `state_dict` led back to the same rows."""
     keeps_rows: bool = True
     """Whether a Hugging Face stream is shown neither a worker nor an epoch, where those change its rows."""
+    order: int = ORDER
 
 
 def default_partitions(per_step: int, shards: int, split: str | None = None) -> int:
@@ -78,32 +82,71 @@ class Position(NamedTuple):
         return self.round + (partition < self.turn)
 
 
+class Drawn(NamedTuple):
+    """What a source of a mix has given in the whole run."""
+
+    rows: int = 0
+    passes: int = 0
+    """How many passes over it have begun."""
+    earlier_passes: int = 0
+    """Those before the epoch's start or the latest amendment, where the partitions count from."""
+
+    def after(self, rows: int, begun: int) -> "Drawn":
+        return Drawn(self.rows + rows, max(self.passes, self.earlier_passes + begun), self.earlier_passes)
+
+    def in_next_epoch(self) -> "Drawn":
+        return self._replace(earlier_passes=self.passes)
+
+
 class PartitionedCursor(NamedTuple):
     position: Position = Position()
     bookmarks: Mapping[int, bytes] = {}
     """Each partition's latest. Bookmarks shorten the way back to the position, and do not define it."""
+    marks: Mapping[int, bytes] = {}
+    """Which rows each partition has given up to the position, if its source tells that."""
+    drawn: Sequence[Drawn] = ()
 
     @property
     def epoch(self) -> int:
         return self.position.epoch
 
-    def moved(self, position: Position, bookmarks: Mapping[int, bytes]) -> "PartitionedCursor":
+    def moved(self, position: Position, reports: Sequence[tuple[int, Any]]) -> "PartitionedCursor":
+        """`reports` has the partition and the `Report` of each batch up to the position, in order."""
+        drawn = self.drawn
+        for counts in (report.drawn for _, report in reports if report.drawn):
+            drawn = list(map(Drawn.after, drawn or repeat(Drawn()), counts[::2], counts[1::2]))
         if position.epoch > self.position.epoch:
-            return PartitionedCursor(position)
-        if position.within_tail or not bookmarks:  # both steps of an even tail are read again
-            return PartitionedCursor(position, self.bookmarks)
-        return PartitionedCursor(position, {**self.bookmarks, **bookmarks})
+            return PartitionedCursor(position, drawn=[one.in_next_epoch() for one in drawn])
+        if position.within_tail:  # both steps of an even tail are read again
+            return self._replace(position=position)
+        bookmarks = {partition: report.bookmark for partition, report in reports if report.bookmark}
+        marks = {partition: report.mark for partition, report in reports if report.mark}
+        return PartitionedCursor(position, _with(self.bookmarks, bookmarks), _with(self.marks, marks), drawn)
 
     def dump(self) -> dict[str, Any]:
         """As data that JSON can hold."""
-        bookmarks = [[partition, data.hex()] for partition, data in sorted(self.bookmarks.items())]
-        return self.position._asdict() | {"dry": sorted(self.position.dry), "bookmarks": bookmarks}
+        fields = {"dry": sorted(self.position.dry), "bookmarks": _in_hex(self.bookmarks)}
+        optional = {"marks": _in_hex(self.marks), "drawn": list(map(list, self.drawn))}
+        return self.position._asdict() | fields | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def load(cls, data: Mapping[str, Any]) -> "PartitionedCursor":
         fields = {**data, "dry": frozenset(data["dry"])}
-        bookmarks = {partition: bytes.fromhex(text) for partition, text in fields.pop("bookmarks")}
-        return cls(Position(**fields), bookmarks)
+        bookmarks, marks = (_from_hex(fields.pop(key, ())) for key in ("bookmarks", "marks"))
+        drawn = [Drawn(*one) for one in fields.pop("drawn", ())]
+        return cls(Position(**fields), bookmarks, marks, drawn)
+
+
+def _with(old: Mapping[int, bytes], new: Mapping[int, bytes]) -> Mapping[int, bytes]:
+    return {**old, **new} if new else old
+
+
+def _in_hex(by_partition: Mapping[int, bytes]) -> list[list[Any]]:
+    return [[partition, data.hex()] for partition, data in sorted(by_partition.items())]
+
+
+def _from_hex(pairs: Iterable[Sequence[Any]]) -> dict[int, bytes]:
+    return {partition: bytes.fromhex(text) for partition, text in pairs}
 
 
 class Taken(NamedTuple):

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -94,29 +95,21 @@ class Mix:
 
     def ids(self, positions: np.ndarray, parts: Sequence[int], epoch: int, seed: int) -> np.ndarray:
         draws = int(self.epoch_size(parts))
-        before, after = self._drawn(epoch, draws), self._drawn(epoch + 1, draws)
-        edges = itertools.accumulate(
-            (end - start for start, end in zip(before, after, strict=True)), initial=0
-        )
-        shuffled = permute(positions, draws, derive(seed, epoch))
-        ids = np.empty_like(shuffled)
-        for part, (start, end) in enumerate(itertools.pairwise(edges)):
-            chosen = np.flatnonzero((start <= shuffled) & (shuffled < end))
-            passes, offsets = np.divmod(shuffled[chosen] - start + before[part], parts[part] or 1)
-            for pass_ in np.unique(passes).tolist():
-                drawn = permute(offsets[passes == pass_], parts[part], derive(seed, "part", part, pass_))
-                ids[chosen[passes == pass_]] = sum(parts[:part]) + drawn
-        return ids
+        before, after = (self._drawn(epochs, draws, plan_version.get()) for epochs in (epoch, epoch + 1))
+        return mixed_ids(positions, self._passes(parts, seed), before, after, derive(seed, epoch))
 
     def lost_in_version_1(self, draws: int) -> list[int]:
         """The parts, numbered from 1, that have a weight but are never drawn by a plan of version 1."""
         counts = _counts_of_version_1(self._fractions(), draws)
         return [part + 1 for part, count in enumerate(counts) if self.weights[part] and not count]
 
-    def _drawn(self, epochs: int, draws: int) -> list[int]:
+    def _passes(self, parts: Sequence[int], seed: int) -> list["Passes"]:
+        return [Passes(size, (seed, "part", part)) for part, size in enumerate(parts)]
+
+    def _drawn(self, epochs: int, draws: int, version: int = VERSION) -> list[int]:
         """How many examples each part gives in the first `epochs`."""
         weights = self._fractions()
-        if plan_version.get() == 1:
+        if version == 1:
             return [epochs * count for count in _counts_of_version_1(weights, draws)]
         # Each part takes its share of what the earlier ones left, so no count falls as `epochs` rises.
         counts, left, weight_left = [], epochs * draws, sum(weights)
@@ -125,10 +118,49 @@ class Mix:
             left, weight_left = left - counts[-1], weight_left - weight
         return counts
 
+    def _exactly(self) -> list[Any]:
+        """The weights as text, and the draws, from which an amendment makes this sampler again."""
+        return [list(map(str, self._fractions())), self.draws and int(self.draws)]
+
     def _fractions(self) -> list[Fraction]:
         return [
             Fraction(one if isinstance(one, int | Fraction | Decimal) else float(one)) for one in self.weights
         ]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The draws from one part of a `Mix`: one shuffle of its examples after another."""
+
+    size: int
+    key: tuple[int | str, ...]
+
+    def ids(self, draws: np.ndarray) -> np.ndarray:
+        passes, offsets = np.divmod(draws, self.size or 1)
+        ids = np.empty_like(draws)
+        for pass_ in np.unique(passes).tolist():
+            ids[passes == pass_] = permute(offsets[passes == pass_], self.size, derive(*self.key, pass_))
+        return ids
+
+    def end_of_pass(self, drawn: int) -> int:
+        """The first number of draws, from `drawn` on, after which all examples have come equally often."""
+        return drawn + -drawn % (self.size or 1)
+
+
+def mixed_ids(
+    positions: np.ndarray, parts: Sequence[Passes], before: Sequence[int], after: Sequence[int], seed: int
+) -> np.ndarray:
+    """An epoch is each part's draws from `before` to `after`, all shuffled together."""
+    edges = list(
+        itertools.accumulate((end - start for start, end in zip(before, after, strict=True)), initial=0)
+    )
+    shuffled, first_id = permute(positions, edges[-1], seed), 0
+    ids = np.empty_like(shuffled)
+    for part, drawn, (start, end) in zip(parts, before, itertools.pairwise(edges), strict=True):
+        chosen = np.flatnonzero((start <= shuffled) & (shuffled < end))
+        ids[chosen] = first_id + part.ids(shuffled[chosen] - start + drawn)
+        first_id += part.size
+    return ids
 
 
 def _counts_of_version_1(weights: list[Fraction], draws: int) -> list[int]:

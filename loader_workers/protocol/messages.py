@@ -85,6 +85,10 @@ class Report(NamedTuple):
     knows_worker: bool = False
     draws: bool = False
     """For a probe: the source has asked which worker it is, and has drawn from the global generators."""
+    mark: bytes = b""
+    """From `Shards` and its stages in a job: which rows the partition has given, up to this batch's last."""
+    drawn: list = []  # noqa: RUF012
+    """For each source of a mix in turn: its rows in this batch, and the passes that it has begun."""
 
 
 class Footprint(NamedTuple):
@@ -103,11 +107,13 @@ class Permit(NamedTuple):
     """Describes one piece of work for a loader. The answer is a pure function of it."""
 
     task: str
-    """`batch`; or `learn`, `lengths`, `repeatable` or `probe`, which are asked as a run starts.
+    """`batch`; or `learn`, `lengths`, `outline`, `repeatable` or `probe`, which are asked as a run starts.
 
+    `outline` gives the files, sources and stages of `Shards` or of a stage.
     `repeatable` gives the `batch_digests` of a batch that is built twice, or False.
     `probe` gives the `Traits` of a stream with no length.
     `examples` gives a dict for each row of a partition's batch, which says where the row is from.
+    `mark` gives the `Report.mark` of the partition's batch before this one.
     """
     stream: str
     number: int = 0
@@ -117,7 +123,7 @@ class Permit(NamedTuple):
     """Example ids, as little-endian int64."""
     values: dict = {}  # noqa: RUF012
     learned: str = ""
-    """The hash of the run's `Job.learn` result."""
+    """The hash of the run's `Job.learn` result. With the value `amended`, of that and the leftover."""
     may_skip: bool = False
     plan: str = KIND
     """The kind of plan whose permits look like this one. Every version of an indexed plan sends the first."""

@@ -108,13 +108,13 @@ class PartitionedReader(Reader):
 
     def _open(self) -> None:
         self._permits = permits = self._make_permits()
-        (first, stride), (start, bookmarks) = self._dealing.lane or (0, 1), self.cursor
+        (first, stride), start = self._dealing.lane or (0, 1), self.cursor.position
         self._partitions = range(first, permits.layout.partitions, stride)
         self._own = {
             at: one for at, one in enumerate(self._partitions) if self._owner(at) == self._peers.rank
         }
         self._dealer = Dealer(start, len(self._partitions), self._dealing.tail, permits.size)
-        self._prefetcher = Prefetcher(self._queue.feed, permits, self._own, start, bookmarks)
+        self._prefetcher = Prefetcher(self._queue.feed, permits, self._own, start, self.cursor.bookmarks)
         self._is_open = True
 
     def _owner(self, partition: int) -> int:
@@ -244,9 +244,10 @@ class PartitionedReader(Reader):
             places = places + places[:1] * (-len(places) % ranks)
         self._queue.requests += self._deliver(places, values)
         mine = [DealtBatch(numbers[batch], reports[batch].rows) for batch in places[rank::ranks]]
-        bookmarks = {batch.partition: one.bookmark for batch, one in reports.items() if one.bookmark}
         skipped = [*self._unreported, *(name for report in reports.values() for name in report.skipped)]
-        cursor = self._planned_cursor().moved(after, bookmarks)
+        cursor = self._planned_cursor().moved(
+            after, [(batch.partition, one) for batch, one in reports.items()]
+        )
         self._shares.append(Share(mine, real, rounds, cursor, left_out, skipped))
         self._held.append(sum(batch.partition in self._own for batch in numbers))
         self._unreported = []

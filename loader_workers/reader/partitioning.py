@@ -6,7 +6,7 @@ from typing import Any
 
 from loader_workers.client.feed import Feed
 from loader_workers.errors import Starved, StokerError
-from loader_workers.plan.partitioned import MAX_PARTITIONS, BatchId, Layout, default_partitions
+from loader_workers.plan.partitioned import MAX_PARTITIONS, ORDER, BatchId, Layout, default_partitions
 from loader_workers.reader.base import Values
 from loader_workers.reader.peers import Peers
 from loader_workers.reader.permits import PartitionPermits
@@ -43,6 +43,7 @@ class Partitioning:
         """None until it has been resumed or settled."""
         self._name, self._library, self._peers = name, description["library"], peers
         self._is_settled, self._is_given, self._split = False, bool(partitions), split
+        self._order = ORDER
         shards = description["shards"]
         self._wanted = partitions or default_partitions(per_step, shards, split)
         self._lanes = per_step if lanes else 1
@@ -56,9 +57,11 @@ class Partitioning:
         """Keep a saved layout's cuts. Unless the layout is `trusted`, the source is probed again."""
         self.layout, self._is_settled = layout, trusted
         self._wanted, self._is_given, self._split = layout.partitions, True, layout.split
+        self._order = layout.order
 
-    def keep_partitions(self, partitions: int) -> None:
-        """Use this number, unless the user has given one."""
+    def keep(self, partitions: int, order: int) -> None:
+        """Use this order, and this number unless the user has given one."""
+        self._order = order
         if not self._is_given:
             self._wanted, self._is_given = partitions, True
 
@@ -104,7 +107,7 @@ class Partitioning:
         """The layout, a note on why the stream is not read in parallel, and the warning."""
         name, partitions, split = self._name, self._wanted, self._split
         keeps_rows = self.layout.keeps_rows if self.layout else True
-        permits = permits_of(Layout(partitions, split or "source", True, True, keeps_rows))
+        permits = permits_of(Layout(partitions, split or "source", True, True, keeps_rows, self._order))
         permit = permits.permit(BatchId(0, 0, 0), values, reader=0, strict=False, probes=True)
         feed.describe()
         traits, note = Traits(*feed.call(permit._replace(task="probe"))), ""
@@ -125,7 +128,7 @@ class Partitioning:
                     f"{partitions} partitions reads all of it. To read faster, split it by "
                     "`get_worker_info()`"
                 )
-        layout = Layout(partitions, split or "source", traits.repeats, traits.jumps, keeps_rows)
+        layout = Layout(partitions, split or "source", traits.repeats, traits.jumps, keeps_rows, self._order)
         return layout, note, self._warning(traits, permits.strict)
 
     def _doubt(self, traits: Traits) -> str:

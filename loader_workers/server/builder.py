@@ -37,7 +37,7 @@ from loader_workers.server.retries import Retries
 from loader_workers.server.throwaway import ForkLost, in_a_fork
 from loader_workers.spec import DataSpec, Stream
 from loader_workers.store.retries import is_transient
-from loader_workers.streams.examples import PartitionExamples
+from loader_workers.streams.examples import PartitionExamples, PartitionMarks
 from loader_workers.streams.partition_batches import PartitionBatches
 from loader_workers.streams.probe import CHANCES, FirstRows, Traits
 from loader_workers.streams.source import (
@@ -52,6 +52,7 @@ from loader_workers.streams.source import (
 
 _INLINE_FORK_SECONDS = 30.0
 """Where no supervisor watches, a fork that makes no progress for this long counts as hung."""
+_ABOUT_ROWS = {"examples": PartitionExamples, "mark": PartitionMarks}
 _Result = TypeVar("_Result")
 
 
@@ -143,19 +144,22 @@ class Builder:
             partitions.close()
 
     def build(self, permit: Permit, learned: Any) -> Built:
-        by_partition = permit.stream in self._partitions and permit.task not in messages.SCANS
+        by_partition = permit.stream in self._partitions and permit.task not in (*messages.SCANS, "outline")
         plans = (partitioned.KIND,) if by_partition else (KIND, messages.KEYS)
         if permit.plan not in plans or permit.stream not in self._datasets:
             raise StokerError(f"this loader has no stream {permit.stream!r} with a plan {permit.plan!r}")
         self._retries = None
+        if "amended" in permit.values:
+            learned, leftover = learned
+            permit = permit._replace(values=permit.values | {"leftover": leftover})
         token = context.active.set(context.Context(permit.seed, permit.epoch, permit.values, learned))
         try:
             if permit.task == "batch":
                 built = self._batch(permit)
-            elif permit.task == "examples" and by_partition:
+            elif permit.task in _ABOUT_ROWS and by_partition:
                 # It opens a partition of its own, so those that are being read stay where they are.
-                with closing(self._new_partitions(PartitionExamples, permit.stream)) as examples:
-                    built = Built(self._read(examples, permit)[0])
+                with closing(self._new_partitions(_ABOUT_ROWS[permit.task], permit.stream)) as partitions:
+                    built = Built(self._read(partitions, permit)[0])
             else:
                 built = Built(Packed(self._task(permit), strict=True))
         finally:
@@ -189,6 +193,8 @@ class Builder:
     def _task(self, permit: Permit) -> Any:
         if permit.task == "probe" and permit.plan == partitioned.KIND:
             return list(self._probe(permit))
+        if permit.task == "outline" and library_of(type(self._datasets[permit.stream])) == "loader_workers":
+            return self._datasets[permit.stream]._packed_outline()
         if permit.task == "repeatable":
             return self._without_a_trace(partial(self._build_twice, permit))
         seed_everything(permit.seed)

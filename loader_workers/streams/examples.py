@@ -1,10 +1,11 @@
-"""Says which rows a batch of a stream has, for the task `examples`."""
+"""Says which rows a stream has given: in one batch for the task `examples`, and before it for `mark`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from loader_workers.credentials import without_credentials
-from loader_workers.protocol.messages import Permit, Report
+from loader_workers.errors import StokerError
+from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
 from loader_workers.streams.partition_batches import Key, PartitionBatches
 from loader_workers.streams.source import Origin
@@ -30,6 +31,19 @@ class PartitionExamples(PartitionBatches):
             return {"documents": [self._located(document) for document in origin]}
         self._on_progress()  # each may have to count the lines of a remote file
         return origin()
+
+
+class PartitionMarks(PartitionBatches):
+    """In place of a batch, it gives the mark of the batch before."""
+
+    def _build(self, key: Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
+        return Packed(self._seek(key, permit, learned).partition.mark), Report(0, False)
+
+    def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> Any:
+        """Reading from the epoch's start could take as long as the run has, and would only fail too."""
+        if entry := super()._jump(key, permit, learned, bookmark):
+            return entry
+        raise StokerError(f"its batch {bookmark.number} is not what it was")
 
 
 def _numbered(permit: Permit, at: int, row: Any) -> dict[str, Any]:

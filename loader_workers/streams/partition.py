@@ -22,7 +22,7 @@ from loader_workers.protocol.messages import Bookmark, Permit
 from loader_workers.randomness.generators import GLOBALS, state_of
 from loader_workers.randomness.global_rng import States, restore_states, save_states, seed_everything
 from loader_workers.streams.resumable import ResumableIterator
-from loader_workers.streams.source import Origin, library_of, seen_as
+from loader_workers.streams.source import Origin, active_terms, library_of, seen_as
 
 _MAX_SHORTCUT_BYTES = 16 << 10  # every permit of the partition carries its latest shortcut
 
@@ -39,6 +39,8 @@ class RawBatch:
     state_seconds: float = 0.0
     origins: list[Origin] = field(default_factory=list)
     """Of the rows, if they were asked for and the source tells them."""
+    mark: tuple[bytes, list[int]] = b"", []
+    """`Report.mark` and `Report.drawn`, if they were asked for."""
 
 
 class OpenPartition:
@@ -53,6 +55,8 @@ class OpenPartition:
         """Of the next batch."""
         self.bookmark_at = math.inf if start else 0.0
         """The first batch that is begun after this time gets a bookmark."""
+        self.mark = b""
+        """That of the latest batch taken."""
         self.has_drawn = False
         """For a probe: whether the source has drawn from the global generators."""
         self._source, self._reading, self._learned = source, reading, learned
@@ -70,6 +74,7 @@ class OpenPartition:
         self._start_state = start.state if start else b""
         self._lists_origins = permit.task == "examples"
         self._last_origin: Callable[[], Origin] | None = None
+        self._marker: Callable[[], tuple[bytes, list[int]]] | None = None
         self._rows = ResumableIterator(())  # until the first read opens the source
         self._generators: States | None = None
         self._as_seeded: dict[str, int] = {}
@@ -97,12 +102,13 @@ class OpenPartition:
                 ahead[-1].bad_rows += bad_rows
         batch = ahead.popleft() if ahead else RawBatch()
         self.number += bool(batch.rows)
+        self.mark = batch.mark[0]
         return batch, sum(len(later.rows) for later in ahead)
 
     def close(self) -> None:
         with seen_as(self._worker):
             self._rows.close()
-        self._source = self._worker = self._last_origin = None  # each refers to the source
+        self._source = self._worker = self._last_origin = self._marker = None  # each refers to the source
 
     def _read(self, count: int, max_bad: int) -> None:
         size, token = self._reading.size, context.active.set(self._context(0))
@@ -120,6 +126,8 @@ class OpenPartition:
                     batch = self._ahead[-1]
                     count -= (wanted := min(count, size - len(batch.rows)))
                     self._read_rows(batch, wanted, max_bad)
+                    if self._marker and (len(batch.rows) == size or self._rows.ended):
+                        batch.mark = self._marker()
                     if size == 1:  # a source that makes whole batches may fill the same buffer again
                         batch.rows = copy.deepcopy(batch.rows)
             self._generators = save_states()
@@ -174,6 +182,8 @@ class OpenPartition:
         webdataset.advance_epochs(source, self.epoch)
         self._rows = ResumableIterator(source, (of_source, of_iterator))
         GLOBALS.restore({name: nest.loads(state) for name, state in generators.items()})
+        if active_terms.get().marks:
+            self._marker = self._rows.inner.marker
         if self._lists_origins and hasattr(self._rows.inner, "keep_origins"):  # `Shards` and its stages
             self._last_origin = self._rows.inner.keep_origins()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from time import monotonic, thread_time
 from typing import Any
 
-from loader_workers import context
+from loader_workers import context, migrations
 from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.plan.partitioned import EPOCH_MARK
 from loader_workers.protocol import messages
@@ -18,7 +18,7 @@ from loader_workers.protocol.nest import Packed
 from loader_workers.randomness.global_rng import seed_everything
 from loader_workers.streams.partition import OpenPartition, RawBatch
 from loader_workers.streams.resumable import SEED_CURE, next_shortcut_time
-from loader_workers.streams.source import evaluating
+from loader_workers.streams.source import Terms, active_terms
 
 _IDLE_SECONDS = {"jumps": 300.0, "repeats": 3600.0, "lost": 86_400.0}
 """Until an unused partition is closed, since its run has probably ended. A costlier way back earns more."""
@@ -72,7 +72,7 @@ class PartitionBatches:
             raise StokerError(failure)
         self._failed.pop(key, None)
         while True:
-            token = evaluating.set("evaluates" in permit.values)
+            token = active_terms.set(_terms_of(permit))
             try:
                 result = self._build(key, permit, learned)
             except BaseException as error:
@@ -87,7 +87,7 @@ class PartitionBatches:
                     self._close(key)
                 return result
             finally:
-                evaluating.reset(token)
+                active_terms.reset(token)
 
     def close(self) -> None:
         for key in list(self._open):
@@ -123,6 +123,7 @@ class PartitionBatches:
             partition.jumped,
             knows_worker,
             partition.has_drawn,
+            *batch.mark,
         )
 
     def _take(self, partition: OpenPartition, permit: Permit) -> tuple[RawBatch, int]:
@@ -233,6 +234,12 @@ class PartitionBatches:
             return collate(good) if good else Packed(None), bad
         finally:
             context.active.reset(token)
+
+
+def _terms_of(permit: Permit) -> Terms:
+    values = permit.values
+    order = migrations.shards_order(values)
+    return Terms(order, "evaluates" in values, "marks" in values, values.get("leftover", b""))
 
 
 def _name(permit: Permit, at: int, row: Any) -> str:

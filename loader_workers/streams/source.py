@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -16,13 +16,27 @@ from loader_workers.compat import datasets, webdataset
 from loader_workers.compat.cpython import deepcopy_sharing
 from loader_workers.compat.torch_data import hidden_process_group, set_worker_info
 from loader_workers.errors import StokerError
+from loader_workers.plan.partitioned import ORDER
 from loader_workers.randomness.generators import GLOBALS
 
 Origin = Callable[[], dict[str, Any]] | list["Origin"]
 """A function that finds a row's file and its place there, which may be slow. A packed row has a list."""
 
-evaluating = ContextVar("evaluating", default=False)
-"""Whether the rows that are being read are for an evaluation, in which each row must come once."""
+
+class Terms(NamedTuple):
+    """What a plan tells Stoker's own sources, such as `Shards`, about the partition that it opens."""
+
+    order: int = ORDER
+    evaluates: bool = False
+    """Each row must come once."""
+    marks: bool = False
+    """The source must say, after each batch, which rows it has given. An amendment goes on from there."""
+    leftover: bytes = b""
+    """What an amendment has left of the epoch."""
+
+
+active_terms = ContextVar("terms", default=Terms())  # noqa: B039
+"""Set while a partition is read, so it reaches a source inside any wrapper."""
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 # `deepcopy` would read a whole memory-mapped file into memory, and refuses the others.

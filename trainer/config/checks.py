@@ -10,7 +10,7 @@ from loader_workers.command_line.parsing import NO_VALUE, empty_option
 from loader_workers.plan.partitioned import MAX_PARTITIONS
 from loader_workers.protocol.messages import MAX_PERMITS
 from loader_workers.store.urls import PROTOCOL, is_url
-from trainer.cadence import Cadence, PerStep, SaveInterval, seconds_in
+from trainer.cadence import Cadence, PerStep, SaveInterval, Span, seconds_in
 from trainer.config.run_config import RunConfig
 from trainer.job import validates
 from trainer.options import flat
@@ -36,7 +36,7 @@ _RANGES = {
     (1, math.inf, "at least 1"): "batch.size batch.tokens batch.pool threads checkpoint.keep valid.patience "
     "optim.plateau_patience",
     (0, math.inf, "at least 0"): "steps epochs loaders.local loaders.skip_examples optim.lr optim.eps "
-    "optim.weight_decay optim.warmup optim.clip stall_timeout_seconds mirror_wait_seconds",
+    "optim.weight_decay optim.clip stall_timeout_seconds mirror_wait_seconds",
     (_TINY, math.inf, "above 0"): "loaders.wait_seconds loaders.reissue_seconds loaders.hang_seconds",
     (0, 1, "from 0 to 1"): "average.decay optim.floor optim.decay",
     (1, MAX_PERMITS, f"from 1 to {MAX_PERMITS}"): "queue.size",
@@ -93,6 +93,8 @@ def _check_values(config: RunConfig) -> None:
         Cadence.of(value, key)
     SaveInterval.of(values["checkpoint.every"])
     PerStep(values["batch.per_step"])
+    for key in "optim.warmup", "optim.cooldown":
+        Span.of(values[key], key)
     for key in "skip_steps", "profile":
         StepRanges.of(values[key], key)
     if values["time_limit"] is not None:
@@ -110,9 +112,10 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
     in_lockstep = "a lockstep job" if job.lockstep else f"--parallel {options.parallel}"
     refusals: dict[str, object] = {
         "--branch would have no effect without --resume": options.branch and not options.resume,
+        "--new_epoch would have no effect without --amend": options.new_epoch and not options.amend,
         "give --batch.size or --batch.tokens, not both": options.batch.size and options.batch.tokens,
         "the noam schedule needs --optim.warmup": options.optim.schedule == "noam"
-        and not options.optim.warmup,
+        and not Span.of(options.optim.warmup).amount,
         "--valid.patience and the plateau schedule need a job that validates": not validates(job)
         and (options.valid.patience or options.optim.schedule == "plateau"),
         "a job with lanes counts in steps, not epochs; give --steps": job.lanes
@@ -120,7 +123,7 @@ def _check_combinations(config: RunConfig, ranks: int) -> None:
         "a job with lanes needs a --batch.per_step that does not change": job.lanes
         and len(per_step.changes) > 1,
         f"a lockstep job needs a --batch.per_step that is a multiple of its {ranks} ranks. A run that "
-        "has begun keeps both numbers; to change them, start a new one with --init": job.lockstep
+        "has begun changes either number only with --amend LABEL": job.lockstep
         and any(count % ranks for _, count in per_step.changes),
         "--loaders.skip_examples does not support a lockstep job": skips and job.lockstep,
         f"--parallel {options.parallel} does not support --loaders.skip_examples": skips

@@ -21,8 +21,11 @@ SHAPE_THE_MODEL = (
     "valid.mode",
 )
 """Prefixes of the options that `predict` and `evaluate` take from a checkpoint."""
+PAIRS = LENGTH, ("batch.size", "batch.tokens")
+"""Giving one option of a pair replaces both."""
 _OF_ONE_START = (
-    *("name", "job.", "out", "resume", "branch", "init", "device", "backend", "keys", "insecure", "queue."),
+    *("name", "job.", "out", "resume", "branch", "amend", "new_epoch", "init"),
+    *("device", "backend", "keys", "insecure", "queue."),
     *("loaders.local", "loaders.connect", "loaders.check_batches", "mirror", "time_limit", "profile"),
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
@@ -30,7 +33,7 @@ _OF_ONE_START = (
 
 
 def inherited(
-    saved: Mapping[str, Any], given: Collection[str], defaults: Mapping[str, Any]
+    saved: Mapping[str, Any], given: Collection[str], defaults: Mapping[str, Any], amends: bool
 ) -> dict[str, Any]:
     """The options that a resumed run takes from its checkpoint. `given` lists those that the user has given.
 
@@ -39,9 +42,11 @@ def inherited(
     """
     values = {}
     for key, value in saved.items():
-        together = LENGTH if key in LENGTH else (key,)
+        together = next((pair for pair in PAIRS if key in pair), (key,))
         from_job = defaults.keys() & together and not set(given).intersection(together)
-        if key.startswith(FIXED_ON_RESUME) or not (from_job or key.startswith(_OF_ONE_START)):
+        if key.startswith("seed" if amends else FIXED_ON_RESUME) or not (
+            from_job or key.startswith(_OF_ONE_START)
+        ):
             values[key] = value
     return values
 
@@ -57,15 +62,21 @@ def skipped_steps(before: str | None, step: int, wanted: int | str | None) -> st
     return str(StepRanges([*past, *ranges])) or None
 
 
-def log_changes(saved: Mapping[str, Any], config: RunConfig) -> None:
+def changed_options(saved: Mapping[str, Any], config: RunConfig) -> list[str]:
+    """A phrase for each option that differs, apart from those of one start."""
     now = config.named.comparable(state := config.state_dict(), state)
     kept = [key for key in saved if key.startswith("job.") or not key.startswith(_OF_ONE_START)]
-    changes = [f"--{key} is {now[key]} and was {value}" for key, value in config.changed(saved, kept).items()]
-    if changes:
+    return [f"--{key} is {now[key]} and was {value}" for key, value in config.changed(saved, kept).items()]
+
+
+def log_changes(saved: Mapping[str, Any], config: RunConfig) -> None:
+    now = config.named.comparable(state := config.state_dict(), state)
+    if changes := changed_options(saved, config):
         log.info(f"changed since the checkpoint: {'; '.join(changes)}")
     for key, default in config.job.defaults.items():
         is_kept = key.startswith(FIXED_ON_RESUME) and key not in config.given
         if is_kept and now[key] not in (None, plain(default)):
             log.warning(
                 f"warning: --{key} stays {now[key]}, as the run began; the job's default is now {default}"
+                + ", which --amend would take" * (key != "seed")
             )

@@ -5,6 +5,7 @@ environment, the flags.
 """
 
 import logging
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,7 @@ from loader_workers.command_line.user_options import UserOptions
 from loader_workers.command_line.yaml_file import add_once
 from loader_workers.errors import StokerError, suggest
 from trainer.config.checks import check_options, refuse_mistakes
-from trainer.config.inherit import SHAPE_THE_MODEL, inherited
+from trainer.config.inherit import PAIRS, SHAPE_THE_MODEL, inherited
 from trainer.config.run_config import LENGTH, RunConfig
 from trainer.config.stored_code import without_code
 from trainer.job import Job, hook_cadences
@@ -31,7 +32,8 @@ log = logging.getLogger("stoker")
 
 _ADAMW = {"optim.lr": 1e-3, "optim.betas": (0.9, 0.999), "optim.eps": 1e-8, "optim.weight_decay": 0.01}
 _SCHEDULES_OF = {
-    "optim.floor": ("linear", "cosine", "one_cycle"),
+    "optim.floor": ("linear", "cosine", "wsd", "one_cycle"),
+    "optim.cooldown": ("wsd",),
     "optim.decay": ("exponential", "plateau"),
     "optim.decay_every": ("exponential",),
     "optim.plateau_patience": ("plateau",),
@@ -84,6 +86,7 @@ class Locations(NamedTuple):
     branch: str | None
     init: str | None
     mirror: str | None
+    amend: str | None
 
 
 def locations(given: UserOptions, function: JobFunction) -> Locations:
@@ -115,6 +118,7 @@ def configure(
     saved: Mapping[str, Any],
     ranks: int,
     given_before: Collection[str] | None = None,
+    amends: bool = False,
 ) -> RunConfig:
     """`saved` holds a checkpoint's options. Only a run that resumes has `given_before`, its old `given`."""
     named = _call_job(given, function, saved)
@@ -131,8 +135,10 @@ def configure(
         kept = (*SHAPE_THE_MODEL, *LENGTH)  # a job with lanes refuses the default of one epoch
         values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(kept)}
     else:
-        values = dict(job.defaults) | inherited(saved, given_before, job.defaults)
-    for pair in LENGTH, ("batch.size", "batch.tokens"):
+        values = dict(job.defaults) | inherited(saved, given_before, job.defaults, amends)
+        if amends and job.lockstep and "batch.per_step" not in {*given_before, *job.defaults}:
+            values["batch.per_step"] = math.ceil(int(saved["batch.per_step"]) / ranks) * ranks
+    for pair in PAIRS:
         if chosen.intersection(pair):
             values = {key: value for key, value in values.items() if key not in pair}
     for winner, loser in ("batch.size", "batch.tokens"), ("batch.tokens", "batch.size"):
@@ -144,7 +150,8 @@ def configure(
     }
     _fill_in_defaults(values, job, chosen, ranks)
     hooks = {key: values.pop(key) for key in hook_cadences(job)}
-    config = RunConfig(function, named, nested(values), hooks, sorted({*from_user, *(given_before or ())}))
+    ever_given = sorted({*from_user, *(given_before or ())})
+    config = RunConfig(function, named, nested(values), hooks, ever_given, amends)
     check_options(config, ranks)
     return config
 

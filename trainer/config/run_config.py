@@ -15,10 +15,10 @@ from trainer.job import Job
 from trainer.options import RunOptions, flat
 from trainer.parallel.base import Parallelism
 from trainer.parallel.modes import parallelism_named
-from trainer.stateful import Mismatch, Stateful
+from trainer.stateful import TO_AMEND, Mismatch, Stateful
 
 FIXED_ON_RESUME = ("seed", "batch.")
-"""Prefixes of the options that shape the data, so that a resumed run must keep them."""
+"""Prefixes of the options that shape the data, so that a resumed run keeps them unless it is amended."""
 TRAINING = (*FIXED_ON_RESUME, "optim.", "average.", "precision", "job.")
 """Prefixes of the options that tell one experiment from another."""
 LENGTH = ("steps", "epochs")
@@ -33,6 +33,8 @@ class RunConfig(Stateful):
     """Cadences, by their `hooks.` keys."""
     given: list[str]
     """The options that the user has given, at this start or an earlier one."""
+    amends: bool = False
+    """`--amend` has a label that the checkpoint does not know."""
 
     @property
     def job(self) -> Job:
@@ -77,15 +79,15 @@ class RunConfig(Stateful):
         return {key: value for key, value in before.items() if now.get(key, value) != value}
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        fixed = [key for key in saved if key.startswith(FIXED_ON_RESUME)] + self.named.fixed_keys()
         other_job = differences(
             {"the job": self.named.name}, {"the job": saved["name"]}, "now", "in the checkpoint"
         )
-        if found := other_job or self.changes(saved, fixed):
-            raise Mismatch(
-                f"{'; '.join(found)}. For a new run give another --out, "
-                "with --init to start from these weights"
-            )
+        new_run = "give another --out, with --init to start from these weights"
+        if found := other_job or self.changes(saved, ["seed"]):
+            raise Mismatch(f"{'; '.join(found)}. For a new run {new_run}")
+        fixed = [key for key in saved if key.startswith(FIXED_ON_RESUME)] + self.named.fixed_keys()
+        if not self.amends and (found := self.changes(saved, fixed)):
+            raise Mismatch(f"{'; '.join(found)}. {TO_AMEND}. For a new run {new_run}")
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """`configure` has already taken the options that a run inherits."""

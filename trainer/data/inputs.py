@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from loader_workers import StokerError
+from loader_workers.data.shards.amending import source_names
 from loader_workers.plan.indexed import IndexedPlan
+from loader_workers.plan.partitioned import Drawn
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
 from loader_workers.reader.base import Delivery, Demand, Reader
@@ -81,6 +83,17 @@ class Inputs(Stateful):
         reader = next((reader for reader in self.readers if reader.stream == "train"), None)
         return reader.live_partitions * (self._per_step.largest if self._has_lanes else 1) if reader else 0
 
+    def drawn(self) -> dict[str, Drawn]:
+        """By source, if `train` is a mix."""
+        reader = self._stream_readers.get("train")
+        if not isinstance(reader, PartitionedReader) or not reader.cursor.drawn:
+            return {}
+        return dict(zip(self._source_names, reader.cursor.drawn, strict=True))
+
+    @cached_property
+    def _source_names(self) -> list[str]:
+        return source_names(self.streams.outline("train"))
+
     def reader(self, stream: str) -> Reader:
         """This rank's reader of a training stream, which is opened at its first use."""
         if stream not in self._stream_readers:
@@ -146,7 +159,7 @@ class Inputs(Stateful):
 
     def check(self, saved: Mapping[str, Any]) -> None:
         for reader, state in self._readers_with_state(saved):
-            if state["plan"] != reader.kind:
+            if state["plan"] not in (None, reader.kind):  # an amendment has written a cursor for the new plan
                 raise Mismatch(
                     f"its plan is {state['plan']}, and this version of Stoker has only {reader.kind}"
                 )

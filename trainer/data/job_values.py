@@ -23,6 +23,10 @@ class LearnedResult(Stateful):
     def set(self, value: Any) -> None:
         self.load_state_dict(nest.dumps(value))
 
+    def digest_with(self, leftover: bytes) -> str:
+        """The name of the result together with an amended epoch's leftover, which travels with it."""
+        return self._cache.add(nest.dumps([self.value, leftover]))
+
     def state_dict(self) -> bytes:
         return self._serialized
 

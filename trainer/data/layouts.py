@@ -4,8 +4,7 @@ import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from loader_workers import StokerError, Stream
 from loader_workers.client.feed import Feed
@@ -20,8 +19,46 @@ from trainer.cadence import PerStep
 from trainer.data.job_values import LearnedResult
 from trainer.options import RunOptions
 from trainer.ranks.group import Group
+from trainer.stateful import TO_AMEND
 
 log = logging.getLogger("stoker")
+
+
+class Amended(NamedTuple):
+    """The latest amendment that dealt a stream's rows anew. Partitions count their batches from there."""
+
+    step: int
+    epoch: int
+    carried: bytes = b""
+    """What was left of that epoch, unless that was all of it."""
+
+
+def training_permits(
+    name: str,
+    layout: Layout,
+    batching: Mapping[str, Any],
+    options: RunOptions,
+    learned: LearnedResult,
+    amended: Amended | None,
+) -> PartitionPermits:
+    return PartitionPermits(
+        name,
+        layout,
+        batching["batch"],
+        batching["drop_last"],
+        derive(options.seed, name, "amended", amended.step) if amended else derive(options.seed, name),
+        learned=learned.digest,
+        may_skip=options.loaders.skip_examples > 0,
+        strict=options.loaders.check_batches,
+        amended=(amended.epoch, learned.digest_with(amended.carried))
+        if amended and amended.carried
+        else None,
+    )
+
+
+def can_mark(description: Mapping[str, Any], layout: Layout) -> bool:
+    """Whether the source can tell which rows each partition has given."""
+    return description["library"] == "loader_workers" and layout.split == "source"
 
 
 class StreamLayout(Partitioning):
@@ -38,6 +75,7 @@ class StreamLayout(Partitioning):
         partitions: int | None,
         lanes: bool,
         exact: bool,
+        amended: Amended | None,
     ) -> None:
         """`size` is the rows in a batch. `partitions` is `--batch.partitions`, if that is for this stream."""
         if stream.sampler is not None:
@@ -64,6 +102,7 @@ class StreamLayout(Partitioning):
         """A checkpoint holds the layout only then."""
         self._stream, self._options, self._learned, self._exact = stream, options, learned, exact
         self._batching = {"batch": size, "drop_last": bool(stream.drop_last)}
+        self._description, self._amended, self._has_lanes = description, amended, lanes
         self._reader_id = group.broadcast(secrets.randbits(48))
 
     def state_dict(self) -> dict[str, Any]:
@@ -78,14 +117,18 @@ class StreamLayout(Partitioning):
         if found := differences(now, before, "now", "in the checkpoint"):
             raise StokerError(
                 f"cannot resume from the checkpoint: the {self._name} Stream's {'; its '.join(found)}. "
-                "Change it back, or start a new run from these weights with --init"
+                f"{TO_AMEND}"
             )
         self.resume(Layout(**saved["layout"]), trusted=self._options.loaders.check_batches)
         self.is_trained_on = True
 
     def find(self, feed: Feed, values: Values, may_fail: bool = False) -> None:
         """As `settle`."""
-        permits_of = partial(self._permits_of, training=self._name == "train")
+
+        def permits_of(layout: Layout) -> PartitionPermits:
+            """The rest of an amended epoch may have too few rows to show what the source can do."""
+            return replace(self._permits_of(layout, self._name == "train"), marks=False, amended=None)
+
         warning = self.settle(feed, permits_of, dict(values), may_fail)
         if self.layout and not self.layout.repeats and self._exact:
             raise StokerError(
@@ -100,19 +143,16 @@ class StreamLayout(Partitioning):
         return self._permits_of(self.layout, training)
 
     def _permits_of(self, layout: Layout, training: bool) -> PartitionPermits:
-        options = self._options
-        permits = PartitionPermits(
+        permits = training_permits(
             self._name,
             layout,
-            self._batching["batch"],
-            self._stream.drop_last,
-            derive(options.seed, self._name),
-            self._reader_id,
-            self._learned.digest,
-            may_skip=options.loaders.skip_examples > 0,
-            strict=options.loaders.check_batches,
+            self._batching,
+            self._options,
+            self._learned,
+            self._amended if training else None,
         )
         if training:
-            return permits
+            marks = can_mark(self._description, layout) and not self._has_lanes
+            return replace(permits, reader=self._reader_id, marks=marks)
         seed = derive(permits.seed, "evaluate")
         return replace(permits, drop_last=False, seed=seed, reader=self._reader_id + 1, evaluates=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from loader_workers import StokerError, Stream
-from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, TokenPlan
+from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, SizePlan
 from loader_workers.reader.dealer import Tail
 from loader_workers.reader.shares import Share
 from trainer.data.streams import RoundPiece, Streams
@@ -21,16 +21,23 @@ class EvenRounds:
 
     def __init__(self, plan: IndexedPlan, ranks: int, drop_last: bool) -> None:
         self.plan, self._ranks = plan, ranks
-        self.size = None if isinstance(plan, TokenPlan) else len(plan.take(IndexedCursor(), 1)[0][0].ids)
+        self.size = min(plan.size, plan.examples) if isinstance(plan, SizePlan) else None
         """The examples in a full micro-batch. None for token batches, which differ."""
         self._divides = bool(self.size) and not drop_last
-        if self.size:
-            rounds, rest = divmod(plan.examples, self.size * ranks)
-        else:
-            rounds, rest = divmod(plan.batches_in(0), ranks)
-        self.batches = ranks * (rounds + (self._divides and rest >= ranks))
-        """In an epoch, over all ranks."""
+        rest = self._rounds_in(plan.whole_epoch)[1]
+        self.batches = self.batches_in(plan.whole_epoch)
+        """In a whole epoch, over all ranks."""
         self.leaves_out = bool(rest % ranks if self._divides else rest)
+
+    def batches_in(self, epoch: int) -> int:
+        rounds, rest = self._rounds_in(epoch)
+        return self._ranks * (rounds + (self._divides and rest >= self._ranks))
+
+    def _rounds_in(self, epoch: int) -> tuple[int, int]:
+        """The full rounds, and the examples or the token batches that are left."""
+        if self.size:
+            return divmod(self.plan.examples_in(epoch), self.size * self._ranks)
+        return divmod(self.plan.batches_in(epoch), self._ranks)
 
     def share(self, cursor: IndexedCursor, count: int, rank: int) -> Share:
         """A rank's share of the next `count` micro-batches, which is a multiple of the ranks."""

@@ -12,11 +12,9 @@ from loader_workers.plan.indexed import IndexedPlan, TokenPlan
 from loader_workers.plan.samplers import VERSION, Mix, Shuffle
 from loader_workers.reader.check import DataCheck, changed_settings
 from loader_workers.spec import Stream
-from trainer.stateful import Mismatch
+from trainer.stateful import TO_AMEND, Mismatch
 
 log = logging.getLogger("stoker")
-
-_NEW_RUN = "start a new run from these weights with --init"
 
 
 class PlanRecord:
@@ -43,14 +41,20 @@ class PlanRecord:
         self.version, self.saved = version, saved
         if not saved:
             return
-        batching = {key: self._batching[key] for key in saved["batching"]}
-        if found := differences(batching, saved["batching"], "now", "in the checkpoint"):
+        if found := self.batching_changes(saved):
             self._refuse("; its ".join(found))
+        if found := self.sampler_changes(saved):
+            self._refuse_unless_intended("; its ".join(found))
+
+    def batching_changes(self, saved: Mapping[str, Any]) -> list[str]:
+        batching = {key: self._batching[key] for key in saved["batching"]}
+        return differences(batching, saved["batching"], "now", "in the checkpoint")
+
+    def sampler_changes(self, saved: Mapping[str, Any]) -> list[str]:
         now, before = self._settings, saved["sampler"]
         if now["sampler"] != before["sampler"]:  # the settings of two classes cannot be compared
             now = {"sampler": now["sampler"]}
-        if found := changed_settings(now, before, "the checkpoint"):
-            self._refuse_unless_intended("; its ".join(found))
+        return changed_settings(now, before, "the checkpoint")
 
     def observe(self, plan: IndexedPlan, lengths: np.ndarray | None) -> None:
         """Record the plan, and compare what only the plan itself shows."""
@@ -59,7 +63,7 @@ class PlanRecord:
             for number in self.sampler.lost_in_version_1(plan.examples):
                 log.warning(
                     f"warning: source {number} of {self._name}'s Mix is never drawn, since this run keeps "
-                    f"the order of the release that began it; to draw it, {_NEW_RUN}"
+                    "the order of the release that began it; to draw it, give --amend LABEL --new_epoch"
                 )
         if saved and plan.examples != saved["examples"]:
             self._refuse(f"epoch has {saved['examples']} examples in the checkpoint but {plan.examples} now")
@@ -73,15 +77,16 @@ class PlanRecord:
             # Token batches drop nothing.
             "batching": {"batch": self._batching["batch"]} if isinstance(plan, TokenPlan) else self._batching,
             "sampler": self._settings,
+            "mix": self.sampler._exactly() if type(self.sampler) is Mix else None,
             "examples": plan.examples,
             "order": order,
-            "lengths": _hash_of_lengths(lengths),
+            "lengths": hash_of_lengths(lengths),
             "lengths_code": self._lengths_code,
         }
 
     def has_lengths(self, lengths: np.ndarray | None) -> bool:
         """Whether these are the checkpoint's lengths, as far as it tells."""
-        return not self.saved or self.saved["lengths"] == _hash_of_lengths(lengths)
+        return not self.saved or self.saved["lengths"] == hash_of_lengths(lengths)
 
     @property
     def keeps_lengths(self) -> bool:
@@ -89,13 +94,13 @@ class PlanRecord:
         return self._check.is_on and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
 
     def _refuse(self, change: str, other_cure: str = "") -> None:
-        raise Mismatch(f"the {self._name} Stream's {change}. Change it back, or {_NEW_RUN}{other_cure}")
+        raise Mismatch(f"the {self._name} Stream's {change}. {TO_AMEND}{other_cure}")
 
     def _refuse_unless_intended(self, change: str) -> None:
         if self._check.is_on:
-            self._refuse(change, f", or go on in the new order with {self._check.cure}")
+            self._refuse(change, f"; or to let this epoch repeat and miss examples, {self._check.cure}")
         self._accepted_change = self._accepted_change or f"the {self._name} Stream's {change}"
 
 
-def _hash_of_lengths(lengths: np.ndarray | None) -> str:
+def hash_of_lengths(lengths: np.ndarray | None) -> str:
     return "" if lengths is None else hash_of(f"{lengths.shape}".encode() + lengths.tobytes())

@@ -11,9 +11,10 @@ import numpy as np
 from loader_workers import InOrder, StokerError
 from loader_workers.client.admission import KnownBatch, comparable
 from loader_workers.client.inline_feed import InlineFeed
-from loader_workers.errors import Starved, differences
+from loader_workers.errors import Starved
+from loader_workers.migrations import shards_order
 from loader_workers.plan.checked_sampler import require_sampler
-from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, SizePlan, TokenPlan
+from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, Rest
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import messages, nest
 from loader_workers.protocol.messages import Permit
@@ -22,13 +23,15 @@ from loader_workers.reader.check import DataCheck
 from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
 from loader_workers.spec import DataSpec
+from trainer.data.identity import data_changes, identity, validation_changes
 from trainer.data.job_values import LearnedResult
-from trainer.data.layouts import StreamLayout
+from trainer.data.layouts import Amended, StreamLayout
 from trainer.data.loaders import Loaders
 from trainer.data.plan_record import PlanRecord
+from trainer.data.plans import Batching
 from trainer.options import RunOptions
 from trainer.ranks.group import Group
-from trainer.stateful import Mismatch, Stateful
+from trainer.stateful import TO_AMEND, Mismatch, Stateful
 
 log = logging.getLogger("stoker")
 
@@ -51,11 +54,18 @@ def sizes_of(descriptions: Mapping[str, Any]) -> dict[str, int]:
     return {name: one["length"] for name, one in descriptions.items() if has_length(one)}
 
 
+def known_batch(saved: Mapping[str, Any]) -> KnownBatch | None:
+    """From a stream's entry in a checkpoint."""
+    known = saved.get("known")
+    return known and KnownBatch(messages.load_permit(known["permit"]), known["digests"])
+
+
 class Streams(Stateful):
     """For each stream, a checkpoint holds its description and these keys.
 
     `version` is its plan's, and `plan` its `PlanRecord`. `known` is a permit with its batch's digests, or
-    None if that batch does not repeat. `partitioned` is the `StreamLayout` of a stream with no length.
+    None if that batch does not repeat. `partitioned` is the `StreamLayout` of a stream with no length, and
+    `outline` that of `Shards` and its stages. After an amendment, `rest` or `amended` says how it goes on.
     """
 
     def __init__(
@@ -71,20 +81,51 @@ class Streams(Stateful):
         """If `exact`, the data must repeat itself."""
         self.layouts: dict[str, StreamLayout] = {}
         """Of the streams with no length."""
-        self._saved_layouts: dict[str, Any] = {}
+        self.data_check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
+        self.records = {name: self._new_record(name, loaders.spec, options) for name in loaders.spec.streams}
+        self._saved: Mapping[str, Any] = {}
+        self._outlines: dict[str, bytes] = {}
+        self._scanned_lengths: dict[str, np.ndarray] = {}
         self._lanes, self._exact = lanes, exact
         self._loaders, self._feed, self._spec = loaders, loaders.feed, loaders.spec
         self._learned, self._options, self._group = learned, options, group
         self._lengths: dict[str, np.ndarray] = {}
         self._resumed = False
-        self._check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
         self._builds_here = loaders.local or not options.loaders.addresses
-        self._records = {name: self._new_record(name) for name in self._spec.streams}
 
     @cached_property
     def descriptions(self) -> dict[str, Any]:
         """What rank 0's loaders say of each stream. The first use waits for a loader, and is a collective."""
         return self._group.broadcast(self._feed.describe() if self._group.rank == 0 else None)
+
+    def outline(self, name: str) -> bytes:
+        """Empty for any data but `Shards` and its stages. Before `check_batches`, only rank 0 may ask."""
+        if name not in self._outlines:
+            is_ours = self.descriptions[name].get("library") == "loader_workers"
+            if is_ours:
+                self.ask_own_loaders()
+            self._outlines[name] = self._run_task("outline", name) if is_ours else b""
+        return self._outlines[name]
+
+    def ask_own_loaders(self) -> None:
+        """Until `check_batches`, use no loader host whose data or code may differ from the descriptions'."""
+        if self._builds_here:
+            self.data_check.hold_hosts()
+        else:
+            self._feed.expect(comparable(self.descriptions))
+
+    def scan_lengths(self, name: str) -> np.ndarray:
+        if not self._spec.streams[name].lengths:
+            raise StokerError(
+                f"--batch.tokens needs the lengths of {name}'s examples: give its Stream `lengths`"
+            )
+        if name not in self._scanned_lengths:
+            self._scanned_lengths[name] = self._run_task("lengths", name)
+        return self._scanned_lengths[name]
+
+    def batching(self, name: str, training: bool = True) -> Batching:
+        stream = self._spec.streams[name]
+        return Batching(self._options.batch, stream.batch, bool(stream.drop_last) and training)
 
     def open(self, cache: ArrayCache | None) -> None:
         """Require the same data of all loaders, run `Job.learn`, and find the examples' lengths."""
@@ -99,13 +140,13 @@ class Streams(Stateful):
         if self._spec.learn and not self._learned.digest:
             self._learned.set(self._group.broadcast(first and self._run_task("learn", "train")))
         for name, stream in self._spec.streams.items():
-            if self._options.batch.tokens and not stream.batch:
+            if self.batching(name).needs_lengths:
                 self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
             if not has_length(self.descriptions[name]):
                 self._add_layout(name)
             elif stream.partitions or stream.split:
                 raise StokerError(f"partitions= and split= are for an IterableDataset, and {name} is not one")
-            elif self._records[name].saved:  # compare it now, and not when the job first reads it
+            elif self.records[name].saved:  # compare it now, and not when the job first reads it
                 self.plan(name, training=True)
         is_used = any(not self._spec.streams[name].partitions for name in self.layouts)
         if self._options.batch.partitions and "train" in self._spec.streams and not is_used:
@@ -120,7 +161,7 @@ class Streams(Stateful):
         return layout.permits(training)
 
     def plan(self, name: str, training: bool) -> IndexedPlan:
-        plan, record = self._make_plan(name, training), self._records[name]
+        plan, record = self._make_plan(name, training), self.records[name]
         if training and not record.current and self._group.rank == 0:
             try:
                 record.observe(plan, self._lengths.get(name))
@@ -142,7 +183,7 @@ class Streams(Stateful):
         Rank 0 builds each stream's known batch, or takes it from the checkpoint. Every other trainer host's
         loaders must then build the same, and so must every loader host, now or when it joins.
         """
-        group, check = self._group, self._check
+        group, check = self._group, self.data_check
         if group.rank == 0:
             (check.hold_hosts if self._builds_here else check.admit_hosts)()
             self._feed.describe()
@@ -151,10 +192,11 @@ class Streams(Stateful):
         if group.rank == 0:
             for name in self.descriptions:
                 self._find_known_batch(name, dict(values))
+                self.outline(name)
         # With the plans' records too, any rank could write the checkpoint.
-        plans = {name: record.current for name, record in self._records.items()}
-        check.known, plans = group.broadcast([check.known, plans])
-        for name, record in self._records.items():
+        plans = {name: record.current for name, record in self.records.items()}
+        check.known, plans, self._outlines = group.broadcast([check.known, plans, self._outlines])
+        for name, record in self.records.items():
             record.current = plans[name]
         if check.is_on and group.rank and self._builds_here:
             self._compare_with_rank_0()
@@ -165,41 +207,47 @@ class Streams(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         state = comparable(self.descriptions)
-        for name, record in self._records.items():
-            state[name] |= {"version": record.version, "plan": record.current}
+        for name, record in self.records.items():
+            state[name] |= {
+                "version": record.version,
+                "plan": record.current,
+                "outline": self._outlines[name],
+            }
+            state[name] |= {key: self._saved.get(name, {}).get(key) for key in ("rest", "amended")}
         for name, layout in self.layouts.items():
             state[name] |= layout.state_dict()
-        for name, known in self._check.known.items():
+        for name, known in self.data_check.known.items():
             state[name]["known"] = known and {"permit": known.permit._asdict(), "digests": known.digests}
         return state
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        saved = {name: one for name, one in saved.items() if name in self._spec.streams}
+        for change in validation_changes(self._spec.streams, saved):
+            raise Mismatch(f"{change}. {TO_AMEND}")
+        self._saved = saved = {name: one for name, one in saved.items() if name in self._spec.streams}
         for name, one in saved.items():
-            self._records[name].resume(one["version"], one["plan"])
-            if "partitioned" in one:
-                self._saved_layouts[name] = one["partitioned"]
-            if self._check.is_on and "known" in one:
-                known = one["known"]
-                self._check.known[name] = known and KnownBatch(
-                    messages.load_permit(known["permit"]), known["digests"]
-                )
-        expected = {name: _identity(one) for name, one in saved.items()}
+            self.records[name].resume(one["version"], one["plan"])
+            if self.data_check.is_on and "known" in one:
+                self.data_check.known[name] = known_batch(one)
+        expected = {name: identity(one) for name, one in saved.items()}
         if not self._loaders.local:  # a loader host with other data is ignored, and is no error
             collates = self._collates_to_expect()
             self._feed.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
-        for name, identity in expected.items():
-            if found := differences(_identity(self.descriptions[name]), identity, "now", "in the checkpoint"):
+        for name, one in saved.items():
+            if identity(self.descriptions[name]) != expected[name]:
+                changes = self._group.rank == 0 and self.changes(name, one)
                 raise Mismatch(
-                    f"the {name} data has changed: its {'; its '.join(found)}. For a new run give another "
-                    "--out, with --init to start from these weights"
+                    f"the {name} data has changed: {'; '.join(self._group.broadcast(changes))}. {TO_AMEND}"
                 )
+
+    def changes(self, name: str, saved: Mapping[str, Any]) -> list[str]:
+        """For rank 0: how the data differs from its entry in a checkpoint."""
+        return data_changes(self.descriptions[name], saved, partial(self.outline, name))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._resumed = True  # `check` has taken the rest, since it decides which loader hosts to trust
 
-    def _new_record(self, name: str) -> PlanRecord:
-        stream, batch = self._spec.streams[name], self._options.batch
+    def _new_record(self, name: str, spec: DataSpec, options: RunOptions) -> PlanRecord:
+        stream, batch = spec.streams[name], options.batch
         if stream.batch and (not hasattr(stream.batch, "__index__") or stream.batch < 1):
             raise StokerError(f"the {name} Stream's batch must be a whole number from 1 up: {stream.batch!r}")
         # Evaluation goes through each example once, which is all that some of torch's samplers ask for.
@@ -207,7 +255,7 @@ class Streams(Stateful):
         if stream.sampler is not None and not harmless:
             require_sampler(stream.sampler)
         size = int(stream.batch or 0) or ("--batch.tokens" if batch.tokens else batch.size or 0)
-        return PlanRecord(name, stream, size, self._check)
+        return PlanRecord(name, stream, size, self.data_check)
 
     def _compare_with_rank_0(self) -> None:
         group = self._group
@@ -215,9 +263,9 @@ class Streams(Stateful):
             for name in self.layouts:
                 self._require_whole_stream(name)
         if not group.info.local_rank:
-            self._check.hold_hosts()
-            for known in filter(None, self._check.known.values()):
-                if change := self._check.change_in(known):
+            self.data_check.hold_hosts()
+            for known in filter(None, self.data_check.known.values()):
+                if change := self.data_check.change_in(known):
                     raise StokerError(
                         f"{known.permit} on rank {group.rank}'s host is not rank 0's: it {change}. "
                         "Give every host the same data and code; or if the difference is only rounding, "
@@ -226,10 +274,10 @@ class Streams(Stateful):
 
     def _require_whole_stream(self, name: str) -> None:
         """The job may have read its rank before a loader could hide it, so this rank opens the data too."""
-        known, description = self._check.known.get(name), self.descriptions[name]
+        known, description = self.data_check.known.get(name), self.descriptions[name]
         with closing(InlineFeed(DataSpec({name: self._spec.streams[name]}, self._spec.job))) as here:
             here.learned_cache = self._feed.learned_cache
-            differs = _identity(here.describe()[name]) != _identity(description)
+            differs = identity(here.describe()[name]) != identity(description)
             if differs or (known and DataCheck(here, True, _CURE).change_in(known)):
                 raise StokerError(
                     f"rank 1's {name} data is not rank 0's. Give every rank the whole stream, not split by "
@@ -239,6 +287,7 @@ class Streams(Stateful):
 
     def _add_layout(self, name: str) -> None:
         stream, batch = self._spec.streams[name], self._options.batch
+        saved = self._saved.get(name, {})
         size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._lengths[name]))
         # The option says that `train` is right with several workers. Another stream may not be.
         train = self._spec.streams.get("train")  # which `stoker evaluate` does not open
@@ -254,45 +303,43 @@ class Streams(Stateful):
             partitions=None if is_for_train and name != "train" else batch.partitions,
             lanes=self._lanes and name == "train",
             exact=self._exact,
+            amended=Amended(*saved["amended"]) if saved.get("amended") else None,
         )
-        if name in self._saved_layouts:
-            self.layouts[name].load_state_dict(self._saved_layouts[name])
-        elif known := self._check.known.get(name):  # the stream is only evaluated, so no layout is saved
-            self.layouts[name].keep_partitions(known.permit.reading.partitions)
+        if "partitioned" in saved:
+            self.layouts[name].load_state_dict(saved["partitioned"])
+        elif known := self.data_check.known.get(name):  # the stream is only evaluated, so no layout is saved
+            self.layouts[name].keep(known.permit.reading.partitions, shards_order(known.permit.values))
 
     def _make_plan(self, name: str, training: bool) -> IndexedPlan:
         if name not in self.descriptions:
             raise StokerError(f"the job has no stream {name!r}; it has {', '.join(self.descriptions)}")
-        stream, batch, parts = self._spec.streams[name], self._options.batch, self.descriptions[name]["parts"]
-        sampler = self._records[name].sampler if training else InOrder()
-        seed, lengths = derive(self._options.seed, name), self._lengths.get(name)
-        size, version = stream.batch or batch.size or 0, self._records[name].version
-        if lengths is not None and batch.tokens:
-            if lengths.ndim:
-                sides = lengths.reshape(len(lengths), -1)
-                return TokenPlan(parts, sampler, seed, batch.tokens, sides, batch.pool, version)
-            size = batch.tokens // max(1, int(lengths))
-        return SizePlan(parts, sampler, seed, size, stream.drop_last and training, version=version)
+        record, seed = self.records[name], derive(self._options.seed, name)
+        parts, sampler = self.descriptions[name]["parts"], record.sampler if training else InOrder()
+        plan = self.batching(name, training).plan(
+            parts, sampler, seed, self._lengths.get(name), record.version
+        )
+        if training and (rest := self._saved.get(name, {}).get("rest")):
+            plan.amend(Rest.load(rest))
+        return plan
 
     def _collates_to_expect(self) -> dict[str, dict[str, Any]]:
         """Where no batch from this run's own code is known, loader hosts must have its collate function."""
         expected: dict[str, dict[str, Any]] = {}
         for name, stream in self._spec.streams.items():
-            if self._check.is_on and not self._builds_here and not self._check.known.get(name):
+            if self.data_check.is_on and not self._builds_here and not self.data_check.known.get(name):
                 expected[name] = describe_collate(stream.collate)
                 # The settings may hold options that hosts need not share.
                 expected[name].pop("collate_settings", None)
         return expected
 
     def _find_known_batch(self, name: str, values: Values) -> None:
-        check, training = self._check, name == "train"
+        check, training = self.data_check, name == "train"
         if saved := check.known.get(name):
             if self._builds_here and (change := check.change_in(saved)):
                 raise StokerError(
                     f"cannot resume from the checkpoint: the {name} data or its code has changed: "
-                    f"{saved.permit} now {change}. Change it back; or if that is intended, or is only "
-                    f"another processor's rounding, give {_CURE} for this start. Data that shuffles itself "
-                    "needs a seed"
+                    f"{saved.permit} now {change}. {TO_AMEND}. If the change is only another processor's "
+                    f"rounding, give {_CURE} for this start. Data that shuffles itself needs a seed"
                 )
         elif name in check.known and not self._exact:
             return
@@ -307,12 +354,12 @@ class Streams(Stateful):
         (batch,), _ = self.plan(name, training).take(IndexedCursor(), 1)
         permit, is_new_training = self.permit(name, batch, values, training), training and not self._resumed
         try:
-            if self._check.learn(permit, may_fail=False):
+            if self.data_check.learn(permit, may_fail=False):
                 return
         except StokerError as error:
             if isinstance(error, Starved) or is_new_training:
                 raise
-            self._check.known[name] = None  # the batch may need a value that is not published yet
+            self.data_check.known[name] = None  # the batch may need a value that is not published yet
             return
         if self._exact:
             raise StokerError(
@@ -330,15 +377,11 @@ class Streams(Stateful):
         return self._feed.call(Permit(task, name, seed=seed, learned=self._learned.digest))
 
     def _find_lengths(self, name: str, cache: ArrayCache | None) -> np.ndarray:
-        if not self._spec.streams[name].lengths:
-            raise StokerError(
-                f"--batch.tokens needs the lengths of {name}'s examples: give its Stream `lengths`"
-            )
-        inputs = [name, _identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]
+        inputs = [name, identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]
         key = f"lengths-{messages.digest(nest.dumps(inputs))}"
-        compute = partial(self._run_task, "lengths", name)
-        record = self._records[name]
-        trusted = self._resumed and record.keeps_lengths
+        compute = partial(self.scan_lengths, name)
+        record = self.records[name]
+        trusted = self._resumed and record.keeps_lengths and name not in self._scanned_lengths
         lengths = cache(key, compute, not trusted) if cache else compute()
         if cache and trusted and not record.has_lengths(lengths):
             lengths = cache(key, compute, True)  # a start that was refused has cached other lengths
@@ -349,11 +392,3 @@ class Streams(Stateful):
                 f"example {example} of {name} has {longest} tokens, more than --batch.tokens {budget}"
             )
         return lengths
-
-
-def _identity(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The part of a description that identifies the data. The name of its collate function may change."""
-    if not has_length(description):
-        return {key: description[key] for key in ("length", "fingerprint", "shards")}
-    keys = ("length", "fingerprint", "parts") if len(description["parts"]) > 1 else ("length", "fingerprint")
-    return {key: description[key] for key in keys}

@@ -10,8 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from loader_workers import StokerError
+from loader_workers import StokerError, Stream
 from loader_workers.command_line.user_options import UserOptions
+from loader_workers.data.shards.amending import as_it_was
 from loader_workers.errors import explain
 from trainer.config.resolve import configure, job_of
 from trainer.config.run_config import RunConfig
@@ -29,12 +30,13 @@ from trainer.startup.build_training import Training
 from trainer.startup.process import RankProcess
 from trainer.step_ranges import StepRanges, describe
 from trainer.storage.run_folder import to_json
+from trainer.train_state import TrainState
 
 log = logging.getLogger("stoker")
 
 _NO_EFFECT = (
     *("out", "branch", "mirror", "time_limit", "profile", "steps", "epochs", "cuda_graphs", "parallel"),
-    "compare_replicas",
+    *("compare_replicas", "amend", "new_epoch"),
     *("fsdp.", "checkpoint.", "report.", "metrics."),
 )
 
@@ -84,7 +86,11 @@ def _replay(
     start = past.start(given.flags.pop("resume", None), given.flags.pop("init", None))
     saved, ranks = past.options(start.checkpoint), past.ranks(start.checkpoint)
     state = start.open_state(process.group)
-    config = state.add("options", _configure(given, job, saved, step, scratch))
+    amendment = past.amendment(start)
+    config = _configure(given, job, saved, step, scratch, amendment)
+    config = state.add("options", _with_earlier_data(config, past.outline(start.checkpoint)))
+    if past.is_amended and start.resumes:
+        _forget_evaluated_streams(state)
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
     if config.job.lockstep and ranks > 1:
         raise StokerError(
@@ -93,7 +99,14 @@ def _replay(
         )
     make = partial(ReplayUpdater, inspection=inspection, ranks=ranks, compiled=config.options.compile)
     training = Training(
-        process, config, state, start, make_updater=make, on_batch=inspection.on_batch, horizon=past.horizon()
+        process,
+        config,
+        state,
+        start,
+        make_updater=make,
+        on_batch=inspection.on_batch,
+        horizon=past.horizon(start.checkpoint),
+        restarts=amendment["restarts"] if amendment else None,
     )
     for name, updater in training.updaters.items():
         assert isinstance(updater, ReplayUpdater)
@@ -126,17 +139,39 @@ def _replay(
 
 
 def _configure(
-    given: UserOptions, job: str | None, saved: Mapping[str, Any], step: int, out: Path
+    given: UserOptions,
+    job: str | None,
+    saved: Mapping[str, Any],
+    step: int,
+    out: Path,
+    amendment: Mapping[str, Any] | None,
 ) -> RunConfig:
     if saved["steps"] is not None and step > saved["steps"]:
         raise StokerError(f"the run has no step {step}: it ends at step {saved['steps']}")
     whole = {"parallel": "ddp"} if parallelism_named(saved["parallel"]).shards else {}
     # Every option counts as given, so that no option follows a job whose defaults have changed since.
     saved = {**saved, **whole, "cuda_graphs": False, "checkpoint.frozen_once": False}
-    config = configure(given, job_of(saved, job), saved, ranks=1, given_before=saved)
+    config = configure(given, job_of(saved, job), saved, ranks=1, given_before=saved, amends=bool(amendment))
+    if amendment:
+        config = config.with_options(amend=amendment["label"], new_epoch=amendment["new_epoch"])
     skipped = str(StepRanges.of(config.options.skip_steps).up_to(step - 1)) or None
     config = config.with_options(out=out, profile=None, skip_steps=skipped)
     return replace(config, named=replace(config.named, name=saved["name"]))
+
+
+def _with_earlier_data(config: RunConfig, outline: bytes) -> RunConfig:
+    """The job may have gained files and sources, or have other weights, since the step."""
+    if not outline:
+        return config
+    train = config.job.train if isinstance(config.job.train, Stream) else Stream(config.job.train)
+    earlier = replace(train, factory=lambda: as_it_was(train.factory(), outline))
+    return replace(config, named=replace(config.named, job=replace(config.job, train=earlier)))
+
+
+def _forget_evaluated_streams(state: TrainState) -> None:
+    """An amendment may have replaced the validation set, on which few steps depend."""
+    trained = {"train", *state.saved("inputs")["streams"]}
+    state.amend({"streams": {name: one for name, one in state.saved("streams").items() if name in trained}})
 
 
 def _take_step(training: Training, tasks: PeriodicTasks, inspection: Inspection | None = None) -> None:

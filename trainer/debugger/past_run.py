@@ -63,9 +63,44 @@ class PastRun:
 
     def options(self, start: Checkpoint | None) -> dict[str, Any]:
         """The options of the start that took the step, which may differ from its checkpoint's."""
-        if self._next:
-            return self._next.options
-        return start.options if start and not self._config else self._config
+        if described := self._describing(start):
+            return described.options
+        return self._config
+
+    @property
+    def is_amended(self) -> bool:
+        return bool(self._config.get("amend") or (self._saved and self._saved[-1].metadata["amendments"]))
+
+    def amendment(self, start: StartPoint) -> dict[str, Any] | None:
+        """The record of an amendment between the start and the step. Its `restarts` may be unknown."""
+        labels = {one["label"] for one in start.amendments}
+        if not self._next:
+            label, new_epoch = self._config.get("amend"), self._config.get("new_epoch")
+            is_unsaved = label and label not in labels and start.resumes
+            return {"label": label, "new_epoch": new_epoch, "restarts": None} if is_unsaved else None
+        made = self._next.metadata["amendments"]
+        made = [one for one in made if one["label"] not in labels and one["step"] < self._step]
+        if later := [one["step"] for one in made if one["step"] != start.step]:
+            raise StokerError(
+                f"the run was amended at step {later[-1]}, so replaying step {self._step} needs a checkpoint "
+                "of that step or a later one; name it"
+            )
+        if not made:
+            return None
+        restarts = [name for one in made for name in one["restarts"]]
+        return made[-1] | {"restarts": restarts, "new_epoch": any(one["new_epoch"] for one in made)}
+
+    def outline(self, start: Checkpoint | None) -> bytes:
+        """The files and sources that `train` had at the step, if an amendment may have changed them since."""
+        described = self._describing(start)
+        return StoredParts(described)["streams"]["train"]["outline"] if described and self.is_amended else b""
+
+    def _describing(self, start: Checkpoint | None) -> Checkpoint | None:
+        """The checkpoint with the options and the data of the step. None if only `config.yaml` has those."""
+        if not self._next:
+            return None if self._config else start
+        is_amended_since = any(one["step"] >= self._step for one in self._next.metadata["amendments"])
+        return start if start and is_amended_since else self._next
 
     def ranks(self, start: Checkpoint | None) -> int:
         """How many ranks took the step. Not every checkpoint tells."""
@@ -75,9 +110,10 @@ class PastRun:
             return len(status["metrics"])  # a URL for each rank
         return (start and start.metadata["ranks"]) or 1
 
-    def horizon(self) -> int:
+    def horizon(self, start: Checkpoint | None) -> int:
         """The length that the run's schedules were made for, or 0 if no checkpoint tells."""
-        return StoredParts(self._next)["progress"]["horizon"] if self._next else 0
+        described = self._describing(start)
+        return StoredParts(described)["progress"]["horizon"] if described else 0
 
     def logged_losses(self, after: int) -> dict[tuple[int, str], tuple[float, float | None]]:
         """Each loss, and the norm of its gradient if that was logged, by step and optimizer."""

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -22,6 +23,16 @@ def log_devices(job_name: str, devices: Sequence[str], settings: Sequence[str]) 
     log.info(f"{job_name} on {kinds} ({', '.join(settings)})")
     if "CPU" in devices:
         log.warning("warning: training on the CPU, which is slow for all but small models")
+
+
+def log_amendments(amendments: Sequence[Mapping[str, Any]], has_new: bool) -> None:
+    """The changes are listed only for a new amendment, which is the last."""
+    if earlier := amendments[: len(amendments) - has_new]:
+        log.info("amended " + ", ".join(f"at step {one['step']} ({one['label']})" for one in earlier))
+    if has_new:
+        new = amendments[-1]
+        changes = "".join(f"\n  {change}" for change in new["changes"]) or " nothing differs"
+        log.info(f"amending at step {new['step']} ({new['label']}):{changes}")
 
 
 def log_model(model: nn.Module) -> None:

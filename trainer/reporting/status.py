@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from time import time
+from typing import Any
 
 from trainer.mirror.uploader import MirrorStatus, Uploader
 from trainer.progress import RunProgress
@@ -39,6 +40,7 @@ class RunStatus:
         self.stopped_by: str | None = None
         """`--time_limit` or a signal's name, if either has stopped the run before its end."""
         self.setbacks = setbacks
+        self.amendments: list[dict[str, Any]] = []
         self.frozen: dict[int, str] = {}
         """The host of each rank that has gone silent."""
         self._state, self._error = "running", ""
@@ -93,6 +95,9 @@ class RunStatus:
             "restarts": self._progress.restarts,
             **self.setbacks.for_status(),
             "frozen": [{"rank": rank, "host": host} for rank, host in self.frozen.items()],
+            "amendments": [
+                {key: one[key] for key in ("label", "step", "changes")} for one in self.amendments
+            ],
             "metrics": self.metrics_urls,
             "reported": self.reported,
             "best": best and {"score": best[0], "step": best[1]},

@@ -10,6 +10,7 @@ import torch
 from loader_workers import StokerError
 from loader_workers.protocol.messages import Permit
 from trainer import migrations
+from trainer.amending.amendment import Amendment
 from trainer.config.run_config import RunConfig
 from trainer.data.lockstep import Lockstep
 from trainer.data.streams import ArrayCache, Streams, sizes_of
@@ -34,6 +35,7 @@ from trainer.startup.build import Components, open_streams
 from trainer.startup.build_updaters import make_updaters
 from trainer.startup.process import RankProcess
 from trainer.startup.start_point import StartPoint
+from trainer.stateful import TO_AMEND
 from trainer.step.horizon import check_enough_rates
 from trainer.step.optimizer_state import OptimizerStates
 from trainer.step.runner import StepRunner
@@ -62,12 +64,19 @@ class Training:
         make_updater: Callable[..., Updater] = Updater,
         on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
+        restarts: list[str] | None = None,
     ) -> None:
-        """The last three arguments are for `stoker replay`. A checkpoint's horizon beats `horizon`."""
+        """The last four arguments are for `stoker replay`. A checkpoint's horizon beats `horizon`."""
         self.config, self.state, options = config, state, config.options
-        if config.job.lockstep and start.resumes:
-            _require_same_ranks(start, process.group)
+        group, amendment = process.group, None
+        if config.amends:
+            amendment = Amendment(config, start.options, start.step, (start.ranks, group.size), restarts)
+        elif config.job.lockstep and start.resumes:
+            _require_same_ranks(start, group)
         loaders, streams, learned = open_streams(process, config, state)
+        if amendment:
+            amendment.rewrite_data(state, streams, loaders, learned, group)
+        self.amendments = [*start.amendments, *([amendment.record] if amendment else [])]
         state.add("streams", streams).open(cache)
         data = Data(sizes_of(streams.descriptions), learned.value)
         built = self.built = Components(process, config, state, loaders, streams, data)
@@ -76,10 +85,13 @@ class Training:
             lockstep.require_full_lanes()
         built.inputs.on_batch = on_batch
         self.replicas = Replicas(state, built.model, built.rank, process.failure, options.compare_replicas)
-        self.checkpointer = _make_checkpointer(config, built, state, start, writer, self.replicas)
+        self.checkpointer = _make_checkpointer(
+            config, built, state, start, writer, self.replicas, self.amendments
+        )
         progress = self.progress = built.rank.progress
         self.target_steps = _target_steps(config, streams, lockstep)
-        progress.horizon = progress.horizon or horizon or self.target_steps or 0
+        old_horizon = progress.horizon
+        progress.horizon = (0 if amendment else old_horizon) or horizon or self.target_steps or 0
         if self.target_steps is None and not progress.horizon:
             refuse_horizon(config.job, options.optim)
         self.updaters, optimizers = make_updaters(config, built, make_updater)
@@ -87,6 +99,8 @@ class Training:
         if self.target_steps and not config.job.step and not horizon:  # the default step updates once
             check_enough_rates(self.schedules, self.target_steps)
         self.run = _set_up_job(config, built, self.updaters, optimizers, state, start)
+        if amendment:
+            amendment.plan_schedules(self.schedules, progress, old_horizon)
         self.changed_settings = sorted({key for one in optimizers.values() for key in one.changed})
         """The optimizers' settings that differ from the checkpoint's."""
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
@@ -120,8 +134,7 @@ def _require_same_ranks(start: StartPoint, group: Group) -> None:
     if (before := start.ranks) not in (None, group.size):
         raise StokerError(
             f"cannot resume from {start.path}: a lockstep job's loss depends on the number of ranks, which "
-            f"is {before} in the checkpoint but {group.size} now. Resume on {before}, or for a new run give "
-            "another --out, with --init to start from these weights"
+            f"is {before} in the checkpoint but {group.size} now. {TO_AMEND}"
         )
 
 
@@ -129,14 +142,16 @@ def _target_steps(config: RunConfig, streams: Streams, lockstep: Lockstep | None
     """The step at which the run should end. For epochs of token batches, that step is an estimate."""
     if "train" in streams.layouts:  # such a stream's epochs have no known length
         return config.options.steps
-    limits = [config.options.steps]
-    if config.options.epochs is not None:
-        if lockstep:
-            batches = lockstep.rounds("train", training=True).batches
-        else:
-            batches = streams.plan("train", training=True).batches_in(0)
-        limits.append(config.per_step.steps_for(batches, config.options.epochs))
-    return min(limit for limit in limits if limit is not None)
+    steps, epochs = config.options.steps, config.options.epochs
+    if epochs is None:
+        return steps
+    plan = streams.plan("train", training=True)
+    batches_in = lockstep.rounds("train", training=True).batches_in if lockstep else plan.batches_in
+    step, epoch = plan.rest.step, plan.rest.epoch
+    if epoch < min(epochs, plan.whole_epoch):
+        step, epoch = config.per_step.steps_for(batches_in(epoch), 1, step), epoch + 1
+    step = config.per_step.steps_for(batches_in(plan.whole_epoch), epochs - epoch, step)
+    return step if steps is None else min(steps, step)
 
 
 def _set_up_job(
@@ -187,6 +202,7 @@ def _make_checkpointer(
     start: StartPoint,
     writer: CheckpointWriter | None,
     replicas: Replicas,
+    amendments: list[dict[str, Any]],
 ) -> Checkpointer:
     """Call this before the job's `setup` can change the restored weights."""
     options, group, frozen = config.options.checkpoint, built.rank.group, None
@@ -210,6 +226,7 @@ def _make_checkpointer(
             "origin": start.origin,
             "given": config.given,
             "earlier": start.earlier_values(config),
+            "amendments": amendments,
             "ranks": group.size,
             "versions": {"stoker": STOKER_VERSION, "torch": str(torch.__version__)},
             "options": config.state_dict(),

@@ -23,6 +23,13 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
     """Refuse to resume a run that this command does not describe. `given` lists the command's options."""
     config, schedules = training.config, training.schedules
     has_no_step_left = is_at_end(config.options, training.progress, training.early_stopping)
+    if config.amends:
+        if has_no_step_left:
+            raise StokerError(
+                f"--amend would have no effect, since the run in {start.path} has no step left to train; "
+                "raise --steps or --epochs"
+            )
+        return
     keys = _compared_keys(start, training)
     if start.unasked_mirror and Path(start.options["out"]).resolve() != config.out.resolve():
         changes = _changes(start, training, keys, is_named=False)

@@ -39,6 +39,8 @@ class StartPoint:
     ranks: int | None = None
     """How many ranks wrote the checkpoint, or None if it does not tell."""
     step: int = 0
+    amendments: list[dict[str, Any]] = field(default_factory=list)
+    """The run's, oldest first, as `Amendment.record` gave them."""
     # Only rank 0 has the rest.
     checkpoint: Checkpoint | None = None
     lineage: Lineage = field(default_factory=Lineage)
@@ -51,6 +53,7 @@ class StartPoint:
     def at(cls, checkpoint: Checkpoint, purpose: Purpose, **rest: Any) -> "StartPoint":
         path, options, metadata = str(checkpoint.path), checkpoint.options, checkpoint.metadata
         known = {key: metadata[key] for key in ("given", "ranks", "step")}
+        known["amendments"] = metadata["amendments"] if purpose is Purpose.RESUME else []
         return cls(purpose, path, options, checkpoint=checkpoint, **known, **rest)
 
     @property
@@ -70,7 +73,7 @@ class StartPoint:
 
     def broadcast(self, group: Group) -> "StartPoint":
         """Rank 0's start point."""
-        sent = [self.path, self.options, self.given, self.in_place, self.ranks, self.step]
+        sent = [self.path, self.options, self.given, self.in_place, self.ranks, self.step, self.amendments]
         purpose, *rest = group.broadcast([self.purpose and self.purpose.name, *sent])
         return self if group.rank == 0 else StartPoint(purpose and Purpose[purpose], *rest)
 

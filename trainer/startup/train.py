@@ -14,7 +14,7 @@ from loader_workers.metrics import serve_metrics
 from trainer import loop, migrations
 from trainer.cadence import seconds_in
 from trainer.config.inherit import log_changes, skipped_steps
-from trainer.config.resolve import configure, help_text, load_job, locations
+from trainer.config.resolve import Locations, configure, help_text, load_job, locations
 from trainer.config.run_config import RunConfig
 from trainer.mirror import urls
 from trainer.periodic.tasks import PeriodicTasks
@@ -79,7 +79,7 @@ def train(
     # The latest start may have been told to skip steps, and been killed before it wrote a checkpoint.
     skips = group.broadcast(not places.resume and latest.get("skip_steps"))
     unsaved = {"skip_steps": skips} if isinstance(skips, str) else {}
-    config = _configure(given, function, start, unsaved, group.size)
+    config = _configure(given, function, start, unsaved, group.size, _amends(places, start))
     # As an absolute path, by which a start in any working directory can tell the mirror from a copy of it.
     mirror = config.options.mirror and urls.checked(config.options.mirror)
     config = config.with_options(out=places.out, skip_steps=_skipped_steps(start, config), mirror=mirror)
@@ -124,8 +124,29 @@ def train(
     return training, ending
 
 
+def _amends(places: Locations, start: StartPoint) -> bool:
+    """A label counts once, so that the same command goes on after a crash."""
+    if not places.amend:
+        return False
+    if not start.resumes:
+        raise StokerError(
+            f"--amend needs a run to go on with, and {places.out} has no checkpoint; name the run's folder "
+            "with --out, or to branch from it, its checkpoint with --resume"
+        )
+    for amendment in start.amendments:
+        if amendment["label"] == places.amend:
+            log.info(f"--amend {places.amend} was made at step {amendment['step']}, and accepts nothing new")
+            return False
+    return True
+
+
 def _configure(
-    given: UserOptions, function: JobFunction, start: StartPoint, unsaved: Mapping[str, str], ranks: int
+    given: UserOptions,
+    function: JobFunction,
+    start: StartPoint,
+    unsaved: Mapping[str, str],
+    ranks: int,
+    amends: bool,
 ) -> RunConfig:
     saved = dict(start.options) if start.options.get("name") == function.name else {}
     job_options = given.values(function.keys)
@@ -135,7 +156,7 @@ def _configure(
     given_before = start.given or []
     if saved and start.given is None:
         saved, given_before = migrations.options_to_inherit(saved, function, job_options)
-    return configure(given, function, {**saved, **unsaved}, ranks, given_before)
+    return configure(given, function, {**saved, **unsaved}, ranks, given_before, amends)
 
 
 def _skipped_steps(start: StartPoint, config: RunConfig) -> str | None:
@@ -155,6 +176,7 @@ def _make_status(
     progress, early_stopping = training.progress, training.early_stopping
     setbacks = count_setbacks(process.parent, recovery, before, progress, process.began)
     status = storage.make_status(progress, training.target_steps, lambda: early_stopping.best, setbacks)
+    status.amendments = training.amendments
     reported = before.get("reported", {}) if recovery else {}
     status.update_reported({key: value for key, value in reported.items() if value is not None})
     return status
@@ -215,7 +237,9 @@ def _announce(training: Training, start: StartPoint, status: RunStatus) -> None:
         return
     if start.resumes:
         log.info(f"resuming at step {built.rank.progress.step} from {start.path}")
-        log_changes(start.options, config)
+        banner.log_amendments(training.amendments, has_new=config.amends)
+        if not config.amends:
+            log_changes(start.options, config)
         if start.in_place and not options.mirror and (before := start.options.get("mirror")):
             log.info(f"this run was mirrored to {before}, and in this folder it no longer is")
     elif start.path:

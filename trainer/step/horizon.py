@@ -1,4 +1,7 @@
-"""Refuses a run whose length does not suit its schedule. The horizon is the length at the first start."""
+"""Refuses a run whose length does not suit its schedule.
+
+The horizon is the run's length at its first start, or at its latest amendment.
+"""
 
 import logging
 from collections.abc import Collection, Iterable
@@ -9,8 +12,8 @@ from trainer.step.schedule import Schedule
 
 log = logging.getLogger("stoker")
 
-_SHAPE = ("optim.schedule", "optim.floor")
-PLANNED_WITH = ("steps", "epochs", *_SHAPE)
+SHAPE = ("optim.schedule", "optim.floor", "optim.cooldown")
+PLANNED_WITH = ("steps", "epochs", *SHAPE)
 """The options that decide where a schedule ends, and at what rate."""
 
 
@@ -35,7 +38,7 @@ def check_keeps_horizon(
     if not changed or end == horizon:
         return
     reaches_horizon = (end or progress.step) >= horizon
-    is_reshaped = any(key in changed for key in _SHAPE)
+    is_reshaped = any(key in changed for key in SHAPE)
     for schedule in schedules:
         if not schedule.ends_at_horizon:
             continue
@@ -48,11 +51,14 @@ def check_keeps_horizon(
             result = "from there on the learning rate would be flat"
         else:
             result = "from there on the learning rate would be nearly zero"
-        keep = f"Give --steps {horizon}; or for" if progress.step < horizon else "For"
-        raise StokerError(
-            f"{schedule.name} ends at step {horizon}, the run's length at its first start, so {result}. "
-            f"{keep} a new schedule, give another --out, with --init to start from this run's weights"
-        )
+        cure = "give another --out, with --init to start from this run's weights"
+        if progress.step < horizon:
+            cure = f"Give --steps {horizon}; or to plan the schedule again from here, --amend LABEL"
+        elif schedule.has_floor():
+            cure = "To plan the schedule again from here, give --amend LABEL"
+        else:
+            cure = f"Amend an earlier checkpoint, with --resume and --amend LABEL; or {cure}"
+        raise StokerError(f"{schedule.name} ends at step {horizon}, as it was planned, so {result}. {cure}")
 
 
 def how_to_train_further(schedules: Iterable[Schedule]) -> str:

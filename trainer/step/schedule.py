@@ -5,13 +5,14 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from loader_workers import StokerError
-from trainer.cadence import Cadence
+from trainer.cadence import Cadence, Span
 from trainer.compat.optim import last_rates
 from trainer.job import Job, needs_arguments
 from trainer.options import OptimOptions
@@ -21,23 +22,47 @@ from trainer.step.optimizers import changed_settings, settings_of, storable_copy
 
 log = logging.getLogger("stoker")
 
-_TO_THE_HORIZON = ("linear", "cosine", "one_cycle")
+_TO_THE_HORIZON = ("linear", "cosine", "wsd", "one_cycle")
 _LOWEST_FLOOR = 1e-3
 """A scheduler that ends below this share of its peak ends at zero. OneCycleLR's default is 4e-6."""
+_COOLDOWN_SHARE, _ONE_CYCLE_RISE = 0.2, 0.3
 
 
-def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, drops: int = 0) -> float:
+class Fall(NamedTuple):
+    """An amendment has planned the schedule again: from this step, it falls from this share of its peak."""
+
+    step: int = 0
+    level: float = 1.0
+    first_horizon: int = 0
+    """A warm-up that is a share of the run keeps its length."""
+
+
+_UNAMENDED = Fall()
+_span = lru_cache(typed=True)(Span.of)  # 1 is a step, and 1.0 the whole run
+
+
+def _warmup_steps(options: OptimOptions, horizon: int) -> int:
+    is_default = options.warmup is None and options.schedule == "one_cycle"
+    return _span(_ONE_CYCLE_RISE if is_default else options.warmup).steps(horizon)
+
+
+def factor(
+    options: OptimOptions,
+    position: int,
+    horizon: int,
+    epoch: int = 0,
+    drops: int = 0,
+    fall: Fall = _UNAMENDED,
+) -> float:
     """The fraction of the peak rate after `position` updates or steps, and `drops` reductions on plateaus."""
-    kind, warmup = options.schedule, options.warmup or 0
+    kind, warmup = options.schedule, _warmup_steps(options, fall.first_horizon or horizon)
     decay = 0.5 if options.decay is None else options.decay
     if kind == "noam":
-        return min((position + 1) / warmup, math.sqrt(warmup / (position + 1)))
+        return min((position + 1) / (warmup or 1), math.sqrt((warmup or 1) / (position + 1)))
     if kind in _TO_THE_HORIZON:
         position = min(position, max(horizon - 1, 0))  # past its horizon it holds its last rate
-    if kind == "one_cycle":
-        warmup = round(0.3 * horizon) if options.warmup is None else warmup
-        if position < warmup:
-            return 1 - (1 - 1 / 25) * (1 + math.cos(math.pi * position / warmup)) / 2
+    if kind == "one_cycle" and position < warmup:
+        return 1 - (1 - 1 / 25) * (1 + math.cos(math.pi * position / warmup)) / 2
     rise = min(1.0, (position + 1) / warmup) if warmup else 1.0
     if kind == "exponential":
         return rise * decay ** Cadence.of(options.decay_every or "1epoch", "").periods(position, epoch)
@@ -45,9 +70,13 @@ def factor(options: OptimOptions, position: int, horizon: int, epoch: int = 0, d
         return rise * decay**drops
     if kind in (None, "constant"):
         return rise
-    done, floor = max(0, position - warmup) / max(1, horizon - warmup), options.floor or 0.0
-    left = 1 - done if kind == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return rise * (floor + (1 - floor) * left)
+    start = max(warmup, fall.step)
+    if kind == "wsd":
+        cooldown = _COOLDOWN_SHARE if options.cooldown is None else options.cooldown
+        start = max(start, horizon - _span(cooldown).steps(horizon))
+    done, floor = max(0, position - start) / max(1, horizon - start), min(options.floor or 0.0, fall.level)
+    left = 1 - done if kind in ("linear", "wsd") else (1 + math.cos(math.pi * done)) / 2
+    return rise * (floor + (fall.level - floor) * left)
 
 
 class Schedule(Stateful):
@@ -70,6 +99,7 @@ class Schedule(Stateful):
         self._peaks: list[Any] = [group.get("lr") for group in optimizer.param_groups]
         self.ends_at_horizon = options.schedule in _TO_THE_HORIZON
         self._drops = self._bad_validations = 0
+        self._fall = _UNAMENDED
 
     @property
     def name(self) -> str:
@@ -83,11 +113,31 @@ class Schedule(Stateful):
         """Set the rates for the coming update."""
         if self._options.schedule or self._options.warmup:  # else the job may be setting them itself
             progress, groups = self._progress, self._optimizer.param_groups
-            fraction = factor(self._options, self._count(), progress.horizon, progress.epoch, self._drops)
+            fraction = self._factor(self._options, self._count(), progress.horizon)
             # The job may have added groups.
             self._peaks += [group["lr"] for group in groups[len(self._peaks) :]]
             for group, peak in zip(groups, self._peaks, strict=True):
                 group["lr"] = peak * fraction
+
+    def plan_again(self, before: OptimOptions, old_horizon: int) -> None:
+        """For an amendment: fall from the rate that the run has, to the floor at the new horizon."""
+        step, first_horizon = self._progress.step, self._fall.first_horizon or old_horizon
+        ended_at_horizon = before.schedule in _TO_THE_HORIZON
+        count = self._steps if ended_at_horizon and not self._counts_updates else self.position
+        level = self._factor(before, max(count, _warmup_steps(before, first_horizon)), old_horizon)
+        is_spent = level < _LOWEST_FLOOR or (ended_at_horizon and step >= old_horizon and not before.floor)
+        if self.ends_at_horizon and is_spent:
+            raise StokerError(
+                f"the learning rate has fallen to nearly zero by step {step}, so the run would learn nothing "
+                "more. Amend a checkpoint from before the fall, with --resume; or raise the rate again, with "
+                "--optim.schedule constant and an --optim.lr, and cool down in a later amendment"
+            )
+        if self._counts_updates:
+            self._counts_updates, self._steps = False, step
+        self._fall = Fall(step, level, first_horizon) if self.ends_at_horizon else Fall(0, 1.0, first_horizon)
+
+    def forget_scores(self) -> None:
+        self._bad_validations = 0
 
     def advance(self) -> None:
         self.position += 1
@@ -117,6 +167,7 @@ class Schedule(Stateful):
             "drops": self._drops,
             "bad_validations": self._bad_validations,
             "peaks": self._peaks,
+            "fall": list(self._fall),
         }
 
     def check(self, saved: Mapping[str, Any]) -> None:
@@ -126,11 +177,14 @@ class Schedule(Stateful):
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.position, self._steps = saved["position"], saved["steps"]
-        self._counts_updates = saved["counts_updates"]
+        self._counts_updates, self._fall = saved["counts_updates"], Fall(*saved["fall"])
         self._drops, self._bad_validations = saved["drops"], saved["bad_validations"]
         # A group that the job added follows the first group, if their peaks were equal.
         peaks = saved["peaks"]
         self._peaks += [self._peaks[0] if peak == peaks[0] else peak for peak in peaks[len(self._peaks) :]]
+
+    def _factor(self, options: OptimOptions, position: int, horizon: int) -> float:
+        return factor(options, position, horizon, self._progress.epoch, self._drops, self._fall)
 
     def _count(self) -> int:
         return self._steps if self.ends_at_horizon and not self._counts_updates else self.position
@@ -174,6 +228,13 @@ class JobSchedule(Schedule):
                     scheduler.step()
                 rates.append(max(float(group["lr"]) for group in optimizer.param_groups))
         return min(rates[-2:]) >= _LOWEST_FLOOR * max(rates)  # OneCycleLR rises again at the horizon
+
+    def plan_again(self, before: OptimOptions, old_horizon: int) -> None:
+        """The scheduler was made for the new horizon, and has been run up to this step."""
+
+    def forget_scores(self) -> None:
+        if self._on_plateaus:
+            self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
 
     def advance(self) -> None:
         super().advance()
@@ -252,6 +313,8 @@ def refuse_horizon(job: Job, optim: OptimOptions) -> None:
         raise StokerError(f"the job's scheduler {problem}")
     if optim.schedule in _TO_THE_HORIZON:
         raise StokerError(f"the {optim.schedule} schedule {problem}, or --optim.schedule constant")
+    if Span.of(optim.warmup).is_share:
+        raise StokerError(f"a warm-up of a share of the run {problem}")
 
 
 def make_schedules(

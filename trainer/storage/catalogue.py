@@ -51,6 +51,10 @@ class Saved:
         return source["step"] if source and source["run"] == self.run and source["via"] != "latest" else None
 
     @property
+    def amended_at(self) -> set[int]:
+        return {amendment["step"] for amendment in self.manifest.get("amendments", ())}
+
+    @property
     def files(self) -> dict[str, str]:
         """The checksum of each file that the checkpoint needs, by the file's path in `checkpoints`."""
         own = {f"{self.folder}/{name}": checksum for name, checksum in self.manifest["sha256"].items()}

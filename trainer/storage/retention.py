@@ -16,8 +16,8 @@ def to_prune(checkpoints: Sequence[Saved], keep: int, pinned: Collection[int]) -
 
 
 def is_permanent(saved: Saved, newest: Saved) -> bool:
-    """A milestone, or the checkpoint that the run went back to and may go back to again."""
-    return saved.is_milestone or saved.step == newest.went_back_to
+    """A milestone, or a checkpoint that the run went back to or was amended at, and may go back to again."""
+    return saved.is_milestone or saved.step == newest.went_back_to or saved.step in newest.amended_at
 
 
 def to_prune_in_mirror(mirrored: Sequence[Saved], local: Sequence[Saved]) -> list[Saved]:

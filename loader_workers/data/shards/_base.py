@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, Protocol, Self
 
+import msgpack
 from torch.utils.data import IterableDataset, get_worker_info
 
-from loader_workers import context
+from loader_workers import context, migrations
 from loader_workers.compat import accelerate
 from loader_workers.errors import StokerError
+from loader_workers.plan.partitioned import ORDER
 from loader_workers.plan.seeds import derive
 from loader_workers.streams.loop import Loop, LoopSource, active_loop, launched_rank_and_count
-from loader_workers.streams.source import Origin
+from loader_workers.streams.source import Origin, active_terms
 
 
 class Partition(NamedTuple):
@@ -24,6 +26,22 @@ class Partition(NamedTuple):
     """How many partitions share the rows."""
     seed: int
     """The same for all partitions of an epoch, and another in each epoch."""
+    order: int = ORDER
+    evaluates: bool = False
+    """Each row must come once, and the rows need not be well mixed."""
+    share: float = 0.0
+    """In a mix, the part of its rows that this source gives."""
+    leftover: Any = None
+    """In the pass that an amendment has cut: a `Leftover` for `Shards`, or a `Debt` for each mixed source."""
+
+
+Mark = Any
+"""Says which rows have been given: a `WindowMark` or a mix's dict, False for none of them and True for all.
+
+None stands for a source that has not been read since it was opened at a cursor.
+"""
+UNTOLD = "untold"
+"""The mark of a partition that reads another partition's rows, as only the first order has it do."""
 
 
 class Rows(Protocol):
@@ -33,6 +51,15 @@ class Rows(Protocol):
 
     def cursor(self) -> Any:
         """The position after the last row given, as a few numbers in lists."""
+
+    def mark(self, cut: int) -> Mark:
+        """Call it after a row. `cut` is the tokens that `pack` has taken of that row, unless it has all."""
+
+    def tokens_taken(self) -> int:
+        """Of the last row given, by `pack` and before an amendment."""
+
+    def drawn(self) -> list[int]:
+        """For each source of a mix in turn: its rows since the last call, and the passes it has begun."""
 
     def where(self) -> str:
         """Names the last row given, for a `BadRow`. It may be slow."""
@@ -56,9 +83,11 @@ class Resumable(LoopSource, IterableDataset):
     _counted_in: tuple[int, Loop | None] = 0, None
     _spawned_by: tuple[int, int] | None = None
     """In a spawned process, which has no process group: its parent's rank, and the number of ranks."""
+    _order = ORDER
+    """That of the latest state that was loaded."""
 
     def __init__(self) -> None:
-        self._reading: tuple[dict[str, Any], Rows] | None = None
+        self._reading: tuple[dict[str, Any], Rows, _Marker | None] | None = None
         self._loaded: Mapping[str, Any] | None = None
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
@@ -83,8 +112,8 @@ class Resumable(LoopSource, IterableDataset):
         """The position of the newest iterator."""
         if self._loaded or not self._reading:
             return dict(self._loaded or {})
-        state, rows = self._reading
-        return copy.deepcopy(state) | {"cursor": rows.cursor()}
+        state, rows, marker = self._reading
+        return copy.deepcopy(state) | {"cursor": rows.cursor()} | ({"mark": marker.mark()} if marker else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved position."""
@@ -95,20 +124,29 @@ class Resumable(LoopSource, IterableDataset):
         number, count = (worker.id, worker.num_workers) if worker else (0, 1)
         rank, ranks = self._rank_and_count()
         seed = self._begin_pass(_common_seed(worker))
-        partition = Partition(number, count, derive(seed, "rank", rank) if ranks > 1 else seed)
+        place = [number, count, derive(seed, "rank", rank) if ranks > 1 else seed]
         if loaded:
-            partition, self._passes = Partition(*loaded["partition"]), loaded.get("passes", 0)
-            _require_same_share("worker", partition[:2], (number, count))
+            place, self._passes = list(loaded["partition"]), loaded.get("passes", 0)
+            self._order = migrations.shards_order(loaded)
+            _require_same_share("worker", (place[0], place[1]), (number, count))
             _require_same_share("rank", tuple(loaded.get("rank", (0, 1))), (rank, ranks))
-        state: dict[str, Any] = {"partition": list(partition)}
+        loop, terms = active_loop.get(), active_terms.get()
+        order = min(self._order, terms.order, 1 if loop and not loop.reshuffles else ORDER)
+        state: dict[str, Any] = {"partition": place, "order": order}
         if self._passes:
             state["passes"] = self._passes
         if ranks > 1:
             state["rank"] = [rank, ranks]
         share = self._share(rank, ranks) if ranks > 1 else self
+        leftover = self._read_leftover(terms.leftover) if terms.leftover else None
+        partition = Partition(place[0], place[1], place[2], order, terms.evaluates, leftover=leftover)
         rows = share.open(partition, loaded["cursor"] if loaded else None)
-        self._loaded, self._reading = None, (state, rows)
-        return _Iterator(rows)
+        marker = _Marker(rows, place[2], loaded.get("mark") if loaded else None) if terms.marks else None
+        self._loaded, self._reading = None, (state, rows, marker)
+        return _Iterator(rows, marker)
+
+    def _read_leftover(self, data: bytes) -> Any:
+        raise NotImplementedError
 
     def _share(self, rank: int, ranks: int) -> Self:
         """A source of one rank's rows. No seed, epoch or number of workers changes which rows those are."""
@@ -177,11 +215,29 @@ def _require_same_share(reader: str, saved: tuple[int, ...], own: tuple[int, int
         )
 
 
+class _Marker:
+    def __init__(self, rows: Rows, seed: int, saved: Mark) -> None:
+        """`saved` is the mark of the cursor at which the rows were opened."""
+        self._rows, self._seed, self._saved = rows, seed, saved
+
+    def mark(self) -> Mark:
+        return _filled(self._rows.mark(0), self._saved)
+
+    def __call__(self) -> tuple[bytes, list[int]]:
+        return msgpack.packb([self._seed, self.mark()]), self._rows.drawn()
+
+
+def _filled(mark: Mark, earlier: Mark) -> Mark:
+    if mark is None or not (isinstance(mark, dict) and isinstance(earlier, dict)):
+        return earlier if mark is None else mark
+    return mark | {"sources": list(map(_filled, mark["sources"], earlier["sources"]))}
+
+
 class _Iterator:
     survives_bad_rows = True
 
-    def __init__(self, rows: Rows) -> None:
-        self._next, self.close = rows.__next__, rows.close
+    def __init__(self, rows: Rows, marker: _Marker | None) -> None:
+        self._next, self.close, self.marker = rows.__next__, rows.close, marker
         self._rows = rows
 
     def __iter__(self) -> Self:

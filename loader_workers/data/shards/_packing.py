@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers.data.shards._base import Rows
+from loader_workers.data.shards._base import Mark, Rows
 from loader_workers.data.shards._stages import StageRows, apply
 from loader_workers.data.shards._tokenizer import field_of, token_ids
 from loader_workers.errors import BadRow
@@ -24,8 +24,11 @@ class PackedRows(StageRows):
     after a resume then gets the same augmentation as before, although it is now read for a later batch.
     """
 
-    def __init__(self, upstream: Rows, length: int, overlap: bool, seed: int | None, cursor: Any) -> None:
+    def __init__(
+        self, upstream: Rows, length: int, overlap: bool, seed: int | None, cursor: Any, is_amended: bool
+    ) -> None:
         super().__init__(upstream)
+        self._is_amended = is_amended
         self._length, self._overlap, self._seed = length, int(overlap), seed
         self._start = list(cursor[:4]) if cursor else [upstream.cursor(), 0, 0, _NO_TOKEN]
         self._before, self._number, self._offset, self._last_token = self._start
@@ -74,6 +77,8 @@ class PackedRows(StageRows):
                     self._reported = self._met
                     raise
             else:
+                if self._is_amended and not self._offset:
+                    self._offset = self._upstream.tokens_taken()
                 self._take_piece(document)
 
     def _take_piece(self, document: np.ndarray) -> None:
@@ -107,6 +112,12 @@ class PackedRows(StageRows):
 
     def cursor(self) -> Any:
         return [*self._start, self._reported]
+
+    def mark(self, cut: int) -> Mark:
+        return self._upstream.mark(self._offset)
+
+    def tokens_taken(self) -> int:
+        return 0
 
     def where(self) -> str:
         inside = f"token {self._offset} of " if self._offset else ""

@@ -5,7 +5,6 @@ import io
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from loader_workers.data._signatures import refuse_other_formats
@@ -115,23 +114,6 @@ class FormatReader:
 
     def too_large(self) -> str:
         return f"the row is larger than max_row_bytes, which is {self.max_row_bytes:,}"
-
-
-class StridedReader(FormatReader):
-    """Takes every `stride`-th row of each piece from another reader, beginning with row `first`."""
-
-    def __init__(self, inner: FormatReader, first: int, stride: int) -> None:
-        self._inner, self._first, self._stride = inner, first, stride
-        self.closed = inner.closed
-
-    def rows(self, piece: Piece, skip: int) -> Iterator[tuple[int, Row]]:
-        return islice(self._inner.rows(piece, self._first + skip * self._stride), 0, None, self._stride)
-
-    def place(self, piece: Piece, index: int, row: Row) -> Place:
-        return self._inner.place(piece, self._first + index * self._stride, row)
-
-    def name(self, piece: Piece, index: int, row: Row) -> str:
-        return self._inner.name(piece, self._first + index * self._stride, row)
 
 
 def row_name(file: File, place: Place) -> str:

@@ -8,23 +8,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from loader_workers.data.shards._base import Partition, Rows
 from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
+from loader_workers.data.shards._layout import FILES_PER_PARTITION
 from loader_workers.data.shards._listing import File, at_start, list_files
+from loader_workers.data.shards._outline import FilesOutline, Outline, matching_files
 from loader_workers.data.shards._parquet import ParquetReader
-from loader_workers.data.shards._reader import FormatReader, Grain, StridedReader, check_compression
+from loader_workers.data.shards._reader import FormatReader, Grain, check_compression
 from loader_workers.data.shards._source import Source
+from loader_workers.data.shards._stages import LabelledRows
 from loader_workers.data.shards._tar import TarReader
-from loader_workers.data.shards._windows import ORDER_VERSION, PieceLayout, WindowedRows
+from loader_workers.data.shards._windows import WindowedRows
 from loader_workers.errors import StokerError
-from loader_workers.plan.seeds import derive, permute
+from loader_workers.plan.identity import hash_of
+from loader_workers.plan.seeds import derive
 from loader_workers.store.urls import PROTOCOL
 
 _READERS: dict[str, type[FormatReader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
 _HEAD_BYTES = 1 << 18
+_FINGERPRINT_VERSION = 1
 
 
 class Shards(Source):
@@ -37,15 +40,13 @@ class Shards(Source):
         seed: Takes the place of the seed of the run, or of the DataLoader.
         split_by_rank: Whether each rank reads only a share of the rows. A `DataLoader` on several ranks
             needs to be told. Jobs and `BatchQueue` share the rows out themselves, and ignore it.
-        window_bytes: How much data each partition shuffles at a time.
+        window_bytes: How much data each partition shuffles at a time. A mix shares that out by weight.
+        file_field: Each row gets a field of this name, which holds the name of the row's file.
         max_row_bytes: A larger row is a `BadRow`.
         storage_options: For the fsspec file system, such as `endpoint_url`, `key` and `secret`.
         cache: A folder that keeps what was downloaded, for later epochs.
         cache_bytes: The most that the cache holds.
     """
-
-    _stride: tuple[int, int] | None = None
-    """The rank and the number of ranks, if the ranks take each piece's rows in turn."""
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class Shards(Source):
         seed: int | None = None,
         split_by_rank: bool | None = None,
         window_bytes: int = 16 << 20,
+        file_field: str | None = None,
         max_row_bytes: int = 64 << 20,
         storage_options: Mapping[str, Any] | None = None,
         cache: str | os.PathLike[str] | None = None,
@@ -87,77 +89,64 @@ class Shards(Source):
         self._reader = _READERS[first.format]
         reader = self._reader(self._columns, max_row_bytes)
         head, grain = at_start([first.store], partial(_head_and_grain, reader, first))
-        self._layout = PieceLayout(listed, grain, window_bytes, shuffle)
-
-        options = ORDER_VERSION, self._columns, shuffle, seed, window_bytes, max_row_bytes, tuple(grain)
+        self._file_field = file_field
+        options: dict[str, Any] = {"columns": self._columns, "shuffle": shuffle, "seed": seed}
+        options |= {"window_bytes": window_bytes, "max_row_bytes": max_row_bytes}
         contents = [(os.path.basename(file.name), file.stat.size) for file in listed]
-        self._fingerprint = hashlib.blake2b(
-            ascii((options, contents)).encode() + head, digest_size=16
-        ).hexdigest()
-        self._versions = derive(ascii([(file.url, *file.stat) for file in listed]))
+        text = ascii(((_FINGERPRINT_VERSION, *options.values(), tuple(grain)), contents))
+        fingerprint = hashlib.blake2b(text.encode() + head, digest_size=16).hexdigest()
+        self._use(listed, FilesOutline.of(listed, grain, options, hash_of(head), fingerprint))
+
+    def _use(self, files: list[File], outline: FilesOutline) -> None:
+        self._files, self._files_outline, self._layout = files, outline, outline.layout()
+        self._versions = derive(ascii([(file.url, *file.stat) for file in files]))
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
-        layout, cache = self._layout, None
-        if self._seed is not None:
-            partition = partition._replace(seed=derive(partition.seed, self._seed))
+        partition = self._files_outline.seeded(partition)
+        layout, cache = self._layout.for_pass(partition), None
         if self._cache:
             ranges = self._versions, self._columns, layout.piece_bytes(partition.of), layout.request_bytes
             cache = Cache(self._cache, self._cache_bytes, repr(ranges))
         reader = self._reader(self._columns, self._max_row_bytes, layout.request_bytes, cache)
-        if self._stride:
-            reader = StridedReader(reader, *self._stride)
-        return WindowedRows(reader, layout, partition, cursor)
+        rows = WindowedRows(reader, self._files, layout, partition, cursor)
+        return LabelledRows(rows, self._file_field, lambda: rows.file.name) if self._file_field else rows
 
     def _share(self, rank: int, ranks: int) -> Self:
         share = copy.copy(self)
-        if self._split_by_rank and self.num_shards < ranks:
-            share._layout, share._stride = _RankLayout(self._layout, 0, 1), (rank, ranks)
-        elif self._split_by_rank:
-            share._layout = _RankLayout(self._layout, rank, ranks)
+        if self._split_by_rank:
+            share._layout = self._layout.for_rank(rank, ranks)
         return share
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return self._files_outline.fingerprint
 
     @property
     def num_shards(self) -> int:
+        layout = self._layout
+        if layout.shuffle and layout.is_compressed.all():  # with more, partitions would read the same files
+            return max(len(self._files) // FILES_PER_PARTITION, 1)
+        return layout.shards()
+
+    @property
+    def _most_shards(self) -> int:
         return self._layout.shards()
 
+    def _outline(self) -> Outline:
+        return self._files_outline
+
+    def _as_in(self, outline: Outline) -> Source:
+        if not isinstance(outline, FilesOutline):
+            return self
+        places = matching_files(outline.files, self._files_outline.files, same_source=True)
+        if len(places) < len(outline.files.urls):
+            return self
+        earlier = copy.copy(self)
+        earlier._use([self._files[places[at]] for at in range(len(places))], outline._replace(steps=[]))
+        return earlier
+
     def __repr__(self) -> str:
-        first, *others = self._layout.files
+        first, *others = self._files
         return f"Shards({first.url}{f' and {len(others):,} more' if others else ''})"
-
-
-class _RankLayout(PieceLayout):
-    """The pieces of one rank, which are the same in every epoch.
-
-    So no row is repeated or lost if ranks differ in their seeds or their workers, or if one rank has begun
-    an extra loop, say to look at a batch.
-    """
-
-    def __init__(self, whole: PieceLayout, rank: int, ranks: int) -> None:
-        vars(self).update(vars(whole))
-        self._own = [pieces for pieces, _ in whole.strands(Partition(rank, ranks, 0))]
-        self._piece_bytes = whole.piece_bytes(ranks)
-        self._shards = min(whole.shards() // ranks, sum(map(len, self._own)))
-
-    def piece_bytes(self, partitions: int) -> int:
-        return self._piece_bytes
-
-    def shards(self) -> int:
-        return self._shards
-
-    def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
-        """The rank's workers take its pieces in turn."""
-        strands, dealt = [], 0
-        for number, pieces in enumerate(self._own):
-            order = np.arange(len(pieces))
-            if self.shuffle:
-                order = permute(order, len(order), derive(partition.seed, "strand", number))
-            strands.append(pieces[order[(partition.number - dealt) % partition.of :: partition.of]])
-            dealt += len(pieces)
-        total = sum(map(len, strands))
-        return [(pieces, self.window_bytes * len(pieces) // total) for pieces in strands if len(pieces)]
 
 
 def _head_and_grain(reader: FormatReader, file: File) -> tuple[bytes, Grain]:

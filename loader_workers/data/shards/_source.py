@@ -6,20 +6,16 @@ import copy
 import hashlib
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, get_args
 
 from loader_workers.data.shards._base import Partition, Resumable, Rows
+from loader_workers.data.shards._carried import unpack_carried
+from loader_workers.data.shards._mixing import Epoch, MixedRows, title_of
+from loader_workers.data.shards._outline import MixOutline, Outline, Step, leaves, pack
 from loader_workers.data.shards._packing import PackedRows
-from loader_workers.data.shards._stages import (
-    Epoch,
-    FilteredRows,
-    MappedRows,
-    MixedRows,
-    StridedRows,
-    TakenRows,
-)
+from loader_workers.data.shards._stages import FilteredRows, LabelledRows, MappedRows, StridedRows, TakenRows
 from loader_workers.data.shards._tokenizer import Tokenizer, add_tokens
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
@@ -69,30 +65,69 @@ class Source(Resumable):
         """The same rows, shared by all partitions even if there are fewer shards."""
         return _Strided(self, "strided")
 
+    @property
+    def _most_shards(self) -> int:
+        """`num_shards` for a stage, whose work is worth sharing even if some files are then read twice."""
+        return self.num_shards
+
+    def _outline(self) -> Outline:
+        raise NotImplementedError
+
+    def _packed_outline(self) -> bytes:
+        return pack(self._outline())
+
+    def _read_leftover(self, data: bytes) -> Any:
+        return unpack_carried(data).leftover
+
+    def _as_in(self, outline: Outline) -> Source:
+        """This source with the files, sources, weights and lengths that it once had, if it still has them."""
+        return self
+
 
 def mix(
-    sources: Sequence[Source], weights: Sequence[float] | None = None, *, epoch: Epoch = "at_least_once"
+    sources: Sequence[Source] | Mapping[str, Source],
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+    *,
+    epoch: Epoch = "at_least_once",
+    source_field: str | None = None,
 ) -> Source:
     """Rows of several sources, in proportion to `weights` (default: equal), whatever their sizes.
+
+    Give the sources and the weights as dicts by name, or as lists. With `source_field`, each row gets a field
+    of that name, which holds its source's name or position.
 
     A source that runs out starts again, with a new shuffle. The epoch ends when every row has come
     `"at_least_once"`, or is `"endless"`. With `"exactly_once"` a source that runs out drops out.
     """
-    if not isinstance(sources, Sequence) or not sources:
-        raise StokerError("mix takes a list of one or more sources")
-    for number, source in enumerate(sources, 1):
+    if not isinstance(sources, Sequence | Mapping) or not sources:
+        raise StokerError("mix takes a list of one or more sources, or a dict of them by name")
+    named: dict[Any, Source] = dict(sources) if isinstance(sources, Mapping) else dict(enumerate(sources))
+    for name, source in named.items():
+        if isinstance(sources, Mapping) and not (isinstance(name, str) and name.isprintable() and name):
+            raise StokerError(f"the sources of a mix need words for names, not {name!r}")
         if not isinstance(source, Source):
             raise StokerError(
-                f"source {number} of the mix is a {type(source).__name__}, not Shards or a stage"
+                f"{title_of(name)} of the mix is a {type(source).__name__}, not Shards or a stage"
             )
-    weights = [1] * len(sources) if weights is None else list(weights)
-    if len(weights) != len(sources):
-        raise StokerError(f"{len(weights)} weights cannot mix {len(sources)} sources; give one each")
-    if not all(isinstance(one, numbers.Real) and 0 <= one < math.inf for one in weights) or not any(weights):
-        raise StokerError(f"weights must be finite, not negative and not all zero: {weights}")
     if epoch not in get_args(Epoch):
         raise StokerError(f"a mix's epoch is one of {', '.join(get_args(Epoch))}, not {epoch!r}")
-    return _Mix([source._spread() for source in sources], [float(one) for one in weights], epoch)
+    spread = {name: source._spread() for name, source in named.items()}
+    return _Mix(spread, _weights_of(list(named), weights), epoch, source_field)
+
+
+def _weights_of(names: list[Any], weights: Any) -> list[float]:
+    if isinstance(weights, Mapping):
+        if set(weights) != set(names):
+            raise StokerError(f"the mix has the sources {names}, but weights for {list(weights)}")
+        weights = [weights[name] for name in names]
+    weights = [1] * len(names) if weights is None else list(weights)
+    if len(weights) != len(names):
+        raise StokerError(f"{len(weights)} weights cannot mix {len(names)} sources; give one each")
+    if not all(isinstance(one, numbers.Real) and 0 <= float(one) < math.inf for one in weights) or not any(
+        weights
+    ):
+        raise StokerError(f"weights must be finite, not negative and not all zero: {weights}")
+    return [float(one) for one in weights]
 
 
 class _Stage(Source):
@@ -107,18 +142,35 @@ class _Stage(Source):
 
     @property
     def num_shards(self) -> int:
-        return self._upstream.num_shards
+        return self._upstream._most_shards
+
+    def _outline(self) -> Outline:
+        outline = self._upstream._outline()
+        return outline._replace(steps=[*outline.steps, self._step()])
+
+    def _step(self) -> Step:
+        return Step(self._settings)
+
+    def _as_in(self, outline: Outline) -> Source:
+        """A stage that has been added since is left out."""
+        steps = outline.steps
+        is_surplus = len(self._upstream._outline().steps) >= len(steps)
+        if not steps or (is_surplus and not self._step().is_like(steps[-1])):
+            return self._upstream._as_in(outline)
+        return self._after(self._upstream._as_in(outline._replace(steps=steps[:-1])))
+
+    def _after(self, upstream: Source) -> Self:
+        """This stage on other rows."""
+        stage = copy.copy(self)
+        stage._upstream = upstream
+        return stage
 
     def _spread(self) -> Source:
         """The stride goes before the stages, so that they work on each row only once."""
-        spread = copy.copy(self)
-        spread._upstream = self._upstream._spread()
-        return spread
+        return self._after(self._upstream._spread())
 
     def _share(self, rank: int, ranks: int) -> Self:
-        share = copy.copy(self)
-        share._upstream = self._upstream._share(rank, ranks)
-        return share
+        return self._after(self._upstream._share(rank, ranks))
 
 
 class _Each(_Stage):
@@ -132,6 +184,9 @@ class _Each(_Stage):
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         return self._rows(self._upstream.open(partition, cursor), self._function)
+
+    def _step(self) -> Step:
+        return Step.of(self._settings, self._function)
 
 
 class _Take(_Stage):
@@ -159,46 +214,93 @@ class _Pack(_Stage):
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         seed = derive(partition.seed, "pack", partition.number) if self._calls_user_code else None
         documents = self._upstream.open(partition, cursor[0] if cursor else None)
-        return PackedRows(documents, self._length, self._overlap, seed, cursor)
+        return PackedRows(documents, self._length, self._overlap, seed, cursor, bool(partition.leftover))
+
+    def _as_in(self, outline: Outline) -> Source:
+        if not outline.steps or outline.steps[-1].kind != "pack":
+            return super()._as_in(outline)
+        _, length, overlap = outline.steps[-1].settings.split()
+        upstream = self._upstream._as_in(outline._replace(steps=outline.steps[:-1]))
+        return _Pack(upstream, int(length), overlap == "True")
 
 
 class _Strided(_Stage):
-    """With more partitions than shards, several partitions read one shard, and keep its rows in turn."""
+    """A source of a mix. In the first order, several partitions may read a shard, and keep its rows in turn.
+
+    Later orders leave that to `PieceLayout`.
+    """
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
+        if partition.order > 1:
+            return self._upstream.open(partition, cursor)
         shares = max(min(self.num_shards, partition.of), 1)
         turn, share = divmod(partition.number, shares)
         before, ahead = cursor or (None, turn)
-        rows = self._upstream.open(Partition(share, shares, partition.seed), before)
+        rows = self._upstream.open(partition._replace(number=share, of=shares), before)
         return StridedRows(rows, len(range(share, partition.of, shares)), ahead)
+
+    def _outline(self) -> Outline:
+        return self._upstream._outline()
+
+    def _as_in(self, outline: Outline) -> Source:
+        return self._upstream._as_in(outline)
 
 
 class _Mix(Source):
-    def __init__(self, sources: list[Source], weights: list[float], epoch: Epoch) -> None:
+    def __init__(
+        self, sources: dict[Any, Source], weights: list[float], epoch: Epoch, field: str | None
+    ) -> None:
         super().__init__()
-        self._sources, self._weights, self._ending = sources, weights, epoch
-        self._calls_user_code = any(source._calls_user_code for source in sources)
-        if all(source._seed is not None for source in sources):
+        self._sources, self._weights, self._ending, self._field = sources, weights, epoch, field
+        self._calls_user_code = any(source._calls_user_code for source in sources.values())
+        if all(source._seed is not None for source in sources.values()):
             self._seed = 0  # each source adds its own seed
-        splits = {source._split_by_rank for source in sources}
+        splits = {source._split_by_rank for source in sources.values()}
         self._split_by_rank = None if None in splits else True in splits
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
-        return MixedRows(self._sources, self._weights, self._ending, partition, cursor)
+        rows = MixedRows(self._sources, self._weights, self._ending, partition, cursor)
+        return LabelledRows(rows, self._field, lambda: rows.source) if self._field else rows
 
     def fingerprint(self) -> str:
-        return _digest("mix", self._weights, self._ending, *(one.fingerprint() for one in self._sources))
+        sources = self._sources.values()
+        return _digest("mix", self._weights, self._ending, *(one.fingerprint() for one in sources))
+
+    def _outline(self) -> Outline:
+        sources = [source._outline() for source in self._sources.values()]
+        return MixOutline([], list(self._sources), sources, self._weights, self._ending)
+
+    def _as_in(self, outline: Outline) -> Source:
+        if not isinstance(outline, MixOutline):
+            return self._source_like(outline, None)._as_in(outline)
+        earlier = {
+            name: self._source_like(one, name)._as_in(one)._spread()
+            for name, one in zip(outline.names, outline.sources, strict=True)
+        }
+        return _Mix(earlier, outline.weights, outline.epoch, self._field)
+
+    def _source_like(self, outline: Outline, name: str | int | None) -> Source:
+        """By its files, since the source may have had another name or position."""
+
+        def urls(one: Outline) -> set[str]:
+            return {url for leaf in leaves(one) for url in leaf.files.urls}
+
+        wanted, sources = urls(outline), self._sources
+        return sources[
+            max(sources, key=lambda key: (len(urls(sources[key]._outline()) & wanted), key == name))
+        ]
 
     @property
     def num_shards(self) -> int:
-        return max(one.num_shards for one, weight in zip(self._sources, self._weights, strict=True) if weight)
+        weighted = zip(self._sources.values(), self._weights, strict=True)
+        return max(one.num_shards for one, weight in weighted if weight)
 
     def _spread(self) -> Source:
         return self
 
     def _share(self, rank: int, ranks: int) -> Self:
         share = copy.copy(self)
-        share._sources = [source._share(rank, ranks) for source in self._sources]
+        share._sources = {name: source._share(rank, ranks) for name, source in self._sources.items()}
         return share
 
 

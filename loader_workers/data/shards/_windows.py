@@ -1,124 +1,77 @@
-"""The order of rows. Checkpoints depend on it, so a change here needs a new `ORDER_VERSION`.
+"""The order of a partition's rows. Checkpoints depend on it, so a change here needs a new `ORDER`.
 
-Files are cut into pieces by their sizes alone, and the pieces are dealt to the partitions. A partition
-divides its pieces, in file order, among a few strands, and shuffles each strand's pieces. A window is the
-next rows of every strand, shuffled. So each window draws from all over the data, even if the data is sorted.
+A window is the next rows of every strand, shuffled. So each window draws from all over the data, even if the
+data is sorted.
 """
 
 import _thread
 import copy
-import heapq
 import os
 import sys
 import threading
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from loader_workers.data.shards._base import Partition
+from loader_workers.data.shards._base import Mark, Partition
+from loader_workers.data.shards._layout import Begun, PieceLayout, shuffled
 from loader_workers.data.shards._listing import File
-from loader_workers.data.shards._reader import FormatReader, Grain, Piece, Row
+from loader_workers.data.shards._reader import FormatReader, Piece, Row
 from loader_workers.errors import BadRow, StokerError
-from loader_workers.plan.seeds import derive, scramble
+from loader_workers.plan.seeds import derive
 from loader_workers.store.base import Closed
 from loader_workers.streams.source import Origin
 
-ORDER_VERSION = 1
-_MIN_STRANDS, _MAX_STRANDS = 4, 16
-_MAX_PIECES = 1 << 17  # dealing this many takes a tenth of a second
 _MAX_PIECES_PER_TAKE = 8  # bounds the requests for a window of tiny files
 _BYTES_PER_ROW = 1024  # a smaller row counts as this size in a window, since Python objects are large
 
 
-class PieceLayout:
-    """How files are cut into pieces, and the pieces dealt to partitions. No file is opened for that."""
+class WindowMark(NamedTuple):
+    """Says which rows a partition has given, to a reader that has neither the files nor the stages."""
 
-    def __init__(self, files: Sequence[File], grain: Grain, window_bytes: int, shuffle: bool) -> None:
-        self.files, self.shuffle, self._grain = files, shuffle, grain
-        self._sizes = np.array([file.stat.size for file in files], np.int64)
-        self._whole = np.array([bool(file.compression) for file in files])
-        # Resuming reads each strand's compressed file or row group again, so large units get fewer strands.
-        unit = max(grain.unit_bytes, int(self._sizes[self._whole].sum()) // max(int(self._whole.sum()), 1), 1)
-        self._strands = min(max(2 * window_bytes // unit, _MIN_STRANDS), _MAX_STRANDS) if shuffle else 1
-        self.window_bytes = window_bytes if shuffle else window_bytes // _MIN_STRANDS
-        # A piece lasts two windows: a request costs as much processor time as parsing a megabyte.
-        self._full_piece_bytes = 2 * self.window_bytes // self._strands
-
-    @property
-    def request_bytes(self) -> int:
-        return min(max(self._full_piece_bytes, 1 << 20), 4 << 20)
-
-    def piece_bytes(self, partitions: int) -> int:
-        total = int(self._sizes.sum())
-        enough = total // (partitions * max(self._strands, _MIN_STRANDS))
-        wanted = min(enough, self._full_piece_bytes)
-        # A single partition gets all the data however it is cut, so its pieces can be larger.
-        grain = self._grain.piece_bytes * (self._grain.shard_pieces if partitions == 1 else 1)
-        return max((max(wanted, total // _MAX_PIECES) + grain // 2) // grain, 1) * grain
-
-    def counts(self, partitions: int) -> np.ndarray:
-        """The number of pieces in each file."""
-        piece_bytes = self.piece_bytes(partitions)
-        nearest = np.maximum((self._sizes + piece_bytes // 2) // piece_bytes, self._sizes > 0)
-        return np.where(self._whole, 1, nearest)
-
-    def shards(self) -> int:
-        """The most partitions that are worth having."""
-        counts = self.counts(partitions=1 << 40)
-        return max(int(np.maximum(counts // self._grain.shard_pieces, counts > 0).sum()), 1)
-
-    def strands(self, partition: Partition) -> list[tuple[np.ndarray, int]]:
-        """Each strand's pieces, as rows of (file, number, of), and its bytes in a window."""
-        seed = partition.seed if self.shuffle else 0
-        counts = self.counts(partition.of)
-        files = np.repeat(np.arange(len(counts)), counts)
-        numbers = np.arange(len(files)) - (np.cumsum(counts) - counts)[files]
-        sizes = self._sizes[files] // counts[files]
-        mine = _deal(sizes, partition.of, seed) == partition.number
-        pieces, sizes = np.stack([files, numbers, counts[files]], 1)[mine], sizes[mine]
-        total = int(sizes.sum())
-        strand_of = (np.cumsum(sizes) - (sizes + 1) // 2) * self._strands // max(total, 1)
-        strands = []
-        for strand in np.unique(strand_of).tolist():
-            chosen = np.flatnonzero(strand_of == strand)
-            if self.shuffle:
-                chosen = chosen[_shuffled(len(chosen), derive(seed, "strand", partition.number, strand))]
-            # In proportion to its size, so that the strands end together.
-            strands.append((pieces[chosen], self.window_bytes * int(sizes[chosen].sum()) // total))
-        return strands
+    window: int
+    given: int
+    places: list[int]
+    """Each strand's piece and row at the start of the window."""
+    runs: list[list[int]]
+    """For each strand, the window's rows from that piece and from the following pieces."""
+    cut: int
+    """The tokens that `pack` has taken of the last row, if it has not taken them all."""
 
 
-def _deal(sizes: np.ndarray, partitions: int, seed: int) -> np.ndarray:
-    """The partition of each piece: largest first, each goes to the partition with the fewest bytes."""
-    # Sizes within a few percent count as equal, so that each epoch deals differently. Among equal pieces,
-    # neighbours are dealt one after another, which gives every partition some of each part of the data.
-    fraction, exponent = np.frexp(sizes)
-    rough = exponent * 32 + (fraction * 32).astype(np.int64)
-    pieces = np.arange(len(sizes))
-    neighbours = scramble(pieces // partitions, derive(seed, "neighbours"))
-    order = np.lexsort((scramble(pieces, derive(seed, "pieces")), neighbours, -rough))
-    loads, dealt = [(0, number) for number in range(partitions)], []
-    for size in sizes[order].tolist():
-        load, number = loads[0]
-        heapq.heapreplace(loads, (load + size, number))
-        dealt.append(number)
-    owners = np.empty_like(order)
-    owners[order] = dealt
-    return owners
+def window_order(partition: Partition, window: int, rows: int) -> np.ndarray:
+    """The order in which a window's rows are given, if they are shuffled."""
+    return shuffled(rows, derive(derive(partition.seed, "window", partition.number), window))
 
 
-def _shuffled(count: int, seed: int) -> np.ndarray:
-    return np.argsort(scramble(np.arange(count), seed), kind="stable")
+class _Selection(NamedTuple):
+    """The rows to read of one part of a file."""
+
+    piece: Piece
+    first: int
+    stride: int
+    begun: Begun | None
+
+    def rows(self, reader: FormatReader, skip: int) -> Iterator[tuple[int, Row]]:
+        rows = reader.rows(self.piece, self.index_in_piece(skip))
+        if self.stride > 1:
+            rows = islice(rows, 0, None, self.stride)
+        return compress(rows, self.begun.unread.flags_from(skip)) if self.begun else rows
+
+    def index_in_piece(self, index: int) -> int:
+        return self.first + self.stride * (self.begun.unread.position(index) if self.begun else index)
 
 
 class _RowRun(NamedTuple):
-    """Rows that follow each other in one piece."""
+    """Rows that follow each other in one selection."""
 
-    piece: Piece
+    selection: _Selection
     first: int
     rows: list[Row]
 
@@ -130,11 +83,13 @@ class _Strand:
         self,
         reader: FormatReader,
         files: Sequence[File],
+        begun: Sequence[Begun],
         pieces: np.ndarray,
         share_bytes: int,
         place: Sequence[int],
     ) -> None:
-        self._reader, self._files, self._pieces, self._share_bytes = reader, files, pieces, share_bytes
+        self._reader, self._files, self._begun = reader, files, begun
+        self._pieces, self._share_bytes = pieces, share_bytes
         self.piece, self.row = place
         self._rows: Iterator[tuple[int, Row]] | None = None
 
@@ -147,11 +102,12 @@ class _Strand:
         runs: list[_RowRun] = []
         room, last = self._share_bytes, min(self.piece + _MAX_PIECES_PER_TAKE, len(self._pieces))
         while self.piece < last:
-            file, number, of = self._pieces[self.piece].tolist()
+            file, number, of, first, stride, begun = self._pieces[self.piece].tolist()
             piece, taken = Piece(self._files[file], number, of), list[Row]()
-            runs.append(_RowRun(piece, self.row, taken))
+            selection = _Selection(piece, first, stride, self._begun[begun] if begun >= 0 else None)
+            runs.append(_RowRun(selection, self.row, taken))
             if self._rows is None:
-                self._rows = self._reader.rows(piece, self.row)
+                self._rows = selection.rows(self._reader, self.row)
             for size, row in self._rows:
                 taken.append(row)
                 self.row += 1
@@ -170,24 +126,35 @@ class WindowedRows:
 
     _pool: ThreadPoolExecutor | None = None
 
-    def __init__(self, reader: FormatReader, layout: PieceLayout, partition: Partition, cursor: Any) -> None:
-        strands = layout.strands(partition)
+    def __init__(
+        self,
+        reader: FormatReader,
+        files: Sequence[File],
+        layout: PieceLayout,
+        partition: Partition,
+        cursor: Any,
+    ) -> None:
+        pieces, begun = layout.pieces(partition), partition.leftover.begun if partition.leftover else ()
+        strands = layout.strands(pieces, layout.owners(pieces, partition), partition)
         numbers: list[int] = cursor or [0] * (2 + 2 * len(strands))
         self._number, self._given, self._places = numbers[0], numbers[1], list(numbers[2:])
         if len(self._places) != 2 * len(strands):
             raise StokerError("the saved position is not one of these shards, or their options have changed")
         self._strands = [
-            _Strand(reader, layout.files, *strand, self._places[2 * index : 2 * index + 2])
-            for index, strand in enumerate(strands)
+            _Strand(reader, files, begun, pieces[places], share_bytes, self._places[2 * at : 2 * at + 2])
+            for at, (places, share_bytes) in enumerate(strands)
         ]
-        self._seed = derive(partition.seed, "window", partition.number) if layout.shuffle else None
-        self._closed, self._threads, self._pid = reader.closed, layout.files[0].store.threads, os.getpid()
+        self._partition, self._shuffles = partition, layout.shuffle
+        self._closed, self._threads, self._pid = reader.closed, files[0].store.threads, os.getpid()
         self._rows: list[Row] = []  # the rest of the window, last first
         # `where` names the last row from these. Keeping the rows would keep all that stages add to them.
-        self._reader, self._order, self._runs = reader, list[int](), list[tuple[Piece, int, int]]()
+        self._reader, self._order, self._runs = reader, list[int](), list[tuple[_Selection, int]]()
+        self._run_starts: list[int] = []
+        self._run_lengths: list[list[int]] = []
+        self._cuts: dict[int, int] = {}  # as in `Begun`, by the index that a row has before shuffling
         self._last: Row = {}
         self._origins: list[Origin] | None = None  # after `keep_origins`: the window's, in file order
-        self._ahead: list[Future[list[_RowRun]]] = []
+        self._ahead: list[Future[list[_RowRun]] | None] = []  # None for a strand that has ended
         self._ahead_places = self._places
         self._started = self._ended = self._is_closed = False
 
@@ -213,13 +180,29 @@ class WindowedRows:
     def cursor(self) -> list[int]:
         return [self._number, self._given, *self._places]
 
+    def mark(self, cut: int) -> Mark:
+        return (
+            True
+            if self._ended
+            else WindowMark(self._number, self._given, self._places, self._run_lengths, cut)
+        )
+
+    def tokens_taken(self) -> int:
+        return self._cuts.get(self._last_index(), 0) if self._cuts else 0
+
+    def drawn(self) -> list[int]:
+        return []
+
+    @property
+    def file(self) -> File:
+        """Of the last row given."""
+        return self._last_place()[0].piece.file
+
     def where(self) -> str:
-        index = self._last_index()
-        for piece, first, count in self._runs:
-            if 0 <= index < count:
-                return self._reader.name(piece, first + index, self._last)
-            index -= count
-        return "the end of the shards"
+        if not self._runs:
+            return "the end of the shards"
+        selection, index = self._last_place()
+        return self._reader.name(selection.piece, selection.index_in_piece(index), self._last)
 
     def keep_origins(self) -> None:
         self._origins, self._reader = [], copy.copy(self._reader)
@@ -248,6 +231,12 @@ class WindowedRows:
         """The index that the last row given had in the window before shuffling."""
         return self._order[self._given - 1] if self._order else self._given - 1
 
+    def _last_place(self) -> tuple[_Selection, int]:
+        index = self._last_index()
+        at = bisect(self._run_starts, index) - 1
+        selection, first = self._runs[at]
+        return selection, first + index - self._run_starts[at]
+
     def _next_window(self) -> None:
         if self._ended:
             raise StopIteration
@@ -257,31 +246,46 @@ class WindowedRows:
             self._pool = ThreadPoolExecutor(self._threads, "shards")
             self._read_ahead(self._pool)
         # A future that failed stays in the list, so its error comes again at each call.
-        runs = [run for future in self._ahead for run in future.result()]
+        taken = [future.result() if future else [] for future in self._ahead]
+        runs = [run for of_strand in taken for run in of_strand]
         rows = [row for run in runs for row in run.rows]
-        self._runs = [(piece, first, len(taken)) for piece, first, taken in runs]
-        if self._origins is not None:
-            self._origins = [  # with copies, since a stage may change a row's `__key__`
-                partial(self._reader.origin, piece, index, row.copy() if isinstance(row, dict) else row)
-                for piece, first, taken in runs
-                for index, row in enumerate(taken, first)
-            ]
+        self._describe(taken, runs)
         if self._started:
             self._number, self._given, self._places = self._number + 1, 0, self._ahead_places
         self._started = True
-        if not self._ahead:
+        if not runs:
             self._ended = True
             self.close()
             raise StopIteration
-        if self._seed is not None:
-            self._order = _shuffled(len(rows), derive(self._seed, self._number)).tolist()
+        if self._shuffles:
+            self._order = window_order(self._partition, self._number, len(rows)).tolist()
             rows = [rows[index] for index in self._order]
         self._rows = rows[self._given :][::-1]
         self._read_ahead(self._pool)
 
+    def _describe(self, by_strand: list[list[_RowRun]], runs: list[_RowRun]) -> None:
+        """Note where a new window's rows are from."""
+        self._run_lengths = [[len(run.rows) for run in of_strand] for of_strand in by_strand]
+        self._runs = [(run.selection, run.first) for run in runs]
+        self._run_starts = list(accumulate((len(run.rows) for run in runs), initial=0))
+        self._cuts = {}
+        for (selection, first, rows), start in zip(runs, self._run_starts, strict=False):
+            if selection.begun and (cut := selection.begun.cut):
+                positions = selection.begun.unread.at(np.arange(first, first + len(rows))).tolist()
+                self._cuts |= {at: cut[one] for at, one in enumerate(positions, start) if one in cut}
+        if self._origins is not None:
+            self._origins = [  # with copies, since a stage may change a row's `__key__`
+                partial(self._origin_of, selection, index, row.copy() if isinstance(row, dict) else row)
+                for selection, first, rows in runs
+                for index, row in enumerate(rows, first)
+            ]
+
+    def _origin_of(self, selection: _Selection, index: int, row: Row) -> dict[str, Any]:
+        return self._reader.origin(selection.piece, selection.index_in_piece(index), row)
+
     def _read_ahead(self, pool: ThreadPoolExecutor) -> None:
         self._ahead_places = [number for strand in self._strands for number in (strand.piece, strand.row)]
-        self._ahead = [pool.submit(strand.take) for strand in self._strands if not strand.finished]
+        self._ahead = [None if strand.finished else pool.submit(strand.take) for strand in self._strands]
 
 
 def _end_threads(pool: ThreadPoolExecutor, closed: threading.Event) -> None:

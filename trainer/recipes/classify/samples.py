@@ -18,21 +18,8 @@ HELD_OUT_IMAGES = 5000
 MAX_CLASSES = 100_000
 _LABELS = ("cls", "json.label", "json.cls", "json.class", "json", "txt")
 _NUMBER = re.compile(r"[0-9]{1,18}")
-_SHARDS_PER_PARTITION = 4
 
 Sample = Mapping[str, Any]
-
-
-class _MixedShards(Shards):
-    """Asks for so few partitions that each has several compressed tars, which cannot be cut.
-
-    A micro-batch comes from one partition. If the tars are sorted by class and a partition has only one tar,
-    a micro-batch has one class. BatchNorm then removes what tells classes apart, and the model cannot learn.
-    """
-
-    @property
-    def num_shards(self) -> int:
-        return max(super().num_shards // _SHARDS_PER_PARTITION, 1)
 
 
 class Samples:
@@ -54,7 +41,7 @@ class Samples:
         self._classes = None if classes is None else _names(classes)
 
     def train(self) -> Source:
-        samples: Source = _MixedShards(str(self._shards), shuffle=True)
+        samples: Source = Shards(str(self._shards), shuffle=True)
         if not self._valid:
             samples = samples.filter(lambda sample: not self._is_held_out(sample))
         return samples.map(partial(self._example, augment=True))

@@ -21,8 +21,12 @@ class Lists(Source):
         self.shards, self.shuffle = [list(shard) for shard in shards], shuffle
 
     def open(self, partition, cursor=None):
-        mine = list(enumerate(self.shards))[partition.number :: partition.of]
-        rows = [(f"shard {s}, row {r}", row) for s, shard in mine for r, row in enumerate(shard)]
+        every = [
+            [(f"shard {s}, row {r}", row) for r, row in enumerate(one)] for s, one in enumerate(self.shards)
+        ]
+        if partition.share and len(every) < partition.of:  # in a mix, as `Shards` does
+            every = [[row for one in every for row in one][at :: partition.of] for at in range(partition.of)]
+        rows = [row for one in every[partition.number :: partition.of] for row in one]
         if self.shuffle:
             random.Random(partition.seed).shuffle(rows)
         return ListRows(rows, cursor[0] if cursor else 0)

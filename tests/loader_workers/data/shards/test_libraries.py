@@ -100,7 +100,7 @@ def test_googles_store_is_read_without_grpc(stores):
     core = pytest.importorskip("gcsfs.core")
     url, options = stores.place("gs", write_shard(stores.folder / "a.jsonl", range(5)).name)
     shards = Shards(url, storage_options=options)
-    assert type(shards._layout.files[0].store._fs) is core.GCSFileSystem
+    assert type(shards._files[0].store._fs) is core.GCSFileSystem
     assert forked_ids(shards) == list(range(5))
 
 
@@ -181,7 +181,7 @@ def test_files_that_only_a_query_tells_apart_have_their_own_cache_entries(stores
 
     (stores.folder / "a.jsonl").write_text('{"id": 0}')
     shards = Shards(f"{stores.endpoint}/files/a.jsonl?part={{1,2}}", cache=tmp_path / "cache", shuffle=False)
-    monkeypatch.setattr(type(shards._layout.files[0].store), "read_range", read)
+    monkeypatch.setattr(type(shards._files[0].store), "read_range", read)
     assert ids(shards) == ids(shards) == [1, 2]
 
 
