@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Muon, Optimizer
 from torch.overrides import TorchFunctionMode
 
 from loader_workers import StokerError
+from trainer.compat.optim import has_step_hooks
 from trainer.parallel.base import is_custom
 from trainer.ranks.shards import copy_shard, is_sharded
 
@@ -37,7 +38,10 @@ _INDEXING = {"__getitem__", "__setitem__", "select", "narrow"}
 @contextmanager
 def step_on_shards(optimizer: Optimizer) -> Iterator[None]:
     try:
-        if is_custom(optimizer):
+        if type(optimizer) is Muon and not has_step_hooks(optimizer):
+            with _MuonOnWholeMatrices():
+                yield
+        elif is_custom(optimizer):
             with _AsIfWhole():
                 yield
             shard_state(optimizer)
@@ -79,6 +83,21 @@ class _AsIfWhole(TorchFunctionMode):
             drawn = _sharded_like(tensor, func(*wholes, **kwargs))
             return drawn if name in _DRAWS else tensor.copy_(drawn)
         return func(*args, **kwargs)
+
+
+class _MuonOnWholeMatrices(TorchFunctionMode):
+    """torch's Muon casts each update to bf16, orthogonalizes it, and adds the result to the parameter.
+
+    On shards, orthogonalizing takes 11 to 16 collectives, rounds partial sums to bf16, and fails for a matrix
+    of one row. So the cast all-gathers the update, and the addition takes this rank's rows.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.bfloat16 and is_sharded(args[0]):
+            return func(*args).full_tensor()
+        if func is Tensor.add_ and is_sharded(args[0]) and isinstance(args[1], Tensor):
+            args = args[0], _sharded_like(*args)
+        return func(*args, **kwargs or {})
 
 
 def _sharded_like(like: Any, value: Any) -> Tensor:
