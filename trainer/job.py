@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     Number = Tensor | float
     StreamLike = Stream | Callable[[], Any]
+    Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
     LossFunction = Callable[[Any, Any], "Loss"]
 
 
@@ -86,14 +87,17 @@ class Job:
     """
     learn: Callable[[Any], Any] | None = None
     """`learn(train_set)` returns a vocabulary, class names or the like. It runs once in a run's life."""
-    optimizer: Callable[[Any], Optimizer | Mapping[str, Optimizer]] | None = None
-    """Given the model, returns an optimizer or several by name. Default: AdamW from `--optim.*`."""
+    optimizer: Callable[[Any], Optimizer | Mapping[str, Optimizer] | Sequence[Optimizer]] | None = None
+    """Given the model, returns an optimizer, or a dict or list of several. Default: AdamW from `--optim.*`.
+
+    In the default step, several optimizers share one backward pass, and must have no parameter in common.
+    """
     scheduler: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None
     """Given an optimizer (and the run's planned steps, if it takes them), returns a torch scheduler."""
     setup: Callable[[Run], None] | None = None
     """Initialises `Run.state`, lanes' state and published values. A resume then restores the saved values."""
     step: Callable[[Run], None] | None = None
-    """Takes one step. Default: `run.update(run.optimizer, loss, run.batches())`."""
+    """Takes one step. Default: `run.update(run.optimizers, loss, run.batches())`."""
     validate: Callable[[Run], Mapping[str, float]] | None = None
     """Returns the validation scores, and runs as a hook does. Default: `run.evaluate("valid")`."""
     hooks: Mapping[str, Hook] = field(default_factory=dict)
@@ -218,11 +222,12 @@ class Run(Protocol):
     def batches(self, stream: str = "train") -> Sequence[Any]:
         """This rank's micro-batches, on the device, from the stream's next `--batch.per_step`."""
 
-    def update(self, optimizer: Optimizer, loss: LossFunction, batches: Sequence[Any]) -> None:
+    def update(self, optimizer: Optimizers, loss: LossFunction, batches: Sequence[Any]) -> None:
         """Step `optimizer` on the gradient of (sum of losses) / (sum of counts) over all ranks.
 
         Calls `loss(model, batch)` for each batch, seeded by the step, the call and the batch's
         position. Handles autocast, the all-reduce, clipping, non-finite gradients, EMA and the schedule.
+        Several optimizers, as in `[a, b]` or `run.optimizers`, share the backward pass and the clipping.
         """
 
     def evaluate(self, stream: str, loss: LossFunction | None = None) -> dict[str, float]:

@@ -22,7 +22,7 @@ from trainer.ranks.requests import RunRequest
 from trainer.ranks.shards import is_sharded
 from trainer.reporting.job_log import JobLog
 from trainer.stateful import Stateful
-from trainer.step.update import Updaters
+from trainer.step.update import Optimizers, Updaters
 
 log = logging.getLogger("stoker")
 
@@ -97,10 +97,11 @@ class JobRun:
             batches = self._inputs.reader(stream).take()
         return self._hidden.hide(batches, self.step) if self._hidden else batches
 
-    def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
+    def update(self, optimizer: Optimizers, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
+        updaters = self._updaters.of(optimizer)
         batches, padding = self._hidden.restore(batches) if self._hidden else (batches, ())
-        with self._parallelism.trainer_code(optimizer):
-            self._updaters.of(optimizer).update(loss, batches, self._rank.seeds.draw(), padding)
+        with self._parallelism.trainer_code([one.optimizer for one in updaters]):
+            updaters[0].update(loss, batches, self._rank.seeds.draw(), padding, followers=updaters[1:])
         if self._job.step:
             self._rank.timer.enter("forward")
             self._rank.seeds.reseed()  # each rank's micro-batches had seeds of their own

@@ -110,6 +110,42 @@ def test_the_report_after_a_recovery_has_the_loss_of_all_its_steps(injector):
         assert ours == pytest.approx(theirs, rel=1e-5)
 
 
+def two_optimizers():
+    """Its second optimizer raises at step 7, once the first has stepped, if a file says so."""
+
+    class Failing(torch.optim.AdamW):
+        def step(self):
+            if os.path.exists("fail") and runs[0].step == 6:
+                raise ValueError("the second optimizer failed")
+            super().step()
+
+    def optimizers(model):
+        matrices, others = ([one for one in model.parameters() if one.ndim == ndim] for ndim in (2, 1))
+        return torch.optim.Muon(matrices), Failing(others)
+
+    def setup(run):
+        runs.append(run)
+        base.setup(run)
+
+    base, runs = fragile.job(), []
+    return replace(base, optimizer=optimizers, setup=setup, data_options=None)
+
+
+def test_several_optimizers_lose_no_step_with_a_rank_and_are_never_saved_half_stepped(injector):
+    how = {"job": f"{__name__}:two_optimizers", "ranks": 2}
+    injector.train(*NO_SAVES, "--out", calm := injector.folder / "calm", **how)
+    (injector.folder / "fail").touch()
+    injector.arm(point := "step-3-rank-0")
+    run = injector.start(*NO_SAVES, parents=True, **how)
+    injector.kill_at(point)
+    output = run.finish().output
+    assert costs(output) == [0] and "the second optimizer failed" in output
+    assert saved_step(injector.out) < 7
+    (injector.folder / "fail").unlink()
+    injector.train(*NO_SAVES, **how)
+    assert same_weights(injector.out, calm)
+
+
 def dies_in_a_report():
     def derived(means):
         fragile.reach(f"report-rank-{os.environ['RANK']}")  # after the ranks' sums are gathered

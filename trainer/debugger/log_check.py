@@ -28,9 +28,10 @@ class LogCheck:
     def after_step(self, step: int) -> None:
         compared = []
         for name, updater in self._updaters.items():
-            if (logged := self._logged.get((step, name))) and updater.latest_step == step:
+            history = updater.history
+            if (logged := self._logged.get((step, name))) and history.latest_step == step:
                 # Of several updates in a step, the run logs the update that it can read without waiting.
-                replayed = updater.known_outcome if updater.known_step == step else updater.outcome()
+                replayed = history.known_outcome if history.known_step == step else history.outcome()
                 compared.append({"step": step, **_compare(*logged, replayed)})
         if not compared:
             return

@@ -75,15 +75,15 @@ class Parallelism:
         """Around a job's own `setup`, step or hook, which may use the model in any way."""
         return _NOTHING
 
-    def trainer_code(self, optimizer: Optimizer | None = None) -> AbstractContextManager[None]:
-        """Within `job_code`, around an update with `optimizer`, or an evaluation."""
+    def trainer_code(self, optimizers: Sequence[Optimizer] = ()) -> AbstractContextManager[None]:
+        """Within `job_code`, around an update with `optimizers`, or an evaluation."""
         return _NOTHING
 
     def wait_for_job_code(self) -> None:
         """Called within `job_code`, before the trainer starts a collective."""
 
     def reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> Reducer:
-        """A reducer of one optimizer's trainable parameters. With `subset`, the model has others too."""
+        """A reducer of an update's trainable parameters. With `subset`, the model has others too."""
         return self.bucket_reducer(parameters, group, subset)
 
     def bucket_reducer(self, parameters: Sequence[Tensor], group: Group, subset: bool) -> BucketReducer:

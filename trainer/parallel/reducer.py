@@ -63,7 +63,7 @@ class ReducedTotals(Totals):
 
 
 class Reducer:
-    """Sums one optimizer's gradients over micro-batches and ranks.
+    """Sums an update's gradients over micro-batches and ranks.
 
     An update calls `begin`, then `backward` (if this rank has a micro-batch) and `end_round` for each
     round, then `finish`, `norm` and `scale`.

@@ -14,8 +14,9 @@ from loader_workers import StokerError
 from trainer.periodic.checkpointer import Checkpointer
 from trainer.ranks.rank import Rank
 from trainer.reporting.console import number
+from trainer.step.history import Streak
 from trainer.step.scaling import UpdateOutcome
-from trainer.step.update import Streak, Updater, Updaters
+from trainer.step.update import Updaters
 from trainer.step_ranges import Range, describe
 
 log = logging.getLogger("stoker")
@@ -54,10 +55,7 @@ class LossWatch:
         scales_loss: bool,
         write_losses: Callable[[], None],
     ) -> None:
-        self._watches = [
-            _UpdaterWatch(updater, f" of {name}" * (len(updaters) > 1), rank.progress.step, scales_loss)
-            for name, updater in updaters.items()
-        ]
+        self._watches = [_UpdaterWatch(updaters, name, rank.progress.step, scales_loss) for name in updaters]
         self._checkpointer, self._advice, self._write_losses = checkpointer, advice, write_losses
         self._updaters, self._scales_loss = updaters, scales_loss
         self._rank, self._quiet_until = rank.group.rank, 0
@@ -65,30 +63,30 @@ class LossWatch:
     @property
     def may_be_diverging(self) -> bool:
         """Whether the latest update was not finite. Waits for the device."""
-        return any(updater.latest_streak().length for updater in self._updaters.values())
+        return any(updater.history.latest_streak().length for updater in self._updaters.values())
 
     def after_step(self) -> None:
         for watch in self._watches:
-            if found := watch.see(watch.updater.known_outcome, watch.updater.known_step):
+            if found := watch.see(watch.history.known_outcome, watch.history.known_step):
                 self._warn(*found)
-        for updater in self._updaters.values():
-            if updater.streak.length >= MAX_STREAK and (streak := updater.latest_streak()).length:
+        for watch in self._watches:
+            if watch.history.streak.length >= MAX_STREAK and (streak := watch.history.latest_streak()).length:
                 self._fail(streak)
 
     def warn_at_end(self) -> None:
         for watch in self._watches:
-            if found := watch.see(watch.updater.outcome(), watch.updater.latest_step) or watch.end_streak():
+            if found := watch.see(watch.history.outcome(), watch.history.latest_step) or watch.end_streak():
                 self._warn(*found)
 
     def check_at_end(self) -> None:
         """A run may diverge so late that its streak never reaches `MAX_STREAK`."""
         for updater in self._updaters.values():
-            streak, outcome = updater.latest_streak(), updater.outcome()
+            streak, outcome = updater.history.latest_streak(), updater.history.outcome()
             finding_scale = self._scales_loss and math.isfinite(outcome.loss)
             if outcome.skipped and updater.schedule.position == 1 and not finding_scale:
                 if streak.length:
                     self._fail(streak)
-                if len(self._updaters) == 1:
+                if self._updaters.are_all_stepped_by(updater):
                     raise StokerError("the run has trained nothing: the count of every Loss was 0")
             if streak.length >= LONG_STREAK and not finding_scale:
                 self._fail(streak)
@@ -105,7 +103,7 @@ class LossWatch:
         raise StokerError(
             f"no gradient has been finite since step {streak.first_step}, and {streak.length} updates were "
             f"skipped; {advice}, with a lower learning rate or a corrected loss. "
-            + self._advice((streak.first_step, max(one.latest_step for one in self._updaters.values())), good)
+            + self._advice((streak.first_step, max(one.history.latest_step for one in self._watches)), good)
         )
 
     def _warn(self, what: str, steps: Range) -> None:
@@ -119,12 +117,16 @@ class LossWatch:
 
 
 class _UpdaterWatch:
-    def __init__(self, updater: Updater, label: str, step: int, scales_loss: bool) -> None:
-        self.updater = updater
-        self._label, self._scales_loss = label, scales_loss
+    def __init__(self, updaters: Updaters, name: str, step: int, scales_loss: bool) -> None:
+        self.history = updaters[name].history
+        self._updaters, self._name, self._scales_loss = updaters, name, scales_loss
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._seen = step
         self._streak: list[int] = []  # the steps of the skipped updates
+
+    @property
+    def _label(self) -> str:
+        return "" if self._updaters.are_all_stepped_by(self._updaters[self._name]) else f" of {self._name}"
 
     def see(self, outcome: UpdateOutcome, step: int) -> tuple[str, Range] | None:
         """Returns a warning and its steps, if one is due. Only one update of each step is looked at."""

@@ -85,5 +85,5 @@ class WholeStep:
         return sum(map(version_of, self._parameters))
 
     def _within_reach_of_loss(self) -> list[str]:
-        rates = [group.get("lr") for group in self._updaters.first.optimizer.param_groups]
+        rates = [group.get("lr") for one in self._updaters.values() for group in one.optimizer.param_groups]
         return [self._replicas.checksum(["model"]), self._jobs_state(), repr(rates)]

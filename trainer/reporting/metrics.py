@@ -34,13 +34,14 @@ class RankCollector(Collector):
 
     def _training_metrics(self) -> Iterator[Metric]:
         progress, status, updater, one = self._rank.progress, self._status, self._updaters.first, self._family
-        known = updater.known_outcome if progress.step > 1 else None  # the host reads it one update late
+        # The host reads an outcome one update late.
+        known = updater.history.known_outcome if progress.step > 1 else None
         saved = status.latest_checkpoint
         yield one("steps_total", "Steps finished, over all restarts.", progress.step)
         yield one(
             "skipped_steps_total",
             "Updates with gradients that were not finite.",
-            sum(u.skips for u in self._updaters.values()),
+            sum(u.history.skips for u in self._updaters.values()),
         )
         yield one("target_steps", "The step at which the run should end.", status.target_steps)
         yield one("epoch", "Epochs finished.", progress.epoch)

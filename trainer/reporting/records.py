@@ -83,7 +83,7 @@ class LossLog:
     def after_step(self, updaters: Updaters) -> None:
         """Takes each loss one update late, so that no GPU waits."""
         for name, updater in updaters.items():
-            self._add(name, updater.known_step, updater.known_outcome)
+            self._add(name, updater.history.known_step, updater.history.known_outcome)
             if self._records and self._waiting[name] >= _MAX_WAITING:
                 self.write(updaters)
 
@@ -97,8 +97,8 @@ class LossLog:
     def recent(self, updaters: Updaters) -> Mapping[str, Sequence[LoggedStep]]:
         """Up to the latest update. Waits for the device."""
         for name, updater in updaters.items():
-            self._add(name, updater.known_step, updater.known_outcome)
-            self._add(name, updater.latest_step, updater.outcome())
+            self._add(name, updater.history.known_step, updater.history.known_outcome)
+            self._add(name, updater.history.latest_step, updater.history.outcome())
         return self._recent
 
     def complete(self, recent: Mapping[str, Sequence[LoggedStep]]) -> None:

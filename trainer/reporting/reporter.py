@@ -55,7 +55,7 @@ class Reporter:
 
     def after_step(self) -> None:
         self._status.setbacks.after_step(self._progress.step)
-        self._console.advance_bar(self._progress.epoch, self._updaters.first.known_outcome.loss)
+        self._console.advance_bar(self._progress.epoch, self._updaters.first.history.known_outcome.loss)
         if self._job_log.pictures:
             self._save_pictures()
 
@@ -87,7 +87,7 @@ class Reporter:
         The lost ranks took their sums along. Only the loss is left, which each update sums over all ranks.
         """
         for updater in self._updaters.values():
-            window, is_reported = updater.completed_window(), not updater.sums.reports_another_loss
+            window, is_reported = updater.history.completed_window(), not updater.sums.reports_another_loss
             updater.sums = MetricSums()
             if window.count and is_reported:
                 updater.sums.add_totals({("sum", "loss"): [window.total], ("count", "loss"): [window.count]})
@@ -131,13 +131,16 @@ class Reporter:
         for name, updater in self._updaters.items():
             means, tallies = combine((sums[name] for sums in all_sums), self._derived)
             work.update(tallies)
-            window, updater.window = updater.completed_window(), OutcomeSums()
+            window, updater.history.window = updater.history.completed_window(), OutcomeSums()
             if means:
-                outcome = updater.outcome()
+                outcome = updater.history.outcome()
                 means |= {"lr": float(updater.learning_rate), "gradient_norm": outcome.gradient_norm}
                 means["max_gradient_norm"] = window.largest_norm
-                if skips := updater.skips + int(outcome.skipped):
+                if skips := updater.history.skips + int(outcome.skipped):
                     means["skipped_steps"] = skips
+            elif updater.has_followed:
+                means["lr"] = float(updater.learning_rate)
+            updater.has_followed = False
             prefix = "" if updater is self._updaters.first else f"{name}/"
             values |= {prefix + key: value for key, value in means.items()}
         return values

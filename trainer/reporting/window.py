@@ -25,11 +25,11 @@ class ReportWindow(Stateful):
             for totals in gathered:
                 sums.add_totals({key: pair for key, pair in totals[name].items() if key[0] != "tally"})
             rows = [[*key, *pair] for key, pair in sums.totals().items()]
-            state[name] = {"sums": rows, "updates": asdict(updater.completed_window())}
+            state[name] = {"sums": rows, "updates": asdict(updater.history.completed_window())}
         return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name, updater in self._updaters.items():
-            updater.window = OutcomeSums(**saved[name]["updates"])
+            updater.history.window = OutcomeSums(**saved[name]["updates"])
             if self._group.rank == 0:
                 updater.sums.add_totals({(kind, key): pair for kind, key, *pair in saved[name]["sums"]})

@@ -26,6 +26,7 @@ from trainer.parallel.base import is_custom
 from trainer.parallel.buckets import BucketReducer
 from trainer.parallel.reducer import clear_gradients
 from trainer.step.gradient_hooks import hooks_seeing_means
+from trainer.step.parameters import TrainedParameters
 from trainer.step.scaling import Number
 from trainer.step.update import StepNumbers, Updater
 
@@ -53,7 +54,7 @@ class GraphedUpdater(Updater):
             if name.endswith(EXTRA_STATE):
                 raise StokerError(f"--cuda_graphs does not support extra state ({name}); make it a buffer")
         refuse_cudnn_dropout(self._model)
-        self._job_state, self._inputs = job_state, list[Tensor]()
+        self._job_state = job_state
         self._loss: Any = None
         self._micro_batches = MicroBatchGraphs(
             self._gradients, self._roots, tolerance, self._device, self._progress
@@ -74,10 +75,14 @@ class GraphedUpdater(Updater):
         self._micro_batches.clear()
         self._steps.clear()
 
-    def _make_reducer(self, subset: bool) -> BucketReducer:
-        self._clear()
-        self._inputs = self._parameters if subset else []
-        return self._parallelism.bucket_reducer(self._parameters, self._group, subset=False)
+    def _make_reducer(self, trained: TrainedParameters) -> BucketReducer:
+        return self._parallelism.bucket_reducer(trained.parameters, self._group, subset=False)
+
+    def _track_parameters(self, followers: tuple[Updater, ...]) -> None:
+        before = self._reducer
+        super()._track_parameters(followers)
+        if self._reducer is not before:
+            self._clear()
 
     def _micro_batch(
         self, function: Callable[[Any, Any], Loss], batch: Any, seed: int, real: bool, last: bool
@@ -96,7 +101,8 @@ class GraphedUpdater(Updater):
             loss = self._forward(self._loss, batch)
             if loss.total.requires_grad:
                 with hooks_seeing_means(self._parameters, self._loss_scale, loss.count, loss.count):
-                    self._loss_scale.apply(loss.total).backward(inputs=self._inputs or None)
+                    inputs = self._parameters if self._trained.subset else None
+                    self._loss_scale.apply(loss.total).backward(inputs=inputs)
         gradients = [None if one.grad is None else one.grad.to_dense() for one in self._parameters]
         for parameter, total in zip(self._parameters, sums, strict=True):
             parameter.grad = total
@@ -106,9 +112,10 @@ class GraphedUpdater(Updater):
         return {"model": self._model, "run.state": self._job_state(), "the loss": self._loss}
 
     def _step(self, average_weight: Number) -> StepNumbers:
-        if not _can_capture(self.optimizer):
+        optimizers = self._trained.optimizers
+        if not all(map(_can_capture, optimizers)):
             return self._step_eagerly(average_weight)
-        groups = self.optimizer.param_groups
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         rates = [self._on_device(number, group["lr"]) for number, group in enumerate(groups)]
         weight = self._on_device("average", average_weight if self._average.enabled else 0.0)
         step = partial(super()._step, weight)
@@ -118,7 +125,7 @@ class GraphedUpdater(Updater):
         key = repr(settings), tuple(one.grad is None for one in self._parameters)
         if key not in self._steps:
             capture = self._steps.is_warm(key)
-            with _overridden(self.optimizer, rates, capture):
+            with _overridden(groups, rates, capture):
                 if not capture:
                     return step()
                 self._steps[key] = Graph(step, self._steps.pool())
@@ -151,9 +158,8 @@ def _can_capture(optimizer: Optimizer) -> bool:
 
 
 @contextmanager
-def _overridden(optimizer: Optimizer, rates: list[Tensor], capturable: bool) -> Iterator[None]:
+def _overridden(groups: list[dict[str, Any]], rates: list[Tensor], capturable: bool) -> Iterator[None]:
     """Set the rates for one step only, so that schedulers and checkpoints see the job's own groups."""
-    groups = optimizer.param_groups
     before = [dict(group) for group in groups]
     for group, rate in zip(groups, rates, strict=True):
         group["lr"] = rate

@@ -1,5 +1,6 @@
 """Making a job's optimizers, and stepping them without a device sync."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainer.compat.optim import fused_step_unless
 from trainer.job import Job, needs_arguments
 from trainer.options import OptimOptions
 from trainer.parallel.base import Parallelism
+from trainer.step.parameters import refuse_overlap
 
 _ADAMW_SETTINGS = ("lr", "betas", "eps", "weight_decay")
 NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -27,15 +29,16 @@ def make_optimizers(
             return {"main": AdamW(model.parameters(), fused=True, **settings)}
         except ValueError as error:
             raise StokerError(f"cannot make AdamW from the model and --optim.*: {error}") from None
-    made = job.optimizer(model)
-    optimizers = dict(made) if isinstance(made, Mapping) else {"main": made}
-    if len(optimizers) > 1 and not job.step:
-        raise StokerError(f"a job with {len(optimizers)} optimizers needs a step of its own")
+    optimizers = _by_name(job.optimizer(model))
+    if not optimizers:
+        raise StokerError("the job's optimizer function returned no optimizer")
     for optimizer in optimizers.values():
         _check(optimizer)
         parallelism.check_optimizer(optimizer)
         if parallelism.fuses_sgd or not isinstance(optimizer, SGD):
             _fuse_on_gpu(optimizer)
+    if not job.step:
+        refuse_overlap(list(optimizers.values()), model)
     return optimizers
 
 
@@ -70,11 +73,22 @@ def step_unless(optimizer: Any, skip: Tensor | float) -> None:
         optimizer.step()
 
 
+def _by_name(made: Any) -> dict[str, Optimizer]:
+    """The optimizers of a list are named for their classes: `muon`, `adamw`, `adamw_2`."""
+    if not isinstance(made, list | tuple):
+        return dict(made) if isinstance(made, Mapping) else {"main": made}
+    named, seen = {}, Counter[str]()
+    for optimizer in made:
+        seen[kind := type(optimizer).__name__.lower()] += 1
+        named[kind if seen[kind] == 1 else f"{kind}_{seen[kind]}"] = optimizer
+    return named
+
+
 def _check(optimizer: Any) -> None:
     kind = type(optimizer).__name__
     if not hasattr(optimizer, "param_groups"):
         raise StokerError(
-            f"the job's optimizer function returned a {kind}, not an optimizer or a dict of them"
+            f"the job's optimizer function returned a {kind}, not an optimizer or a dict or list of them"
         )
     if needs_arguments(optimizer.step, 1):
         raise StokerError(f"the {kind} optimizer is not supported, since its step needs a closure")

@@ -48,6 +48,7 @@ class StepRunner:
         self._group = group = rank.group
         self._profiler, self._skipped_steps = profiler, StepRanges.of(options.skip_steps)
         self._queue_size = options.queue.size or MAX_PERMITS
+        self._followers = tuple(updaters.values())[1:]  # the first updater runs the default step for all
         self._quick = False
         self.around_passes: Callable[[], Callable[[], None] | None] | None = None
         """Is called before a default step's forward passes, and any result after the backward passes."""
@@ -94,7 +95,7 @@ class StepRunner:
     def is_past_undoing(self) -> bool:
         """Whether a step is under way, and has changed what cannot be put back."""
         updater = self._updaters.first
-        has_updated = updater.stepping or updater.latest_step > self._rank.progress.step
+        has_updated = updater.stepping or updater.history.latest_step > self._rank.progress.step
         return self.is_stepping and (has_updated or not self._before)
 
     def undo_step(self) -> None:
@@ -135,7 +136,9 @@ class StepRunner:
                 padding = range(share.real, rounds)
                 callback = self.around_passes and self.around_passes()
                 then = self._after_passes(callback) if callback else self._vote_in_update
-                updater.update(self._job.loss, batches, self._rank.seeds.draw(), padding, then)
+                updater.update(
+                    self._job.loss, batches, self._rank.seeds.draw(), padding, then, self._followers
+                )
         except Exception as error:
             # Other ranks may be in a collective that will never end, and could not help to save.
             if isinstance(error, Stopped) or self._group.size > 1 or updater.stepping:

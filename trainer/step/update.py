@@ -1,12 +1,12 @@
-"""One optimizer's update: gradient accumulation, all-reduce, clipping, and skipping if not finite."""
+"""An update: gradient accumulation, all-reduce, clipping, and the optimizers' steps unless it is skipped."""
 
 import math
-import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from loader_workers import StokerError
@@ -19,22 +19,14 @@ from trainer.parallel.reducer import Reducer, clear_gradients
 from trainer.ranks.rank import Rank
 from trainer.stateful import NamedParts, Stateful
 from trainer.step.gradient_hooks import hooks_seeing_means
+from trainer.step.history import ReadOutcome, UpdateHistory
 from trainer.step.metric_sums import MetricSums, checked
 from trainer.step.optimizers import step_unless
-from trainer.step.scaling import LossScale, Number, OutcomeSums, UpdateOutcome, scaling_for
+from trainer.step.parameters import TrainedParameters
+from trainer.step.scaling import LossScale, Number, UpdateOutcome, scaling_for
 from trainer.step.schedule import Schedule
 
-
-class Streak(NamedTuple):
-    """The latest updates in a row whose gradients were not finite."""
-
-    length: int = 0
-    first_step: int = 0
-
-    def after(self, outcome: UpdateOutcome, step: int) -> "Streak":
-        if outcome.empty or not (outcome.skipped or self.length):
-            return self
-        return Streak(self.length + 1, self.first_step or step) if outcome.skipped else Streak()
+Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
 
 
 class StepNumbers(NamedTuple):
@@ -48,6 +40,12 @@ class StepNumbers(NamedTuple):
 
 
 class Updater(Stateful):
+    """Runs the updates of one optimizer.
+
+    When several optimizers share an update, the first one's updater runs it, with its own loss scale, sums
+    and history. The other updaters are its followers, and bring only their optimizers and schedules.
+    """
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -63,29 +61,25 @@ class Updater(Stateful):
         self.optimizer, self.schedule = optimizer, schedule
         self.sums = MetricSums()
         """The sums of the losses and metrics since the last report."""
-        self.window = OutcomeSums()
-        """The updates since the last report, up to `known_outcome` at least."""
-        self.skips = 0
-        self.streak = Streak()
-        """The streak up to `known_outcome`."""
+        self.history = UpdateHistory()
+        self.followers: tuple[Updater, ...] = ()
+        """The updaters whose optimizers shared the latest update that this updater ran."""
         self.stepping = False
         """The weights are being changed, so an error now would leave a part of an update behind."""
-        self.known_outcome = UpdateOutcome()
-        """The outcome of the update before the latest, which can be read without a device sync."""
-        self.known_step = 0
-        """The step of `known_outcome`."""
-        self.latest_step = 0
         self.learning_rate = math.nan
+        self.has_followed = False
+        """Another updater has stepped this optimizer since the last report."""
         self._loss_scale, self._scaling = loss_scale, scaling_for(rank.device, clip)
         self._model, self._buffers, self._average = model, Buffers(model, rank.group), average
         self._device, self._group = rank.device, rank.group
         self._timer, self._progress = rank.timer, rank.progress
-        self._read_outcome: Callable[[], UpdateOutcome] = lambda: self.known_outcome
         self._parallelism, self._discarding = parallelism, False
-        self._window_has_latest = True
         self._has_new_buffers = False  # from a forward pass whose update has not begun
-        self._parameters: list[Tensor] = []
-        self._reducer = Reducer()
+        self._followed: ReadOutcome | None = None  # if another updater ran this optimizer's latest update
+        # A step may alternate between sets of optimizers, and each set keeps its buckets.
+        self._sets: dict[tuple[Updater, ...], TrainedParameters] = {}
+        self._trained = TrainedParameters([], model)
+        self._parameters, self._reducer = self._trained.parameters, self._trained.reducer
 
     def update(
         self,
@@ -94,12 +88,13 @@ class Updater(Stateful):
         seed: int,
         padding: Collection[int] = (),
         before_reducing: Callable[[], object] | None = None,
+        followers: tuple["Updater", ...] = (),
     ) -> None:
         """Batches at the positions in `padding` are run, for FSDP's collectives, but do not count.
 
         `before_reducing` is called after the last backward pass, while `add_vote` may still be called.
         """
-        self._track_parameters()
+        self._track_parameters(followers)
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if has_buffers := bool(self._buffers):
             self._buffers.begin()
@@ -117,41 +112,27 @@ class Updater(Stateful):
         self._timer.enter("update")
         if self._discarding:
             return clear_gradients(self._parameters)
-        if is_custom(self.optimizer):  # the optimizer may add noise, which must be the same on every rank
-            self._device.seed(derive(seed, "optimizer"))
+        if any(map(is_custom, self._trained.optimizers)):
+            self._device.seed(derive(seed, "optimizer"))  # any noise must be the same on every rank
         self.stepping, self._has_new_buffers = True, False
-        self.schedule.apply()
-        self.learning_rate = self.optimizer.param_groups[0].get("lr", math.nan)
+        for updater in self, *followers:
+            updater.schedule.apply()
+            updater.learning_rate = updater.optimizer.param_groups[0].get("lr", math.nan)
         numbers = self._step(self._average.weight_after(self.schedule.position))
         clear_gradients(self._parameters)
         if has_buffers:
             self._buffers.undo_if(numbers.skip)
-        # Advance the schedule without waiting for this update's skip flag, which would stall the GPU.
-        # If the flag turns out to be set, the next update does not advance the schedule.
-        self.known_outcome, self.known_step = self.outcome(), self.latest_step
-        self._read_outcome = self._scaling.outcome(*numbers)
-        if not self._window_has_latest:
-            self.window.add(self.known_outcome)
-        self._window_has_latest = False
-        self.streak = self.streak.after(self.known_outcome, self.latest_step)
-        if self.known_outcome.skipped:
-            self.skips += 1
-            self.schedule.hold()
-        else:
-            self.schedule.advance()
-        self.latest_step, self.stepping = self._progress.step + 1, False
+        self.history.add(outcome := self._scaling.outcome(*numbers), self._progress.step + 1)
+        self._advance_schedule(self.history.known_outcome, None)
+        for updater in followers:
+            updater._advance_schedule(updater.history.outcome(), outcome)
+            updater.has_followed = True
+        self.stepping = False
 
     def undo_forward_passes(self) -> None:
         """Restore the buffers, after an update that has failed before the optimizer's step."""
         if self._has_new_buffers:
             self._buffers.undo()
-
-    def completed_window(self) -> OutcomeSums:
-        """`window`, with the latest update. Waits for the device."""
-        if not self._window_has_latest:
-            self.window.add(self.outcome())
-            self._window_has_latest = True
-        return self.window
 
     @contextmanager
     def discarding(self) -> Iterator[None]:
@@ -161,8 +142,9 @@ class Updater(Stateful):
         self.sums, self._discarding = sums, False
 
     def close(self) -> None:
-        """Take the reducer's hooks off the parameters."""
-        self._reducer.close()
+        """Take the reducers' hooks off the parameters."""
+        for trained in self._sets.values():
+            trained.reducer.close()
 
     def drop_graphs(self) -> None:
         """Called before job code that may change the loss, and at the end. Raises if a graph was wrong."""
@@ -171,32 +153,19 @@ class Updater(Stateful):
         """All-reduce a vote with the gradients of the update under way. The result gives the votes' sum."""
         return self._reducer.totals.add_vote(vote)
 
-    def outcome(self) -> UpdateOutcome:
-        """The outcome of the latest update. Waits for the device."""
-        return self._read_outcome()
-
-    def latest_streak(self) -> "Streak":
-        """The streak up to the latest update. Waits for the device."""
-        return self.streak.after(self.outcome(), self.latest_step)
-
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "streak": [*self.streak, self.latest_step],
-            "schedule": self.schedule.state_dict(),
-            "pending": list(self.outcome()),
-            "skips": self.skips,
-            "scale": self._loss_scale.state_dict(),
-        }
+        own = {"schedule": self.schedule.state_dict(), "scale": self._loss_scale.state_dict()}
+        followed = {"followed": list(self._followed())} if self._followed else {}
+        return self.history.state_dict() | own | followed
 
     def check(self, saved: Mapping[str, Any]) -> None:
         self.schedule.check(saved["schedule"])
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.schedule.load_state_dict(saved["schedule"])
-        self.known_outcome, self.skips = UpdateOutcome(*saved["pending"]), saved["skips"]
+        self.history.load_state_dict(saved)
         self._loss_scale.load_state_dict(saved["scale"])
-        length, first_step, self.latest_step = saved["streak"]
-        self.streak = Streak(length, first_step)
+        self._followed = partial(UpdateOutcome, *saved["followed"]) if "followed" in saved else None
 
     def _accumulate(
         self,
@@ -245,32 +214,38 @@ class Updater(Stateful):
         divisor = self._loss_scale.apply(count)
         factor, skip = self._scaling.factor_and_skip(norm, divisor)
         self._reducer.scale(factor)
-        with self._parallelism.optimizer_step(self.optimizer):
-            step_unless(self.optimizer, skip)
+        for optimizer in self._trained.optimizers:
+            with self._parallelism.optimizer_step(optimizer):
+                step_unless(optimizer, skip)
         if self._average.enabled:
             self._average.update(self._parameters, average_weight, skip)
         if self._loss_scale.enabled:
             self._loss_scale.update((skip == 0) | (count == 0))
         return StepNumbers(skip, norm, divisor, total, count)
 
-    def _track_parameters(self) -> None:
-        """Make a new reducer if the job has frozen or unfrozen parameters since the last update."""
-        parameters = [
-            one for group in self.optimizer.param_groups for one in group["params"] if one.requires_grad
-        ]
-        if not parameters:
-            raise StokerError("the optimizer has no parameter that requires a gradient")
-        if len(parameters) == len(self._parameters) and all(map(operator.is_, parameters, self._parameters)):
-            return
-        owned = set(parameters)
-        subset = any(one.requires_grad and one not in owned for one in self._model.parameters())
-        self._average.track(parameters)
-        self._reducer.close()
-        self._parameters = parameters
-        self._reducer = self._make_reducer(subset)
+    def _advance_schedule(self, own_previous: UpdateOutcome, followed: ReadOutcome | None) -> None:
+        """Waiting for this update's skip flag would stall the GPU, so a skip holds back the next update."""
+        previous = self._followed() if self._followed else own_previous
+        self._followed = followed
+        if previous.skipped:
+            self.schedule.hold()
+        else:
+            self.schedule.advance()
 
-    def _make_reducer(self, subset: bool) -> Reducer:
-        return self._parallelism.reducer(self._parameters, self._group, subset)
+    def _track_parameters(self, followers: tuple["Updater", ...]) -> None:
+        """Make a new reducer if the job has frozen or unfrozen parameters since these optimizers' update."""
+        if (trained := self._sets.get(followers)) is None:
+            optimizers = [one.optimizer for one in (self, *followers)]
+            trained = self._sets[followers] = TrainedParameters(optimizers, self._model)
+        if trained.refresh():
+            self._average.track(trained.parameters)
+            trained.reducer.close()
+            trained.reducer = self._make_reducer(trained)
+        self.followers, self._trained = followers, trained
+        self._parameters, self._reducer = trained.parameters, trained.reducer
+
+    def _make_reducer(self, trained: TrainedParameters) -> Reducer:
+        return self._parallelism.reducer(trained.parameters, self._group, trained.subset)
 
 
 class Updaters(NamedParts[Updater]):
@@ -280,8 +255,20 @@ class Updaters(NamedParts[Updater]):
     def first(self) -> Updater:
         return next(iter(self.values()))
 
-    def of(self, optimizer: Optimizer) -> Updater:
+    def are_all_stepped_by(self, updater: Updater) -> bool:
+        """Whether that updater's latest update was for all of the job's optimizers."""
+        return 1 + len(updater.followers) == len(self)
+
+    def of(self, optimizers: Optimizers) -> tuple[Updater, ...]:
+        """In the job's order, so that the order within a call changes nothing."""
         for updater in self.values():
-            if updater.optimizer is optimizer:
-                return updater
-        raise StokerError("`run.update` needs one of `run.optimizers`, since only those are checkpointed")
+            if updater.optimizer is optimizers:
+                return (updater,)
+        given = optimizers.values() if isinstance(optimizers, Mapping) else optimizers
+        wanted = set(map(id, given)) if isinstance(given, Iterable) else set()
+        found = tuple(updater for updater in self.values() if id(updater.optimizer) in wanted)
+        if not found or wanted - {id(updater.optimizer) for updater in found}:
+            raise StokerError(
+                "`run.update` needs one of `run.optimizers`, or several, since only those are checkpointed"
+            )
+        return found

@@ -52,6 +52,8 @@ class Case:
         self.traits -= {"cosine"} if "scheduler" in self.traits else set()
         # The schedule hears of a skipped update a step late, which has tests of its own.
         self.traits -= {"poison"} if self.traits & {"cosine", "scheduler", "average"} else set()
+        self.second = draw.choice(["SGD", "AdamW", "RMSprop"]) if draw.random() < 0.3 else None
+        """An optimizer that shares the update, and has every third parameter."""
 
     def __repr__(self):
         return str(vars(self))
@@ -63,11 +65,14 @@ class Case:
         unsupported = ["LBFGS", "SparseAdam", *["Adafactor"] * (parallel == "fsdp")]
         return self.optimizer if self.optimizer in unsupported else None
 
-    def make_optimizer(self, model):
+    def make_optimizers(self, model):
         parameters = list(model.parameters())
+        others = parameters[::3] if self.second else []
+        parameters = [one for at, one in enumerate(parameters) if at % 3 or not self.second]
         if "groups" in self.traits and self.optimizer != "LBFGS":
             parameters = [{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 0.003}]
-        return getattr(optim, self.optimizer)(parameters, **OPTIMIZERS[self.optimizer])
+        kinds = [(self.optimizer, parameters), *([(self.second, others)] if self.second else [])]
+        return [getattr(optim, kind)(own, **OPTIMIZERS[kind]) for kind, own in kinds]
 
     def loss(self, model, batch):
         errors = (model(batch).squeeze(1) - batch["x"].sum(1).tanh()).square() * batch["weight"]
@@ -108,7 +113,7 @@ def job(seed: int = 0):
         defaults |= options[trait]
 
     def step(run):
-        run.update(run.optimizer, case.loss, run.batches())
+        run.update(run.optimizers, case.loss, run.batches())
         shrink(run.model)
 
     return Job(
@@ -117,7 +122,7 @@ def job(seed: int = 0):
         train=partial(rows, TRAIN),
         valid=partial(rows, VALID),
         loss=case.loss,
-        optimizer=case.make_optimizer,
+        optimizer=case.make_optimizers,
         scheduler=scheduler if "scheduler" in case.traits else None,
         defaults=defaults,
     )
@@ -128,21 +133,20 @@ def plain_loop(case):
     torch.manual_seed(derive(0, "model"))
     model, examples = models.Net(case), rows(TRAIN)
     model.embedding.sparse = False  # the same gradient, which every optimizer takes
-    optimizer, average = case.make_optimizer(model), copy.deepcopy(model).double()
+    optimizers, average = case.make_optimizers(model), copy.deepcopy(model).double()
     if "cosine" in case.traits:  # the run's length at its first start is the stop
-        schedule = optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: 0.6 + 0.4 * math.cos(math.pi * min(step, case.stop - 1) / case.stop)
-        )
+        cosine = lambda step: 0.6 + 0.4 * math.cos(math.pi * min(step, case.stop - 1) / case.stop)  # noqa: E731
+        schedules = [optim.lr_scheduler.LambdaLR(one, cosine) for one in optimizers]
     else:
-        schedule = scheduler(optimizer) if "scheduler" in case.traits else None
+        schedules = [scheduler(one) for one in optimizers if "scheduler" in case.traits]
     plan = SizePlan([TRAIN], Shuffle(), derive(0, "train"), BATCH, False)
     cursor = IndexedCursor()
     for step in range(STEPS):
         planned, cursor = plan.take(cursor, case.per_step)
         batches = [default_collate([examples[i] for i in one.ids]) for one in planned]
         ranks, parallel = case.legs[step >= case.stop]
-        plain_step(case, model, optimizer, batches, len(batches) if parallel == "exact" else ranks)
-        if schedule:
+        plain_step(case, model, optimizers, batches, len(batches) if parallel == "exact" else ranks)
+        for schedule in schedules:
             schedule.step()
         for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
             mean.detach().lerp_(parameter.detach().double(), 1 - min(0.5, (1 + step) / (10 + step)))
@@ -158,7 +162,7 @@ def plain_loop(case):
     return state, float(sum(one.total for one in losses) / sum(one.count for one in losses))
 
 
-def plain_step(case, model, optimizer, batches, ranks):
+def plain_step(case, model, optimizers, batches, ranks):
     """As under torch's DDP, each rank starts from the same buffers, and rank 0's are kept."""
     count, before, after = sum(batch["weight"].sum() for batch in batches), buffers_of(model), []
     for rank in range(ranks):
@@ -167,10 +171,10 @@ def plain_step(case, model, optimizer, batches, ranks):
             (case.loss(model, batch).total / count).backward()
         after.append(buffers_of(model))
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5 if "clip" in case.traits else math.inf)
-    if norm.isfinite():
+    for optimizer in optimizers if norm.isfinite() else ():
         optimizer.step()
     set_buffers(model, after[0] if norm.isfinite() else before)
-    optimizer.zero_grad()
+    model.zero_grad()
 
 
 def buffers_of(model):

@@ -78,6 +78,12 @@ OPTIMIZERS = {
 }
 
 
+def make_optimizers(names, model):
+    """With `adam+sgd`, the two take turns with the parameters."""
+    names, parameters = names.split("+"), list(model.parameters())
+    return [OPTIMIZERS[name](parameters[at :: len(names)]) for at, name in enumerate(names)]
+
+
 def job(trait: str = "", optimizer: str = "adam", one_cycle: bool = False, validates: bool = True):
     """Each call of its loss writes a byte to the file that CALLS names."""
     runs, seen = [], {"calls": 0}
@@ -139,7 +145,7 @@ def job(trait: str = "", optimizer: str = "adam", one_cycle: bool = False, valid
         valid=Stream(lambda: [Points()[i] for i in range(8)], collate=collate) if validates else None,
         loss=loss,
         setup=setup,
-        optimizer=lambda model: OPTIMIZERS[optimizer](model.parameters()),
+        optimizer=lambda model: make_optimizers(optimizer, model),
         scheduler=scheduler if one_cycle else None,
         hooks={"anneal": Hook(anneal, every=20)} if trait == "hook" else {},
         defaults={"batch.size": 4, "report.every": 10},

@@ -68,6 +68,8 @@ def assert_replays_change_no_bit(run, *words, **how):
         (1, [*SCHEDULE, "--job.optimizer", "sgd"]),
         (1, ["--job.one_cycle", True]),  # it changes the betas at every step
         (1, ["--job.optimizer", "rmsprop"]),
+        (1, [*SCHEDULE, "--job.optimizer", "adam+sgd"]),
+        (1, ["--job.optimizer", "adam+rmsprop"]),
         (2, SCHEDULE),
         (2, ["--parallel", "exact"]),
     ],

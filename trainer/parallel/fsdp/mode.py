@@ -135,14 +135,14 @@ class FullySharded(Parallelism):
         map_tensors(_refuse_in_state, [run.state, *(lane.state for lane in run.lanes)])
 
     @contextmanager
-    def trainer_code(self, optimizer: Optimizer | None = None) -> Iterator[None]:
-        if (run := self._run) is None or (self._whole_model and not optimizer):
+    def trainer_code(self, optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
+        if (run := self._run) is None or (self._whole_model and not optimizers):
             self.wait_for_job_code()
             yield
             return
         self._tensors.keep_changes()
         self._leave_job_code()
-        groups = optimizer.param_groups if optimizer else []
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._tensors.updating = {one for group in groups for one in group["params"]}
         yield
         self._tensors.updating = set()
