@@ -6,7 +6,7 @@ from functools import partial
 from trainer.config.run_config import RunConfig
 from trainer.startup.build import Components
 from trainer.step.graphed_update import GraphedUpdater, tolerance_for
-from trainer.step.optimizer_state import OptimizerState, OptimizerStates
+from trainer.step.optimizer_state import DefaultOptimizerState, OptimizerState, OptimizerStates
 from trainer.step.optimizers import make_optimizers
 from trainer.step.scaling import LossScale
 from trainer.step.schedule import make_schedules
@@ -18,8 +18,9 @@ def make_updaters(
 ) -> tuple[Updaters, OptimizerStates]:
     job, options = config.job, config.options
     optimizers = make_optimizers(job, options.optim, built.model, config.parallelism)
+    state_of = OptimizerState if job.optimizer else DefaultOptimizerState
     states = OptimizerStates(
-        {name: OptimizerState(one, built.model, config.parallelism) for name, one in optimizers.items()}
+        {name: state_of(one, built.model, config.parallelism) for name, one in optimizers.items()}
     )
     schedules = make_schedules(job, options.optim, optimizers, built.rank.progress)
     examples = config.per_step.at(0) * (options.batch.tokens or options.batch.size or 1)

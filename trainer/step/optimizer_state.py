@@ -12,7 +12,7 @@ from loader_workers.leaves import map_leaves
 from loader_workers.protocol.nest import map_tensors
 from trainer.parallel.base import Parallelism
 from trainer.stateful import Mismatch, NamedParts, SavedTensor, Stateful
-from trainer.step.optimizers import NOT_SETTINGS, changed_settings, parameters_of, settings_of
+from trainer.step.optimizers import NOT_SETTINGS, changed_settings, default_groups, parameters_of, settings_of
 
 log = logging.getLogger("stoker")
 
@@ -144,6 +144,22 @@ class OptimizerState(Stateful):
         return map_leaves(
             lambda _, leaf: read(leaf) if isinstance(leaf, SavedTensor) else map_tensors(read, leaf), saved
         )
+
+
+class DefaultOptimizerState(OptimizerState):
+    """The state of the default AdamW, whose parameter groups follow `--optim.weight_decay_on`."""
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        layout, names = saved["layout"], self._names()
+        theirs = list(map(set, self._in_our_names(layout["names"][: len(layout["initial"])])))
+        for choice in "all", "matrices":
+            groups = [set(map(names.get, one["params"])) for one in default_groups(self._model, choice)]
+            if layout["kind"] == "AdamW" and theirs == groups and len(groups) != len(self.initial):
+                raise Mismatch(
+                    f"its AdamW has the parameter groups of --optim.weight_decay_on {choice}, which a run "
+                    "cannot change; give that value, or another --out with --init to start from these weights"
+                )
+        super().check(saved)
 
 
 def _require_groups(wanted: list[set[str]], present: list[set[str]], whose: str) -> None:

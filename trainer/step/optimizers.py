@@ -26,7 +26,7 @@ def make_optimizers(
     if not job.optimizer:
         settings: dict[str, Any] = {name: getattr(optim, name) for name in _ADAMW_SETTINGS}
         try:
-            return {"main": AdamW(model.parameters(), fused=True, **settings)}
+            return {"main": AdamW(default_groups(model, optim.weight_decay_on), fused=True, **settings)}
         except ValueError as error:
             raise StokerError(f"cannot make AdamW from the model and --optim.*: {error}") from None
     optimizers = _by_name(job.optimizer(model))
@@ -40,6 +40,16 @@ def make_optimizers(
     if not job.step:
         refuse_overlap(list(optimizers.values()), model)
     return optimizers
+
+
+def default_groups(model: nn.Module, weight_decay_on: str | None) -> list[dict[str, Any]]:
+    """The parameter groups of the default AdamW. A sharded parameter has the dimensions of the whole."""
+    parameters = list(model.parameters())
+    # Buckets are all-reduced from the last group on, and the first layer's bias would hold up the rest.
+    spared = {"params": [one for one in parameters if one.ndim < 2], "weight_decay": 0.0}
+    matrices = {"params": [one for one in parameters if one.ndim >= 2]}
+    groups: list[Any] = [spared, matrices] if weight_decay_on == "matrices" else [{"params": parameters}]
+    return [group for group in groups if group["params"]]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
