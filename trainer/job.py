@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     StreamLike = Stream | Callable[[], Any]
     Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
     LossFunction = Callable[[Any, Any], "Loss"]
+
+_EVALUATED = ("valid", "test")
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,10 @@ class Job:
     """A function that opens the training set, or a `Stream`."""
     loss: LossFunction | None = None
     """`loss(model, batch)`, for the default step and for evaluation."""
-    valid: StreamLike | None = None
-    """The validation set, given like `train`."""
-    test: StreamLike | None = None
-    """Evaluated by the hook `test`, which by default reports `loss` on it at the end."""
+    valid: StreamLike | Mapping[str, StreamLike] | None = None
+    """The validation set, given like `train`. Or several by name, which become the streams `valid/NAME`."""
+    test: StreamLike | Mapping[str, StreamLike] | None = None
+    """Given like `valid`, and evaluated by the hook `test`, which by default reports `loss` at the end."""
     streams: Mapping[str, StreamLike] = field(default_factory=dict)
     """Further streams, by name, for `Run.batches` and `Run.evaluate`."""
     collate: Callable[[Any], Any] | None = None
@@ -134,17 +137,20 @@ class Job:
             raise StokerError("a Job with lanes needs a step of its own")
         if self.publish_delay is not None and self.publish_delay < 1:
             raise StokerError(f"a Job's publish_delay must be at least 1, not {self.publish_delay}")
+        for kind in _EVALUATED:
+            if isinstance(sets := getattr(self, kind), Mapping):
+                _check_names(kind, sets, self.streams)
 
     def all_streams(self) -> dict[str, Stream]:
         """Every stream by name, with the job's `collate` and the training set's `lengths` filled in."""
-        given = {"train": self.train, "valid": self.valid, "test": self.test, **self.streams}
+        evaluated = evaluated_streams(self)
         streams: dict[str, Stream] = {}
-        for name, source in given.items():
+        for name, source in {"train": self.train, **evaluated, **self.streams}.items():
             if source is not None:
                 stream = source if isinstance(source, Stream) else Stream(source)
                 if not callable(stream.factory):
                     raise StokerError(f"the stream {name} needs a function that opens the data set")
-                like_train = streams["train"].lengths if name in ("valid", "test") else None
+                like_train = streams["train"].lengths if name in evaluated else None
                 streams[name] = replace(
                     stream, collate=stream.collate or self.collate, lengths=stream.lengths or like_train
                 )
@@ -153,6 +159,37 @@ class Job:
     def option_names(self) -> list[str]:
         """The trainer's options, so that a loader host can check a config file that it shares with ranks."""
         return [*flat(RunOptions()), *hook_cadences(self)]
+
+
+def named_sets(job: Job, stream: str) -> dict[str, StreamLike]:
+    """The sets of `valid` or `test` by their names, if the job has given several. Otherwise nothing."""
+    given = getattr(job, stream) if stream in _EVALUATED else None
+    return dict(given) if isinstance(given, Mapping) else {}
+
+
+def evaluated_streams(job: Job) -> dict[str, StreamLike | None]:
+    """`valid` and `test`, or in place of either its named sets, as `valid/NAME`."""
+    found: dict[str, StreamLike | None] = {}
+    for kind in _EVALUATED:
+        sets = {f"{kind}/{name}": one for name, one in named_sets(job, kind).items()}
+        found |= sets or {kind: getattr(job, kind)}
+    return found
+
+
+def _check_names(kind: str, sets: Mapping[Any, Any], streams: Collection[str]) -> None:
+    if not sets:
+        raise StokerError(f"a Job's {kind} is an empty dict; name at least one data set, or give None")
+    for name, source in sets.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
+            raise StokerError(
+                f"a Job's {kind} has a data set named {name!r}; a name is a string of letters, digits, "
+                "`_`, `-` and `.`"
+            )
+        if source is None:
+            raise StokerError(f"the stream {kind}/{name} needs a function that opens the data set")
+    for name in streams:
+        if name.partition("/")[0] == kind:
+            raise StokerError(f"a Job's streams has {name!r}, but such names are for the sets of its {kind}")
 
 
 def validates(job: Job) -> bool:
@@ -231,7 +268,10 @@ class Run(Protocol):
         """
 
     def evaluate(self, stream: str, loss: LossFunction | None = None) -> dict[str, float]:
-        """The means of `loss` and its metrics over a whole stream, which the ranks share."""
+        """The means of `loss` and its metrics over a whole stream, which the ranks share.
+
+        If `valid` has several sets, its means are over all of them, and each set's are under `NAME/key`.
+        """
 
     def collect(
         self, stream: str, function: Callable[[Any, Any], Any], limit: int | None = None

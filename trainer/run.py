@@ -13,7 +13,7 @@ from trainer.data.inputs import Inputs
 from trainer.data.job_values import to_number
 from trainer.data.micro_batches import HiddenPadding
 from trainer.graphs.graph import refuse_in_capture
-from trainer.job import Data, Job, Lane, Loss
+from trainer.job import Data, Job, Lane, Loss, named_sets
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.device import Device
@@ -112,7 +112,7 @@ class JobRun:
             raise StokerError("`run.evaluate` needs a loss, since the job has none")
         self._require_hook()
         with self._parallelism.trainer_code():
-            means = self._evaluator.means(stream, loss, self._job.derived)
+            means = self._evaluator.means(stream, loss, self._job.derived, named_sets(self._job, stream))
         self._rank.seeds.reseed()
         return means
 
@@ -120,6 +120,8 @@ class JobRun:
         self, stream: str, function: Callable[[Any, Any], Any], limit: int | None = None
     ) -> list[Any]:
         self._require_hook()
+        if names := [f"{stream}/{name}" for name in named_sets(self._job, stream)]:
+            raise StokerError(f"`run.collect` reads one data set at a time; name one of {', '.join(names)}")
         with self._parallelism.trainer_code():
             results = self._evaluator.collect(stream, function, limit)
         self._rank.seeds.reseed()

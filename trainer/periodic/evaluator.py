@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from time import monotonic
 from typing import Any
@@ -19,7 +19,7 @@ from trainer.job import Loss
 from trainer.model.buffers import BufferSnapshot
 from trainer.parallel.base import Parallelism
 from trainer.ranks.rank import Rank
-from trainer.step.metric_sums import MetricSums, checked, combine
+from trainer.step.metric_sums import MetricSums, MetricTotals, checked, combine
 
 log = logging.getLogger("stoker")
 
@@ -39,11 +39,20 @@ class Evaluator:
         """Undo what a pass does to the model's buffers."""
 
     def means(
-        self, stream: str, loss: Callable[[Any, Any], Loss], derived: Mapping[str, Callable[..., float]]
+        self,
+        stream: str,
+        loss: Callable[[Any, Any], Loss],
+        derived: Mapping[str, Callable[..., float]],
+        sets: Collection[str] = (),
     ) -> dict[str, float]:
-        sums = MetricSums()
-        self._run_pass(stream, loss, None, lambda _, result: sums.add(checked(result)))
-        return combine(self._rank.group.all_gather(sums.take()), derived)[0]
+        """With `sets`, the means are over all the streams `STREAM/NAME`, and each one's are added by name."""
+        if not sets:
+            return combine(self._totals(stream, loss), derived)[0]
+        totals = {name: self._totals(f"{stream}/{name}", loss) for name in sets}
+        means = combine(itertools.chain(*totals.values()), derived)[0]
+        for name, own in totals.items():
+            means |= {f"{name}/{key}": value for key, value in combine(own, derived)[0].items()}
+        return means
 
     def collect(self, stream: str, function: Callable[[Any, Any], Any], limit: int | None) -> list[Any]:
         mine = {}
@@ -56,6 +65,12 @@ class Evaluator:
             number: result for part in self._rank.group.all_gather(mine) for number, result in part.items()
         }
         return [results[number] for number in sorted(results)[:limit]]
+
+    def _totals(self, stream: str, loss: Callable[[Any, Any], Loss]) -> list[MetricTotals]:
+        """Each rank's sums."""
+        sums = MetricSums()
+        self._run_pass(stream, loss, None, lambda _, result: sums.add(checked(result)))
+        return self._rank.group.all_gather(sums.take())
 
     def _run_pass(
         self,

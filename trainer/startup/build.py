@@ -18,7 +18,7 @@ from trainer.data.job_values import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.lockstep import Lockstep
 from trainer.data.streams import Streams, sizes_of
-from trainer.job import Data, Job, needs_arguments
+from trainer.job import Data, Job, evaluated_streams, needs_arguments
 from trainer.model.average import WeightAverage
 from trainer.model.checks import check_model
 from trainer.model.flags import FrozenParts
@@ -150,7 +150,7 @@ class Components:
 
 def _keep_in_lockstep(process: RankProcess, job: Job, streams: Streams) -> Lockstep | None:
     settings = job.all_streams()
-    evaluated = [name for name in ("valid", "test") if name in settings]
+    evaluated = [name for name in evaluated_streams(job) if name in settings]
     if job.lockstep:
         lockstep = Lockstep(streams, settings, process.group.size)
         for name in evaluated:
