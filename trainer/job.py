@@ -39,7 +39,7 @@ class Loss:
     metrics: Mapping[str, Number | tuple[Number, Number]] = field(default_factory=dict)
     """Further sums, reported as means: each over `count`, or given as (sum, its own count)."""
     tallies: Mapping[str, Number] = field(default_factory=dict)
-    """Amounts of work, reported as `NAME_per_second`. A tally named `flops` also gives the MFU."""
+    """Amounts of work, reported as `NAME_per_second` and `total_NAME`. The name `flops` gives the MFU too."""
 
 
 @dataclass(frozen=True)

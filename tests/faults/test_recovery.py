@@ -21,6 +21,8 @@ from trainer.reporting.records import read_losses
 from trainer.storage.checkpoint_folder import find_checkpoint
 
 NO_SAVES = "--checkpoint.every", 0, "--valid.every", 0
+TOTAL_CELLS = [8 * examples for examples in (120, 224, 344, 448)]
+"""At each report. A step has 24 examples, but an epoch's ninth and last step has 8."""
 
 
 def costs(output):
@@ -36,6 +38,10 @@ def logged_steps(out, key):
 def losses_reported(out):
     keys = "step", "train/loss", "train/max_gradient_norm"
     return [[one[key] for key in keys] for one in reports(out) if "train/loss" in one]
+
+
+def total_cells(out):
+    return [one["train/total_cells"] for one in reports(out) if "train/loss" in one]
 
 
 def finish(injector, run):
@@ -62,6 +68,7 @@ def test_each_killed_rank_is_replaced_and_no_step_is_lost(injector, undisturbed,
     assert re.search(r"no step was lost: rank 0 on \S+ was lost: it died of SIGKILL", output)
     assert same_weights(injector.out, undisturbed("--parallel", mode, ranks=4))
     assert logged_steps(injector.out, "train/loss") == [5, 10, 15, 20]
+    assert total_cells(injector.out) == TOTAL_CELLS
     assert [step for step, *_ in read_losses(injector.out)] == list(range(1, 21))
     assert {"restarts": 3, "recoveries": 3, "lost_steps": 0}.items() <= status_of(injector.out).items()
 
@@ -169,6 +176,7 @@ def test_a_death_within_a_report_leaves_each_report_once(injector, point):
     losses = [loss for _, _, loss, _ in read_losses(injector.out)]
     reported = {one["step"]: one["train/loss"] for one in reports(injector.out) if "train/loss" in one}
     assert logged_steps(injector.out, "train/loss") == [5, 10] and len(losses) == 10
+    assert total_cells(injector.out) == TOTAL_CELLS[:2]
     assert reported[5] == pytest.approx(sum(losses[:5]) / 5, rel=1e-5)
 
 

@@ -151,7 +151,7 @@ def job(size: int = 200, width: int = 32, updates: int = 0):
         with np.random.get_bit_generator().lock:
             reach(f"locked-{point}")
         x, y = batch
-        return Loss((model(x).squeeze(-1) - y).square().sum(), len(y))
+        return Loss((model(x).squeeze(-1) - y).square().sum(), len(y), tallies={"cells": x.numel()})
 
     def step(run):
         for _ in range(updates):

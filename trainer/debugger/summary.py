@@ -19,7 +19,7 @@ def summarize(inspection: Inspection, built: Components, optimizers: list[str]) 
     batches += [{"loss": None, **described[taken]} for taken in inspection.taken if taken not in used]
     means: dict[str, float] = {}
     for name in optimizers:  # named as in metrics.jsonl
-        own = combine((one.totals for one in calls if one.optimizer == name), built.job.derived)[0]
+        own = combine((one.totals for one in calls if one.optimizer == name), built.job.derived)
         means |= own if name == optimizers[0] else {f"{name}/{key}": value for key, value in own.items()}
     largest = sorted(norms, key=lambda name: -math.inf if math.isnan(norms[name]) else -norms[name])
     return {
@@ -62,7 +62,7 @@ def _describe(taken: TakenBatch, built: Components) -> dict[str, Any]:
 
 
 def _loss(call: MicroBatch) -> float:
-    return combine([call.totals], {})[0].get("loss", math.nan)
+    return combine([call.totals], {}).get("loss", math.nan)
 
 
 def _badness(call: MicroBatch) -> tuple[bool, float]:

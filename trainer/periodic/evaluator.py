@@ -47,11 +47,11 @@ class Evaluator:
     ) -> dict[str, float]:
         """With `sets`, the means are over all the streams `STREAM/NAME`, and each one's are added by name."""
         if not sets:
-            return combine(self._totals(stream, loss), derived)[0]
+            return combine(self._totals(stream, loss), derived)
         totals = {name: self._totals(f"{stream}/{name}", loss) for name in sets}
-        means = combine(itertools.chain(*totals.values()), derived)[0]
+        means = combine(itertools.chain(*totals.values()), derived)
         for name, own in totals.items():
-            means |= {f"{name}/{key}": value for key, value in combine(own, derived)[0].items()}
+            means |= {f"{name}/{key}": value for key, value in combine(own, derived).items()}
         return means
 
     def collect(self, stream: str, function: Callable[[Any, Any], Any], limit: int | None) -> list[Any]:

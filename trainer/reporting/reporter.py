@@ -16,6 +16,7 @@ from trainer.reporting.status import RunStatus
 from trainer.reporting.usage import UsageMeter, window_between
 from trainer.step.metric_sums import MetricSums, MetricTotals, combine
 from trainer.step.scaling import OutcomeSums
+from trainer.step.tallies import amounts
 from trainer.step.update import Updaters
 
 log = logging.getLogger("stoker")
@@ -24,6 +25,8 @@ log = logging.getLogger("stoker")
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 _PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "V100": 125}
 _NOT_PRINTED = ("gradient_norm", "flops_per_second")
+_RanksTotals = Sequence[Mapping[str, MetricTotals]]
+"""For each rank, by optimizer."""
 
 
 class Reporter:
@@ -64,16 +67,18 @@ class Reporter:
         if self._progress.step == self._at_last_report["step"]:
             return
         sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
+        tallies = {name: updater.tallies.take() for name, updater in self._updaters.items()}
         self._timer.enter("reduce")
         before, self._at_last_report = self._at_last_report, self._meter.counters()
         window = window_between(before, self._at_last_report)
-        gathered = self._group.all_gather((sums, window, asdict(self._meter.usage(window))))
-        all_sums, windows, fields = zip(*gathered, strict=True)
+        gathered = self._group.all_gather((sums, tallies, window, asdict(self._meter.usage(window))))
+        all_sums, all_tallies, windows, fields = zip(*gathered, strict=True)
         usages = [Usage(**one) for one in fields]
         self._status.update_diagnosis(usages)
         seconds = max(usage.seconds for usage in usages) or math.nan
         work = Counter({"steps": window["step"], "examples": sum(one["examples"] for one in windows)})
-        values = self._means(all_sums, work)
+        work.update(amounts(one for own in all_tallies for one in own.values()))
+        values = self._means(all_sums, all_tallies)
         values |= {f"{name}_per_second": amount / seconds for name, amount in work.items()}
         if self._peak_tflops and "flops" in work:
             values["mfu"] = work["flops"] / seconds / (self._peak_tflops * 1e12 * self._group.size)
@@ -84,16 +89,17 @@ class Reporter:
     def carry_on_alone(self, is_report_due: bool) -> dict[str, float]:
         """For a survivor. Returns this step's records, which rank 0 may not have lived to write.
 
-        The lost ranks took their sums along. Only the loss is left, which each update sums over all ranks.
+        The lost ranks took their sums along. Only the loss and its count are left, which each update reduces.
         """
         for updater in self._updaters.values():
             window, is_reported = updater.history.completed_window(), not updater.sums.reports_another_loss
             updater.sums = MetricSums()
+            updater.tallies.settle_alone(window.count)
             if window.count and is_reported:
                 updater.sums.add_totals({("sum", "loss"): [window.total], ("count", "loss"): [window.count]})
         if is_report_due:
             sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
-            values = {"epoch": self._progress.epoch, **self._means([sums], Counter())}
+            values = {"epoch": self._progress.epoch, **self._totals(), **self._means([sums], [])}
             self._remember({f"train/{key}": value for key, value in values.items()})
         step, records = self._recorded
         return records if step == self._progress.step else {}
@@ -125,12 +131,12 @@ class Reporter:
         if window["step"]:
             log.info(self._status.update_diagnosis(usages).message)
 
-    def _means(self, all_sums: Sequence[Mapping[str, MetricTotals]], work: Counter[str]) -> dict[str, float]:
-        """Each optimizer's means, prefixed with its name unless it is the first. Tallies go to `work`."""
+    def _means(self, all_sums: _RanksTotals, all_tallies: _RanksTotals) -> dict[str, float]:
+        """Ends the window. Each optimizer's means are prefixed with its name, unless it is the first."""
         values: dict[str, float] = {}
         for name, updater in self._updaters.items():
-            means, tallies = combine((sums[name] for sums in all_sums), self._derived)
-            work.update(tallies)
+            means = combine((sums[name] for sums in all_sums), self._derived)
+            updater.tallies.settle(tallies[name] for tallies in all_tallies)
             window, updater.history.window = updater.history.completed_window(), OutcomeSums()
             if means:
                 outcome = updater.history.outcome()
@@ -145,6 +151,10 @@ class Reporter:
             values |= {prefix + key: value for key, value in means.items()}
         return values
 
+    def _totals(self) -> dict[str, float]:
+        totals = amounts(updater.tallies.earlier for updater in self._updaters.values())
+        return {f"total_{name}": amount for name, amount in totals.items()}
+
     def _publish(self, values: dict[str, float], shares: dict[str, float], step_seconds: float) -> None:
         step, epoch, logged = self._progress.step, self._progress.epoch, self._job_log.take_values()
         printed = {
@@ -155,7 +165,9 @@ class Reporter:
         times = " ".join(f"{phase} {share:.0%}" for phase, share in shares.items())
         target = "" if self._status.target_steps is None else f"/{self._status.target_steps}"
         log.info(f"step {step}{target}  epoch {epoch}  {pairs(printed | logged)}  ({times})")
-        record = {f"train/{key}": value for key, value in {"epoch": epoch, **values}.items()}
+        record = {
+            f"train/{key}": value for key, value in {"epoch": epoch, **self._totals(), **values}.items()
+        }
         record |= {f"time/{phase}_seconds": share * step_seconds for phase, share in shares.items()}
         self._record(record | logged)
         self._status.write_unless_saving()

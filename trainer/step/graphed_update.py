@@ -90,7 +90,7 @@ class GraphedUpdater(Updater):
         self._loss = function
         result = self._micro_batches.run(batch, seed)
         self._timer.enter("backward")
-        self._reducer.totals.add(*self.sums.add(result.loss()))
+        self._add_to_sums(result.loss())
         self._reducer.add_gradients(result.gradients)
 
     def _gradients(self, batch: Any) -> Result:

@@ -36,36 +36,19 @@ def scalar(value: torch.Tensor | float) -> torch.Tensor | float:
     return value.reshape(()) if value.ndim else value
 
 
-class MetricSums:
+class ExactSums:
     def __init__(self) -> None:
-        self.reports_another_loss = False
-        """The job has a metric named `loss`, which is reported in place of the loss that it trains on."""
         self._terms: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
 
-    def add(self, loss: Loss) -> tuple[torch.Tensor | float, torch.Tensor | float]:
-        """Returns the loss's total and count, as `scalar` gives them."""
-        total, count = scalar(loss.total), scalar(loss.count)
-        if "loss" in loss.metrics:
-            self.reports_another_loss = True
-        else:
-            self._put("sum", "loss", total)
-            self._put("count", "loss", count)
-        for name, value in loss.metrics.items():
-            self._put("sum", name, scalar(value[0] if isinstance(value, tuple) else value))
-            self._put("count", name, scalar(value[1]) if isinstance(value, tuple) else count)
-        for name, amount in loss.tallies.items():
-            self._put("tally", name, scalar(amount))
-        return total, count
-
-    def add_totals(self, totals: MetricTotals) -> None:
-        for key, pair in totals.items():
-            self._terms[key] += pair
-
-    def _put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
+    def put(self, kind: str, name: str, value: torch.Tensor | float) -> None:
         terms = self._terms[kind, name]
         terms.append(value)
         if len(terms) == _MAX_TERMS:
             terms[:] = _exact_sum(terms)
+
+    def add_totals(self, totals: MetricTotals) -> None:
+        for key, pair in totals.items():
+            self._terms[key] += pair
 
     def totals(self) -> MetricTotals:
         """Waits for the device."""
@@ -78,15 +61,36 @@ class MetricSums:
         return totals
 
 
+class MetricSums(ExactSums):
+    reports_another_loss = False
+    """The job has a metric named `loss`, which is reported in place of the loss that it trains on."""
+
+    def add(self, loss: Loss) -> tuple[torch.Tensor | float, torch.Tensor | float]:
+        """Returns the loss's total and count, as `scalar` gives them."""
+        total, count = scalar(loss.total), scalar(loss.count)
+        if "loss" in loss.metrics:
+            self.reports_another_loss = True
+        else:
+            self.put("sum", "loss", total)
+            self.put("count", "loss", count)
+        for name, value in loss.metrics.items():
+            self.put("sum", name, scalar(value[0] if isinstance(value, tuple) else value))
+            self.put("count", name, scalar(value[1]) if isinstance(value, tuple) else count)
+        return total, count
+
+
+def added(parts: Iterable[MetricTotals]) -> MetricTotals:
+    sums = ExactSums()
+    for part in parts:
+        sums.add_totals(part)
+    return sums.totals()
+
+
 def combine(
     parts: Iterable[MetricTotals], derived: Mapping[str, Callable[[Mapping[str, float]], float]]
-) -> tuple[dict[str, float], dict[str, float]]:
-    """The means, with what can be derived from them, and the tallies."""
-    terms: MetricTotals = defaultdict(list)
-    for part in parts:
-        for key, pair in part.items():
-            terms[key] += pair
-    totals = {key: _exact_sum(values)[0] for key, values in terms.items()}
+) -> dict[str, float]:
+    """The means, with what can be derived from them."""
+    totals = {key: pair[0] for key, pair in added(parts).items()}
     means = {
         name: total / totals["count", name] if totals["count", name] else math.nan
         for (kind, name), total in totals.items()
@@ -101,7 +105,7 @@ def combine(
             means[name] = math.inf
         except ValueError:  # such as the logarithm of 0
             means[name] = math.nan
-    return means, {name: total for (kind, name), total in totals.items() if kind == "tally"}
+    return means
 
 
 def _exact_sum(terms: list[Any]) -> list[float]:

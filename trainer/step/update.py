@@ -25,6 +25,7 @@ from trainer.step.optimizers import step_unless
 from trainer.step.parameters import TrainedParameters
 from trainer.step.scaling import LossScale, Number, UpdateOutcome, scaling_for
 from trainer.step.schedule import Schedule
+from trainer.step.tallies import Tallies
 
 Optimizers = Optimizer | Iterable[Optimizer] | Mapping[str, Optimizer]
 
@@ -61,6 +62,7 @@ class Updater(Stateful):
         self.optimizer, self.schedule = optimizer, schedule
         self.sums = MetricSums()
         """The sums of the losses and metrics since the last report."""
+        self.tallies = Tallies(is_new_run=not rank.progress.step)
         self.history = UpdateHistory()
         self.followers: tuple[Updater, ...] = ()
         """The updaters whose optimizers shared the latest update that this updater ran."""
@@ -95,6 +97,7 @@ class Updater(Stateful):
         `before_reducing` is called after the last backward pass, while `add_vote` may still be called.
         """
         self._track_parameters(followers)
+        self.tallies.pending.clear()
         clear_gradients(self._parameters)  # a job's own backward pass may have left some
         if has_buffers := bool(self._buffers):
             self._buffers.begin()
@@ -123,6 +126,7 @@ class Updater(Stateful):
         if has_buffers:
             self._buffers.undo_if(numbers.skip)
         self.history.add(outcome := self._scaling.outcome(*numbers), self._progress.step + 1)
+        self.tallies.commit()
         self._advance_schedule(self.history.known_outcome, None)
         for updater in followers:
             updater._advance_schedule(updater.history.outcome(), outcome)
@@ -200,9 +204,15 @@ class Updater(Stateful):
         loss = self._forward(function, batch)
         self._timer.enter("backward")
         if real:
-            self._reducer.totals.add(*self.sums.add(loss))
+            self._add_to_sums(loss)
         with hooks_seeing_means(self._parameters, self._loss_scale, loss.count, self._reducer.totals.count):
             self._reducer.backward(self._loss_scale.apply(loss.total if real else loss.total * 0), last)
+
+    def _add_to_sums(self, loss: Loss) -> None:
+        total, count = self.sums.add(loss)
+        self._reducer.totals.add(total, count)
+        if loss.tallies:
+            self.tallies.add(loss, count)
 
     def _forward(self, function: Callable[[Any, Any], Loss], batch: Any) -> Loss:
         with self._device.autocast():

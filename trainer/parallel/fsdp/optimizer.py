@@ -94,7 +94,7 @@ class _MuonOnWholeMatrices(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.bfloat16 and is_sharded(args[0]):
-            return func(*args).full_tensor()
+            return args[0].bfloat16().full_tensor()
         if func is Tensor.add_ and is_sharded(args[0]) and isinstance(args[1], Tensor):
             args = args[0], _sharded_like(*args)
         return func(*args, **kwargs or {})
