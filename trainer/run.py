@@ -13,7 +13,7 @@ from trainer.data.inputs import Inputs
 from trainer.data.job_values import to_number
 from trainer.data.micro_batches import HiddenPadding
 from trainer.graphs.graph import refuse_in_capture
-from trainer.job import Data, Job, Lane, Loss
+from trainer.job import Data, Job, Lane, Loss, named_sets
 from trainer.parallel.base import Parallelism
 from trainer.periodic.evaluator import Evaluator
 from trainer.ranks.device import Device
@@ -22,7 +22,7 @@ from trainer.ranks.requests import RunRequest
 from trainer.ranks.shards import is_sharded
 from trainer.reporting.job_log import JobLog
 from trainer.stateful import Stateful
-from trainer.step.update import Updaters
+from trainer.step.update import Optimizers, Updaters
 
 log = logging.getLogger("stoker")
 
@@ -97,10 +97,11 @@ class JobRun:
             batches = self._inputs.reader(stream).take()
         return self._hidden.hide(batches, self.step) if self._hidden else batches
 
-    def update(self, optimizer: Optimizer, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
+    def update(self, optimizer: Optimizers, loss: Callable[[Any, Any], Loss], batches: Sequence[Any]) -> None:
+        updaters = self._updaters.of(optimizer)
         batches, padding = self._hidden.restore(batches) if self._hidden else (batches, ())
-        with self._parallelism.trainer_code(optimizer):
-            self._updaters.of(optimizer).update(loss, batches, self._rank.seeds.draw(), padding)
+        with self._parallelism.trainer_code([one.optimizer for one in updaters]):
+            updaters[0].update(loss, batches, self._rank.seeds.draw(), padding, followers=updaters[1:])
         if self._job.step:
             self._rank.timer.enter("forward")
             self._rank.seeds.reseed()  # each rank's micro-batches had seeds of their own
@@ -111,7 +112,7 @@ class JobRun:
             raise StokerError("`run.evaluate` needs a loss, since the job has none")
         self._require_hook()
         with self._parallelism.trainer_code():
-            means = self._evaluator.means(stream, loss, self._job.derived)
+            means = self._evaluator.means(stream, loss, self._job.derived, named_sets(self._job, stream))
         self._rank.seeds.reseed()
         return means
 
@@ -119,6 +120,8 @@ class JobRun:
         self, stream: str, function: Callable[[Any, Any], Any], limit: int | None = None
     ) -> list[Any]:
         self._require_hook()
+        if names := [f"{stream}/{name}" for name in named_sets(self._job, stream)]:
+            raise StokerError(f"`run.collect` reads one data set at a time; name one of {', '.join(names)}")
         with self._parallelism.trainer_code():
             results = self._evaluator.collect(stream, function, limit)
         self._rank.seeds.reseed()
