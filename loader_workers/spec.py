@@ -48,6 +48,12 @@ class Stream:
     split: Literal["source", "stride"] | None = None
     """Whether an `IterableDataset` splits itself among workers, or each partition must read all of it and
     keep its own batches. Default: with several partitions, found by reading its first rows."""
+    measure: Callable[[Any, int], Mapping[str, int]] | None = None
+    """`measure(dataset, index)` gives an example's `length` and any other counts, or raises `BadRow`.
+
+    It takes the place of `lengths` where that is costly. All loaders share the pass before a run's first
+    step, the bad examples are named together, and the sums are in `Data.totals`.
+    """
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class Data:
     """Examples in each stream that has a length."""
     learned: Any = None
     """What `Job.learn` returned at the run's first start."""
+    totals: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """The sums of `Stream.measure`, for each stream that this start has measured. They are not kept."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ KEYS = "keys/1"
 """The plan of a permit whose examples are named by something other than a list of whole numbers."""
 PROBE, NORMAL, FIRST = -1, 0, 1
 """Priorities. Nobody waits for a probe: it only shows how long a host now takes for a batch."""
-SCANS = frozenset({"learn", "lengths"})
+SCANS = frozenset({"learn", "lengths", "measure"})
 """The tasks that read a whole data set, and so have no deadline in a loader."""
 
 
@@ -109,6 +109,7 @@ class Permit(NamedTuple):
     task: str
     """`batch`; or `learn`, `lengths`, `outline`, `repeatable` or `probe`, which are asked as a run starts.
 
+    `measure` gives the lengths, the sums and the problems that `Stream.measure` finds for some examples.
     `outline` gives the files, sources and stages of `Shards` or of a stage.
     `repeatable` gives the `batch_digests` of a batch that is built twice, or False.
     `probe` gives the `Traits` of a stream with no length.

@@ -32,6 +32,7 @@ from loader_workers.server.collate import (
     pick_rows,
 )
 from loader_workers.server.fetcher import read_examples
+from loader_workers.server.measuring import measure_examples
 from loader_workers.server.results import Built
 from loader_workers.server.retries import Retries
 from loader_workers.server.throwaway import ForkLost, in_a_fork
@@ -264,6 +265,8 @@ class Builder:
             return self._scan_iterable(permit)
         if permit.task == "learn" and self._spec.learn:
             return self._spec.learn(dataset)
+        if permit.task == "measure" and (measure := self._spec.streams[permit.stream].measure):
+            return measure_examples(partial(measure, dataset), permit)
         if permit.task == "lengths" and lengths:
             found = np.asarray(lengths(dataset))
             if found.dtype.kind not in "iu" or found.ndim > 2 or found.min(initial=0) < 0:

@@ -27,6 +27,7 @@ from trainer.data.identity import data_changes, identity, validation_changes
 from trainer.data.job_values import LearnedResult
 from trainer.data.layouts import Amended, StreamLayout
 from trainer.data.loaders import Loaders
+from trainer.data.measuring import measure
 from trainer.data.plan_record import PlanRecord
 from trainer.data.plans import Batching
 from trainer.options import RunOptions
@@ -81,6 +82,8 @@ class Streams(Stateful):
         """If `exact`, the data must repeat itself."""
         self.layouts: dict[str, StreamLayout] = {}
         """Of the streams with no length."""
+        self.totals: dict[str, dict[str, int]] = {}
+        """Of the streams that this start has measured."""
         self.data_check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
         self.records = {name: self._new_record(name, loaders.spec, options) for name in loaders.spec.streams}
         self._saved: Mapping[str, Any] = {}
@@ -115,7 +118,9 @@ class Streams(Stateful):
             self._feed.expect(comparable(self.descriptions))
 
     def scan_lengths(self, name: str) -> np.ndarray:
-        if not self._spec.streams[name].lengths:
+        if self._spec.streams[name].measure and name not in self._scanned_lengths:
+            self._measure(name, None)
+        if not self._spec.streams[name].lengths and name not in self._scanned_lengths:
             raise StokerError(
                 f"--batch.tokens needs the lengths of {name}'s examples: give its Stream `lengths`"
             )
@@ -140,6 +145,8 @@ class Streams(Stateful):
         if self._spec.learn and not self._learned.digest:
             self._learned.set(self._group.broadcast(first and self._run_task("learn", "train")))
         for name, stream in self._spec.streams.items():
+            if stream.measure and self._is_new(name):
+                self._measure(name, self._group)
             if self.batching(name).needs_lengths:
                 self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
             if not has_length(self.descriptions[name]):
@@ -375,6 +382,19 @@ class Streams(Stateful):
     def _run_task(self, task: str, name: str) -> Any:
         seed = derive(self._options.seed, task, name)
         return self._feed.call(Permit(task, name, seed=seed, learned=self._learned.digest))
+
+    def _is_new(self, name: str) -> bool:
+        """Whether the checkpoint lacks the stream, or an amendment has had it planned again."""
+        saved = self._saved.get(name)
+        return not saved or bool(saved["rest"] and not saved["plan"])
+
+    def _measure(self, name: str, group: Group | None) -> None:
+        if not has_length(description := self.descriptions[name]):
+            raise StokerError(f"measure= is for a data set with a length, and {name} has none")
+        seed, may_skip = derive(self._options.seed, "measure", name), self._options.loaders.skip_examples
+        permit = Permit("measure", name, seed=seed, learned=self._learned.digest)
+        measured = measure(self._feed, permit, description["length"], may_skip, group)
+        self._scanned_lengths[name], self.totals[name] = measured
 
     def _find_lengths(self, name: str, cache: ArrayCache | None) -> np.ndarray:
         inputs = [name, identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]

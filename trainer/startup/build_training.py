@@ -78,7 +78,7 @@ class Training:
             amendment.rewrite_data(state, streams, loaders, learned, group)
         self.amendments = [*start.amendments, *([amendment.record] if amendment else [])]
         state.add("streams", streams).open(cache)
-        data = Data(sizes_of(streams.descriptions), learned.value)
+        data = Data(sizes_of(streams.descriptions), learned.value, streams.totals)
         built = self.built = Components(process, config, state, loaders, streams, data)
         lockstep = built.inputs.lockstep
         if lockstep and config.job.lanes and not start.resumes:
