@@ -27,6 +27,8 @@ from trainer.step.optimizer_state import OptimizerState, OptimizerStates
 from trainer.step.optimizers import NOT_SETTINGS, make_optimizers, settings_of
 from trainer.step.update import Updater, Updaters
 
+_GROUPS = "optim.weight_decay_on"
+
 # When a checkpoint is opened.
 
 
@@ -38,7 +40,11 @@ def manifest(stored: Mapping[str, Any], run: str) -> dict[str, Any]:
     path = stored["options"].get("init")
     init = {"weights": "", "step": 0, "name": path, "run": "", "via": ""} if path else None
     lineage = {"run": run, "resume": None, "init": init}
-    return {"given": None, "ranks": None, "earlier": None, "amendments": [], "lineage": lineage, **stored}
+    today = {"given": None, "ranks": None, "earlier": None, "amendments": [], "lineage": lineage, **stored}
+    if today["given"] is not None and _GROUPS not in stored["options"]:
+        # The run keeps its one parameter group, even if its job's default has become another.
+        today |= {"options": {**stored["options"], _GROUPS: None}, "given": [*today["given"], _GROUPS]}
+    return today
 
 
 def recorded_run(stored: Mapping[str, Any]) -> str:
