@@ -50,6 +50,11 @@ class Mapped:
         self._check_unchanged()
         return self._bytes[start:end]
 
+    def read_unmapped(self, start: int, end: int) -> bytes:
+        """As `read`, but the pages do not come to count as this process's memory."""
+        self._check_unchanged()
+        return os.pread(self._descriptor, end - start, start)
+
     def line_end(self, position: int, reach: int) -> int:
         """The offset just past the next LF, or `position + reach` if there is none before that."""
         self._check_unchanged()

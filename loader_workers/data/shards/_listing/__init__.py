@@ -46,6 +46,23 @@ class File(NamedTuple):
 
 def list_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[File]:
     """The files, in the order of the patterns, and sorted by name within each pattern."""
+    files = find_files(patterns, options, folders.shards_in, format_and_compression)
+    for file in files:
+        if file.format != files[0].format:
+            raise StokerError(
+                f"{files[0].url} is {files[0].format} but {file.url} is {file.format}; "
+                "name shards of one format, as with a glob that ends in their suffix"
+            )
+    return files
+
+
+def find_files(
+    patterns: Sequence[str],
+    options: Mapping[str, Any],
+    in_folder: folders.InFolder,
+    kind_of: Callable[[str], tuple[str, str]],
+) -> list[File]:
+    """As `list_files`, for any formats. `kind_of` gives the format and the compression that a URL shows."""
     if "" in patterns:  # it would stand for the working directory
         raise StokerError("the name of the shards is empty; give a file, a folder, a glob or a URL")
     urls = expand_braces(patterns)
@@ -54,8 +71,8 @@ def list_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[File
     origins = [origin_of(url) for url in urls]
     stores = {origin: open_for_ranges(origin, options) for origin in set(origins)}
     places = [(stores[origin], stores[origin].path(url)) for origin, url in zip(origins, urls, strict=True)]
-    found = at_start(stores.values(), partial(_find_all, places))
-    return _describe([(stores[origin], path, stat) for origin, path, stat in found])
+    found = at_start(stores.values(), partial(_find_all, places, in_folder))
+    return _describe([(stores[origin], path, stat) for origin, path, stat in found], kind_of)
 
 
 def at_start(stores: Iterable[Store], work: Callable[[], _Result]) -> _Result:
@@ -99,7 +116,7 @@ def _refuse_mistaken_name(url: str) -> None:
         raise StokerError(f"{without_credentials(url)}: '::' does not join names; {as_list}")
 
 
-def _find_all(places: list[tuple[Store, str]]) -> list[tuple[str, str, Stat]]:
+def _find_all(places: list[tuple[Store, str]], in_folder: folders.InFolder) -> list[tuple[str, str, Stat]]:
     """Each file's origin, path and `Stat`."""
     named = defaultdict(list)
     for store, path in places:
@@ -111,7 +128,7 @@ def _find_all(places: list[tuple[Store, str]]) -> list[tuple[str, str, Stat]]:
     def find(place: tuple[Store, str]) -> list[tuple[str, str, Stat]]:
         store, path = place
         stat = known.get(store, {}).get(path)
-        search = partial(folders.find, store, path, closed)
+        search = partial(folders.find, store, path, closed, in_folder)
         found = {path: stat} if stat else store.retry(search, path, closed=closed)
         return [(store.origin, one, found[one]) for one in sorted(found)]
 
@@ -125,24 +142,19 @@ def _find_all(places: list[tuple[Store, str]]) -> list[tuple[str, str, Stat]]:
             closed.set()  # or an error or Ctrl-C would wait for the threads that a store has told to pause
 
 
-def _describe(found: list[tuple[Store, str, Stat]]) -> list[File]:
+def _describe(found: list[tuple[Store, str, Stat]], kind_of: Callable[[str], tuple[str, str]]) -> list[File]:
     if not found:
         raise StokerError("the list of shards is empty")
     urls = [store.show(path) for store, path, _ in found]
     shared = os.path.commonprefix(urls).rfind("/") + 1  # noqa: RUF071 (commonpath would spoil "s3://")
     files, earlier = [], Counter[str]()
     for one, url in zip(found, urls, strict=True):
-        files.append(File(*one, url, url[shared:], *format_and_compression(url), earlier[url]))
+        files.append(File(*one, url, url[shared:], *kind_of(url), earlier[url]))
         earlier[url] += 1
     counts = Counter((file.store, file.path) for file in files)
     for file in files:
         if counts[file.store, file.path] > 1:
             raise StokerError(f"{file.url} is named twice, so its rows would come twice an epoch")
-        if file.format != files[0].format:
-            raise StokerError(
-                f"{files[0].url} is {files[0].format} but {file.url} is {file.format}; "
-                "name shards of one format, as with a glob that ends in their suffix"
-            )
         if not file.stat.size and (file.compression or file.format != "JSONL"):
             raise StokerError(f"{file.url} has no bytes, so it was cut short; write or fetch it again")
     return files

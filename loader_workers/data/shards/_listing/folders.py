@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import threading
+from collections.abc import Callable
 
 from loader_workers.data._folders import SYSTEM_FOLDER
 from loader_workers.data._json_records import DOCUMENT_KEY
@@ -46,6 +47,9 @@ _ONE_JSON_LINE = re.compile(_JSON_START + rb"\{.*\}\s*$")
 _SHOWN_STRAYS = 3
 _HIDDEN = "Files and folders whose names start with '.' or '_' are skipped"
 
+InFolder = Callable[[Store, str, threading.Event], dict[str, Stat]]
+"""Chooses the files that a folder stands for."""
+
 
 def format_and_compression(url: str) -> tuple[str, str]:
     if not (match := SHARD.search(url)):
@@ -60,14 +64,25 @@ def format_and_compression(url: str) -> tuple[str, str]:
     return _FORMATS.get(suffix, "JSONL"), "gz" if suffix == "tgz" else (match[2] or "").lower()
 
 
-def find(store: Store, path: str, closed: threading.Event) -> dict[str, Stat]:
+def find(store: Store, path: str, closed: threading.Event, in_folder: InFolder) -> dict[str, Stat]:
     if store.is_pattern(path):
         if found := _matches(store, path):
             return found
         raise StokerError(f"no file matches {store.show(path)}")
     if stat := store.stat(path):
         return {path: stat}
-    return _shards_in(store, path, closed)
+    return in_folder(store, path, closed)
+
+
+def data_files(store: Store, folder: str) -> dict[str, Stat]:
+    """The files under a folder whose names do not show them to be hidden, notes, metadata or companions."""
+    return {
+        path: stat
+        for path, stat in _visible(store.under(folder), folder, "/[._]").items()
+        if not _COMPANION.search(path[len(folder.rstrip("/")) :])
+        and not _METADATA_JSON.search(path)
+        and not (_NOTE.search(path) and stat.size <= _MAX_NOTE_BYTES)
+    }
 
 
 def _matches(store: Store, pattern: str) -> dict[str, Stat]:
@@ -81,7 +96,7 @@ def _visible(found: dict[str, Stat], folder: str, hidden: str) -> dict[str, Stat
     return {path: stat for path, stat in found.items() if not skipped.search(path[len(folder) :])}
 
 
-def _shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, Stat]:
+def shards_in(store: Store, folder: str, closed: threading.Event) -> dict[str, Stat]:
     everything = store.under(folder)
     if any("/_delta_log/" in one[len(folder.rstrip("/")) :] for one in everything):
         raise StokerError(

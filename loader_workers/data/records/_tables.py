@@ -1,0 +1,70 @@
+"""CSV and TSV whose cells are texts, which keep their spaces and line breaks."""
+
+import csv
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from loader_workers.data.tables import DELIMITERS, MAX_TITLE_LINES
+from loader_workers.data.text import MAX_LINE_BYTES
+from loader_workers.errors import StokerError
+
+
+class Cells(dict[str, str]):
+    """A row of a CSV or TSV file, by its columns' names in lower case. An empty cell is left out."""
+
+
+def table_rows(
+    lines: Iterator[str], name: str, columns: Collection[str]
+) -> Iterator[tuple[int, Cells | str]]:
+    """Each row's line number, and the row or what is wrong with it. The header names one of `columns`."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    lines = (line.lstrip("\ufeff") for line in lines)  # files joined with `cat` keep their byte-order marks
+    header_line, delimiter, header = _header(lines, name, columns)
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
+    number, width = header_line + 1, max(at for at, column in enumerate(header, 1) if column)
+    try:
+        for cells in reader:
+            if any(cells[width:]):
+                yield (
+                    number,
+                    f"{len(cells)} cells under {width} columns; quote a cell that has a {delimiter!r}",
+                )
+            elif any(map(str.strip, cells)) and _names(cells) != header:
+                if len(cells) < width:
+                    yield (
+                        number,
+                        f"only {len(cells)} of the {width} cells; quote a cell that has a line break",
+                    )
+                else:
+                    yield number, Cells({key: cell for key, cell in zip(header, cells, strict=False) if cell})
+            number = header_line + 1 + reader.line_num
+    except csv.Error as error:
+        raise StokerError(
+            f"{name}, line {number}: {error}; a cell that starts with a quotation mark must end with one, "
+            "and have those inside it doubled"
+        ) from None
+
+
+def _header(lines: Iterator[str], name: str, columns: Collection[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
+        headers = {}
+        for delimiter in DELIMITERS[::-1]:  # the comma wins for a single column
+            with suppress(csv.Error):
+                headers[delimiter] = _names(next(csv.reader([line], delimiter=delimiter)))
+        known = {one: [column for column in headers[one] if column in columns] for one in headers}
+        if any(known.values()):
+            delimiter = max(known, key=lambda one: len(known[one]))
+            if len(headers[delimiter]) == 1 and ".tsv" in name.lower():
+                delimiter = "\t"
+            if twice := [column for column in known[delimiter] if known[delimiter].count(column) > 1]:
+                raise StokerError(f"{name}, line {number}: more than one column is named {twice[0]!r}")
+            return number, delimiter, headers[delimiter]
+    raise StokerError(
+        f"{name}: no row near the top names any of the columns {', '.join(columns)}; add that header, "
+        "separated like the rows by commas, semicolons or TABs"
+    )
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
