@@ -6,7 +6,7 @@ QUICK := tests/test_layout.py tests/launch $(addprefix tests/loader_workers/,cli
 	$(addprefix tests/trainer/,config step test_extending.py parallel/test_reducers.py \
 	reporting/test_diagnosis.py recipes/test_boundaries.py)
 
-.PHONY: run test test-quick test-versions gpu-check cluster-check lint docs bench bench-gpu differential release-check same-bits chaos soak
+.PHONY: run test test-quick test-versions gpu-check cluster-check lint docs bench bench-gpu differential release-check template-check same-bits chaos soak
 
 run: .venv/.run  ## Train the default job, with a rank for each GPU, or 4 on the CPU
 	$(BIN)/torchrun --nproc_per_node=$(RANKS) -m trainer.main $(ARGS)
@@ -49,6 +49,9 @@ differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch, and 
 
 release-check: .venv/.dev  ## Have each release store runs and states, and go on from them with today's code
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/releases/check_*.py $(ARGS)
+
+template-check: .venv/.dev  ## Compare finetune's tokens and masks with transformers' on all of TRL's chat templates
+	$(BIN)/python -m benchmarks.finetune.templates $(ARGS)
 
 same-bits: .venv/.dev  ## Compare every recipe's and loader's bits with those of the commit BASE, on 1 and 3 ranks
 	BASE=$(BASE) $(BIN)/pytest --numprocesses 2 tests/releases/same_bits.py $(ARGS)

@@ -55,15 +55,16 @@ def finetune(settings: Settings) -> dict[str, Samples]:
     return {"finetune": samples}
 
 
-def install_trl() -> None:
-    """In an environment of its own, which falls back on this one for torch, transformers and peft."""
-    if (_ENVIRONMENT / "bin/trl").exists():
-        return
-    subprocess.run([sys.executable, "-m", "venv", _ENVIRONMENT], check=True)
+def install_trl() -> Path:
+    """In an environment of its own, which falls back on this one for torch. Returns its site-packages."""
+    if not (is_installed := (_ENVIRONMENT / "bin/trl").exists()):
+        subprocess.run([sys.executable, "-m", "venv", _ENVIRONMENT], check=True)
     packages = next(_ENVIRONMENT.glob("lib/python*/site-packages"))
-    (packages / "shared.pth").write_text(sysconfig.get_path("purelib"))
-    requirements = ROOT / "benchmarks/finetune/requirements-trl.txt"
-    subprocess.run([_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
+    if not is_installed:
+        (packages / "shared.pth").write_text(sysconfig.get_path("purelib"))
+        requirements = ROOT / "benchmarks/finetune/requirements-trl.txt"
+        subprocess.run([_PYTHON, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
+    return packages
 
 
 def _stoker(data: Path, out: Path, pack: bool) -> list[object]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.recipes.finetune.encoder import Example
+from trainer.recipes.finetune.cutting import Example
 
 _ATTENTION_WIDTH = 4096
 """About the width of a row at which attention costs as much as the rest of a model."""
@@ -27,11 +27,19 @@ class TokenBatch(NamedTuple):
     cut_short: int
 
 
-def pad(examples: Sequence[Example]) -> TokenBatch:
+class RoutedBatch(NamedTuple):
+    """For a model with a load-balancing loss, in which padding must not count."""
+
+    batch: TokenBatch
+    cells: Tensor
+    """Indices of the flattened ids that are not padding."""
+
+
+def pad(examples: Sequence[Example]) -> TokenBatch | RoutedBatch:
     return _lay_out([[example] for example in examples], packed=False)
 
 
-def pack(examples: Sequence[Example]) -> TokenBatch:
+def pack(examples: Sequence[Example]) -> TokenBatch | RoutedBatch:
     """Pack into the number of rows that costs least. The batch is never larger than `pad` would make it."""
     longest_first = sorted(examples, key=lambda example: -len(example.ids))
     most = min(len(examples), -(-sum(len(one.ids) for one in examples) // len(longest_first[0].ids)))
@@ -59,10 +67,10 @@ def _cost(rows: Sequence[Sequence[Example]]) -> int:
     return len(rows) * width * (_ATTENTION_WIDTH + width)
 
 
-def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> TokenBatch:
+def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> TokenBatch | RoutedBatch:
     width = _width(rows)
     ids, positions = np.zeros((2, len(rows), width), np.int64)
-    places = []
+    places, filled = [], []
     for number, row in enumerate(rows):
         start = 0
         for example in row:
@@ -70,8 +78,9 @@ def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> TokenBatch:
             ids[number, start:end], positions[number, start:end] = example.ids, np.arange(end - start)
             places.append(number * width + start + example.places)
             start = end
+        filled.append(start)
     examples = [example for row in rows for example in row]
-    return TokenBatch(
+    batch = TokenBatch(
         ids=torch.from_numpy(ids),
         positions=torch.from_numpy(positions) if packed else None,
         places=torch.from_numpy(np.concatenate(places)),
@@ -80,3 +89,6 @@ def _lay_out(rows: Sequence[Sequence[Example]], packed: bool) -> TokenBatch:
         examples=len(examples),
         cut_short=sum(example.cut_short for example in examples),
     )
+    if not examples[0].is_whole:
+        return batch
+    return RoutedBatch(batch, torch.from_numpy(np.flatnonzero(np.arange(width) < np.array(filled)[:, None])))

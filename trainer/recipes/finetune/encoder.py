@@ -1,5 +1,6 @@
 """Turns a row into token ids, and says which of them have a loss."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from datetime import date
 from functools import cached_property
@@ -9,107 +10,153 @@ import numpy as np
 
 from trainer import StokerError
 from trainer.recipes.finetune.chat import ChatTemplate
-from trainer.recipes.finetune.pretrained import open_configs, open_tokenizer
-from trainer.recipes.finetune.rows import Row
+from trainer.recipes.finetune.forms import Message, Row, row_of
+from trainer.recipes.finetune.outline import Span
+from trainer.recipes.finetune.template import UnusableTemplate
 
-DEFAULT_MAX_LENGTH = 1024
 
+class Encoded(NamedTuple):
+    """One row's tokens."""
 
-class Example(NamedTuple):
     ids: np.ndarray
-    """Every token that the model reads. The last target is not among them."""
-    places: np.ndarray
-    """The positions whose next token has a loss."""
-    targets: np.ndarray
-    """The next token at each of those positions."""
-    cut_short: bool
+    """The token ids, as int64."""
+    has_loss: np.ndarray
+    """For each token, whether the model should learn to write it. It is not shifted."""
 
 
-class Encoder:
-    _last: "tuple[Any, Encoder] | None" = None
+class RowEncoder:
+    def __init__(self, tokenizer: Any, today: date) -> None:
+        self.tokenizer, self._today = tokenizer, today
+        self._backend = tokenizer.backend_tokenizer
+        self._added = set(tokenizer.get_added_vocab().values())
+        self._templates: dict[bool, ChatTemplate | str] = {}
 
-    def __init__(self, learned: Mapping[str, Any]) -> None:
-        self.tokenizer, self._today = open_tokenizer(learned["files"]), date.fromisoformat(learned["today"])
-        config = open_configs(learned["files"])[0].get_text_config()
-        self.positions: int | None = getattr(config, "max_position_embeddings", None)
-        self._embeddings: int = config.vocab_size
-        self._added = set(self.tokenizer.get_added_vocab().values())
+    def prompt(self, messages: list[Message], tools: Any = None) -> list[int]:
+        template = self._template(tools)
+        text = template.render(template.with_arguments(messages), tools, prompt=True)
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    @classmethod
-    def of(cls, learned: Mapping[str, Any]) -> "Encoder":
-        """The encoder for a run. It is cached, since a tokenizer takes a second to load."""
-        key = learned["files"], learned["today"]
-        if cls._last is None or cls._last[0] != key:
-            cls._last = key, cls(learned)
-        return cls._last[1]
+    @property
+    def stop_tokens(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(self._template(None).delimiters.stops)
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        if not self.tokenizer.chat_template:
-            raise StokerError(
-                "a chat needs a template, and the model has none; give --job.chat_template FILE"
-            )
-        return ChatTemplate(self.tokenizer, self._today)
+    @property
+    def template_tokens(self) -> list[int]:
+        """The added tokens that the template itself writes."""
+        return self.tokenizer.convert_tokens_to_ids(self._template(None).delimiters.tokens())
+
+    def _template(self, tools: Any) -> ChatTemplate:
+        """A tokenizer may have a second template for chats with tools."""
+        if (has_tools := bool(tools)) not in self._templates:
+            try:
+                if not self.tokenizer.chat_template:
+                    raise UnusableTemplate(
+                        "a chat needs a template, and the model has none; give --job.chat_template FILE"
+                    )
+                source = self.tokenizer.get_chat_template(None, tools or None)
+                self._templates[has_tools] = ChatTemplate(self.tokenizer, source, self._today)
+            except (UnusableTemplate, ValueError) as error:
+                self._templates[has_tools] = str(error)
+        if isinstance(template := self._templates[has_tools], str):
+            raise UnusableTemplate(template)
+        return template
 
     def is_chat(self, row: Row) -> bool:
         return "messages" in row or ("prompt" in row and bool(self.tokenizer.chat_template))
 
-    def limit(self, max_length: int | None) -> int:
-        if max_length and self.positions and max_length > self.positions:
-            raise StokerError(f"--job.max_length {max_length} is over the model's {self.positions} positions")
-        return max_length or min(self.positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
-
-    def encode(self, row: Row, limit: int) -> Example:
-        ids, has_loss = self._chat(row) if self.is_chat(row) else self._plain(row)
-        if max(ids) >= self._embeddings:
-            token = self.tokenizer.convert_ids_to_tokens(max(ids))
-            raise StokerError(f"the tokenizer has the token {token!r}, but the model has no embedding for it")
-        places = np.flatnonzero(has_loss[1:])
-        kept = places[places < limit - 1]
-        # Nothing after the last target can change the loss.
-        read = kept[-1] + 1 if len(kept) else 1
-        tokens = np.array(ids, np.int64)
-        return Example(tokens[:read], kept, tokens[kept + 1], len(kept) < len(places))
-
-    def prompt(self, text: str, as_chat: bool) -> list[int]:
-        """The ids of a prompt, laid out like a training example's start, so that the model answers it."""
-        if as_chat:
-            text = self.template.render([{"role": "user", "content": text}], prompt=True)
-        ids = self.tokenizer(text, add_special_tokens=not as_chat, verbose=False)["input_ids"]
-        return ids[:-1] if not as_chat and ids[-1:] == [self.tokenizer.eos_token_id] else ids
-
-    def _chat(self, row: Row) -> tuple[list[int], list[bool]]:
+    def encode(self, row: Row) -> Encoded:
+        if not self.is_chat(row):
+            return self._plain(row.get("prompt", ""), row["completion" if "prompt" in row else "text"])
         messages = row.get("messages") or [
             {"role": "user", "content": row["prompt"]},
             {"role": "assistant", "content": row["completion"]},
         ]
-        return self._tokenize(*self.template.answers(messages, row.get("tools")), add_special_tokens=False)
+        return self._tokenize(*self._answers(messages, row.get("tools")), add_special_tokens=False)
 
-    def _plain(self, row: Row) -> tuple[list[int], list[bool]]:
-        prompt, end = row.get("prompt", ""), self.tokenizer.eos_token_id
-        if end is None:
+    def _answers(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
+        return self._template(tools).answers(messages, tools)
+
+    def _plain(self, prompt: str, completion: str) -> Encoded:
+        if (end := self.tokenizer.eos_token_id) is None:
             raise StokerError("the tokenizer has no eos_token to end a text with")
-        text = prompt + row.get("completion", row.get("text"))
+        text = prompt + completion
         ids, has_loss = self._tokenize(text, [(len(prompt), len(text))], add_special_tokens=True)
-        if ids[-1:] == [end]:
+        if self.has_start(text) and len(ids) > 1 and ids[0] == ids[1]:
+            ids, has_loss = ids[1:], has_loss[1:]
+        if ids[-1:].tolist() == [end] and not has_loss[-1]:  # the tokenizer has added it
             ids, has_loss = ids[:-1], has_loss[:-1]
-        return [*ids, end], [*has_loss, True]
+        if self._has_end(completion):
+            return Encoded(ids, has_loss)
+        return Encoded(np.append(ids, end), np.append(has_loss, True))
 
-    def _tokenize(
-        self, text: str, spans: Sequence[tuple[int, int]], add_special_tokens: bool
-    ) -> tuple[list[int], list[bool]]:
+    def has_start(self, text: str) -> bool:
+        return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
+
+    def _has_end(self, text: str) -> bool:
+        return text.rstrip().endswith(self._ends)
+
+    @cached_property
+    def _ends(self) -> tuple[str, ...]:
+        """A text that was rendered with the template ends in one of these tokens."""
+        try:
+            return self.tokenizer.eos_token, *self._template(None).delimiters.stops
+        except UnusableTemplate:
+            return (self.tokenizer.eos_token,)
+
+    def _tokenize(self, text: str, spans: Sequence[Span], add_special_tokens: bool) -> Encoded:
         """The text is tokenized whole. A token that has any character of a span has a loss."""
-        encoded = self.tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-        )
-        ids = encoded["input_ids"]
-        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
-        starts = np.minimum(starts, ends - 1)  # a tokenizer may trim a space's offsets to nothing
-        has_loss = np.zeros(len(ids), bool)
+        backend = self._backend  # the tokenizer's own call does the same, but is slow for a short text
+        if backend.truncation or backend.padding:  # left by its file, or by the tokenizer's last call
+            backend.no_truncation()
+            backend.no_padding()
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens
+        encoding = backend.encode(text, add_special_tokens=add_special_tokens)
+        ids = np.array(encoding.ids, np.int64)
+        has_loss, count = np.zeros(len(ids), bool), len(ids)
+        while count and encoding.token_to_chars(count - 1) is None:  # the tokenizer has added it
+            count -= 1
+
+        def start_of(token: int) -> int:
+            start, end = encoding.token_to_chars(token) or (0, 0)
+            return min(start, end - 1)  # a tokenizer may trim a space's offsets to nothing
+
+        def end_of(token: int) -> int:
+            return (encoding.token_to_chars(token) or (0, 0))[1]
+
         for start, end in spans:
-            inside = (ends > start) & (starts < end)
-            for index in np.flatnonzero(inside & (starts < start)):
-                # A token such as <|assistant|> may swallow the white space that an answer begins with.
-                inside[index] = ids[index] not in self._added or bool(text[start : ends[index]].strip())
-            has_loss |= inside
-        return ids, has_loss.tolist()
+            if (first := encoding.char_to_token(start)) is None:
+                first = bisect_right(range(count), start, key=end_of)
+            after = encoding.char_to_token(max(end - 1, 0)) or first
+            while after < count and start_of(after) < end:  # a character may be several tokens
+                after += 1
+            # A token such as <|assistant|> may swallow the white space that an answer begins with.
+            if first < count and start_of(first) < start and ids[first] in self._added:
+                first += not text[start : end_of(first)].strip()
+            has_loss[first:after] = True
+        return Encoded(ids, has_loss)
+
+
+class ChatEncoder:
+    """Tokenizes a chat as `apply_chat_template` does, and finds the tokens that the assistant wrote.
+
+    Args:
+        tokenizer: A transformers tokenizer that gives character offsets, with its chat template.
+        today: The date for a template that prints one. Default: today's. A run that may resume on another
+            day needs a fixed date.
+    """
+
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        self.tokenizer, self._encoder = tokenizer, RowEncoder(tokenizer, today or date.today())
+
+    def encode(self, row: Mapping[str, Any]) -> Encoded:
+        """Encode a row in any of the recipe's forms, without cutting it. A bad row raises `StokerError`."""
+        return self._encoder.encode(row_of(row))
+
+    def prompt(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
+        """The ids of these messages and of the generation prompt, to which the model writes an answer."""
+        return self._encoder.prompt(list(messages), tools)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids with which the template ends an answer, for `generate`'s `eos_token_id`."""
+        return self._encoder.stop_tokens

@@ -1,82 +1,106 @@
-"""The data set, and the passes over it at a run's start. All of it runs in the loaders."""
+"""The data set, and the measuring of its rows before a run's first step. All of it runs in the loaders."""
 
-from collections.abc import Iterator
-from datetime import date
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from loader_workers import BadRow, Cached, StokerError, current
+from trainer.recipes.finetune.cutting import Cutter, Example
+from trainer.recipes.finetune.rows import Rows
+from trainer.recipes.finetune.template import UnusableTemplate
 
-from loader_workers import BadRow, StokerError, current
-from trainer.recipes.finetune.encoder import Encoder, Example
-from trainer.recipes.finetune.pretrained import fetch_files, locate
-from trainer.recipes.finetune.rows import RowFile
+_COUNTS = "length", "tokens", "targets", "cut_short", "no_targets", "chats"
+_BLOCK = 16
+"""Rows in an entry of the cache, since an entry costs about as much as encoding a short row."""
 
 
 class Examples:
-    def __init__(self, path: Path, max_length: int | None) -> None:
-        self.rows, self.max_length = RowFile(path), max_length
+    def __init__(self, rows: Callable[[], Rows], max_length: int | None, folder: Path | None) -> None:
+        self.rows, self.max_length = rows(), max_length
+        self._folder = folder or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stoker")
+        self._learned: Any = None
+        self._block: tuple[int, list[Any]] = -1, []
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        return self.encode(index, Encoder.of(current().learned))
+        return self.encode(index, Cutter.of(current().learned))
 
     def fingerprint(self) -> str:
         return self.rows.fingerprint()
 
-    def encode(self, index: int, encoder: Encoder) -> Example:
-        (where, row), limit = self.rows[index], encoder.limit(self.max_length)
+    def encode(self, index: int, cutter: Cutter) -> Example:
+        row, limit = self.rows.row(index, text_first=cutter.is_earlier), cutter.limit(self.max_length)
         try:
-            return encoder.encode(row, limit)
+            return cutter.example(row, limit)
+        except UnusableTemplate as error:  # no fault of the row, so it must not be skipped
+            raise StokerError(f"{self.rows.where(index)}: {error}") from None
         except StokerError as error:
-            raise BadRow(where, str(error)) from None
+            raise BadRow(self.rows.where(index), str(error)) from None
+
+    def measure(self, index: int) -> dict[str, int]:
+        """From a cache that later runs share. It holds only counts: the loaders have time to encode again."""
+        if (learned := current().learned) is not self._learned:  # a loader host may serve several runs
+            blocks, key = _Blocks(self, Cutter.of(learned)), self._key(learned)
+            self._cache = Cached(blocks, folder=self._folder, key=key)
+            self._learned, self._block = learned, (-1, [])
+        if self._block[0] != (number := index // _BLOCK):
+            self._block = number, json.loads(self._cache[number])
+        if isinstance(found := self._block[1][index % _BLOCK], str):
+            raise BadRow(self.rows.where(index), found)
+        return dict(zip(_COUNTS, found, strict=True), rows=1)
+
+    def _key(self, learned: Mapping[str, Any]) -> str:
+        """All that the counts depend on. The files' names are not among it, and nor is LoRA."""
+        files = hashlib.sha256(b"".join(learned["files"].values())).hexdigest()
+        model = files, learned.get("version"), learned.get("balancing"), Cutter.of(learned).date_if_printed
+        return repr((self.rows.digest, self.max_length, model, _code()))
 
 
-def lengths(examples: Examples) -> np.ndarray:
-    return np.fromiter((len(examples[index].ids) for index in range(len(examples))), np.int32, len(examples))
+class _Blocks:
+    """For each row of a block: its counts, or what is wrong with it."""
+
+    def __init__(self, examples: Examples, cutter: Cutter) -> None:
+        self._size, self._encode = len(examples), lambda index: examples.encode(index, cutter)
+
+    def __len__(self) -> int:
+        return -(-self._size // _BLOCK)
+
+    def __getitem__(self, number: int) -> str:
+        indices = range(number * _BLOCK, min((number + 1) * _BLOCK, self._size))
+        return json.dumps([self._counts(index) for index in indices])
+
+    def _counts(self, index: int) -> list[int] | str:
+        try:
+            example = self._encode(index)
+        except BadRow as error:
+            return str(error).removeprefix(f"{error.where}: ")
+        length, targets = len(example.ids), len(example.targets)
+        tokens = length + (not example.is_whole)
+        return [length, tokens, targets, int(example.cut_short), int(not targets), int(example.is_chat)]
 
 
-def learn(examples: Examples, options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the weights depend on, the model's small files, and what encoding every row showed."""
-    source, chat_template = locate(options["model"]), options["chat_template"]
-    learned: dict[str, Any] = {
-        "options": options,
-        "source": source,
-        "files": fetch_files(source, chat_template),
-        "today": date.today().isoformat(),
-    }
-    encoder = Encoder.of(learned)
-    counts = dict.fromkeys(("chats", "tokens", "targets", "cut_short", "no_targets"), 0)
-    for index in range(len(examples)):
-        example = examples.encode(index, encoder)
-        counts["chats"] += encoder.is_chat(examples.rows[index][1])
-        counts["tokens"] += len(example.ids) + 1
-        counts["targets"] += len(example.targets)
-        counts["cut_short"] += example.cut_short
-        counts["no_targets"] += not len(example.targets)
-    limit = encoder.limit(examples.max_length)
-    if not counts["targets"]:
-        raise StokerError(
-            f"no row of {examples.rows.path} has a token to train on in its first {limit}; "
-            "raise --job.max_length"
-        )
-    if chat_template and encoder.tokenizer.chat_template and not counts["chats"]:
-        raise StokerError("--job.chat_template would have no effect: every row is plain `text`")
-    surveyed = [str(examples.rows.path.absolute()), len(examples), examples.max_length]
-    return learned | {"counts": counts, "limit": limit, "surveyed": surveyed}
+@cache
+def _code() -> list[str]:
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return [hashlib.sha256(source).hexdigest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
 
 
-def describe(learned: dict[str, Any], path: Path, size: int, max_length: int | None) -> Iterator[str]:
-    """Lines for the log. There are none if `learn` counted other data, as it may have before `--init`."""
-    if list(learned["surveyed"]) != [str(path.absolute()), size, max_length]:
-        return
-    counts = learned["counts"]
+def describe(totals: Mapping[str, int], limit: int) -> Iterator[str]:
+    """Lines for the log, from the sums of `measure`. Raises if there is nothing to train on."""
+    if not totals["targets"]:
+        raise StokerError(f"no row has a token to train on in its first {limit}; raise --job.max_length")
+    chats, size = totals["chats"], totals["rows"]
     yield (
-        f"examples: {counts['chats']:,} chats and {size - counts['chats']:,} plain texts, "
-        f"with a loss on {counts['targets']:,} of {counts['tokens']:,} tokens"
+        f"examples: {chats:,} chats and {size - chats:,} plain texts, "
+        f"with a loss on {totals['targets']:,} of {totals['tokens']:,} tokens"
     )
-    yield f"{counts['cut_short']:,} of {size:,} examples are cut short at {learned['limit']:,} tokens"
-    if counts["no_targets"]:
-        yield f"warning: {counts['no_targets']:,} of them have no token to train on; raise --job.max_length"
+    yield f"{totals['cut_short']:,} of {size:,} examples are cut short at {limit:,} tokens"
+    if totals["no_targets"]:
+        yield f"warning: {totals['no_targets']:,} of them have no token to train on; raise --job.max_length"

@@ -1,9 +1,12 @@
 """What the run takes from the pretrained model: its small files, which checkpoints keep, and its weights."""
 
 import json
+import math
+import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -29,6 +32,7 @@ Files = Mapping[str, bytes]
 
 NO_TEMPLATE = "none"
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_VOCABULARY = re.compile(r"(embed_tokens|embed_in|embed_out|embeddings?|wte|lm_head)\.weight$")
 
 
 def locate(model: str) -> str:
@@ -45,7 +49,8 @@ def locate(model: str) -> str:
     return str(folder.absolute())
 
 
-def fetch_files(source: str, chat_template: str | None) -> dict[str, bytes]:
+def fetch(source: str, chat_template: str | None) -> tuple[Any, GenerationConfig, Any]:
+    """The config, the generation config and the tokenizer."""
     with _loading(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         _check_config(config, source)
@@ -61,12 +66,16 @@ def fetch_files(source: str, chat_template: str | None) -> dict[str, bytes]:
     generation = GenerationConfig.from_model_config(config)
     with suppress(OSError):  # the file is optional
         generation = GenerationConfig.from_pretrained(source)
+    return config, generation, tokenizer
+
+
+def pack_files(config: Any, generation: GenerationConfig, tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         generation.to_json_file(Path(folder, "generation_config.json"))
         paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        return {str(path.relative_to(folder)): zlib.compress(path.read_bytes()) for path in paths}
+        return {str(path.relative_to(folder)): zlib.compress(path.read_bytes(), 1) for path in paths}
 
 
 def open_tokenizer(files: Files) -> Any:
@@ -97,19 +106,40 @@ def read_weights(source: str) -> dict[str, Tensor]:
     return stored.state_dict()
 
 
+def vocabulary_rows(source: str, size: int, rows: Sequence[int]) -> tuple[torch.dtype, list[Tensor]]:
+    """The dtype of most weights, and these rows of the embedding and of any untied output layer.
+
+    It fetches only the files that hold those two, since a loader host has no use for the others.
+    """
+    files, matrices, sizes = _weight_files(source), [], Counter[torch.dtype]()
+    wanted = {file for key, file in files.items() if _VOCABULARY.search(key)} or {min(files.values())}
+    for name in sorted(wanted):
+        with _loading(source), safe_open(str(cached_file(source, name)), "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                stored = file.get_slice(key)
+                if dtype := _FLOATS.get(stored.get_dtype()):
+                    sizes[dtype] += math.prod(shape := stored.get_shape())
+                    if rows and _VOCABULARY.search(key) and len(shape) == 2 and shape[0] == size:
+                        matrices.append(torch.cat([stored[row : row + 1] for row in rows]))
+    return max(sizes, key=sizes.__getitem__, default=torch.float32), matrices
+
+
+def _weight_files(source: str) -> dict[str, str]:
+    """Each weight's file. A model in one file has one entry, with no key."""
+    with suppress(OSError):
+        cached_file(source, "model.safetensors")
+        return {"": "model.safetensors"}
+    try:
+        index = cached_file(source, "model.safetensors.index.json")
+    except OSError:
+        raise StokerError(f"{source} has no model.safetensors, and other formats are not read") from None
+    return json.loads(Path(str(index)).read_text())["weight_map"]
+
+
 def _stored_dtype(source: str) -> torch.dtype:
     """The dtype in the weight files. The config's dtype may be narrower, and would round the weights."""
-    try:
-        names = {"model.safetensors"}
-        cached_file(source, "model.safetensors")
-    except OSError:
-        try:
-            index = cached_file(source, "model.safetensors.index.json")
-        except OSError:
-            raise StokerError(f"{source} has no model.safetensors, and other formats are not read") from None
-        names = set(json.loads(Path(str(index)).read_text())["weight_map"].values())
     found = set()
-    for name in sorted(names):
+    for name in sorted(set(_weight_files(source).values())):
         with safe_open(str(cached_file(source, name)), "pt") as file:
             found |= {_FLOATS.get(file.get_slice(key).get_dtype()) for key in file.keys()}  # noqa: SIM118
     floats = [one for one in found if one]
@@ -121,11 +151,6 @@ def _check_config(config: Any, source: str) -> None:
         raise StokerError(f"{source} is a {config.model_type} model, which is not a causal language model")
     if getattr(config, "quantization_config", None):
         raise StokerError(f"{source} is quantized; give the model in floating point")
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        raise StokerError(
-            f"{source} asks for a load-balancing loss, which this recipe does not add; "
-            "set output_router_logits to false in its config.json"
-        )
 
 
 @contextmanager
