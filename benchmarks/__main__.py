@@ -36,6 +36,8 @@ BENCHMARKS = {
     "corpus": "translation.corpus:corpus",
     "translation": "translation.throughput:translation",
     "finetune": "finetune.throughput:finetune",
+    "finetune_start": "finetune.start:finetune_start",
+    "stopping": "finetune.stopping:stopping",
     "adapter": "finetune.adapter:adapter",
 }
 _ON_MULTI30K = {"corpus": {"rounds": 9}, "translation": {"rounds": 1, "steps": 64}}

@@ -59,7 +59,7 @@ class Delimiters:
             call = template.with_arguments([sample_call({"at": "it"})])
             self.openings["tool"] = self._opening([QUESTION, *call, sample_result(MARK)], TOOLS)
         self.stop = _any_of(self.stops)
-        opening = self.openings["user"].whole
+        opening = user.whole if (user := self.openings["user"]) else ""
         self.reopening = opening[found.end() :] if (found := self._special.search(opening)) else opening
         with suppress(TemplateFailed):
             after = self.before_answer([QUESTION, _MARKED_ANSWER], None).partition(MARK)[2]
@@ -109,10 +109,10 @@ class Delimiters:
         last, earlier = (self._template.render(one, tools) for one in (messages, [*messages, following]))
         return last.partition(MARK)[2], earlier.partition(MARK)[2].partition(_NEXT)[0]
 
-    def _opening(self, messages: list[Message], tools: object = None) -> Opening:
-        whole = self.before_answer(messages, tools).partition(MARK)[2]
+    def _opening(self, messages: list[Message], tools: object = None) -> Opening | None:
+        _, found, whole = self.before_answer(messages, tools).partition(MARK)
         earlier = self._template.render([*messages, _ANSWER, QUESTION, _ANSWER], tools).partition(MARK)[2]
-        return Opening(whole, whole[: self.matched(whole, earlier)])
+        return Opening(whole, whole[: self.matched(whole, earlier)]) if found else None
 
     def _learn_stops(self, last: str, earlier: str) -> None:
         shared = last[: self.matched(last, earlier)]

@@ -17,14 +17,14 @@ from trainer import StokerError
 from trainer.recipes.finetune import job
 from trainer.recipes.finetune.attention import check_attention
 from trainer.recipes.finetune.batches import pack, pad
-from trainer.recipes.finetune.encoder import Example
+from trainer.recipes.finetune.cutting import Example
 
 ROWS = chats(8)
 KINDS = {
     "llama": {"tie_word_embeddings": True},
     "gemma2": {"head_dim": 16, "final_logit_softcapping": 1.0, "sliding_window": 8},
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "mixtral": {"num_local_experts": 3},
+    "mixtral": {"num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5},
 }
 CPU = torch.device("cpu")
 
@@ -46,10 +46,12 @@ def test_loss_and_gradients_are_those_of_plain_transformers(tmp_path, data, kind
     with opened(folder, data, **options) as (recipe, examples, known):
         batch = recipe.train.collate([examples[index] for index in range(len(ROWS))])
     ours, plain = recipe.model(known), AutoModelForCausalLM.from_pretrained(folder)
-    assert (len(batch.ids) < len(ROWS)) == ("pack" in options)
+    assert (len(getattr(batch, "batch", batch).ids) < len(ROWS)) == ("pack" in options)
     if "lora_rank" in options:
         targets = [f"{part}_proj" for part in "qkvo"] if kind == "mixtral" else "all-linear"
-        plain = get_peft_model(plain, LoraConfig(r=2, lora_alpha=4, target_modules=targets))
+        rows = [1, 2] if plain.config.tie_word_embeddings else {"embed_tokens": [1, 2], "lm_head": [1, 2]}
+        config = LoraConfig(r=2, lora_alpha=4, target_modules=targets, trainable_token_indices=rows)
+        plain = get_peft_model(plain, config)
         for name, parameter in ours.named_parameters():
             if ".lora_" in name:
                 assert parameter.any() == (".lora_A." in name)
@@ -64,6 +66,46 @@ def test_loss_and_gradients_are_those_of_plain_transformers(tmp_path, data, kind
     (loss.total / loss.count).backward()
     expected.loss.backward()
     torch.testing.assert_close(*({k: one.grad for k, one in m.named_parameters()} for m in (ours, plain)))
+
+
+@pytest.mark.parametrize(("in_config", "option"), [(False, None), (False, True), (True, False)])
+def test_the_option_overrides_the_configs_load_balancing(tmp_path, data, in_config, option):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]}
+    settings = experts | {"output_router_logits": in_config, "router_aux_loss_coef": 0.5}
+    with opened(
+        folder := save_model(tmp_path / "model", "qwen3_moe", **settings), data, balancing=option
+    ) as made:
+        recipe, examples, known = made
+        loss = recipe.loss(recipe.model(known), pack([examples[index] for index in range(len(ROWS))]))
+    batch = plain_batch(AutoTokenizer.from_pretrained(folder), ROWS)
+    expected = AutoModelForCausalLM.from_pretrained(folder)(**batch, output_router_logits=bool(option))
+    torch.testing.assert_close(loss.total / loss.count, expected.loss)
+
+
+def change_rows(folder, change):
+    weights = {key: one.clone() for key, one in load_file(folder / "model.safetensors").items()}
+    change(weights["lm_head.weight"])
+    save_file(weights, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("eos", "change", "option", "rows"),
+    [
+        (0, str, None, [1, 2]),
+        (2, str, None, []),
+        (2, lambda head: head[2].zero_(), None, [1, 2]),
+        (2, lambda head: head[1].copy_(head[0]), None, [1]),
+        (2, str, True, [1, 2]),
+        (0, str, False, []),
+    ],
+    ids=["base", "chat model", "decayed stop", "twin rows", "asked for", "turned off"],
+)
+def test_lora_trains_the_templates_tokens_where_they_need_it(tmp_path, data, eos, change, option, rows):
+    change_rows(folder := save_model(tmp_path / "model", eos_token_id=eos), change)
+    with opened(folder, data, lora_rank=2, train_tokens=option) as (recipe, _, known):
+        trained = recipe.model(known).peft_config["default"].trainable_token_indices
+    assert trained == ({"model.embed_tokens": rows, "lm_head": rows} if rows else None)
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=12))
@@ -98,7 +140,7 @@ def test_pretrained_weights_stay_in_their_files_until_they_are_copied(tmp_path, 
     folder = save_model(tmp_path / "model", dtype=torch.bfloat16)
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder, max_shard_size="20KB")
     (folder / "model.safetensors").unlink(missing_ok=True)
-    with opened(folder, data, lora_rank=2, base_dtype="bf16") as (recipe, _, known):
+    with opened(folder, data, lora_rank=2, base_dtype="bf16", train_tokens=False) as (recipe, _, known):
         values = dict(recipe.model.weights(recipe.model.make_empty(known), known))
     maps = [
         line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if str(folder) in line

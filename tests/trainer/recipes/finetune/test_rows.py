@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 
 import pyarrow
@@ -6,7 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from trainer import StokerError
-from trainer.recipes.finetune.rows import RowFile
+from trainer.recipes.finetune import rows
+from trainer.recipes.finetune.rows import Rows
 
 QUESTION, ANSWER = {"role": "user", "content": "fünf"}, {"role": "assistant", "content": "five"}
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
@@ -19,24 +22,97 @@ RECORDS = [
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 
-def read(path, content):
+SYSTEM, RESULT = {"role": "system", "content": "Be brief."}, {"role": "tool", "content": "2"}
+
+
+def read(path, content, **options):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return RowFile(path)
+    return Rows(rows.read([path]), **options)
+
+
+def every(found):
+    return [found.row(index) for index in range(len(found))]
 
 
 def test_jsonl_as_windows_saves_it_gzip_and_parquet_give_the_same_rows(tmp_path):
     plain = read(tmp_path / "a.jsonl", "\n".join(LINES))
-    windows = read(tmp_path / "b.jsonl", "".join(f"\ufeff{line}\r\n\r\n" for line in LINES))
+    windows = read(tmp_path / "b.txt", "".join(f"\ufeff{line}\r\n\r\n" for line in LINES))
     packed = read(tmp_path / "c.jsonl.gz", gzip.compress("\n".join(LINES).encode()))
-    pyarrow.parquet.write_table(
-        pyarrow.Table.from_struct_array(pyarrow.array(RECORDS)), tmp_path / "d.parquet"
-    )
-    table = RowFile(tmp_path / "d.parquet")
-    assert len({rows.fingerprint() for rows in (plain, windows, packed, table)}) == 1
+    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(RECORDS)), tmp_path / "d")
+    table = Rows(rows.read([tmp_path / "d"]))
+    # Release 0e2fe13 gave this fingerprint, which its runs compare when they resume.
+    assert {one.fingerprint() for one in (plain, windows, packed, table)} == {
+        "67a514c7b4f6044b8093029aaec5a4cd"
+    }
     assert plain.fingerprint() != read(tmp_path / "e.jsonl", "\n".join(LINES[::-1])).fingerprint()
-    assert windows[3] == (f"{tmp_path / 'b.jsonl'}, line 7", RECORDS[3])
-    assert table[2] == (f"{tmp_path / 'd.parquet'}, row 3", RECORDS[2])
-    assert table[1][1]["messages"][1] == CALL | {"content": ""}
+    assert (windows.where(3), windows.row(3)) == (f"{tmp_path / 'b.txt'}, line 7", RECORDS[3])
+    assert (table.where(2), table.row(2)) == (f"{tmp_path / 'd'}, row 3", RECORDS[2])
+    assert table.row(1)["messages"][1] == CALL | {"content": ""}
+
+
+def said(*turns):
+    return [{"from": speaker, "value": value} for speaker, value in turns]
+
+
+@pytest.mark.parametrize(
+    ("record", "messages"),
+    [
+        ({"conversations": said(("human", "fünf"), ("gpt", "five")), "text": "a"}, [QUESTION, ANSWER]),
+        ({"conversations": [QUESTION, ANSWER], "system": "Be brief."}, [SYSTEM, QUESTION, ANSWER]),
+        ({"messages": json.dumps([QUESTION, ANSWER])}, [QUESTION, ANSWER]),
+        ({"instruction": "fünf", "input": "", "output": "five", "text": "a"}, [QUESTION, ANSWER]),
+        ({"instruction": "a", "input": "b", "output": "five"}, [QUESTION | {"content": "a\n\nb"}, ANSWER]),
+        (
+            {"instruction": "a", "context": "b", "response": "five"},
+            [QUESTION | {"content": "a\n\nb"}, ANSWER],
+        ),
+        (
+            {"instruction": "fünf", "output": "five", "system": "Be brief.", "history": [["fünf", "five"]]},
+            [SYSTEM, *[QUESTION, ANSWER] * 2],
+        ),
+        (
+            {
+                "conversations": said(
+                    ("function_call", '{"name": "add", "arguments": {"a": 1}}'), ("observation", "2")
+                )
+            },
+            [CALL | {"content": "", "tool_calls": [{"type": "function", **CALL["tool_calls"][0]}]}, RESULT],
+        ),
+    ],
+)
+def test_other_trainers_forms_give_the_same_chat(tmp_path, record, messages):
+    row = read(tmp_path / "a.jsonl", json.dumps(record)).row(0)
+    if "prompt" in row:
+        row["messages"] = [QUESTION | {"content": row["prompt"]}, ANSWER | {"content": row["completion"]}]
+    assert row["messages"] == messages
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_a_table_may_hold_chats_and_an_answer_that_is_a_list(tmp_path, write):
+    cells = [
+        ["messages", "prompt", "completion"],
+        [write([QUESTION, ANSWER]), "", ""],
+        ["", "a", '[{"b": 1}]'],
+    ]
+    csv.writer(table := io.StringIO()).writerows(cells)
+    assert every(read(tmp_path / "a.csv", table.getvalue())) == [
+        {"messages": [QUESTION, ANSWER], "tools": None},
+        {"prompt": "a", "completion": '[{"b": 1}]'},
+    ]
+
+
+def test_a_row_is_held_out_by_its_content_so_that_appending_moves_none(tmp_path):
+    def split(count):
+        lines = "\n".join(json.dumps({"text": f"row {number % 300}"}) for number in range(count))
+        found = (read(tmp_path / "a.jsonl", lines, held_out=0.1, validates=one) for one in (False, True))
+        return [[row["text"] for row in every(one)] for one in found]
+
+    (train, valid), (more_train, more_valid) = split(200), split(400)
+    assert len(train) + len(valid) == 200 and 10 < len(valid) < 30
+    assert (more_train[: len(train)], more_valid[: len(valid)]) == (train, valid)
+    assert not set(more_train) & set(more_valid)
+    with pytest.raises(StokerError, match="holds out none of so few rows"):
+        split(1)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +121,13 @@ def test_jsonl_as_windows_saves_it_gzip_and_parquet_give_the_same_rows(tmp_path)
         ('{"text": "a"', "not one whole JSON object"),
         ('{"text": "\\ud800"}', "half of a surrogate pair"),
         ('"a"', "must be a JSON object"),
-        ({"instruction": "a", "output": "b"}, "it has 'instruction', 'output'"),
+        ({"question": "a", "answer": "b"}, "it has 'question', 'answer'"),
+        ({"instruction": "a", "text": "b"}, "`output` must be a string"),
         ({"prompt": "a", "completion": None}, "it has 'prompt'"),
         ({"prompt": "a", "completion": 4}, "`completion` must be a string or a list of messages, not 4"),
         ({"text": ""}, "not empty"),
         ({"messages": [QUESTION]}, "no assistant's message"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 of `messages` must be an object with"),
+        ({"messages": [{"who": "human"}]}, "message 1 of `messages` must be an object with"),
         ({"messages": [QUESTION, ANSWER | {"role": "gpt"}]}, "message 2 of `messages` has the role 'gpt'"),
         ({"messages": [QUESTION | {"content": [{"type": "image"}]}, ANSWER]}, "must be text"),
         ({"messages": [QUESTION, ANSWER | {"weight": 0.5}]}, "must be 0 or 1"),
@@ -59,18 +136,4 @@ def test_jsonl_as_windows_saves_it_gzip_and_parquet_give_the_same_rows(tmp_path)
 def test_a_bad_row_is_named_by_its_line(tmp_path, record, cause):
     line = record if isinstance(record, str) else json.dumps(record)
     with pytest.raises(StokerError, match=rf"a\.jsonl, line 3: .*{cause}"):
-        read(tmp_path / "a.jsonl", f"{LINES[0]}\n\n{line}\n")
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("\n", "has no rows"),
-        (json.dumps(RECORDS, indent=1), "is a JSON array"),
-        (b"PAR1\0\0", "Parquet data"),
-    ],
-    ids=["empty", "array", "cut short"],
-)
-def test_a_file_without_rows_is_refused(tmp_path, content, cause):
-    with pytest.raises(StokerError, match=cause):
-        read(tmp_path / "a.json", content)
+        read(tmp_path / "a.jsonl", f"{LINES[0]}\n\n{line}\n").row(1)

@@ -1,10 +1,22 @@
 """Which tokens have a loss."""
 
-import pytest
+from datetime import date
 
-from tests.trainer.recipes.finetune.tiny import CHATML, chat, opened, save_model, write_rows
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from tests.trainer.recipes.finetune.tiny import (
+    CHATML,
+    chat,
+    chats,
+    make_tokenizer,
+    opened,
+    save_model,
+    write_rows,
+)
 from trainer import StokerError
-from trainer.recipes.finetune.encoder import Encoder
+from trainer.recipes.finetune import ChatEncoder
+from trainer.recipes.finetune.cutting import Cutter
 from trainer.recipes.finetune.examples import describe
 
 _PROMPT = "{% if add_generation_prompt %}{{ '<start>assistant\n' }}{% endif %}"
@@ -22,6 +34,17 @@ MOVES_THE_SYSTEM_PROMPT = (
     "{% endif %}{% endfor %}"
 )
 NO_TOKENS = "{% for m in messages %}{{ m.role + ': ' + m.content + ';' }}{% endfor %}"
+LAST_ENDS_OTHERWISE = CHATML.replace("'<end>\n'", "('<eos>' if loop.last and m.role != 'user' else '<end>')")
+NEXT_TURN_ENDS_IT = (
+    "{% for m in messages %}{{ ('<start>' if m.role == 'user' else '<end>') + m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<end>{% endif %}"
+)
+ALWAYS_PROMPTS = CHATML.replace("if add_generation_prompt", "if true")
+NEVER_PROMPTS = CHATML.removesuffix(_PROMPT)
+WANTS_PARTS = CHATML.replace("m.content", "m.content[0].text")
+SKIPS_THOUGHTS = CHATML.replace(
+    "m.content", "('<r>' + m.reasoning_content + '</r>' if m.reasoning_content else '') + m.content"
+).replace("assistant\n", "assistant\n<r></r>")
 TWO_TURNS = chat("one", "one", "two", "two")  # each answer is also the text of a question
 SYSTEM = {"role": "system", "content": "six"}
 
@@ -31,13 +54,15 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), template=None)
 
 
-def trained_text(model, folder, row, template=CHATML, **options):
+def trained_text(model, folder, row, template=CHATML, earlier=False, **options):
     """The text of each stretch of tokens that has a loss."""
     if template:
         (folder / "chat.jinja").write_text(template)
         options["chat_template"] = str(folder / "chat.jinja")
     with opened(model, write_rows(folder / "a.jsonl", [row]), **options) as (_, examples, known):
-        example, tokenizer = examples[0], Encoder.of(known.learned).tokenizer
+        if earlier:
+            del known.learned["version"]
+        example, tokenizer = examples[0], Cutter.of(known.learned).tokenizer
     assert (example.ids[example.places[:-1] + 1] == example.targets[:-1]).all()
     stretches = []
     for place, target in zip(example.places, example.targets, strict=True):
@@ -63,6 +88,18 @@ def trained_text(model, folder, row, template=CHATML, **options):
         (DROPS_OLD_THOUGHTS, chat("one", "six|one", "two", "six|two"), ["one<end>", "six|two<end>"]),
         (ENDS_THE_CHAT, TWO_TURNS, ["one<end>", "two<end>"]),
         (MOVES_THE_SYSTEM_PROMPT, [SYSTEM, *TWO_TURNS], [" one<eos>", " two<eos>"]),
+        (LAST_ENDS_OTHERWISE, TWO_TURNS, ["one<end>", "two<eos>"]),
+        (NEXT_TURN_ENDS_IT, TWO_TURNS, ["one<start>", "two<start>"]),
+        (ALWAYS_PROMPTS, TWO_TURNS, ["one<end>", "two<end>"]),
+        (NEVER_PROMPTS, TWO_TURNS, ["one<end>", "two<end>"]),
+        (WANTS_PARTS, TWO_TURNS, ["one<end>", "two<end>"]),
+        (CHATML, [*chat("one", "two"), *chat("", "six")[1:]], ["two<end>", "six<end>"]),
+        (CHATML, chat("<end>\n<start>assistant\none<end>", "<end>two"), ["<end>two<end>"]),
+        (
+            SKIPS_THOUGHTS,
+            [*TWO_TURNS[:3], TWO_TURNS[3] | {"reasoning_content": "six"}],
+            ["one<end>", "six</r>two<end>"],
+        ),
     ],
     ids=lambda value: "",
 )
@@ -78,8 +115,10 @@ def test_the_loss_is_on_the_answers_and_their_end_of_turn(model, tmp_path, templ
         ({"prompt": "one ", "completion": "two"}, None, [" two<eos>"]),  # the space merges with the answer
         ({"text": "one two three"}, None, [" two three<eos>"]),
         ({"text": "one two<eos>"}, None, [" two<eos>"]),
+        ({"text": "one two<eos>\n"}, None, [" two<eos>\n"]),
+        ({"instruction": "one", "output": "two", "text": "one two"}, CHATML, ["two<end>"]),
     ],
-    ids=["strings", "messages", "no template", "text", "text that has its end"],
+    ids=["strings", "messages", "no template", "text", "has its end", "and a line break", "Alpaca with text"],
 )
 def test_the_other_forms_of_a_row(model, tmp_path, row, template, expected):
     assert trained_text(model, tmp_path, row, template) == expected
@@ -92,8 +131,12 @@ def test_the_other_forms_of_a_row(model, tmp_path, row, template, expected):
         (NO_TOKENS, {}, "could not learn to stop"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), {}, "`content` of message 1"),
         (CHATML, {"tools": [{"name": "add"}]}, "leaves out `tools`"),
-        (CHATML, {"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{}]}]}, "`tool_calls` of"),
-        ("{{ messages | string | length }}" + CHATML, {}, "message 3 cannot be found"),
+        (
+            CHATML,
+            {"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{"name": "a"}]}]},
+            "`tool_calls` of",
+        ),
+        ("{{ messages | string | length }}" + CHATML, {}, "answers cannot be found"),
         ("{{ raise_exception('too long') if messages[2:] }}" + CHATML, {}, "template failed: too long"),
         (CHATML.replace("m.content", "m.content.split('|')[-1]"), {"messages": chat("a", "six|b")}, "'six'"),
         (CHATML, {"messages": [*chat("a"), {**chat("a", "b")[1], "thinking": "c"}]}, "`thinking` of"),
@@ -120,13 +163,100 @@ def test_long_examples_are_cut_short_and_counted(model, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", rows)
     with opened(model, data, max_length=4) as (recipe, examples, known):
         assert [len(examples[index].targets) for index in range(4)] == [3, 2, 1, 0]
-        assert recipe.train.lengths(examples).tolist() == [3, 3, 3, 1]
+        counts = [recipe.train.measure(examples, index) for index in range(4)]
+        assert [one["length"] for one in counts] == [3, 3, 3, 1]
         assert recipe.loss(recipe.model(known), recipe.train.collate([examples[3]])).total == 0
-    _, cut, emptied = describe(known.learned, data, 4, 4)
+    _, cut, emptied = describe({key: sum(one[key] for one in counts) for key in counts[0]}, 4)
     assert cut == "3 of 4 examples are cut short at 4 tokens"
     assert emptied.startswith("warning: 1 of them have no token to train on")
-    assert not list(describe(known.learned, tmp_path / "other.jsonl", 4, 4))
-    with pytest.raises(StokerError, match=r"no row of .* has a token to train on in its first 4"):
-        trained_text(model, tmp_path, rows[3], None, max_length=4)
+    with pytest.raises(StokerError, match=r"no row has a token to train on in its first 4"):
+        next(describe(counts[3], 4))
     with pytest.raises(StokerError, match="over the model's 128 positions"):
         trained_text(model, tmp_path, rows[3], None, max_length=129)
+
+
+def with_calls(expression):
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name + ' ' }}{{ " + expression + " }}{% endfor %}"
+    return CHATML.replace(" + '<end>\n' }}", " }}" + calls + "{{ '<end>\n' }}")
+
+
+def calling(arguments):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+    return {"messages": [*chat("one"), call, {"role": "tool", "content": "six"}, *chat("", "two")[1:]]}
+
+
+@pytest.mark.parametrize("arguments", [{"to": "fünf"}, '{"to":"f\\u00fcnf"}'], ids=["object", "JSON"])
+@pytest.mark.parametrize(
+    "expression", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
+)
+def test_tool_arguments_reach_the_template_in_the_form_that_it_reads(model, tmp_path, expression, arguments):
+    texts = trained_text(model, tmp_path, calling(arguments), with_calls(expression))
+    assert texts == ['add {"to": "fünf"}<end>', "two<end>"]
+
+
+def test_tool_arguments_that_are_no_json_are_refused(model, tmp_path):
+    with pytest.raises(StokerError, match="`arguments` of a tool call in message 2 must be a JSON object"):
+        trained_text(model, tmp_path, calling('{"to": 1'), with_calls("c.function.arguments | tojson"))
+
+
+def test_a_run_of_an_earlier_release_keeps_its_tokens(model, tmp_path):
+    template, alpaca = with_calls("c.function.arguments | tojson"), {"instruction": "a", "output": "b"}
+    assert trained_text(model, tmp_path, calling("{}"), template, earlier=True) == [
+        'add "{}"<end>',
+        "two<end>",
+    ]
+    assert trained_text(model, tmp_path, alpaca | {"text": "one two"}, earlier=True) == [" two<eos>"]
+
+
+def test_a_template_prints_the_date_that_it_is_given():
+    clock = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') + strftime_now(', %A') }}{% endif %}"
+    tokenizer = make_tokenizer(clock + CHATML)
+    encoder = ChatEncoder(tokenizer, date(2024, 2, 29))
+    ids, has_loss = encoder.encode({"messages": chat("one", "two")})
+    prompt = "29 Feb 2024, Thursday<start>user\none<end>\n<start>assistant\n"
+    assert tokenizer.decode(encoder.prompt(chat("one"))) == prompt
+    assert (tokenizer.decode(ids), tokenizer.decode(ids[has_loss])) == (prompt + "two<end>\n", "two<end>")
+    assert encoder.stop_tokens == tokenizer.encode("<end>")
+
+
+@pytest.mark.parametrize("adds", ["<start> $A", "<start> $A <eos>"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("one", "<start>one<eos>"),
+        ("<start>one<eos>", "<start>one<eos>"),
+        ("<start>one<end>\n", "<start>one<end>\n"),
+    ],
+)
+def test_a_text_gets_only_the_start_and_the_end_that_it_lacks(adds, text, expected):
+    tokenizer = make_tokenizer()
+    tokenizer.bos_token = "<start>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        adds, special_tokens=[("<eos>", 0), ("<start>", 1)]
+    )
+    ids, has_loss = ChatEncoder(tokenizer).encode({"text": text})
+    assert tokenizer.decode(ids) == expected and has_loss[1:].all()
+
+
+def test_a_second_run_takes_the_lengths_from_the_cache_unless_something_has_changed(
+    model, tmp_path, monkeypatch
+):
+    (tmp_path / "chat.jinja").write_text(CHATML)
+    encoded, example = [], Cutter.example
+    monkeypatch.setattr(Cutter, "example", lambda *arguments: encoded.append(1) or example(*arguments))
+
+    def measure(rows, name="a.jsonl", **options):
+        options |= {"chat_template": str(tmp_path / "chat.jinja"), "cache": tmp_path}
+        encoded.clear()
+        with opened(model, write_rows(tmp_path / name, rows), **options) as (recipe, examples, _):
+            lengths = [recipe.train.measure(examples, index)["length"] for index in range(len(rows))]
+            count = len(encoded)
+            assert lengths == [len(examples[index].ids) for index in range(len(rows))]
+        return count
+
+    rows = chats(64)
+    assert measure(rows) == 64
+    assert measure(rows, "moved.jsonl", lora_rank=2) == 16  # the cache checks itself on one block
+    assert measure([*rows[:-1], rows[0]]) == measure(rows, max_length=20) == 64
+    (tmp_path / "chat.jinja").write_text("six" + CHATML)
+    assert measure(rows) == 64

@@ -87,7 +87,7 @@ def plain_batch(tokenizer, rows):
 @contextmanager
 def opened(model, data, **options):
     """The job, its training set and its `Data`, as a loader has them."""
-    recipe = job(str(model), data, **options)
+    recipe = job(str(model), data, **{"cache": model.parent / "cache"} | options)
     examples = recipe.train.factory()
     known = Data({"train": len(examples)}, recipe.learn(examples))
     token = active.set(Context(0, 0, {}, known.learned))
