@@ -27,8 +27,6 @@ from trainer.step.optimizer_state import OptimizerState, OptimizerStates
 from trainer.step.optimizers import NOT_SETTINGS, make_optimizers, settings_of
 from trainer.step.update import Updater, Updaters
 
-_GROUPS = "optim.weight_decay_on"
-
 # When a checkpoint is opened.
 
 
@@ -40,11 +38,7 @@ def manifest(stored: Mapping[str, Any], run: str) -> dict[str, Any]:
     path = stored["options"].get("init")
     init = {"weights": "", "step": 0, "name": path, "run": "", "via": ""} if path else None
     lineage = {"run": run, "resume": None, "init": init}
-    today = {"given": None, "ranks": None, "earlier": None, "amendments": [], "lineage": lineage, **stored}
-    if today["given"] is not None and _GROUPS not in stored["options"]:
-        # The run keeps its one parameter group, even if its job's default has become another.
-        today |= {"options": {**stored["options"], _GROUPS: None}, "given": [*today["given"], _GROUPS]}
-    return today
+    return {"given": None, "ranks": None, "earlier": None, "amendments": [], "lineage": lineage, **stored}
 
 
 def recorded_run(stored: Mapping[str, Any]) -> str:

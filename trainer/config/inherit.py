@@ -30,6 +30,8 @@ _OF_ONE_START = (
     *("metrics.", "report.tensorboard", "report.wandb"),
 )
 """Prefixes of the options that say where a start runs and reports. `job.` options go to the job function."""
+_GROUPS = "optim.weight_decay_on"
+"""A run cannot change its parameter groups, so it keeps them even if its job's default has changed."""
 
 
 def inherited(
@@ -40,7 +42,7 @@ def inherited(
     An option that the user never gave follows the job's `defaults` if they have it, since the user may have
     edited the job in order to change that option.
     """
-    values = {}
+    values = {_GROUPS: saved.get(_GROUPS)}
     for key, value in saved.items():
         together = next((pair for pair in PAIRS if key in pair), (key,))
         from_job = defaults.keys() & together and not set(given).intersection(together)
