@@ -74,6 +74,7 @@ nav:
           - reference/api/trainer.md
           - reference/api/loader_workers.md
           - reference/api/data.md
+          - reference/api/finetune.md
       - Data:
           - reference/dataloader.md
           - reference/batch-queue.md

@@ -4,7 +4,7 @@ A pair of a template and a chat passes if the encoder gives transformers' tokens
 refuses for a reason that the manual gives and that transformers' own text confirms. The mask is right if:
 
 - it covers every word that the assistant wrote, and none of any other message;
-- each answer ends in a stop token;
+- each answer ends in a special token, and a chat's last message in a stop token;
 - where the template has `{% generation %}` marks, it is transformers' mask, but for the known differences.
 """
 
@@ -156,7 +156,9 @@ def _judge_mask(encoder: ChatEncoder, ids: np.ndarray, ours: np.ndarray, theirs:
         return "WRONG: a loss on another's words"
     if any(word.startswith("mine") for word in _WORD.findall(decode(ids[~ours]))):
         return "WRONG: no loss on the assistant's words"
-    if not set(ids[ours & ~np.append(ours[1:], False)]) <= set(encoder.stop_tokens):
+    ends, added = ids[ours & ~np.append(ours[1:], False)], encoder.tokenizer.get_added_vocab().values()
+    is_last = not _WORD.search(decode(ids[np.flatnonzero(ours)[-1] :]))
+    if (is_last and ends[-1] not in encoder.stop_tokens) or not {*ends} <= {*added}:
         return "trained: the template joins two answers" if not len(theirs) else "WRONG: no stop token"
     if not len(theirs):
         return "trained: the template has no marks to compare with"

@@ -20,8 +20,11 @@ def table_rows(
     """Each row's line number, and the row or what is wrong with it. The header names one of `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     lines = (line.lstrip("\ufeff") for line in lines)  # files joined with `cat` keep their byte-order marks
-    header_line, delimiter, header = _header(lines, name, columns)
-    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, strict=True)
+    header_line, delimiter, written = _header(lines, name, columns)
+    # A cell's leading spaces are a part of its text, unless the header shows a space after each separator.
+    is_spaced, header = all(cell.startswith(" ") for cell in written[1:] or [""]), _names(written)
+    ended = (f"{line}\n" for line in lines)
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     number, width = header_line + 1, max(at for at, column in enumerate(header, 1) if column)
     try:
         for cells in reader:
@@ -51,8 +54,8 @@ def _header(lines: Iterator[str], name: str, columns: Collection[str]) -> tuple[
         headers = {}
         for delimiter in DELIMITERS[::-1]:  # the comma wins for a single column
             with suppress(csv.Error):
-                headers[delimiter] = _names(next(csv.reader([line], delimiter=delimiter)))
-        known = {one: [column for column in headers[one] if column in columns] for one in headers}
+                headers[delimiter] = next(csv.reader([line], delimiter=delimiter))
+        known = {one: [column for column in _names(headers[one]) if column in columns] for one in headers}
         if any(known.values()):
             delimiter = max(known, key=lambda one: len(known[one]))
             if len(headers[delimiter]) == 1 and ".tsv" in name.lower():
@@ -67,4 +70,4 @@ def _header(lines: Iterator[str], name: str, columns: Collection[str]) -> tuple[
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
+    return [cell.strip(' \t"').casefold() for cell in cells]

@@ -52,6 +52,7 @@ FILES = {
     "array.json.gz": gzip.compress(json.dumps(ROWS).encode()),
     "a.csv": as_table(),
     "excel.CSV": b"\xef\xbb\xbfMy rows;\r\n;\r\n" + as_table(";", ("Prompt", " Answer")) + b";\r\n",
+    "spaced.csv": b'prompt, answer\n" a, ""b"";\tc", "f\xc3\xbcnf\n\n  sechs "\n007, NA',
     "a.tsv.gz": gzip.compress(as_table("\t")),
     "a.parquet": as_parquet(),
     "a.arrow": as_arrow(),

@@ -134,6 +134,12 @@ def job(
     def setup(run: Run) -> None:
         attention.check_attention(run.model, run.device, pack)
         if totals := run.data.totals.get("train"):
+            if totals["outdated"] and not run.step:
+                raise StokerError(
+                    f"--init keeps the tokens of the release that began that run, which are wrong for "
+                    f"{totals['outdated']:,} of these rows; export the run as a whole model, and give that "
+                    "folder as --job.model"
+                )
             limit = cutting.length_limit(cutting.positions_of(run.model.config), max_length)
             for line in examples.describe(totals, limit):
                 run.say(line)

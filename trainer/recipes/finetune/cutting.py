@@ -35,8 +35,8 @@ class Cutter:
         self.tokenizer = open_tokenizer(learned["files"])
         self.is_earlier = "version" not in learned
         """Whether release 0e2fe13 began the run."""
-        kind = EarlierEncoder if self.is_earlier else RowEncoder
-        self.encoder = kind(self.tokenizer, date.fromisoformat(learned["today"]))
+        self.todays_encoder = RowEncoder(self.tokenizer, today := date.fromisoformat(learned["today"]))
+        self.encoder = EarlierEncoder(self.tokenizer, today) if self.is_earlier else self.todays_encoder
         self.date_if_printed = learned["today"] * ("strftime_now" in str(self.tokenizer.chat_template))
         config, self._is_whole = open_configs(learned["files"])[0], bool(learned.get("balancing"))
         self.positions = positions_of(config)

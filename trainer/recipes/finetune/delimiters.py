@@ -90,6 +90,14 @@ class Delimiters:
             if not text.startswith(one[0], at + one.start())
         )
 
+    def final_stops(self) -> list[str]:
+        """The stops at which generation should end. gpt-oss also closes its reasoning with one of them."""
+        inner = ""
+        with suppress(TemplateFailed):
+            reasoned = {"role": "assistant", "reasoning_content": MARK, "content": _NEXT}
+            inner = self._template.render([QUESTION, reasoned]).partition(MARK)[2].rpartition(_NEXT)[0]
+        return [self.stops[0], *(stop for stop in self.stops[1:] if stop not in inner)]
+
     def tokens(self) -> list[str]:
         """The added tokens that the template itself writes."""
         answer = _ANSWER | {"reasoning_content": "So"}

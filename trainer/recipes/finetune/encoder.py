@@ -38,7 +38,7 @@ class RowEncoder:
 
     @property
     def stop_tokens(self) -> list[int]:
-        return self.tokenizer.convert_tokens_to_ids(self._template(None).delimiters.stops)
+        return self.tokenizer.convert_tokens_to_ids(self._template(None).delimiters.final_stops())
 
     @property
     def template_tokens(self) -> list[int]:

@@ -4,17 +4,19 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from loader_workers import BadRow, Cached, StokerError, current
 from trainer.recipes.finetune.cutting import Cutter, Example
 from trainer.recipes.finetune.rows import Rows
 from trainer.recipes.finetune.template import UnusableTemplate
 
-_COUNTS = "length", "tokens", "targets", "cut_short", "no_targets", "chats"
+_COUNTS = "length", "tokens", "targets", "cut_short", "no_targets", "chats", "outdated"
 _BLOCK = 16
 """Rows in an entry of the cache, since an entry costs about as much as encoding a short row."""
 
@@ -44,6 +46,16 @@ class Examples:
         except StokerError as error:
             raise BadRow(self.rows.where(index), str(error)) from None
 
+    def is_outdated(self, index: int, cutter: Cutter) -> bool:
+        """Whether a new run would give this row other tokens or targets than this earlier run does."""
+        if not cutter.is_earlier:
+            return False
+        try:
+            now = cutter.todays_encoder.encode(self.rows.row(index))
+        except StokerError:
+            return True
+        return not all(map(np.array_equal, now, cutter.encoder.encode(self.rows.row(index, text_first=True))))
+
     def measure(self, index: int) -> dict[str, int]:
         """From a cache that later runs share. It holds only counts: the loaders have time to encode again."""
         if (learned := current().learned) is not self._learned:  # a loader host may serve several runs
@@ -67,7 +79,8 @@ class _Blocks:
     """For each row of a block: its counts, or what is wrong with it."""
 
     def __init__(self, examples: Examples, cutter: Cutter) -> None:
-        self._size, self._encode = len(examples), lambda index: examples.encode(index, cutter)
+        self._size, self._encode = len(examples), partial(examples.encode, cutter=cutter)
+        self._is_outdated = partial(examples.is_outdated, cutter=cutter)
 
     def __len__(self) -> int:
         return -(-self._size // _BLOCK)
@@ -83,7 +96,8 @@ class _Blocks:
             return str(error).removeprefix(f"{error.where}: ")
         length, targets = len(example.ids), len(example.targets)
         tokens = length + (not example.is_whole)
-        return [length, tokens, targets, int(example.cut_short), int(not targets), int(example.is_chat)]
+        flags = example.cut_short, not targets, example.is_chat, self._is_outdated(index)
+        return [length, tokens, targets, *map(int, flags)]
 
 
 @cache

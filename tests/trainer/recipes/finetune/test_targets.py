@@ -208,6 +208,25 @@ def test_a_run_of_an_earlier_release_keeps_its_tokens(model, tmp_path):
     assert trained_text(model, tmp_path, alpaca | {"text": "one two"}, earlier=True) == [" two<eos>"]
 
 
+def test_the_rows_that_an_earlier_release_got_wrong_are_counted_for_init(model, tmp_path):
+    data = write_rows(tmp_path / "a.jsonl", [calling({}), calling("{}")])
+    (template := tmp_path / "chat.jinja").write_text(with_calls("c.function.arguments | tojson"))
+    with opened(model, data, chat_template=str(template)) as (recipe, examples, known):
+        del known.learned["version"]
+        assert [recipe.train.measure(examples, index)["outdated"] for index in range(2)] == [0, 1]
+
+
+def test_generation_does_not_stop_at_a_token_that_also_closes_the_reasoning():
+    reasons = LAST_ENDS_OTHERWISE.replace(
+        "m.content", "(m.thinking + '<end>' if m.thinking else '') + m.content"
+    )
+    assert ChatEncoder(make_tokenizer(LAST_ENDS_OTHERWISE)).stop_tokens == [0, 2]
+    encoder = ChatEncoder(make_tokenizer(reasons))
+    ids, has_loss = encoder.encode({"messages": [*TWO_TURNS[:3], TWO_TURNS[3] | {"thinking": "six"}]})
+    assert encoder.tokenizer.decode(ids[has_loss]) == "one<end>six<end>two<eos>"
+    assert encoder.stop_tokens == [0]
+
+
 def test_a_template_prints_the_date_that_it_is_given():
     clock = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') + strftime_now(', %A') }}{% endif %}"
     tokenizer = make_tokenizer(clock + CHATML)
