@@ -63,8 +63,8 @@ def _chats() -> Iterator[tuple[str, dict[str, Any]]]:
 
         return {"role": "assistant", "content": "", "tool_calls": [*map(call, range(count))], **fields}
 
-    def result(number: int = 0) -> dict[str, Any]:
-        return said("tool") | {"name": "boil", "tool_call_id": f"call0000{number}"}
+    def result(number: int = 0, form: str = "{}") -> dict[str, Any]:
+        return said("tool", form) | {"name": "boil", "tool_call_id": f"call0000{number}"}
 
     def user(form: str = "{}") -> dict[str, Any]:
         return said("user", form)
@@ -78,12 +78,16 @@ def _chats() -> Iterator[tuple[str, dict[str, Any]]]:
         "ends with a question": [user(), answer(), user()],
         "starts with an answer": [answer(), user(), answer()],
         "two answers in a row": [user(), answer(), answer(), user(), answer()],
+        "trailing spaces": [user("{} \n"), answer("{}\n\n"), user("{} /nothink"), answer("{} ")],
+        "an empty answer": [user(), answer(""), user(), answer("")],
         "reasoning": [user(), answer(reasons=True)],
         "reasoning twice": [user(), answer(reasons=True), user(), answer(reasons=True)],
         "reasoning in the content": [user(), answer(thought), user(), answer(thought)],
         "tool: last": [user(), calls()],
         "tool: result": [said("system"), user(), calls(), result(), answer(), user(), answer()],
         "tool: JSON": [user(), calls(as_json=True), result(), answer()],
+        "tool: empty result": [user(), calls(), result(form=""), answer()],
+        "tool: JSON result": [user(), calls(), result(form='{{"a": "{}"}}'), answer()],
         "tool: two calls": [user(), calls(2), result(), result(1), answer()],
         "tool: two rounds": [user(), calls(), result(), calls(), result(), answer()],
         "tool: with text": [user(), calls(content=mine()), result(), answer()],

@@ -48,7 +48,7 @@ def measure(feed: Feed, permit: Permit, size: int, may_skip: int, group: Group |
     if bad > may_skip or bad == size:
         raise StokerError(_refusal(permit.stream, problems, bad, done, size))
     if bad:
-        log.info(_listed(f"{bad:,} bad examples of {permit.stream} will be skipped:", problems, bad))
+        log.info(_listed(f"{permit.stream} has {bad:,} bad example{'s' * (bad > 1)} to skip:", problems, bad))
     return Measured(lengths.astype(np.min_scalar_type(lengths.max())), dict(totals))
 
 

@@ -14,12 +14,11 @@ from typing import Any
 
 from loader_workers import StokerError
 from trainer.recipes.finetune.delimiters import Delimiters
-from trainer.recipes.finetune.forms import Message, is_trained_on
+from trainer.recipes.finetune.forms import REASONING, Message, is_trained_on
 from trainer.recipes.finetune.outline import Outline, Shape, Span, sample_chat, shape_of
 from trainer.recipes.finetune.template import MARK, OTHER_TEMPLATE, Template, TemplateFailed
 
 _MARKS = re.compile(rf"{MARK}(\d{{6}})5")
-_REASONING = "reasoning_content", "reasoning", "thinking"
 _ENDING = re.compile(r"(?:\s|<[^<>]{0,40}>|/\w{1,12})*+\Z")
 """Templates test a message for such endings as `</tool_response>` and `/nothink`, so its mark goes before."""
 _ENDING_REACH = 64
@@ -170,7 +169,7 @@ class ChatTemplate:
                 raise StokerError(f"message {turn + 1} has a `function_call`; write it as `tool_calls`")
         # Templates drop the reasoning of earlier turns by design.
         last = messages[-1]
-        for field in _REASONING:
+        for field in REASONING:
             if last.get(field) and str(last[field]).strip() not in whole:
                 without = {key: value for key, value in last.items() if key != field}
                 if self.render([*messages[:-1], without], tools) == whole:

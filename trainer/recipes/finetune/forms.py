@@ -13,6 +13,7 @@ Row = dict[str, Any]
 """`text`; or `prompt` and `completion` as strings; or `messages`, with `tools` if it has any."""
 
 COLUMNS = ("messages", "prompt", "completion", "conversations", "instruction", "output", "text")
+REASONING = "reasoning_content", "reasoning", "thinking"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 

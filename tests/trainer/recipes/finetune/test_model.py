@@ -1,9 +1,11 @@
 """The recipe's model and loss beside plain transformers."""
 
+import itertools
 import json
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,15 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.trainer.recipes.finetune.tiny import chats, opened, plain_batch, save_model, write_rows
+from tests.trainer.recipes.finetune.tiny import (
+    WORDS,
+    chat,
+    chats,
+    opened,
+    plain_batch,
+    save_model,
+    write_rows,
+)
 from trainer import StokerError
 from trainer.recipes.finetune import job
 from trainer.recipes.finetune.attention import check_attention
@@ -80,6 +90,36 @@ def test_the_option_overrides_the_configs_load_balancing(tmp_path, data, in_conf
     batch = plain_batch(AutoTokenizer.from_pretrained(folder), ROWS)
     expected = AutoModelForCausalLM.from_pretrained(folder)(**batch, output_router_logits=bool(option))
     torch.testing.assert_close(loss.total / loss.count, expected.loss)
+
+
+def test_the_same_chats_in_every_form_and_format_give_the_same_loss(tmp_path):
+    folder, pairs = save_model(tmp_path / "model"), [*WORDS.items()]
+    forms = {
+        "messages": lambda *pair: {"messages": chat(*pair)},
+        "prompt": lambda question, answer: {"prompt": question, "completion": answer},
+        "alpaca": lambda question, answer: {
+            "instruction": question,
+            "input": "",
+            "output": answer,
+            "text": "a",
+        },
+        "sharegpt": lambda question, answer: {
+            "conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
+        },
+    }
+    writers = {
+        "jsonl.zst": lambda table, path: table.to_json(path, orient="records", lines=True),
+        "json": lambda table, path: table.to_json(path, orient="records", indent=1),
+        "csv": pandas.DataFrame.to_csv,
+        "parquet": pandas.DataFrame.to_parquet,
+    }
+    batch = plain_batch(AutoTokenizer.from_pretrained(folder), [{"messages": chat(*pair)} for pair in pairs])
+    expected = AutoModelForCausalLM.from_pretrained(folder)(**batch).loss
+    for (name, form), (suffix, write) in itertools.product(forms.items(), writers.items()):
+        write(pandas.DataFrame([form(*pair) for pair in pairs]), data := tmp_path / f"{name}.{suffix}")
+        with opened(folder, data) as (recipe, examples, known):
+            loss = recipe.loss(recipe.model(known), pad([examples[index] for index in range(len(examples))]))
+        torch.testing.assert_close(loss.total / loss.count, expected, msg=str(data))
 
 
 def change_rows(folder, change):
