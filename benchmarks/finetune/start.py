@@ -24,6 +24,7 @@ from benchmarks.harness.tables import compare, show
 from loader_workers.data.text import read_lines
 
 _FEW, _CHATS, _TURNS, _PAIRS = 64, 10_000, 3, 2
+_MAX_LENGTH = 192  # every chat is still tokenized whole, and the logits of the step stay small
 _PASS, _SMALL = "apply_chat_template", f"{_FEW} chats"
 
 
@@ -92,7 +93,8 @@ def _run(root: Path, data: Path, loaders: int, cache: str = "fresh") -> None:
     options = {"job.model": root / "model", "job.data": data, "job.cache": root / cache, "out": root / "run"}
     options |= {
         "steps": 1,
-        "batch.tokens": 1024,
+        "batch.tokens": _MAX_LENGTH,
+        "job.max_length": _MAX_LENGTH,
         "loaders.local": loaders,
         "metrics.port": 0,
         "device": "cpu",

@@ -1,10 +1,12 @@
 """Which files to read, and in which format. The listing itself is that of `Shards`."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from loader_workers.data.shards._listing import File, find_files, folders
 from loader_workers.errors import StokerError
@@ -19,6 +21,11 @@ _TRAIN, _HELD_OUT = (
 
 
 def list_record_files(patterns: Sequence[str], splits: Sequence[str]) -> list[File]:
+    for pattern in patterns:
+        if (
+            os.path.exists(pattern) and Path(pattern).is_fifo()
+        ):  # its size is 0, so it would pass for an empty file
+            raise StokerError(f"{pattern} is a pipe, which cannot be read again; save it to a file")
     return find_files(patterns, {}, partial(_in_folder, splits=splits), _kind_of)
 
 

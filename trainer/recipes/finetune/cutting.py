@@ -8,8 +8,7 @@ import numpy as np
 
 from trainer import StokerError
 from trainer.recipes.finetune.earlier import EarlierEncoder
-from trainer.recipes.finetune.encoder import RowEncoder
-from trainer.recipes.finetune.forms import Row
+from trainer.recipes.finetune.encoder import Encoded, RowEncoder
 from trainer.recipes.finetune.pretrained import open_configs, open_tokenizer
 
 _DEFAULT_MAX_LENGTH = 1024
@@ -53,8 +52,8 @@ class Cutter:
     def limit(self, max_length: int | None) -> int:
         return length_limit(self.positions, max_length)
 
-    def example(self, row: Row, limit: int) -> Example:
-        ids, has_loss = self.encoder.encode(row)
+    def example(self, encoded: Encoded, is_chat: bool, *, limit: int) -> Example:
+        ids, has_loss = encoded
         if (highest := int(ids.max())) >= self._embeddings:
             token = self.tokenizer.convert_ids_to_tokens(highest)
             raise StokerError(
@@ -65,8 +64,7 @@ class Cutter:
         kept = places if len(ids) <= limit else places[places < limit - 1]
         # Nothing after the last target can change the cross-entropy.
         read = limit if self._is_whole else kept[-1] + 1 if len(kept) else 1
-        is_cut, is_chat = len(kept) < len(places), self.encoder.is_chat(row)
-        return Example(ids[:read], kept, ids[1:][kept], is_cut, is_chat, self._is_whole)
+        return Example(ids[:read], kept, ids[1:][kept], len(kept) < len(places), is_chat, self._is_whole)
 
     def prompt(self, text: str, as_chat: bool) -> list[int]:
         """The ids of a prompt, laid out like a training example's start, so that the model answers it."""

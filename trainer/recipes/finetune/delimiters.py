@@ -114,13 +114,18 @@ class Delimiters:
 
     def _closings(self, messages: list[Message], following: Message, tools: object = None) -> tuple[str, str]:
         """What follows the mark if its message is the last, and if `following` comes after it."""
-        last, earlier = (self._template.render(one, tools) for one in (messages, [*messages, following]))
+        last, earlier = self._template.render(messages, tools), self._with_more(messages, [following], tools)
         return last.partition(MARK)[2], earlier.partition(MARK)[2].partition(_NEXT)[0]
 
     def _opening(self, messages: list[Message], tools: object = None) -> Opening | None:
         _, found, whole = self.before_answer(messages, tools).partition(MARK)
-        earlier = self._template.render([*messages, _ANSWER, QUESTION, _ANSWER], tools).partition(MARK)[2]
+        earlier = self._with_more([*messages, _ANSWER], [QUESTION, _ANSWER], tools).partition(MARK)[2]
         return Opening(whole, whole[: self.matched(whole, earlier)]) if found else None
+
+    def _with_more(self, messages: list[Message], more: list[Message], tools: object) -> str:
+        with suppress(TemplateFailed):  # a template may be for one turn only
+            return self._template.render([*messages, *more], tools)
+        return self._template.render(messages, tools)
 
     def _learn_stops(self, last: str, earlier: str) -> None:
         shared = last[: self.matched(last, earlier)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainer import StokerError
-from trainer.recipes.finetune.encoder import Encoded, RowEncoder
+from trainer.recipes.finetune.encoder import Encoded, Rendered, RowEncoder
 from trainer.recipes.finetune.forms import Message, is_trained_on
 from trainer.recipes.finetune.outline import Span
 from trainer.recipes.finetune.template import QUESTION
@@ -63,8 +63,7 @@ class EarlierEncoder(RowEncoder):
     def has_start(self, text: str) -> bool:
         return False
 
-    def _plain(self, prompt: str, completion: str) -> Encoded:
-        text, end = prompt + completion, self.tokenizer.eos_token_id
-        ids, has_loss = self._tokenize(text, [(len(prompt), len(text))], add_special_tokens=True)
+    def _with_ends(self, plain: Rendered, ids: np.ndarray, has_loss: np.ndarray) -> Encoded:
+        end = self.tokenizer.eos_token_id
         kept = len(ids) - (ids[-1:].tolist() == [end])
         return Encoded(np.append(ids[:kept], end), np.append(has_loss[:kept], True))

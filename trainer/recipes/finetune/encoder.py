@@ -24,6 +24,13 @@ class Encoded(NamedTuple):
     """For each token, whether the model should learn to write it. It is not shifted."""
 
 
+class Rendered(NamedTuple):
+    text: str
+    spans: list[Span]
+    """The characters that have a loss."""
+    is_chat: bool
+
+
 class RowEncoder:
     def __init__(self, tokenizer: Any, today: date) -> None:
         self.tokenizer, self._today = tokenizer, today
@@ -61,39 +68,40 @@ class RowEncoder:
             raise UnusableTemplate(template)
         return template
 
-    def is_chat(self, row: Row) -> bool:
-        return "messages" in row or ("prompt" in row and bool(self.tokenizer.chat_template))
-
     def encode(self, row: Row) -> Encoded:
-        if not self.is_chat(row):
-            return self._plain(row.get("prompt", ""), row["completion" if "prompt" in row else "text"])
+        return self.tokenize(self.render(row))
+
+    def render(self, row: Row) -> Rendered:
+        if "text" in row or ("prompt" in row and not self.tokenizer.chat_template):
+            text = row["text"] if "text" in row else row["prompt"] + row["completion"]
+            return Rendered(text, [(len(row.get("prompt", "")), len(text))], is_chat=False)
         messages = row.get("messages") or [
             {"role": "user", "content": row["prompt"]},
             {"role": "assistant", "content": row["completion"]},
         ]
-        return self._tokenize(*self._answers(messages, row.get("tools")), add_special_tokens=False)
+        return Rendered(*self._answers(messages, row.get("tools")), is_chat=True)
+
+    def tokenize(self, rendered: Rendered) -> Encoded:
+        encoded = self._tokenize(rendered.text, rendered.spans, add_special_tokens=not rendered.is_chat)
+        return encoded if rendered.is_chat else self._with_ends(rendered, *encoded)
 
     def _answers(self, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
         return self._template(tools).answers(messages, tools)
 
-    def _plain(self, prompt: str, completion: str) -> Encoded:
+    def _with_ends(self, plain: Rendered, ids: np.ndarray, has_loss: np.ndarray) -> Encoded:
+        """A plain text with one BOS at most, and one EOS."""
         if (end := self.tokenizer.eos_token_id) is None:
             raise StokerError("the tokenizer has no eos_token to end a text with")
-        text = prompt + completion
-        ids, has_loss = self._tokenize(text, [(len(prompt), len(text))], add_special_tokens=True)
-        if self.has_start(text) and len(ids) > 1 and ids[0] == ids[1]:
+        if self.has_start(plain.text) and len(ids) > 1 and ids[0] == ids[1]:
             ids, has_loss = ids[1:], has_loss[1:]
         if ids[-1:].tolist() == [end] and not has_loss[-1]:  # the tokenizer has added it
             ids, has_loss = ids[:-1], has_loss[:-1]
-        if self._has_end(completion):
+        if plain.text[plain.spans[0][0] :].rstrip().endswith(self._ends):
             return Encoded(ids, has_loss)
         return Encoded(np.append(ids, end), np.append(has_loss, True))
 
     def has_start(self, text: str) -> bool:
         return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-
-    def _has_end(self, text: str) -> bool:
-        return text.rstrip().endswith(self._ends)
 
     @cached_property
     def _ends(self) -> tuple[str, ...]:

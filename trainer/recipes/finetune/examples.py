@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -32,19 +32,34 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        return self.encode(index, Cutter.of(current().learned))
+        if isinstance(example := self.encode([index], Cutter.of(current().learned))[index], str):
+            raise BadRow(self.rows.where(index), example)
+        return example
 
     def fingerprint(self) -> str:
         return self.rows.fingerprint()
 
-    def encode(self, index: int, cutter: Cutter) -> Example:
-        row, limit = self.rows.row(index, text_first=cutter.is_earlier), cutter.limit(self.max_length)
-        try:
-            return cutter.example(row, limit)
-        except UnusableTemplate as error:  # no fault of the row, so it must not be skipped
-            raise StokerError(f"{self.rows.where(index)}: {error}") from None
-        except StokerError as error:
-            raise BadRow(self.rows.where(index), str(error)) from None
+    def encode(self, indices: Sequence[int], cutter: Cutter) -> dict[int, Example | str]:
+        """Each row's example, or what is wrong with the row.
+
+        Each stage runs for all rows before the next, since alternating with the tokenizer is slower.
+        """
+        encoder, limit = cutter.encoder, cutter.limit(self.max_length)
+        stages: list[Callable[[Any], Any]] = [
+            lambda index: encoder.render(self.rows.row(index, text_first=cutter.is_earlier)),
+            lambda rendered: (encoder.tokenize(rendered), rendered.is_chat),
+            lambda tokenized: cutter.example(*tokenized, limit=limit),
+        ]
+        found: dict[int, Any] = {index: index for index in indices}
+        for stage in stages:
+            for index, value in found.items():
+                try:
+                    found[index] = value if isinstance(value, str) else stage(value)
+                except UnusableTemplate as error:  # no fault of the row, so it must not be skipped
+                    raise StokerError(f"{self.rows.where(index)}: {error}") from None
+                except StokerError as error:
+                    found[index] = str(error).removeprefix(f"{self.rows.where(index)}: ")
+        return found
 
     def is_outdated(self, index: int, cutter: Cutter) -> bool:
         """Whether a new run would give this row other tokens or targets than this earlier run does."""
@@ -87,13 +102,11 @@ class _Blocks:
 
     def __getitem__(self, number: int) -> str:
         indices = range(number * _BLOCK, min((number + 1) * _BLOCK, self._size))
-        return json.dumps([self._counts(index) for index in indices])
+        return json.dumps([self._counts(*one) for one in self._encode(indices).items()])
 
-    def _counts(self, index: int) -> list[int] | str:
-        try:
-            example = self._encode(index)
-        except BadRow as error:
-            return str(error).removeprefix(f"{error.where}: ")
+    def _counts(self, index: int, example: Example | str) -> list[int] | str:
+        if isinstance(example, str):
+            return example
         length, targets = len(example.ids), len(example.targets)
         tokens = length + (not example.is_whole)
         flags = example.cut_short, not targets, example.is_chat, self._is_outdated(index)

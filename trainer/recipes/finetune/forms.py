@@ -48,7 +48,7 @@ def with_lists(cells: Mapping[str, str]) -> dict[str, Any]:
     record: dict[str, Any] = dict(cells)
     for key in "messages", "conversations", "tools", "history", "prompt", "completion":
         if cells.get(key, "").startswith("["):
-            value = _parsed(cells[key])
+            value = from_json(cells[key])
             if isinstance(value, str):
                 with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                     value = ast.literal_eval(value)
@@ -72,7 +72,7 @@ def _alpaca(record: Mapping[str, Any]) -> Row:
         return value
 
     prompt = "\n\n".join(filter(str.strip, (text("instruction"), text("input", "context", default=""))))
-    completion, history = text("output", "response"), _parsed(record.get("history")) or []
+    completion, history = text("output", "response"), from_json(record.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(one, list) and len(one) == 2 for one in history):
         raise StokerError(f"`history` must be a list of [question, answer] pairs, not {history!r:.40}")
     if not history and not record.get("system"):
@@ -96,9 +96,9 @@ def _system(record: Mapping[str, Any]) -> list[Message]:
 def _chat(messages: list[Message], record: Mapping[str, Any]) -> Row:
     if not any(map(is_trained_on, messages)):
         raise StokerError("the chat has no assistant's message to train on")
-    tools = _parsed(record.get("tools")) or None
+    tools = from_json(record.get("tools")) or None
     if isinstance(tools, list):
-        tools = list(map(_parsed, tools))
+        tools = list(map(from_json, tools))
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise StokerError(f"`tools` must be a list of JSON schemas, not {tools!r:.40}")
     return {"messages": messages, "tools": tools}
@@ -107,7 +107,7 @@ def _chat(messages: list[Message], record: Mapping[str, Any]) -> Row:
 def _messages(value: Any, field: str, role_of_text: str = "") -> list[Message]:
     if role_of_text and isinstance(value, str):
         return [{"content": value, "role": role_of_text}]
-    if not isinstance(value := _parsed(value), list):
+    if not isinstance(value := from_json(value), list):
         raise StokerError(
             f"`{field}` must be {'a string or ' * bool(role_of_text)}a list of messages, not {value!r:.40}"
         )
@@ -130,7 +130,7 @@ def _is_plain(given: Any) -> bool:
 
 
 def _message(given: Any, name: str) -> Message:
-    if isinstance(given := _parsed(given), dict) and given.get("role") is None and "from" in given:
+    if isinstance(given := from_json(given), dict) and given.get("role") is None and "from" in given:
         given = _from_sharegpt(given, name)
     if not isinstance(given, dict) or "role" not in given:
         raise StokerError(f"{name} must be an object with `role` and `content`, not {given!r:.40}")
@@ -154,13 +154,13 @@ def _from_sharegpt(given: Mapping[str, Any], name: str) -> Message:
     message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
     if speaker != "function_call":
         return message | {"content": value}
-    calls = parsed if isinstance(parsed := _parsed(value), list) else [parsed]
+    calls = parsed if isinstance(parsed := from_json(value), list) else [parsed]
     if not all(isinstance(call, dict) and "name" in call for call in calls):
         raise StokerError(f"{name} must hold JSON with `name` and `arguments`, not {value!r:.40}")
     return message | {"tool_calls": [{"type": "function", "function": call} for call in calls]}
 
 
-def _parsed(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """Columnar formats often hold a list or an object as a JSON string. Any other value stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from loader_workers import StokerError
-from trainer.recipes.finetune.forms import Message
+from trainer.recipes.finetune.forms import Message, from_json
 
 OTHER_TEMPLATE = "give another with --job.chat_template FILE"
 MARK = "7305918462"
@@ -94,8 +94,8 @@ class Template:
         return False
 
     def _calls(self, calls: Any, turn: int) -> list[dict[str, Any]]:
-        calls = _loaded(calls)
-        calls = [_loaded(call) for call in calls] if isinstance(calls, list) else [None]
+        calls = from_json(calls)
+        calls = [from_json(call) for call in calls] if isinstance(calls, list) else [None]
         functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
         if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
             raise StokerError(
@@ -106,7 +106,7 @@ class Template:
         for call, function in zip(calls, functions, strict=True):
             assert function
             given = function.get("arguments") or {}
-            if not isinstance(arguments := _loaded(given), dict):
+            if not isinstance(arguments := from_json(given), dict):
                 raise StokerError(
                     f"the `arguments` of a tool call in message {turn} must be a JSON object, "
                     f"not {given!r:.40}"
@@ -122,13 +122,6 @@ def _nested(call: dict[str, Any]) -> dict[str, Any]:
     """A call that was given without `function`, which most templates look for."""
     function = {key: call[key] for key in ("name", "arguments")}
     return {"type": "function", "function": function} | {key: call[key] for key in call.keys() & {"id"}}
-
-
-def _loaded(value: Any) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def _clock(source: str, today: date) -> str:

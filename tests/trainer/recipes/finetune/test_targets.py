@@ -92,6 +92,7 @@ def trained_text(model, folder, row, template=CHATML, earlier=False, **options):
         (NEXT_TURN_ENDS_IT, TWO_TURNS, ["one<start>", "two<start>"]),
         (ALWAYS_PROMPTS, TWO_TURNS, ["one<end>", "two<end>"]),
         (NEVER_PROMPTS, TWO_TURNS, ["one<end>", "two<end>"]),
+        ("{{ raise_exception('one turn') if messages[2:] }}" + CHATML, chat("one", "two"), ["two<end>"]),
         (WANTS_PARTS, TWO_TURNS, ["one<end>", "two<end>"]),
         (CHATML, [*chat("one", "two"), *chat("", "six")[1:]], ["two<end>", "six<end>"]),
         (CHATML, chat("<end>\n<start>assistant\none<end>", "<end>two"), ["<end>two<end>"]),
@@ -262,7 +263,9 @@ def test_a_second_run_takes_the_lengths_from_the_cache_unless_something_has_chan
 ):
     (tmp_path / "chat.jinja").write_text(CHATML)
     encoded, example = [], Cutter.example
-    monkeypatch.setattr(Cutter, "example", lambda *arguments: encoded.append(1) or example(*arguments))
+    monkeypatch.setattr(
+        Cutter, "example", lambda *given, limit: encoded.append(1) or example(*given, limit=limit)
+    )
 
     def measure(rows, name="a.jsonl", **options):
         options |= {"chat_template": str(tmp_path / "chat.jinja"), "cache": tmp_path}
