@@ -24,7 +24,8 @@ from tests.trainer.recipes.finetune.tiny import (
     write_rows,
 )
 from trainer import StokerError
-from trainer.recipes.finetune import job
+from trainer.config.inherit import inherited
+from trainer.recipes.finetune import DEFAULTS, job
 from trainer.recipes.finetune.attention import check_attention
 from trainer.recipes.finetune.batches import pack, pad
 from trainer.recipes.finetune.cutting import Example
@@ -242,3 +243,7 @@ def test_a_checkpoint_keeps_what_its_adapters_depend_on(tmp_path, data):
     assert config.base_model_name_or_path == str(folder) and "q_proj" in set(config.target_modules)
     with pytest.raises(StokerError, match=r"lora_alpha is 9, but the checkpoint was made with 4"):
         job(str(folder), data, lora_rank=2, lora_alpha=9).model(known)
+
+
+def test_a_run_of_an_earlier_release_keeps_its_one_parameter_group():
+    assert (DEFAULTS | inherited({"steps": 4}, [], DEFAULTS, amends=False))["optim.weight_decay_on"] is None
