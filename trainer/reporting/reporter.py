@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
+from loader_workers.plan.partitioned import Drawn
 from trainer.ranks.rank import Rank
 from trainer.ranks.timer import STEP_PHASES
 from trainer.reporting.console import Console, pairs
@@ -36,6 +37,7 @@ class Reporter:
         rank: Rank,
         updaters: Updaters,
         derived: Mapping[str, Callable[[Mapping[str, float]], float]],
+        drawn: Callable[[], Mapping[str, Drawn]],
         job_log: JobLog,
         meter: UsageMeter,
         console: Console,
@@ -43,7 +45,8 @@ class Reporter:
         status: RunStatus,
     ) -> None:
         self._progress, self._updaters = rank.progress, updaters
-        self._derived, self._job_log = derived, job_log
+        self._derived, self._drawn, self._job_log = derived, drawn, job_log
+        self._repeating = {name for name, one in drawn().items() if one.passes > 1}
         self._console, self._records, self._status = console, records, status
         self._meter, self._group, self._timer = meter, rank.group, rank.timer
         self._peak_tflops = next(
@@ -100,7 +103,7 @@ class Reporter:
         if is_report_due:
             sums = {name: updater.sums.take() for name, updater in self._updaters.items()}
             values = {"epoch": self._progress.epoch, **self._totals(), **self._means([sums], [])}
-            self._remember({f"train/{key}": value for key, value in values.items()})
+            self._remember({f"train/{key}": value for key, value in values.items()} | self._sources())
         step, records = self._recorded
         return records if step == self._progress.step else {}
 
@@ -155,6 +158,12 @@ class Reporter:
         totals = amounts(updater.tallies.earlier for updater in self._updaters.values())
         return {f"total_{name}": amount for name, amount in totals.items()}
 
+    def _sources(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for name, drawn in self._drawn().items():
+            values |= {f"data/{name}/rows": drawn.rows, f"data/{name}/passes": drawn.passes}
+        return values
+
     def _publish(self, values: dict[str, float], shares: dict[str, float], step_seconds: float) -> None:
         step, epoch, logged = self._progress.step, self._progress.epoch, self._job_log.take_values()
         printed = {
@@ -169,7 +178,11 @@ class Reporter:
             f"train/{key}": value for key, value in {"epoch": epoch, **self._totals(), **values}.items()
         }
         record |= {f"time/{phase}_seconds": share * step_seconds for phase, share in shares.items()}
-        self._record(record | logged)
+        self._record(record | self._sources() | logged)
+        for name, drawn in self._drawn().items():
+            if drawn.passes > 1 and name not in self._repeating:
+                self._repeating.add(name)
+                log.info(f"source {name} has begun to repeat, within its first {drawn.rows:,} rows")
         self._status.write_unless_saving()
 
     def _record(self, values: Mapping[str, float]) -> None:

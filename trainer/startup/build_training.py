@@ -273,6 +273,7 @@ def _make_reporter(
         rank=built.rank,
         updaters=updaters,
         derived=built.job.derived,
+        drawn=built.inputs.drawn,
         job_log=built.job_log,
         meter=UsageMeter(built.rank, built.inputs, could_use_graphs),
         console=console,
