@@ -44,8 +44,9 @@ bench: .venv/.dev  ## Measure Stoker beside its peers
 bench-gpu: .venv/.dev  ## Measure the GPU path
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch, and audit 200 pipelines' rows
-	DIFFERENTIAL_CASES=500 ROW_CASES=200 $(BIN)/pytest --numprocesses 2 tests/trainer/differential tests/rows $(ARGS)
+differential: .venv/.dev  ## Compare 500 generated jobs with plain PyTorch, and audit 200 pipelines' rows through resumes and amendments
+	DIFFERENTIAL_CASES=500 ROW_CASES=200 AMEND_CASES=500 $(BIN)/pytest --numprocesses 2 tests/trainer/differential tests/rows \
+		tests/trainer/amending tests/loader_workers/data/shards/test_amending.py tests/loader_workers/plan/test_rest.py $(ARGS)
 
 release-check: .venv/.dev  ## Have each release store runs and states, and go on from them with today's code
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/releases/check_*.py $(ARGS)

@@ -58,6 +58,7 @@ nav:
       - guide/python.md
       - guide/shards.md
       - guide/streams.md
+      - guide/pretraining.md
       - guide/fine-tuning.md
       - guide/long-runs.md
       - guide/cluster.md
@@ -86,6 +87,7 @@ nav:
           - reference/jobs.md
           - reference/fit.md
           - reference/resuming.md
+      - reference/amending.md
           - reference/mirror.md
           - reference/debugging.md
           - reference/fsdp.md

@@ -24,6 +24,7 @@ BENCHMARKS = {
     "shards": "streams.throughput:shards",
     "shards_scale": "streams.scale:shards_scale",
     "shards_mixing": "streams.mixing:shards_mixing",
+    "shards_amending": "streams.amending:shards_amending",
     "step": "training.step:step",
     "overhead": "training.overhead:overhead",
     "save": "training.save:save",

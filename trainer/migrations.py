@@ -82,6 +82,7 @@ def _stream(saved: Mapping[str, Any]) -> dict[str, Any]:
     if (plan := stream["plan"]) and "mix" not in plan:
         stream["plan"] = plan | {"mix": _mix(plan["sampler"])}
     if partitioned := saved.get("partitioned"):
+        stream.setdefault("library", "loader_workers" if saved["fingerprint"] else "")  # `Shards` has one
         stream["partitioned"] = partitioned | {"layout": migrations.layout(partitioned["layout"])}
     return stream
 

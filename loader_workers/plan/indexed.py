@@ -5,6 +5,7 @@ A plan is the seeded sequence of one stream's micro-batches. It does not depend 
 
 import math
 from collections.abc import Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,10 +119,6 @@ class IndexedPlan:
         """Of an amended epoch, only those after the amendment."""
         return self._positions_in(epoch) - self._unread_at_start(epoch).read_count
 
-    def examples_after(self, cursor: IndexedCursor) -> int:
-        """In the cursor's epoch."""
-        return self._positions_in(cursor.epoch) - self.unread(cursor).read_count
-
     def batches_in(self, epoch: int) -> int:
         """As `examples_in`. For token batches over many pools it is an estimate."""
         pools = self._pools(self.examples_in(epoch))
@@ -143,7 +140,18 @@ class IndexedPlan:
         )
         return self._unread_at_start(epoch).without(pool * self._pool_size, others)
 
-    def owed(self, cursor: IndexedCursor) -> list[np.ndarray]:
+    def backlog(self, cursor: IndexedCursor, parts: Sequence[int], sampler: Sampler, seed: int) -> Backlog:
+        """For going on from the cursor with another sampler, or with parts that have grown at their ends."""
+        is_mix, counts = type(sampler) is Mix, []
+        of_new_parts = repeat(np.zeros(0, np.uint32))
+        for size, owed in zip(parts, chain(self._owed(cursor), of_new_parts), strict=False):
+            if is_mix and len(owed):  # whole passes need no backlog
+                owed = owed - owed.min()
+            counts.append(np.pad(owed, (0, size - len(owed)), constant_values=not is_mix or owed.any()))
+        left = self._examples_after(cursor) + int(sampler.epoch_size(parts)) - self.examples
+        return Backlog.of(cursor.epoch, max(left, 1), seed, np.concatenate(counts))
+
+    def _owed(self, cursor: IndexedCursor) -> list[np.ndarray]:
         """By part, how often each example has still to come in the passes that are under way."""
         epoch, unread, counts = cursor.epoch, self.unread(cursor), np.zeros(sum(self._parts), np.uint32)
 
@@ -151,7 +159,7 @@ class IndexedPlan:
             found, times = np.unique(ids, return_counts=True)
             counts[found] += times.astype(np.uint32)
 
-        for indices in chunks(0, self.examples_after(cursor)):
+        for indices in chunks(0, self._examples_after(cursor)):
             add(self._ids(unread.at(indices), epoch))
         starts = np.cumsum([0, *self._parts])
         if isinstance(self._plain_sampler, Mix):  # its passes go on past the epoch's end
@@ -165,6 +173,9 @@ class IndexedPlan:
         if self._backlog:
             return self._backlog.parts, self._backlog.drawn(epoch)
         return mix._passes(self._parts, self.seed), mix._drawn(epoch, self.examples, self._sampler.version)
+
+    def _examples_after(self, cursor: IndexedCursor) -> int:
+        return self._positions_in(cursor.epoch) - self.unread(cursor).read_count
 
     def _positions_in(self, epoch: int) -> int:
         return self._backlog.size(epoch) if self._backlog else self.examples

@@ -14,8 +14,8 @@ from trainer.data.streams import Streams, known_batch
 from trainer.options import BatchOptions, RunOptions
 
 TRAIN_ON_FIRST = (
-    "an earlier release wrote the checkpoint, which does not tell enough of the data; "
-    "a checkpoint that is {steps} further, with the data as it was, does"
+    "an earlier release wrote this checkpoint, which tells too little of the data. Train for {steps} with the "
+    "data as it was, and amend the run then"
 )
 
 

@@ -33,8 +33,16 @@ def has_begun(change: Change, cursor: IndexedCursor) -> bool:
     return bool(cursor.pool or cursor.offset or is_cut)
 
 
+def is_in_doubt(change: Change) -> bool:
+    """Whether the job's options may have changed a sampler that the checkpoint does not describe."""
+    has_settings = type(change.streams.records[change.name].sampler) not in (Shuffle, InOrder)
+    return has_settings and change.has_other_job_options and not change.saved["plan"]
+
+
 def follow(change: Change, cursor: IndexedCursor) -> Restart:
     """Raises `Inexact`."""
+    if is_in_doubt(change):
+        raise Inexact(TRAIN_ON_FIRST.format(steps="one step"))
     record, saved = change.streams.records[change.name], change.saved
     has_same_sampler = not saved["plan"] or not record.sampler_changes(saved["plan"])
     sampler, old_sampler = record.sampler, record.sampler if has_same_sampler else _old_sampler(saved["plan"])
@@ -45,11 +53,13 @@ def follow(change: Change, cursor: IndexedCursor) -> Restart:
         if saved["plan"] and saved["plan"]["sampler"]["sampler"] == "Mix" and not old_sampler:
             raise Inexact(TRAIN_ON_FIRST.format(steps="one step"))
         raise Inexact("only Shuffle, InOrder and Mix can take new examples or weights, and a Mix stays a Mix")
-    old = _old_plan(change, old_sampler)
+    old, parts = _old_plan(change, old_sampler), change.description["parts"]
     rest = Rest(change.step, cursor.epoch, old.unread(cursor), old.rest.backlog)
     if has_grown or not has_same_sampler:
-        rest = Rest(change.step, cursor.epoch, backlog=_backlog(change, old, cursor, sampler))
-    plan = _plan(change, change.streams.batching(change.name), change.description["parts"], sampler)
+        if sum(parts) > MAX_EXAMPLES:
+            raise Inexact(f"it has over {MAX_EXAMPLES:,} examples, which are too many to keep count of")
+        rest = Rest(change.step, cursor.epoch, backlog=old.backlog(cursor, parts, sampler, _seed(change)))
+    plan = _plan(change, change.streams.batching(change.name), parts, sampler)
     plan.amend(rest)
     if not plan.batches_in(cursor.epoch):  # `drop_last` leaves none
         rest = Rest(change.step, cursor.epoch + 1, backlog=rest.backlog)
@@ -132,18 +142,3 @@ def _old_plan(change: Change, sampler: Any) -> IndexedPlan:
     if saved["rest"]:
         plan.amend(Rest.load(saved["rest"]))
     return plan
-
-
-def _backlog(change: Change, old: IndexedPlan, cursor: IndexedCursor, sampler: Any) -> Backlog:
-    parts, is_mix = change.description["parts"], type(sampler) is Mix
-    if sum(parts) > MAX_EXAMPLES:
-        raise Inexact(f"it has over {MAX_EXAMPLES:,} examples, which are too many to keep count of")
-    owed = [*old.owed(cursor), *[np.zeros(0, np.uint32)] * len(parts)]
-    counts = []
-    for size, old_counts in zip(parts, owed, strict=False):
-        if is_mix and len(old_counts):  # whole passes that have not begun need no backlog
-            old_counts = old_counts - old_counts.min()
-        is_under_way = not is_mix or old_counts.any()
-        counts.append(np.pad(old_counts, (0, size - len(old_counts)), constant_values=is_under_way))
-    left = old.examples_after(cursor) + int(sampler.epoch_size(parts)) - old.examples
-    return Backlog.of(cursor.epoch, max(left, 1), _seed(change), np.concatenate(counts))

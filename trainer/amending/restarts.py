@@ -36,7 +36,11 @@ def _is_needed(change: Change, cursor: Cursor) -> bool:
     if change.phrases or (change.in_batch_options("size", "tokens") and not change.stream.batch):
         return True
     if isinstance(cursor, IndexedCursor):  # the steps at which epochs end are counted from the restart
-        return change.in_batch_options("pool", "per_step") or change.has_other_ranks
+        return (
+            change.in_batch_options("pool", "per_step")
+            or change.has_other_ranks
+            or indexed.is_in_doubt(change)
+        )
     if change.in_batch_options("partitions") and change.name == "train":
         return True
     if not change.streams.outline(change.name):  # nothing shows what an option does to its later rows

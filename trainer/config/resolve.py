@@ -136,7 +136,7 @@ def configure(
         values = dict(job.defaults) | {key: saved[key] for key in saved if key.startswith(kept)}
     else:
         values = dict(job.defaults) | inherited(saved, given_before, job.defaults, amends)
-        if amends and job.lockstep and "batch.per_step" not in {*given_before, *job.defaults}:
+        if amends and saved and job.lockstep and "batch.per_step" not in {*given_before, *job.defaults}:
             values["batch.per_step"] = math.ceil(int(saved["batch.per_step"]) / ranks) * ranks
     for pair in PAIRS:
         if chosen.intersection(pair):

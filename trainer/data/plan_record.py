@@ -16,6 +16,8 @@ from trainer.stateful import TO_AMEND, Mismatch
 
 log = logging.getLogger("stoker")
 
+_NEW_EPOCH = ", and --new_epoch"
+
 
 class PlanRecord:
     def __init__(self, name: str, stream: Stream, batch: int | str, check: DataCheck) -> None:
@@ -66,11 +68,16 @@ class PlanRecord:
                     "the order of the release that began it; to draw it, give --amend LABEL --new_epoch"
                 )
         if saved and plan.examples != saved["examples"]:
-            self._refuse(f"epoch has {saved['examples']} examples in the checkpoint but {plan.examples} now")
+            self._refuse(
+                f"epoch has {saved['examples']} examples in the checkpoint but {plan.examples} now",
+                _NEW_EPOCH,
+            )
         if not self.has_lengths(lengths):
-            self._refuse_unless_intended("lengths are not those of the checkpoint")
+            self._refuse_unless_intended("lengths are not those of the checkpoint", _NEW_EPOCH)
         if saved and saved["order"] not in ("", order):
-            self._refuse_unless_intended("sampler gives another order than it did for the checkpoint")
+            self._refuse_unless_intended(
+                "sampler gives another order than it did for the checkpoint", _NEW_EPOCH
+            )
         if self._accepted_change:
             log.warning(f"warning: {self._accepted_change}, so this epoch may repeat or miss some examples")
         self.current = {
@@ -93,12 +100,12 @@ class PlanRecord:
         """Whether lengths that were cached for the checkpoint's run should still hold."""
         return self._check.is_on and (not self.saved or self.saved["lengths_code"] == self._lengths_code)
 
-    def _refuse(self, change: str, other_cure: str = "") -> None:
-        raise Mismatch(f"the {self._name} Stream's {change}. {TO_AMEND}{other_cure}")
+    def _refuse(self, change: str, more: str = "") -> None:
+        raise Mismatch(f"the {self._name} Stream's {change}. {TO_AMEND}{more}")
 
-    def _refuse_unless_intended(self, change: str) -> None:
+    def _refuse_unless_intended(self, change: str, more: str = "") -> None:
         if self._check.is_on:
-            self._refuse(change, f"; or to let this epoch repeat and miss examples, {self._check.cure}")
+            self._refuse(change, f"{more}; or to let this epoch repeat and miss examples, {self._check.cure}")
         self._accepted_change = self._accepted_change or f"the {self._name} Stream's {change}"
 
 

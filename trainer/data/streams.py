@@ -102,8 +102,6 @@ class Streams(Stateful):
         """Empty for any data but `Shards` and its stages. Before `check_batches`, only rank 0 may ask."""
         if name not in self._outlines:
             is_ours = self.descriptions[name].get("library") == "loader_workers"
-            if is_ours:
-                self.ask_own_loaders()
             self._outlines[name] = self._run_task("outline", name) if is_ours else b""
         return self._outlines[name]
 
@@ -234,6 +232,7 @@ class Streams(Stateful):
             self._feed.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
         for name, one in saved.items():
             if identity(self.descriptions[name]) != expected[name]:
+                self.ask_own_loaders()
                 changes = self._group.rank == 0 and self.changes(name, one)
                 raise Mismatch(
                     f"the {name} data has changed: {'; '.join(self._group.broadcast(changes))}. {TO_AMEND}"

@@ -100,7 +100,7 @@ class Resumable(LoopSource, IterableDataset):
 
     @property
     def num_shards(self) -> int:
-        """The most partitions that can all have rows."""
+        """The most partitions that are worth having."""
         raise NotImplementedError
 
     def set_epoch(self, epoch: int) -> None:

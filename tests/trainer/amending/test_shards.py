@@ -17,7 +17,7 @@ from tests.shard_files import write_shard
 EXACT = "--parallel", "exact", "--checkpoint.every", 2
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ROW_CASES", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("ROW_CASES", 2))))
 def test_no_token_comes_twice_and_none_is_lost_whatever_dies(tmp_path, runs, seed):
     """The calm run has one rank. The other is resized, and loses a rank or a loader at each start."""
     files = amended_data.write(tmp_path / "data", draw := random.Random(seed), sizes=(1, 20, 70, 90))

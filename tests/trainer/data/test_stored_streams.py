@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -14,7 +15,7 @@ from loader_workers import BatchQueue
 from loader_workers.data.shards import Shards
 from tests.harness import ROOT, train
 from tests.jobs import editable
-from tests.shard_files import ids, write_shards
+from tests.shard_files import ids, write_shard, write_shards
 from trainer import Job, Loss, Stream
 
 FIXTURE = Path(__file__).parent / "partitioned-1"
@@ -32,15 +33,17 @@ def shards_in(folder):
 
 
 def job():
+    others = {} if "ONLY_SHARDS" in os.environ else {"draws": Draws}
+
     def step(run):
-        batches = [*run.batches(), *run.batches("draws")]
+        batches = [*run.batches(), *(run.batches("draws") if others else [])]
         run.say(f"ids {batches}")
         run.update(run.optimizer, lambda model, batch: Loss(model.weight.sum(), len(batch)), batches)
 
     return Job(
         model=lambda: nn.Linear(1, 1),
         train=lambda: shards_in(Path("data")),
-        streams={"draws": Draws},
+        streams=others,
         collate=ids,
         step=step,
         defaults={"batch.size": 3, "batch.per_step": 3, "device": "cpu", "metrics.port": 0},
@@ -55,6 +58,26 @@ def trained_on(folder, *words):
 def test_a_checkpoint_goes_on_with_the_same_rows(tmp_path):
     shutil.copytree(FIXTURE / "step-00000006", tmp_path / "run/checkpoints/step-00000006")
     assert trained_on(tmp_path, "--steps", 24) == (FIXTURE / "steps-7-to-24.txt").read_text().splitlines()
+
+
+def test_a_checkpoint_takes_other_batches_at_once_and_other_files_after_a_few_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONLY_SHARDS", "1")
+    for name in "batches", "files":
+        shutil.copytree(FIXTURE / "step-00000006", tmp_path / name / "run/checkpoints/step-00000006")
+    stored = [int(one) for one in re.findall(r"\b\d{1,2}\b", (FIXTURE / "steps-7-to-24.txt").read_text())]
+
+    def ids_of(name, *words):
+        return [int(one) for one in re.findall(r"\d+", "".join(trained_on(tmp_path / name, *words)))]
+
+    rest = ids_of("batches", "--amend", "a", "--epochs", 1, "--batch.size", 5)
+    assert sorted(rest) == sorted(stored[:37])
+    new = write_shard(tmp_path / "files/data/new.jsonl", range(91, 99))
+    with pytest.raises(AssertionError, match="Train for one step with the data as it was"):
+        ids_of("files", "--amend", "a", "--epochs", 1)
+    new.unlink()
+    first = ids_of("files", "--amend", "a", "--steps", 7)
+    write_shard(new, range(91, 99))
+    assert sorted(first + ids_of("files", "--amend", "b", "--epochs", 1)) == sorted([*rest, *range(91, 99)])
 
 
 def validated(_):

@@ -16,7 +16,7 @@ from tests import amended_data
 from tests.amended_data import MAX_TOKENS, amended, audit_one_pass, first_spec, pipeline, targets, tokens_in
 from tests.shard_files import ids, write_shard, write_shards
 
-CASES = int(os.environ.get("AMEND_CASES", 40))
+CASES = int(os.environ.get("AMEND_CASES", 25))
 
 
 class Epoch:

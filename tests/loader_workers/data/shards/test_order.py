@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from loader_workers.data.shards import Shards
+from loader_workers.data.shards import Shards, mix
 from loader_workers.data.shards._base import Partition
 from loader_workers.errors import StokerError
 from loader_workers.plan.seeds import derive
@@ -96,8 +96,37 @@ def test_data_sorted_by_class_is_mixed_in_every_partition(tmp_path, files):
         assert sum(kinds) / len(kinds) > 9  # a perfect shuffle has 9.7 of the 10 classes in a batch
 
 
+def test_few_compressed_files_that_are_sorted_are_mixed_in_every_partition(tmp_path):
+    shards = Shards(write_shards(tmp_path, "tar.gz", [200] * 10), window_bytes=200_000)
+    assert (shards.num_shards, shards.map(dict).num_shards) == (3, 10)
+    for partitions in 3, 8:
+        found = [ids(drain(shards.open(Partition(number, partitions, 0)))) for number in range(partitions)]
+        assert all(len({id // 200 for id in one[:32]}) >= 3 for one in found)
+        assert sorted(id for one in found for id in one) == list(range(2000))
+
+
+def test_ten_sources_take_about_the_memory_of_one(tmp_path):
+    paths, peaks = sorted(write_shards(tmp_path, "jsonl", [500] * 10, pad=2000).iterdir()), []
+    for count in 1, 10:
+        source = mix([Shards(paths[at::count], window_bytes=2_000_000) for at in range(count)])
+        tracemalloc.start()
+        assert sum(1 for _ in islice(source, 3000)) == 3000
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize(("order", "expected"), [(1, 8954507045398232918), (2, 4340130800675212007)])
+def test_the_order_of_a_mix_is_a_stored_format(tmp_path, order, expected):
+    """Order 1 is that of release 0e2fe13."""
+    sizes = {"tar": UNEVEN, "jsonl": [3]}
+    sources = [Shards(write_shards(tmp_path / one, one, sizes[one]), window_bytes=40_000) for one in sizes]
+    partitions = (mix(sources, [9, 1]).open(Partition(number, 3, 7, order)) for number in range(3))
+    assert derive(*(id for rows in partitions for id in ids(drain(rows)))) == expected
+
+
 def test_the_order_is_a_stored_format(tmp_path):
-    """If this fails, checkpoints would resume at other rows. Raise ORDER_VERSION with the new numbers."""
+    """If this fails, checkpoints would resume at other rows. Raise ORDER with the new numbers."""
     found = []
     for suffix in ("tar", "jsonl"):
         shards = Shards(write_shards(tmp_path / suffix, suffix, UNEVEN), window_bytes=40_000)

@@ -21,7 +21,7 @@ from tests.loader_workers.data.shards.in_memory import (
     read_all,
     steps,
 )
-from tests.shard_files import drain, write_shards
+from tests.shard_files import drain, ids, write_shard, write_shards
 
 
 def test_map_filter_and_take_work_on_each_partition():
@@ -127,6 +127,9 @@ def test_a_source_with_a_weight_and_no_rows_is_refused(rows):
         (lambda a: mix([a, [1]]), "source 2 of the mix is a list"),
         (lambda a: mix([a, a], [1]), "1 weights cannot mix 2 sources"),
         (lambda a: mix([a, a], [1, float("nan")]), "must be finite"),
+        (lambda a: mix({"a": a}, {"b": 1}), r"has the sources \['a'\], but weights for \['b'\]"),
+        (lambda a: mix({1: a}), "need words for names, not 1"),
+        (lambda a: mix({"a": 1}), "source a of the mix is a int"),
         (lambda a: mix([a], [0]), "not all zero"),
         (lambda a: mix([a], epoch="once"), "one of at_least_once, exactly_once, endless"),
         (lambda a: a.map("text"), "map takes a function"),
@@ -137,6 +140,35 @@ def test_a_source_with_a_weight_and_no_rows_is_refused(rows):
 def test_impossible_arguments_are_named(make, message):
     with pytest.raises(StokerError, match=message):
         make(Lists([1]))
+
+
+def test_names_change_no_order_and_a_row_can_tell_its_source_and_file(tmp_path):
+    web, code = (
+        write_shards(tmp_path / "web", "jsonl", [9, 9]),
+        write_shard(tmp_path / "c.tar", range(20, 26)),
+    )
+    listed = mix([Shards(web), Shards(code)], [3, 1])
+    sources = {"web": Shards(web, file_field="file"), "code": Shards(code, file_field="file")}
+    named = mix(sources, {"code": 1, "web": 3}, source_field="source")
+    rows = list(named)
+    assert (ids(rows), named.fingerprint()) == (ids(listed), listed.fingerprint())
+    assert {(int(row["id"]) // 9 if row["source"] == "web" else 2, row["file"]) for row in rows} == {
+        (0, "000.jsonl"),
+        (1, "001.jsonl"),
+        (2, "c.tar"),
+    }
+    with pytest.raises(BadRow, match="cannot get the field 'source', since it is a int and no dict"):
+        next(iter(mix([Lists([1])], source_field="source")))
+
+
+def test_a_source_with_fewer_rows_than_partitions_repeats_no_row_within_a_pass(tmp_path):
+    source = mix([Shards(write_shard(tmp_path / "a.jsonl", range(3)))], epoch="endless")
+    by_pass = Counter()
+    for number in range(8):
+        rows = source.open(Partition(number, 8, 0))
+        while (row := next(rows)) and (passes := rows.drawn()[1]) <= 5:
+            by_pass[passes, row["id"]] += 1
+    assert by_pass == {(passes, id): 1 for passes in range(1, 6) for id in range(3)}
 
 
 def test_packed_rows_mark_their_documents_and_their_padding():
