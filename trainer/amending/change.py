@@ -14,8 +14,8 @@ from trainer.data.streams import Streams, known_batch
 from trainer.options import BatchOptions, RunOptions
 
 TRAIN_ON_FIRST = (
-    "an earlier release wrote this checkpoint, which tells too little of the data. Train for {steps} with the "
-    "data as it was, and amend the run then"
+    "an earlier release wrote this checkpoint, which tells too little of the data. Train for {steps} with "
+    "the data as it was, and amend the run then"
 )
 
 

@@ -29,8 +29,8 @@ def debts(outline: Outline, progress: Sequence[Progress]) -> list[Debt]:
         raise Inexact(_FIRST_ORDER)
     if any(mark is None for _, mark in progress):
         raise Inexact(
-            "a checkpoint from an earlier release did not tell where each source was. Train on with the data as "
-            "it was, until every partition has had a row of every source"
+            "a checkpoint from an earlier release did not tell where each source was. Train on with the "
+            "data as it was, until every partition has had a row of every source"
         )
     if isinstance(outline, FilesOutline):
         return [Debt([_leftover(outline, progress)])]

@@ -72,10 +72,10 @@ def test_a_checkpoint_takes_other_batches_at_once_and_other_files_after_a_few_st
     rest = ids_of("batches", "--amend", "a", "--epochs", 1, "--batch.size", 5)
     assert sorted(rest) == sorted(stored[:37])
     new = write_shard(tmp_path / "files/data/new.jsonl", range(91, 99))
-    with pytest.raises(AssertionError, match="Train for one step with the data as it was"):
+    with pytest.raises(AssertionError, match="Train for 2 steps with the data as it was"):
         ids_of("files", "--amend", "a", "--epochs", 1)
     new.unlink()
-    first = ids_of("files", "--amend", "a", "--steps", 7)
+    first = ids_of("files", "--amend", "a", "--steps", 8)
     write_shard(new, range(91, 99))
     assert sorted(first + ids_of("files", "--amend", "b", "--epochs", 1)) == sorted([*rest, *range(91, 99)])
 
