@@ -5,7 +5,9 @@ import json
 import os
 import re
 import signal
+import site
 import subprocess
+import sys
 import time
 from dataclasses import replace
 
@@ -16,6 +18,7 @@ from tests.faults.injector import kill, metric, saved_step, status_of
 from tests.harness import reports, same_weights, wait_until
 from tests.jobs import fragile
 from trainer import Hook, Loss, StokerError, fit
+from trainer.main import main
 from trainer.recovery import parent
 from trainer.reporting.records import read_losses
 from trainer.storage.checkpoint_folder import find_checkpoint
@@ -392,6 +395,25 @@ def test_a_run_whose_code_was_edited_is_saved_but_not_restarted(injector):
     injector.kill_at(point)
     assert f"since {code} has changed since it began" in run.finish().output and run.codes == [1, 1]
     assert saved_step(injector.out) == 7 and status_of(injector.out)["state"] == "failed"
+
+
+def test_an_installed_job_that_was_edited_while_the_run_started_is_not_restarted(injector):
+    code = injector.folder / "site-packages/mine.py"
+    code.parent.mkdir()
+    code.write_text("from tests.jobs.fragile import job\n")
+    injector.arm("open-train")
+    entry = "tests.faults.test_recovery:main_with_user_site"
+    run = injector.start_entry(entry, [code.parent, "mine:job", "--loaders.local", 0], ranks=2, parents=True)
+    injector.held("open-train")
+    code.write_text("from tests.jobs.noisy import job\n")
+    injector.kill_at("open-train")
+    assert f"since {code} has changed since it began" in run.finish().output and run.codes == [1, 1]
+
+
+def main_with_user_site(words):
+    sys.path.append(folder := words.pop(0))
+    site.USER_SITE = folder
+    return main(words)
 
 
 def test_a_rank_is_not_replaced_once_the_run_is_told_to_stop(injector):

@@ -18,7 +18,7 @@ def test_a_release_opens_in_todays_form_with_flags_for_what_it_did_differently(r
     checkpoint = Checkpoint.open(STORED / run / "run/checkpoints/step-00000004")
     state = checkpoint.state()
     schedule = state["updaters"]["main"]["schedule"]
-    assert schedule.keys() == {"position", "steps", "counts_updates", "drops", "bad_validations", "peaks"}
+    assert " ".join(sorted(schedule)) == "bad_validations counts_updates drops fall peaks position steps"
     assert state["early_stopping"].keys() == {"goal", "best", "to_beat", "without_improvement"}
     assert schedule["counts_updates"] == is_first and state["frozen_parts"] != is_first
     assert (checkpoint.metadata["given"] is None) == is_first == ("lineage" not in checkpoint.manifest)

@@ -7,6 +7,9 @@ from loader_workers.data.shards import amending
 from loader_workers.errors import differences
 from loader_workers.reader.permits import has_length
 
+_READABLE = 15
+"""A longer fingerprint is a hash, which tells a reader nothing."""
+
 
 def identity(description: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a description that identifies the data. The name of its collate function may change."""
@@ -27,9 +30,10 @@ def data_changes(now: Mapping[str, Any], saved: Mapping[str, Any], outline: Call
         return [f"it has {'a' if has_length(now) else 'no'} length now"]
     if saved["outline"] and outline() and (found := amending.changes(saved["outline"], outline())):
         return found
-    has_other_content = ours.pop("fingerprint") != theirs.pop("fingerprint")
-    found = [f"its {one}" for one in differences(ours, theirs, "now", "in the checkpoint")]
-    return found + ["its fingerprint is not the checkpoint's"] * has_other_content
+    found = []
+    if ours["fingerprint"] != theirs["fingerprint"] and len(ours["fingerprint"]) > _READABLE:
+        found, ours["fingerprint"] = ["its fingerprint is not the checkpoint's"], theirs["fingerprint"]
+    return [*(f"its {one}" for one in differences(ours, theirs, "now", "in the checkpoint")), *found]
 
 
 def is_validation(stream: str) -> bool:

@@ -1,6 +1,5 @@
 """What new ranks make of the faults before them: whether to go on, and what those faults have cost."""
 
-import hashlib
 import logging
 import site
 import sys
@@ -11,12 +10,14 @@ from time import monotonic, time
 from typing import Any, NamedTuple
 
 from loader_workers import StokerError
+from loader_workers.command_line.job_function import JobFunction
 from trainer.progress import RunProgress
 from trainer.ranks.failure import LOCKSTEP_ADVICE
 from trainer.ranks.group import Group
 from trainer.ranks.parent_link import ParentLink
 from trainer.reporting.console import count
 from trainer.reporting.setbacks import Setbacks
+from trainer.storage.files import checksum
 from trainer.storage.records import LIVE_STATES
 
 log = logging.getLogger("stoker")
@@ -82,18 +83,31 @@ def hear_parents(parent: ParentLink, group: Group) -> Recovery | None:
     )
 
 
-def note_files(parent: ParentLink, config: str | None) -> None:
-    """A new rank reads the job's code and its options again, and must not train on with edited ones."""
-    if parent.exists and not parent.restart:
-        libraries = (sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())
-        files = [
-            vars(module).get("__file__")
-            for name, module in list(sys.modules.items())
-            if name not in parent.preloaded and hasattr(module, "__dict__")
-        ]
-        paths = [one for one in files if isinstance(one, str) and not one.startswith(libraries)]
-        paths += [str(Path(config).expanduser().absolute())] if config else []
-        parent.note(files={path: _hash(path) for path in paths if Path(path).is_file()})
+def note_files(parent: ParentLink, config: str | None, job: JobFunction) -> None:
+    """A new rank reads the job's code and its options again, and must not train on with edited ones.
+
+    Call it as soon as the job has been imported, and again when it has been built and has imported more.
+    """
+    if not parent.exists:
+        return
+    libraries = (sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())
+    modules = job.name.partition(":")[0], getattr(job.function, "__module__", None) or ""
+    own = {module.partition(".")[0] for module in modules}  # the job's packages, even if they are installed
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if name not in parent.preloaded and hasattr(module, "__dict__")
+    }
+    paths = [
+        path
+        for name, path in files.items()
+        if isinstance(path, str) and (name.partition(".")[0] in own or not path.startswith(libraries))
+    ]
+    paths += [str(Path(config).expanduser().absolute())] if config else []
+    noted = parent.notes().get("files", {})
+    parent.note(
+        files={path: _hash(path) for path in paths if path not in noted and Path(path).is_file()} | noted
+    )
 
 
 def count_setbacks(
@@ -135,6 +149,6 @@ def _cost(reached: int, resumed: int) -> str:
 
 
 def _hash(path: str) -> str | None:
-    with suppress(OSError):
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    with suppress(OSError, StokerError):
+        return checksum(Path(path))
     return None

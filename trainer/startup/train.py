@@ -70,6 +70,7 @@ def train_command(process: RankProcess, given: UserOptions) -> int:
 def train(
     process: RankProcess, function: JobFunction, given: UserOptions, recovery: Recovery | None = None
 ) -> tuple[Training, Ending]:
+    note_files(process.parent, given.config, function)
     # The checkpoint comes first, since it holds some of the options.
     group, places = process.group, locations(given, function)
     storage = RunStorage(process, places)
@@ -101,7 +102,7 @@ def train(
         deadline.follow(progress, training.built.rank.timer)
     if folder and start.resumes:
         check_same_run(start, training, given_now)
-    note_files(process.parent, given.config)
+    note_files(process.parent, given.config, function)
     training.replicas.suspects = recovery.suspects if recovery else ()
     status = _make_status(process, training, storage, storage.last_status(start), recovery)
     _start_metrics_server(process, training, status)

@@ -54,7 +54,7 @@ def check_keeps_horizon(
         cure = "give another --out, with --init to start from this run's weights"
         if progress.step < horizon:
             cure = f"Give --steps {horizon}; or to plan the schedule again from here, --amend LABEL"
-        elif schedule.has_floor():
+        elif is_reshaped or schedule.has_floor():
             cure = "To plan the schedule again from here, give --amend LABEL"
         else:
             cure = f"Amend an earlier checkpoint, with --resume and --amend LABEL; or {cure}"

@@ -100,10 +100,11 @@ class PieceLayout:
         So no row is repeated or lost if ranks differ in their seeds or their workers, or if one rank has
         begun an extra loop, say to look at a batch.
         """
-        pieces = self._cut(ranks)
         if self.shards() < ranks:
+            pieces = self._cut(1)
             pieces[:, [FIRST, STRIDE]] = rank, ranks
             return replace(self, of_rank=pieces)
+        pieces = self._cut(ranks)
         return replace(self, of_rank=pieces[self.owners(pieces, Partition(rank, ranks, 0)) == rank])
 
     @cached_property

@@ -125,7 +125,7 @@ def test_a_short_step_and_validation_are_divided_and_the_run_keeps_its_ranks(tmp
         tmp_path, [[first], [second], [last], [first, second], [last]], [first, range(6, 9)]
     )
     assert left_out(output) == [2, 2] and not left_out(output, "valid")
-    assert re.search("is 3 in the checkpoint but 1 now.*--init", run(tmp_path, 1, check=False))
+    assert re.search("is 3 in the checkpoint but 1 now.*--amend", run(tmp_path, 1, check=False))
     refusal = stoker("evaluate", tmp_path, "--job", JOB, ranks=2, check=False).output
     assert "gives the run's own scores only on 3" in refusal
     assert "its 9 examples do not divide evenly among 2 ranks" in refusal

@@ -15,10 +15,10 @@ def config(out):
 def test_only_the_options_that_say_where_a_start_runs_are_forgotten():
     """A new option must be put on one side or the other."""
     options = flat(RunOptions())
-    assert " ".join(key for key in options if key not in inherited(options, [], {})) == (
-        "out resume branch init mirror mirror_wait_seconds time_limit profile device backend keys insecure "
-        "queue.size loaders.local loaders.connect loaders.check_batches report.tensorboard report.wandb "
-        "metrics.port metrics.host"
+    assert " ".join(key for key in options if key not in inherited(options, [], {}, amends=False)) == (
+        "out resume branch amend new_epoch init mirror mirror_wait_seconds time_limit profile device backend "
+        "keys insecure queue.size loaders.local loaders.connect loaders.check_batches report.tensorboard "
+        "report.wandb metrics.port metrics.host"
     )
 
 

@@ -12,7 +12,8 @@ def test_a_constant_run_cannot_be_extended_with_a_schedule_that_has_already_ende
     train(None, tmp_path, "--steps", 4, *EACH_STEP)
     for floor in 0, 0.1:
         error = refusal(None, tmp_path, "--steps", 8, "--optim.schedule", "linear", "--optim.floor", floor)
-        assert "the linear schedule ends at step 4" in error and "flat" in error and "--init" in error
+        assert "the linear schedule ends at step 4" in error and "flat" in error
+        assert "from here, give --amend" in error
     train(None, tmp_path, "--steps", 6)
     assert curve(tmp_path, "train/lr") == [1] * 6
 
