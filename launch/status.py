@@ -84,7 +84,7 @@ def _describe(status: Mapping[str, Any]) -> Iterator[str]:
 
     for name, value in reported.items():
         if not name.startswith("time/") and name != "train/epoch":
-            yield f"  {name:<31} {'not finite' if value is None else f'{value:.5g}'}"
+            yield f"  {name:<31} {_number(value)}"
     if (best := status["best"]) and best["score"] is not None:
         yield f"  {'best':<32}{best['score']:.5g} at step {best['step']:,}"
     if status["checkpoint_step"] is not None:
@@ -133,6 +133,13 @@ def _describe_mirror(mirror: Mapping[str, Any]) -> Iterator[str]:
     yield f"  {'mirror':<32}{has} {mirror['url']}{behind}"
     if mirror["error"]:
         yield f"  {'mirror error':<32}{mirror['error']}"
+
+
+def _number(value: float | None) -> str:
+    """A count, such as that of the tokens so far, is given in full."""
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if value % 1 == 0 and abs(value) < 1e15 else f"{value:.5g}"
 
 
 def _duration(seconds: float) -> timedelta:

@@ -78,7 +78,8 @@ def parts(stored: Mapping[str, Callable[[], Any]]) -> dict[str, Callable[[], Any
 
 def _stream(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The first release had only version 1 of the plan, and kept no record of the sampler."""
-    stream = {"version": 1, "plan": None, "outline": b"", "amended": None, "rest": None, **saved}
+    stream: dict[str, Any] = {"version": 1, "plan": None, "outline": b"", "amended": None, "rest": None}
+    stream |= {"functions": None, "outdated": [], **saved}
     if (plan := stream["plan"]) and "mix" not in plan:
         stream["plan"] = plan | {"mix": _mix(plan["sampler"])}
     if partitioned := saved.get("partitioned"):

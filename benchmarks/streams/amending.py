@@ -30,7 +30,7 @@ def job(folder: Path = Path(), count: int = _FILES) -> Job:
         model=lambda: torch.nn.Linear(1, 1),
         train=lambda: Shards(sorted(folder.iterdir())[:count]),
         collate=files.collate_tar_rows,
-        loss=lambda model, batch: Loss(model(batch[:, :1].float()).sum() * 0, len(batch)),
+        loss=lambda model, batch: Loss(model.weight.sum() * 0, len(batch)),
         defaults={
             "batch.size": files.BATCH_SIZE,
             "batch.per_step": _PARTITIONS,

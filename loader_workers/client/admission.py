@@ -15,14 +15,16 @@ from loader_workers.protocol.messages import Answer, Assignment, Hello, Permit
 from loader_workers.spec import DataSpec
 
 _HERE, _THERE = "in this run", "on the loader"
-_COLLATE_DETAILS = ("collate_code", "collate_settings")
+_DETAILS = ("collate_code", "collate_settings", "functions", "outdated")
+"""A known batch stands in for these, since they may differ between hosts that build the same batches."""
+_RESTART = "restart the loader host"
 _RESEND_SECONDS = 5.0
 
 
 def comparable(streams: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Descriptions of streams without the collate function's details, for which a known batch stands in."""
+    """Descriptions of streams without the details of their functions."""
     return {
-        name: {key: value for key, value in description.items() if key not in _COLLATE_DETAILS}
+        name: {key: value for key, value in description.items() if key not in _DETAILS}
         for name, description in streams.items()
     }
 
@@ -49,10 +51,14 @@ def mismatches(hello: Hello, spec: DataSpec, expected: Mapping[str, Mapping[str,
 
 def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     """A detail of the collate function is compared only if both sides give it."""
-    keys = [key for key in ours if key not in _COLLATE_DETAILS]
+    if theirs.get("functions") in ours.get("outdated", ()):
+        return [f"stages have the functions from before an amendment; {_RESTART}, or turn check_batches off"]
+    keys = [key for key in ours if key not in _DETAILS]
     found = differences(
         {key: ours[key] for key in keys}, {key: theirs.get(key) for key in keys}, _HERE, _THERE
     )
+    if ours.get("fingerprint", theirs["fingerprint"]) != theirs["fingerprint"]:
+        found[-1] += f"; if the files or the job have changed, {_RESTART}"
     if not found and not same_code(ours.get("collate_code", ""), theirs.get("collate_code", "")):
         return ["collate function has other code on the loader; restart it, or turn check_batches off"]
     if not found and "collate_settings" in ours and "collate_settings" in theirs:

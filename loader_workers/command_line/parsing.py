@@ -162,7 +162,8 @@ def empty_option(key: str) -> StokerError:
 def _wrong_type(key: str, value: Any, kind: Any) -> StokerError:
     expected = inspect.formatannotation(kind).replace("typing.", "")
     shown = "what was given" if "{" in str(value) else repr(value)  # a dict may hold a secret
-    return StokerError(f"--{key} cannot be {shown}; it takes {expected}")
+    hint = ", with a space after each colon" if re.match(r"\{\w+:\S", str(value)) else ""
+    return StokerError(f"--{key} cannot be {shown}; it takes {expected}{hint}")
 
 
 def _read_list(key: str, text: str) -> list[Any]:

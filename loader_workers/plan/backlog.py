@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loader_workers.plan.samplers import InOrder, Mix, Passes, Shuffle, mixed_ids
+from loader_workers.plan.samplers import InOrder, Mix, Passes, Shuffle
 from loader_workers.plan.seeds import derive, permute
 
 SAMPLERS = (Shuffle, InOrder, Mix)
 MAX_EXAMPLES = 100_000_000
 """Every rank holds the backlog, in up to 9 bytes for each example."""
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
+_BLOCK = 4096  # the weights of a `Mix` hold in each block of so many positions
 
 
 class Backlog(NamedTuple):
@@ -91,14 +92,33 @@ class BacklogOrder:
     def ids(self, positions: np.ndarray, epoch: int) -> np.ndarray:
         if not self._mix:
             return self.parts[0].ids(positions)
-        seed = derive(self._backlog.seed, "epoch", epoch)
-        return mixed_ids(positions, self.parts, self.drawn(epoch), self.drawn(epoch + 1), seed)
+        ids, first_ids = np.empty_like(positions), np.cumsum([0, *(part.size for part in self.parts)])
+        blocks, places = np.divmod(positions, _BLOCK)
+        parts, draws = np.empty_like(positions), np.empty_like(positions)
+        for block in np.unique(blocks).tolist():
+            chosen = blocks == block
+            parts[chosen], draws[chosen] = self._block(epoch, block)[:, places[chosen]]
+        for number in np.unique(parts).tolist():
+            ids[parts == number] = first_ids[number] + self.parts[number].ids(draws[parts == number])
+        return ids
 
-    def drawn(self, epoch: int) -> list[int]:
-        """From each part of a `Mix`, between the amendment and the start of this epoch."""
+    def drawn(self, epoch: int, position: int = 0) -> list[int]:
+        """From each part of a `Mix`, between the amendment and the start of this epoch or of a block."""
         assert self._mix
         later = epoch - self._backlog.epoch
-        return self._mix._drawn(1, self._backlog.size + (later - 1) * self._draws if later else 0)
+        return self._mix._drawn(
+            1, position + (self._backlog.size + (later - 1) * self._draws if later else 0)
+        )
+
+    def _block(self, epoch: int, block: int) -> np.ndarray:
+        """The part of each position, and its draw from that part. A part's draws come in their order."""
+        edges = (min(edge * _BLOCK, self.size(epoch)) for edge in (block, block + 1))
+        before, after = (np.array(self.drawn(epoch, edge)) for edge in edges)
+        parts = np.arange(len(before)).repeat(after - before)
+        parts = parts[permute(np.arange(len(parts)), len(parts), derive(self._backlog.seed, epoch, block))]
+        draws = np.empty_like(parts)
+        draws[np.argsort(parts, kind="stable")] = np.concatenate(list(map(np.arange, before, after)))
+        return np.stack([parts, draws])
 
 
 def chunks(start: int, stop: int) -> Iterable[np.ndarray]:

@@ -1,6 +1,7 @@
 """The built-in samplers: each maps a position in an epoch to an example id."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -96,7 +97,13 @@ class Mix:
     def ids(self, positions: np.ndarray, parts: Sequence[int], epoch: int, seed: int) -> np.ndarray:
         draws = int(self.epoch_size(parts))
         before, after = (self._drawn(epochs, draws, plan_version.get()) for epochs in (epoch, epoch + 1))
-        return mixed_ids(positions, self._passes(parts, seed), before, after, derive(seed, epoch))
+        edges = itertools.accumulate(map(operator.sub, after, before), initial=0)
+        shuffled = permute(positions, draws, derive(seed, epoch))
+        ids, passes = np.empty_like(shuffled), self._passes(parts, seed)
+        for part, (start, end) in enumerate(itertools.pairwise(edges)):
+            chosen = np.flatnonzero((start <= shuffled) & (shuffled < end))
+            ids[chosen] = sum(parts[:part]) + passes[part].ids(shuffled[chosen] - start + before[part])
+        return ids
 
     def lost_in_version_1(self, draws: int) -> list[int]:
         """The parts, numbered from 1, that have a weight but are never drawn by a plan of version 1."""
@@ -145,22 +152,6 @@ class Passes:
     def end_of_pass(self, drawn: int) -> int:
         """The first number of draws, from `drawn` on, after which all examples have come equally often."""
         return drawn + -drawn % (self.size or 1)
-
-
-def mixed_ids(
-    positions: np.ndarray, parts: Sequence[Passes], before: Sequence[int], after: Sequence[int], seed: int
-) -> np.ndarray:
-    """An epoch is each part's draws from `before` to `after`, all shuffled together."""
-    edges = list(
-        itertools.accumulate((end - start for start, end in zip(before, after, strict=True)), initial=0)
-    )
-    shuffled, first_id = permute(positions, edges[-1], seed), 0
-    ids = np.empty_like(shuffled)
-    for part, drawn, (start, end) in zip(parts, before, itertools.pairwise(edges), strict=True):
-        chosen = np.flatnonzero((start <= shuffled) & (shuffled < end))
-        ids[chosen] = first_id + part.ids(shuffled[chosen] - start + drawn)
-        first_id += part.size
-    return ids
 
 
 def _counts_of_version_1(weights: list[Fraction], draws: int) -> list[int]:

@@ -44,5 +44,11 @@ class Unread(NamedTuple):
         skipped = len(flags) if flags.all() else int(flags.argmin())
         return Unread(start + skipped, np.packbits(flags[skipped:]).tobytes().rstrip(b"\0"))
 
+    def every(self, stride: int, first: int) -> "Unread":
+        """Of the sequence that has only every `stride`-th position, from `first`."""
+        start = len(range(first, self.start, stride))
+        flags = self._flags()[first + start * stride - self.start :: stride]
+        return Unread(start, np.packbits(flags).tobytes().rstrip(b"\0"))
+
     def _flags(self) -> np.ndarray:
         return np.unpackbits(np.frombuffer(self.bits, np.uint8)).view(bool)

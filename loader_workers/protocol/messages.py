@@ -66,6 +66,7 @@ class Bookmark(NamedTuple):
 
     number: int
     digest: str
+    """Empty if the batch is not to be compared."""
     published: dict
     """The values that the batch was collated with."""
     state: bytes = b""

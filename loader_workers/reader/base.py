@@ -137,7 +137,7 @@ class Reader(ABC):
             self._delivery.on_skipped(share.skipped)
         if share.left_out and not demand.one_epoch:
             log.info(
-                f"left out {share.left_out} of {self.stream}'s examples in epoch {self.cursor.epoch + 1}, "
+                f"left out {share.left_out} of {self.stream}'s examples in epoch {self.cursor.epoch}, "
                 "to keep the ranks in lockstep"
             )
         if demand.delay:

@@ -114,7 +114,7 @@ class PartitionedReader(Reader):
             at: one for at, one in enumerate(self._partitions) if self._owner(at) == self._peers.rank
         }
         self._dealer = Dealer(start, len(self._partitions), self._dealing.tail, permits.size)
-        self._prefetcher = Prefetcher(self._queue.feed, permits, self._own, start, self.cursor.bookmarks)
+        self._prefetcher = Prefetcher(self._queue.feed, permits, self._own, self.cursor)
         self._is_open = True
 
     def _owner(self, partition: int) -> int:

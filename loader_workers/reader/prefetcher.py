@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from loader_workers.client.feed import Feed
 from loader_workers.errors import Starved, StokerError
 from loader_workers.fleet.peers import Request
-from loader_workers.plan.partitioned import BatchId, Position
+from loader_workers.plan.partitioned import BatchId, PartitionedCursor
 from loader_workers.protocol.messages import Answer, Report, decode_record
 from loader_workers.protocol.nest import Malformed
 from loader_workers.reader.permits import PartitionPermits
@@ -21,8 +21,7 @@ class Prefetcher:
         feed: Feed,
         permits: PartitionPermits,
         partitions: Mapping[int, int],
-        start: Position,
-        bookmarks: Mapping[int, bytes],
+        cursor: PartitionedCursor,
     ) -> None:
         """`partitions` maps the plan's numbers of this rank's partitions to the source's."""
         self.requests: dict[BatchId, Request] = {}
@@ -30,7 +29,14 @@ class Prefetcher:
         self._feed, self._permits, self._partitions = feed, permits, partitions
         self._awaited: dict[BatchId, Request] = {}
         self._arrivals: list[_Received] = []
-        self._bookmarks = {(start.epoch, partition): data for partition, data in bookmarks.items()}
+        start, is_exact = cursor.position, permits.marks and permits.layout.order > 1
+        self._bookmarks = {(start.epoch, partition): data for partition, data in cursor.bookmarks.items()}
+        # A loader that reads up to the cursor again must arrive at the same rows.
+        self._marks = {
+            BatchId(start.epoch, start.next_number(partition), partition): mark
+            for partition, mark in cursor.marks.items()
+            if is_exact
+        }
         self._epoch = start.epoch
         self._next = {  # for each partition that may have another batch
             (start.epoch, partition): start.next_number(partition)
@@ -124,6 +130,8 @@ class Prefetcher:
         permit = self._permits.permit(
             in_source, published, bookmark=self._bookmarks.get((epoch, partition), b"")
         )
+        if self._marks and (mark := self._marks.pop(batch, None)):
+            permit.values["mark"] = mark
         self.requests[batch] = self._awaited[batch] = self._feed.release(permit)
         self._next[epoch, partition] = number + 1
         heapq.heappush(self._order, BatchId(epoch, number + 1, partition))

@@ -89,7 +89,9 @@ def _describe_iterable(name: str, stream: Stream, source: Any) -> dict[str, Any]
         raise StokerError(f"the {name} data set is a DataLoader; give its `dataset` instead")
     fingerprint = str(source.fingerprint()) if hasattr(source, "fingerprint") else ""
     description = {"length": 0, "parts": [], "shards": shards_of(source), "fingerprint": fingerprint}
-    return description | {"library": library_of(type(source))} | describe_collate(stream.collate)
+    library = library_of(type(source))
+    functions = {"functions": source._functions()} if library == "loader_workers" else {}
+    return description | {"library": library} | functions | describe_collate(stream.collate)
 
 
 def describe_collate(collate: Any) -> dict[str, Any]:
@@ -194,7 +196,7 @@ class Builder:
         if permit.task == "probe" and permit.plan == partitioned.KIND:
             return list(self._probe(permit))
         if permit.task == "outline" and library_of(type(self._datasets[permit.stream])) == "loader_workers":
-            return self._datasets[permit.stream]._packed_outline()
+            return self._datasets[permit.stream]._dump_outline()
         if permit.task == "repeatable":
             return self._without_a_trace(partial(self._build_twice, permit))
         seed_everything(permit.seed)

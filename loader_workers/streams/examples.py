@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loader_workers.credentials import without_credentials
-from loader_workers.errors import StokerError
 from loader_workers.protocol.messages import Bookmark, Permit, Report
 from loader_workers.protocol.nest import Packed
-from loader_workers.streams.partition_batches import Key, PartitionBatches
+from loader_workers.streams.partition_batches import Key, NoWayBack, OtherRows, PartitionBatches
 from loader_workers.streams.source import Origin
 
 
@@ -34,16 +33,19 @@ class PartitionExamples(PartitionBatches):
 
 
 class PartitionMarks(PartitionBatches):
-    """In place of a batch, it gives the mark of the batch before."""
+    """In place of a batch, it gives the mark of the one before, or no bytes if the way there has changed."""
 
     def _build(self, key: Key, permit: Permit, learned: Any) -> tuple[Packed, Report]:
-        return Packed(self._seek(key, permit, learned).partition.mark), Report(0, False)
+        try:
+            return Packed(self._seek(key, permit, learned).partition.mark), Report(0, False)
+        except (OtherRows, NoWayBack):
+            return Packed(b""), Report(0, False)
 
     def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> Any:
         """Reading from the epoch's start could take as long as the run has, and would only fail too."""
         if entry := super()._jump(key, permit, learned, bookmark):
             return entry
-        raise StokerError(f"its batch {bookmark.number} is not what it was")
+        raise OtherRows
 
 
 def _numbered(permit: Permit, at: int, row: Any) -> dict[str, Any]:

@@ -71,6 +71,11 @@ class OpenPartition:
         if keeps_rows and count == 1 and datasets.cuts_rows(source):
             self._worker = None
         self._seed = derive(reading.seed, epoch, "source", seeded_as)
+        is_ours = library_of(type(source)) == "loader_workers"
+        # With new seeds for each batch, the cursor of `Shards` is all that a place in the partition needs.
+        self._reseeds = (
+            is_ours and source._calls_user_code and active_terms.get().order > 1 and not reading.stride
+        )
         self._start_state = start.state if start else b""
         self._lists_origins = permit.task == "examples"
         self._last_origin: Callable[[], Origin] | None = None
@@ -148,6 +153,8 @@ class OpenPartition:
                 context.active.set(self._context(other))
                 self._read_rows(RawBatch(), reading.size, max_bad)
         context.active.set(self._context(place))
+        if self._reseeds:
+            seed_everything(derive(self._seed, place))
 
     def _read_rows(self, batch: RawBatch, count: int, max_bad: int) -> None:
         rows, length = self._rows, len(batch.rows) + count
@@ -191,8 +198,13 @@ class OpenPartition:
         """The source's shortcut, and the states of the global generators that it has drawn from."""
         if not (shortcut := self._rows.shortcut(_MAX_SHORTCUT_BYTES)):
             return b""
-        drawn_from = GLOBALS.changed_since(self._as_seeded)
+        drawn_from = () if self._reseeds else GLOBALS.changed_since(self._as_seeded)
         return nest.dumps([*shortcut, {name: nest.dumps(state_of(GLOBALS[name])) for name in drawn_from}])
+
+
+def shortcut_to(state: Mapping[str, Any]) -> bytes:
+    """A `Bookmark.state` for a source whose own state is all that it needs."""
+    return nest.dumps([state, None, {}])
 
 
 class _WatchedWorker:

@@ -31,11 +31,11 @@ Key = tuple[int, int, int]
 """A reader, a partition, and whether the epoch is odd: a rank reads at most one epoch ahead."""
 
 
-class _OtherRows(StokerError):
+class OtherRows(StokerError):
     """A partition was read again, and gave other rows."""
 
 
-class _NoWayBack(StokerError):
+class NoWayBack(StokerError):
     """A partition that does not repeat itself would have to be read again."""
 
 
@@ -151,7 +151,7 @@ class PartitionBatches:
         reading, data = permit.reading, permit.reading.bookmark
         is_midway = (permit.number or reading.rows) and not (entry and entry.partition.is_finished)
         if is_midway and reading.strict and not reading.repeats:
-            raise _NoWayBack
+            raise NoWayBack
         bookmark = messages.decode_record(Bookmark, data) if data else None
         if bookmark and not (entry.partition.number if entry else 0) <= bookmark.number < permit.number:
             bookmark = None
@@ -160,6 +160,8 @@ class PartitionBatches:
             bookmark = None if entry else bookmark
         entry = entry or self._reopen(key, permit, learned, None)
         self._read_up_to(permit.number, entry, permit, learned, bookmark if reading.strict else None)
+        if reading.strict and permit.values.get("mark", entry.partition.mark) != entry.partition.mark:
+            raise OtherRows("the batches before that one have other rows than they had")
         return entry
 
     def _jump(self, key: Key, permit: Permit, learned: Any, bookmark: Bookmark) -> _Entry | None:
@@ -183,14 +185,14 @@ class PartitionBatches:
             if not (rows := partition.take(1, _MAX_BAD_ROWS)[0].rows):
                 break
             self._on_progress()
-            if bookmark and bookmark.number + 1 == partition.number:
+            if bookmark and bookmark.digest and bookmark.number + 1 == partition.number:
                 values = permit.values | {"published": bookmark.published}
                 seed = messages.partition_seed(permit.reading, permit.epoch, bookmark.number)
                 earlier = permit._replace(number=bookmark.number, seed=seed, values=values, may_skip=True)
                 if _digest(self._collated(earlier, rows, learned)[0]) != bookmark.digest:
-                    raise _OtherRows(f"its batch {bookmark.number} is not what it was")
+                    raise OtherRows(f"its batch {bookmark.number} is not what it was")
         if bookmark and partition.number <= bookmark.number:
-            raise _OtherRows(f"it now ends before its batch {bookmark.number}")
+            raise OtherRows(f"it now ends before its batch {bookmark.number}")
         partition.bookmark_at, entry.used = 0.0, monotonic()
 
     def _reopen(self, key: Key, permit: Permit, learned: Any, start: Bookmark | None) -> _Entry:
@@ -257,13 +259,14 @@ def _digest(packed: Packed) -> str:
 
 def _failure(permit: Permit, error: Exception) -> str:
     reading = permit.reading
-    if isinstance(error, _OtherRows):
+    if isinstance(error, OtherRows):
+        amend = "To go on with a change, give --amend with a new label. " * ("marks" in permit.values)
         return (
             f"partition {reading.partition} of {permit.stream} was read again to get back to its batch "
             f"{permit.number}, and {error}. Either the data or its code has changed, or the source does not "
-            f"repeat itself and needs a seed. To go on regardless, {UNCHECKED}"
+            f"repeat itself and needs a seed. {amend}To go on regardless, {UNCHECKED}"
         )
-    if isinstance(error, _NoWayBack):
+    if isinstance(error, NoWayBack):
         return (
             f"there is no way back to {permit} after a resume, a loader's death or an I/O error, since the "
             "source gave other rows when it was read again. To go on, though this epoch may then repeat or "

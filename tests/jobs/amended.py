@@ -27,6 +27,7 @@ def _job(train, values_of, **rest):
             with open("taken", "a") as file:
                 file.write(json.dumps([runs[0].step, runs[0].epoch, values]) + "\n")
         x = torch.tensor(values, dtype=torch.float32)[:, None].sin()
+        x = x + batch["noise"].sum().float() if isinstance(batch, dict) else x
         return Loss((model(x) - x.cos()).square().sum(), len(x), tallies={"tokens": len(x)})
 
     model = lambda: nn.Sequential(nn.Linear(1, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 1))  # noqa: E731
@@ -43,6 +44,7 @@ def shards(lockstep: bool = False):
 
     def keeps(row):
         reach("read-train")
+        row["noise"] = random.random()
         return _spec().get("unseen") not in row["tokens"]
 
     def values_of(batch):

@@ -3,7 +3,7 @@
 The usual checks then see a checkpoint that fits the run. The checkpoint's files stay as they are.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -21,13 +21,14 @@ from trainer.data.job_values import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.streams import Streams
 from trainer.options import BatchOptions, OptimOptions
+from trainer.periodic.early_stopping import EarlyStopping
 from trainer.progress import RunProgress
 from trainer.ranks.group import Group
 from trainer.step.horizon import SHAPE
 from trainer.step.schedule import Schedule
 from trainer.train_state import TrainState
 
-_PARTS = ("streams", "inputs", "progress", "early_stopping")
+_PARTS = ("streams", "inputs", "progress")
 _UNPLANNED = {"version": VERSION, "plan": None, "outline": b"", "rest": None, "amended": None}
 """With a stream's description, the entry of a stream that the run is to plan and check as if it were new."""
 _Options = TypeVar("_Options", BatchOptions, OptimOptions)
@@ -64,6 +65,7 @@ class Amendment:
         config, parts = self._config, {name: state.saved(name) for name in _PARTS}
         if config.job.lanes and config.changed(self._before, ["batch.per_step"]):
             raise StokerError("a job with lanes keeps its --batch.per_step, since each lane has a state")
+        self._check_metric(parts["streams"])
         if group.rank == 0 and not loaders.local and config.options.loaders.addresses:
             _expect_new_data(loaders, streams, parts["streams"])
         names = [name for name in streams.descriptions if name in parts["streams"]]
@@ -120,15 +122,15 @@ class Amendment:
                 readers = [lane["reader"] for lane in inputs["lanes"].values()]
             else:
                 readers = [inputs["streams"][name]] if name in inputs["streams"] else []
+            self._changes += [f"{name}: {phrase}" for phrase in change.phrases]
             if readers:
                 entries[name] = self._rewrite_trained(change, readers, parts["progress"])
             elif change.phrases:
                 del entries[name]
                 self._has_other_scores |= self._is_scored(name)
-            self._changes += [f"{name}: {phrase}" for phrase in change.phrases]
         if self._has_other_scores:
             entries = {name: entry for name, entry in entries.items() if not is_validation(name)}
-            parts["early_stopping"]["goal"] = None
+            parts["early_stopping"] = EarlyStopping(self._config.options.valid).state_dict()
             self._changes.append("the best score starts afresh")
         parts["streams"] = entries
 
@@ -140,29 +142,56 @@ class Amendment:
         try:
             restart = restart_of(change, [reader["cursor"] for reader in readers], is_needed)
         except Inexact as reason:
-            changes = "; ".join([*self._changes, *change.phrases])
             raise StokerError(
-                f"cannot go on exactly with {change.name} ({changes}), since {reason}. To leave out the rest "
-                "of this epoch and begin the next, add --new_epoch"
+                f"cannot go on exactly with {change.name} ({'; '.join(self._changes)}), since {reason}. To "
+                "leave out the rest of this epoch and begin the next, add --new_epoch"
             ) from None
         if not restart:
             return change.saved
-        self._restarts.append(change.name)
         for reader in readers:
-            reader |= {"plan": None, "cursor": restart.cursor}
+            reader["cursor"] = restart.cursor
+        if restart.entry is None:
+            return change.saved
+        for reader in readers:
+            reader["plan"] = None
+        self._restarts.append(change.name)
+        self._changes += [f"{change.name}: {phrase}" for phrase in restart.phrases]
         if change.name == "train" and not change.has_lanes and restart.epoch > progress["epoch"]:
-            change.phrases.append(f"epoch {progress['epoch']} ends here")
+            self._changes.append(f"train: epoch {progress['epoch']} ends here")
             progress["epoch"] = restart.epoch
-        return {**comparable(change.streams.descriptions)[change.name], **_UNPLANNED, **restart.entry}
+        description = comparable(change.streams.descriptions)[change.name]
+        return {
+            **description,
+            **_UNPLANNED,
+            "outdated": _outdated(change.saved, change.description),
+            **restart.entry,
+        }
+
+    def _check_metric(self, before: Collection[str]) -> None:
+        """Or the run would fail only at its next validation."""
+        metric = self._config.options.valid.metric
+        stream = f"valid/{metric.partition('/')[0]}"
+        if stream in before and stream not in self._config.job.all_streams():
+            raise StokerError(f"--valid.metric is {metric}, but the job no longer has {stream}; give another")
 
     def _is_scored(self, stream: str) -> bool:
         """A job's own `validate` may read any stream that is not trained on."""
         return is_validation(stream) or bool(self._config.job.validate and not stream.startswith("test"))
 
 
+def _outdated(saved: Mapping[str, Any], description: Mapping[str, Any]) -> list[str]:
+    """The hashes of the functions that a stream has had, and has no longer."""
+    return sorted({*saved["outdated"], saved["functions"]} - {description.get("functions"), None})
+
+
 def _expect_new_data(loaders: Loaders, streams: Streams, saved: Mapping[str, Any]) -> None:
     """A loader host that was started earlier has the old data. If this machine has new data, that counts."""
     if streams.data_check.is_on:
         with suppress(Exception), closing(InlineFeed(loaders.spec)) as here:  # it may have none of the data
-            own = {name: identity(one) for name, one in here.describe().items() if name in saved}
-            loaders.feed.expect({name: one for name, one in own.items() if one != identity(saved[name])})
+            own = {name: one for name, one in here.describe().items() if name in saved}
+            streams.outdated = {
+                name: _outdated(saved[name], one) for name, one in own.items() if "functions" in one
+            }
+            streams.expect(
+                {name: identity(one) for name, one in own.items() if identity(one) != identity(saved[name])}
+            )

@@ -1,6 +1,6 @@
 """One stream as the checkpoint has it, beside the stream that the job has now. Only rank 0 looks at both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,8 +25,10 @@ class Restart(NamedTuple):
     epoch: int
     cursor: Any
     """As a reader's state has it."""
-    entry: Mapping[str, Any]
-    """For the stream's entry in the checkpoint."""
+    entry: Mapping[str, Any] | None
+    """For the stream's entry in the checkpoint. None if the stream keeps its plan."""
+    phrases: Sequence[str] = ()
+    """Changes that only reading has shown."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Change:
     options: RunOptions
     has_lanes: bool
     has_other_ranks: bool
-    """In a lockstep job."""
+    """A lockstep job has another number of ranks."""
     has_other_job_options: bool
-    """Among those that shape the data."""
+    """An option of the job that shapes its data has changed."""
     published: Mapping[str, float]
     streams: Streams
     feed: Feed

@@ -66,7 +66,12 @@ def changed_options(saved: Mapping[str, Any], config: RunConfig) -> list[str]:
     """A phrase for each option that differs, apart from those of one start."""
     now = config.named.comparable(state := config.state_dict(), state)
     kept = [key for key in saved if key.startswith("job.") or not key.startswith(_OF_ONE_START)]
-    return [f"--{key} is {now[key]} and was {value}" for key, value in config.changed(saved, kept).items()]
+    changed = config.changed(saved, kept).items()
+    return [f"--{key} is {_shown(now[key])} and was {_shown(value)}" for key, value in changed]
+
+
+def _shown(value: Any) -> Any:
+    return "unset" if value is None else value
 
 
 def log_changes(saved: Mapping[str, Any], config: RunConfig) -> None:

@@ -33,7 +33,8 @@ def data_changes(now: Mapping[str, Any], saved: Mapping[str, Any], outline: Call
     found = []
     if ours["fingerprint"] != theirs["fingerprint"] and len(ours["fingerprint"]) > _READABLE:
         found, ours["fingerprint"] = ["its fingerprint is not the checkpoint's"], theirs["fingerprint"]
-    return [*(f"its {one}" for one in differences(ours, theirs, "now", "in the checkpoint")), *found]
+    phrases = differences(ours, theirs, "now", "in the checkpoint")
+    return [*(f"its {phrase}".replace("parts is", "parts are") for phrase in phrases), *found]
 
 
 def is_validation(stream: str) -> bool:

@@ -30,7 +30,7 @@ class Amended(NamedTuple):
     step: int
     epoch: int
     carried: bytes = b""
-    """What was left of that epoch, unless that was all of it."""
+    """What was left of that epoch. Empty if the amendment came at the epoch's start."""
 
 
 def training_permits(

@@ -83,6 +83,8 @@ class Streams(Stateful):
         """Of the streams with no length."""
         self.data_check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
         self.records = {name: self._new_record(name, loaders.spec, options) for name in loaders.spec.streams}
+        self.outdated: dict[str, list[str]] = {}
+        """By stream, the hashes of functions that amendments have replaced. No loader host may have those."""
         self._saved: Mapping[str, Any] = {}
         self._outlines: dict[str, bytes] = {}
         self._scanned_lengths: dict[str, np.ndarray] = {}
@@ -110,7 +112,15 @@ class Streams(Stateful):
         if self._builds_here:
             self.data_check.hold_hosts()
         else:
-            self._feed.expect(comparable(self.descriptions))
+            self.expect(comparable(self.descriptions))
+
+    def expect(self, descriptions: Mapping[str, Mapping[str, Any]]) -> None:
+        """From now on, use only loaders whose data agrees with these."""
+        outdated = {
+            name: {"outdated": hashes} for name, hashes in self.outdated.items() if self.data_check.is_on
+        }
+        names = descriptions.keys() | outdated.keys()
+        self._feed.expect({name: {**descriptions.get(name, {}), **outdated.get(name, {})} for name in names})
 
     def scan_lengths(self, name: str) -> np.ndarray:
         if not self._spec.streams[name].lengths:
@@ -130,8 +140,8 @@ class Streams(Stateful):
         first = self._group.rank == 0
         collates = self._collates_to_expect()
         if collates and not self._resumed:
-            self._feed.expect(collates)
-        self._feed.expect(
+            self.expect(collates)
+        self.expect(
             {name: one | collates.get(name, {}) for name, one in comparable(self.descriptions).items()}
         )
         self._feed.describe()
@@ -214,6 +224,10 @@ class Streams(Stateful):
             state[name] |= {key: self._saved.get(name, {}).get(key) for key in ("rest", "amended")}
         for name, layout in self.layouts.items():
             state[name] |= layout.state_dict()
+            state[name] |= {
+                "functions": self.descriptions[name].get("functions"),
+                "outdated": self.outdated.get(name, []),
+            }
         for name, known in self.data_check.known.items():
             state[name]["known"] = known and {"permit": known.permit._asdict(), "digests": known.digests}
         return state
@@ -224,12 +238,14 @@ class Streams(Stateful):
         self._saved = saved = {name: one for name, one in saved.items() if name in self._spec.streams}
         for name, one in saved.items():
             self.records[name].resume(one["version"], one["plan"])
+            if one["outdated"] and self.data_check.is_on:
+                self.outdated[name] = one["outdated"]
             if self.data_check.is_on and "known" in one:
                 self.data_check.known[name] = known_batch(one)
         expected = {name: identity(one) for name, one in saved.items()}
         if not self._loaders.local:  # a loader host with other data is ignored, and is no error
             collates = self._collates_to_expect()
-            self._feed.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
+            self.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
         for name, one in saved.items():
             if identity(self.descriptions[name]) != expected[name]:
                 self.ask_own_loaders()

@@ -10,9 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from loader_workers import StokerError, Stream
+from loader_workers import StokerError
 from loader_workers.command_line.user_options import UserOptions
-from loader_workers.data.shards.amending import as_it_was
 from loader_workers.errors import explain
 from trainer.config.resolve import configure, job_of
 from trainer.config.run_config import RunConfig
@@ -87,8 +86,7 @@ def _replay(
     saved, ranks = past.options(start.checkpoint), past.ranks(start.checkpoint)
     state = start.open_state(process.group)
     amendment = past.amendment(start)
-    config = _configure(given, job, saved, step, scratch, amendment)
-    config = state.add("options", _with_earlier_data(config, past.outline(start.checkpoint)))
+    config = state.add("options", _configure(given, job, saved, step, scratch, amendment))
     if past.is_amended and start.resumes:
         _forget_evaluated_streams(state)
     process.watchdog.limit_seconds = max(process.watchdog.limit_seconds, config.options.stall_seconds)
@@ -103,11 +101,14 @@ def _replay(
         config,
         state,
         start,
+        recorded=(recorded := past.streams(start.checkpoint)),
         make_updater=make,
         on_batch=inspection.on_batch,
         horizon=past.horizon(start.checkpoint),
         restarts=amendment["restarts"] if amendment else None,
     )
+    if recorded and (changes := training.built.inputs.streams.changes("train", recorded["train"])):
+        raise StokerError(f"the train data is not what it was at step {step}: {'; '.join(changes)}")
     for name, updater in training.updaters.items():
         assert isinstance(updater, ReplayUpdater)
         updater.name = name
@@ -157,15 +158,6 @@ def _configure(
     skipped = str(StepRanges.of(config.options.skip_steps).up_to(step - 1)) or None
     config = config.with_options(out=out, profile=None, skip_steps=skipped)
     return replace(config, named=replace(config.named, name=saved["name"]))
-
-
-def _with_earlier_data(config: RunConfig, outline: bytes) -> RunConfig:
-    """The job may have gained files and sources, or have other weights, since the step."""
-    if not outline:
-        return config
-    train = config.job.train if isinstance(config.job.train, Stream) else Stream(config.job.train)
-    earlier = replace(train, factory=lambda: as_it_was(train.factory(), outline))
-    return replace(config, named=replace(config.named, job=replace(config.job, train=earlier)))
 
 
 def _forget_evaluated_streams(state: TrainState) -> None:

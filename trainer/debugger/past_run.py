@@ -90,17 +90,22 @@ class PastRun:
         restarts = [name for one in made for name in one["restarts"]]
         return made[-1] | {"restarts": restarts, "new_epoch": any(one["new_epoch"] for one in made)}
 
-    def outline(self, start: Checkpoint | None) -> bytes:
-        """The files and sources that `train` had at the step, if an amendment may have changed them since."""
+    def streams(self, start: Checkpoint | None) -> dict[str, Any]:
+        """What the run's streams were at the step, if an amendment may have changed them since."""
         described = self._describing(start)
-        return StoredParts(described)["streams"]["train"]["outline"] if described and self.is_amended else b""
+        return StoredParts(described)["streams"] if described and self.is_amended else {}
 
     def _describing(self, start: Checkpoint | None) -> Checkpoint | None:
         """The checkpoint with the options and the data of the step. None if only `config.yaml` has those."""
         if not self._next:
             return None if self._config else start
-        is_amended_since = any(one["step"] >= self._step for one in self._next.metadata["amendments"])
-        return start if start and is_amended_since else self._next
+        if all(one["step"] < self._step for one in self._next.metadata["amendments"]):
+            return self._next
+        if start:
+            return start
+        raise StokerError(
+            f"the run was amended after step {self._step}, and has no checkpoint from before that"
+        )
 
     def ranks(self, start: Checkpoint | None) -> int:
         """How many ranks took the step. Not every checkpoint tells."""

@@ -39,14 +39,20 @@ def is_at_end(options: RunOptions, progress: RunProgress, early_stopping: EarlyS
 class TaskHistory(Stateful):
     """The step at which each task last ran, so that a stop between two tasks loses or repeats neither."""
 
-    def __init__(self, resumes_in_place: bool) -> None:
-        """A run that resumes from its own folder need not save that step again."""
+    def __init__(self, resumes_in_place: bool, amended_step: int | None) -> None:
+        """A run that resumes from its own folder need not save that step again.
+
+        If the run is amended there, it must not: that checkpoint is the way back to the run as it was.
+        """
+        self._kept_step = amended_step if resumes_in_place else None
         self.last_step: dict[str, int] = {}
         self._resumes_in_place = resumes_in_place
         self._when_saved: dict[str, int] | None = None
 
     def is_saved(self, step: int) -> bool:
         """Whether this step has a checkpoint, and no task has run since."""
+        if step == self._kept_step:
+            return True
         return self._when_saved == self.last_step and self.last_step.get("save") == step
 
     def mark_saved(self, step: int) -> None:

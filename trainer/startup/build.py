@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from loader_workers import StokerError
 from loader_workers.plan.seeds import derive
 from loader_workers.protocol import nest
 from trainer.config.run_config import RunConfig
+from trainer.data.as_recorded import as_recorded
 from trainer.data.inputs import Inputs
 from trainer.data.job_values import LearnedResult
 from trainer.data.loaders import Loaders
@@ -40,10 +41,18 @@ log = logging.getLogger("stoker")
 
 
 def open_streams(
-    process: RankProcess, config: RunConfig, state: TrainState, only: Collection[str] | None = None
+    process: RankProcess,
+    config: RunConfig,
+    state: TrainState,
+    only: Collection[str] | None = None,
+    recorded: Mapping[str, Any] | None = None,
 ) -> tuple[Loaders, Streams, LearnedResult]:
-    """Start the loaders of every stream, or `only` of some. Call `Streams.open` next."""
-    loaders = Loaders(process.cleanup, config.named.data_spec(only), config.options, process.group)
+    """Start the loaders of every stream, or `only` of some. Call `Streams.open` next.
+
+    `recorded` has a checkpoint's streams, if they are to keep the files that they had then.
+    """
+    spec = as_recorded(config.named.data_spec(only), recorded or {})
+    loaders = Loaders(process.cleanup, spec, config.options, process.group)
     loaders.feed.on_wait += process.watchdog.waiting_for_data, process.failure.check
     learned = state.add("learned", LearnedResult(loaders.feed.learned_cache), for_init=True)
     exact = config.parallelism.is_exact or config.options.deterministic

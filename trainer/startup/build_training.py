@@ -1,6 +1,6 @@
 """Builds what only training needs: optimizers, the step runner, the checkpointer and the periodic tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -61,6 +61,7 @@ class Training:
         *,
         writer: CheckpointWriter | None = None,
         cache: ArrayCache | None = None,
+        recorded: Mapping[str, Any] | None = None,
         make_updater: Callable[..., Updater] = Updater,
         on_batch: Callable[[Any, Permit], None] | None = None,
         horizon: int = 0,
@@ -73,7 +74,7 @@ class Training:
             amendment = Amendment(config, start.options, start.step, (start.ranks, group.size), restarts)
         elif config.job.lockstep and start.resumes:
             _require_same_ranks(start, group)
-        loaders, streams, learned = open_streams(process, config, state)
+        loaders, streams, learned = open_streams(process, config, state, recorded=recorded)
         if amendment:
             amendment.rewrite_data(state, streams, loaders, learned, group)
         self.amendments = [*start.amendments, *([amendment.record] if amendment else [])]
@@ -105,7 +106,7 @@ class Training:
         """The optimizers' settings that differ from the checkpoint's."""
         self.steps = _make_step_runner(process, config, built, self.updaters, self.run)
         self.early_stopping = state.add("early_stopping", EarlyStopping(options.valid))
-        self._history = state.add("done", TaskHistory(start.in_place))
+        self._history = state.add("done", TaskHistory(start.in_place, start.step if amendment else None))
         state.add("requests", built.rank.requests)
         self.unrecorded = state.saved(UNRECORDED) if start.in_place else None
         state.close_checkpoint()

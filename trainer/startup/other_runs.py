@@ -27,7 +27,7 @@ def check_same_run(start: StartPoint, training: Training, given: Collection[str]
         if has_no_step_left:
             raise StokerError(
                 f"--amend would have no effect, since the run in {start.path} has no step left to train; "
-                "raise --steps or --epochs"
+                f"raise --steps or --epochs{', since --new_epoch ends an epoch' * config.options.new_epoch}"
             )
         return
     keys = _compared_keys(start, training)

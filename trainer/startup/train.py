@@ -96,7 +96,9 @@ def train(
     if options.checkpoint.sharded and start.in_place:
         state.read_own_shards(storage.checkpoints.path)
     cache = folder.cached if folder else None
-    training = Training(process, config, state, start, writer=storage.writer, cache=cache)
+    # Nobody has asked for this start, so shards that have arrived meanwhile must not end the run.
+    recorded = state.saved("streams") if recovery and start.resumes and not config.amends else None
+    training = Training(process, config, state, start, writer=storage.writer, cache=cache, recorded=recorded)
     progress, early_stopping = training.progress, training.early_stopping
     if deadline:
         deadline.follow(progress, training.built.rank.timer)
@@ -132,7 +134,8 @@ def _amends(places: Locations, start: StartPoint) -> bool:
     if not start.resumes:
         raise StokerError(
             f"--amend needs a run to go on with, and {places.out} has no checkpoint; name the run's folder "
-            "with --out, or to branch from it, its checkpoint with --resume"
+            "with --out, or to branch from it, its checkpoint with --resume. For a new run from an amended "
+            "run's config.yaml, give --amend null"
         )
     for amendment in start.amendments:
         if amendment["label"] == places.amend:

@@ -35,6 +35,8 @@ class Fall(NamedTuple):
     level: float = 1.0
     first_horizon: int = 0
     """A warm-up that is a share of the run keeps its length."""
+    ends_warmup: bool = False
+    """The run would end within its warm-up."""
 
 
 _UNAMENDED = Fall()
@@ -56,6 +58,8 @@ def factor(
 ) -> float:
     """The fraction of the peak rate after `position` updates or steps, and `drops` reductions on plateaus."""
     kind, warmup = options.schedule, _warmup_steps(options, fall.first_horizon or horizon)
+    if fall.ends_warmup and kind in _TO_THE_HORIZON:
+        warmup = 0
     decay = 0.5 if options.decay is None else options.decay
     if kind == "noam":
         return min((position + 1) / (warmup or 1), math.sqrt((warmup or 1) / (position + 1)))
@@ -124,8 +128,13 @@ class Schedule(Stateful):
         step, first_horizon = self._progress.step, self._fall.first_horizon or old_horizon
         ended_at_horizon = before.schedule in _TO_THE_HORIZON
         count = self._steps if ended_at_horizon and not self._counts_updates else self.position
-        level = self._factor(before, max(count, _warmup_steps(before, first_horizon)), old_horizon)
-        is_spent = level < _LOWEST_FLOOR or (ended_at_horizon and step >= old_horizon and not before.floor)
+        ends_warmup = self._fall.ends_warmup or self._progress.horizon <= _warmup_steps(
+            self._options, first_horizon
+        )
+        warm = count if ends_warmup else max(count, _warmup_steps(before, first_horizon))
+        level = self._factor(before, warm, old_horizon)
+        has_fallen = level < _LOWEST_FLOOR and count > _warmup_steps(before, first_horizon)
+        is_spent = has_fallen or (ended_at_horizon and step >= old_horizon and not before.floor)
         if self.ends_at_horizon and is_spent:
             raise StokerError(
                 f"the learning rate has fallen to nearly zero by step {step}, so the run would learn nothing "
@@ -134,7 +143,10 @@ class Schedule(Stateful):
             )
         if self._counts_updates:
             self._counts_updates, self._steps = False, step
-        self._fall = Fall(step, level, first_horizon) if self.ends_at_horizon else Fall(0, 1.0, first_horizon)
+        is_falling = self.ends_at_horizon
+        self._fall = (
+            Fall(step, level, first_horizon, ends_warmup) if is_falling else Fall(0, 1.0, first_horizon)
+        )
 
     def forget_scores(self) -> None:
         self._bad_validations = 0

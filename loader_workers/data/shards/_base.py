@@ -56,7 +56,7 @@ class Rows(Protocol):
         """Call it after a row. `cut` is the tokens that `pack` has taken of that row, unless it has all."""
 
     def tokens_taken(self) -> int:
-        """Of the last row given, by `pack` and before an amendment."""
+        """How many of the last row's tokens `pack` had taken before an amendment."""
 
     def drawn(self) -> list[int]:
         """For each source of a mix in turn: its rows since the last call, and the passes it has begun."""
@@ -113,7 +113,11 @@ class Resumable(LoopSource, IterableDataset):
         if self._loaded or not self._reading:
             return dict(self._loaded or {})
         state, rows, marker = self._reading
-        return copy.deepcopy(state) | {"cursor": rows.cursor()} | ({"mark": marker.mark()} if marker else {})
+        return (
+            copy.deepcopy(state)
+            | {"cursor": rows.cursor()}
+            | ({"mark": msgpack.packb(marker.mark())} if marker else {})
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved position."""
@@ -215,16 +219,37 @@ def _require_same_share(reader: str, saved: tuple[int, ...], own: tuple[int, int
         )
 
 
+class Marked(NamedTuple):
+    """A `Report.mark`."""
+
+    seed: int
+    mark: Mark
+    before: Any
+    """The cursor before the batch."""
+
+    @classmethod
+    def load(cls, data: bytes) -> "Marked":
+        return cls(*msgpack.unpackb(data))
+
+    def state_before(self, number: int, of: int, order: int) -> dict[str, Any]:
+        """The mark holds before the batch too, for the sources that the batch has not read."""
+        state = {"partition": [number, of, self.seed], "order": order, "cursor": self.before}
+        return state | {"mark": msgpack.packb(self.mark)}
+
+
 class _Marker:
-    def __init__(self, rows: Rows, seed: int, saved: Mark) -> None:
+    def __init__(self, rows: Rows, seed: int, saved: bytes | None) -> None:
         """`saved` is the mark of the cursor at which the rows were opened."""
-        self._rows, self._seed, self._saved = rows, seed, saved
+        self._rows, self._seed, self._saved = rows, seed, saved and msgpack.unpackb(saved)
+        self._before = rows.cursor()
 
     def mark(self) -> Mark:
         return _filled(self._rows.mark(0), self._saved)
 
     def __call__(self) -> tuple[bytes, list[int]]:
-        return msgpack.packb([self._seed, self.mark()]), self._rows.drawn()
+        """Call it after each batch's last row."""
+        marked, self._before = Marked(self._seed, self.mark(), self._before), self._rows.cursor()
+        return msgpack.packb(marked), self._rows.drawn()
 
 
 def _filled(mark: Mark, earlier: Mark) -> Mark:

@@ -6,7 +6,7 @@ import numpy as np
 
 from loader_workers.data.shards._layout import BEGUN, Begun, Leftover
 from loader_workers.data.shards._mixing import Debt
-from loader_workers.data.shards._outline import FileList, Leaf, Step, pack, unpack
+from loader_workers.data.shards._outline import FileList, Leaf, StageOutline, dumps, loads
 from loader_workers.plan.unread import Unread
 
 
@@ -17,17 +17,17 @@ class Carried(NamedTuple):
     """Files that have left, so that they repeat no row if they come back."""
 
 
-def pack_carried(carried: Carried) -> bytes:
-    return pack([_plain(carried.leftover), [(leaf, _plain_debt(debt)) for leaf, debt in carried.gone]])
+def dump_carried(carried: Carried) -> bytes:
+    return dumps([_plain(carried.leftover), [(leaf, _plain_debt(debt)) for leaf, debt in carried.gone]])
 
 
-def unpack_carried(data: bytes) -> Carried:
-    leftover, gone = unpack(data)
+def load_carried(data: bytes) -> Carried:
+    leftover, gone = loads(data)
     return Carried(_leftover(leftover), [(_leaf(*leaf), _debt(debt)) for leaf, debt in gone])
 
 
-def _leaf(path: list[Any], steps: list[Any], files: list[Any]) -> Leaf:
-    return Leaf(tuple(path), [Step(*step) for step in steps], FileList(*files))
+def _leaf(path: list[Any], stages: list[Any], files: list[Any]) -> Leaf:
+    return Leaf(tuple(path), [StageOutline(*stage) for stage in stages], FileList(*files))
 
 
 def _plain(leftover: Leftover | list[Debt]) -> Any:

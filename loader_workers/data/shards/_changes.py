@@ -3,24 +3,27 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from loader_workers.data.shards._matching import (
+    follow_moves,
+    matching_files,
+    matching_leaves,
+    rewritten_files,
+)
 from loader_workers.data.shards._outline import (
     FilesOutline,
     Leaf,
     MixOutline,
     Outline,
     Path,
-    Step,
+    StageOutline,
     leaves,
-    matching_files,
-    matching_leaves,
-    rewritten_files,
 )
 
 _LISTED = 5
 
 
 def describe_changes(old: Outline, new: Outline) -> Iterator[str]:
-    before, now = list(leaves(old)), list(leaves(new))
+    before = follow_moves(list(leaves(old)), now := list(leaves(new)))
     pairs = matching_leaves(before, now)
     for was, leaf in enumerate(before):
         if was not in pairs.values():
@@ -30,7 +33,7 @@ def describe_changes(old: Outline, new: Outline) -> Iterator[str]:
             yield f"{leaf.title or 'its only source'} is added, with {_files(leaf.files.urls)}"
             continue
         earlier = before[pairs[at]]
-        found = [*_of_files(earlier, leaf), *_of_stages(earlier.steps, leaf.steps)]
+        found = [*_of_files(earlier, leaf), *_of_stages(earlier.stages, leaf.stages)]
         found += _of_options(_options(old, earlier.path), _options(new, leaf.path))
         yield from (f"{leaf.title}: {phrase}" if leaf.path else phrase for phrase in found)
     yield from _of_mixes(old, new)
@@ -62,7 +65,7 @@ def _of_options(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def _of_files(old: Leaf, new: Leaf) -> Iterator[str]:
     before, now = old.files, new.files
-    places = matching_files(before, now, same_source=old.path == new.path)
+    places = matching_files(before, now)
     kept = set(places.values())
     if added := [url for at, url in enumerate(now.urls) if at not in kept]:
         yield f"{_files(added)} added"
@@ -79,22 +82,19 @@ def _files(urls: Sequence[str]) -> str:
     return f"{len(urls):,} file{'s' * (len(urls) > 1)} ({', '.join(urls[:_LISTED])}{more})"
 
 
-def _of_stages(old: list[Step], new: list[Step]) -> Iterator[str]:
-    if [step.settings for step in old] != [step.settings for step in new]:
-        ours, theirs = _stages(new), _stages(old)
+def _of_stages(old: list[StageOutline], new: list[StageOutline]) -> Iterator[str]:
+    if [stage[:2] for stage in old] != [stage[:2] for stage in new]:
+        ours, theirs = ("".join(map(_call, stages)) or "none" for stages in (new, old))
         yield "it has another tokenizer" if ours == theirs else f"the stages are {ours}, and were {theirs}"
     else:
         changed = (now.kind for was, now in zip(old, new, strict=True) if not now.is_like(was))
-        yield from (f"its {kind} has another function" for kind in changed if kind != "tokenize")
+        yield from (f"its {kind} has another function" for kind in changed)
 
 
-def _stages(steps: list[Step]) -> str:
-    def call(kind: str, *arguments: str) -> str:
-        if kind == "pack":
-            arguments = arguments[0], *["overlap=True"] * (arguments[1] == "True")
-        return f".{kind}({', '.join(arguments[:-1] if kind == 'tokenize' else arguments)})"
-
-    return "".join(call(*step.settings.split()) for step in steps) or "none"
+def _call(stage: StageOutline) -> str:
+    """Without a tokenizer's fingerprint."""
+    overlap = ", overlap=True" if stage.kind == "pack" and stage.arguments[1] else ""
+    return f".{stage.kind}({''.join(map(str, stage.arguments[:1]))}{overlap})"
 
 
 def _numbers(outline: Outline) -> object:

@@ -59,7 +59,7 @@ def _of_source(mix: MixOutline, index: int, progress: Sequence[Progress]) -> Ite
     for leaf, _ in enumerate(leaves(source)):
         passes, owed = list[Leftover](), 0
         for number, of_pass in enumerate(by_pass, first):
-            # A mix within this one ends by its own sources' debts, so those count in each of its passes.
+            # An inner mix ends once its sources owe nothing, so what they owe counts in all its passes.
             if of_pass[leaf].owed and (number < before.owed or isinstance(source, MixOutline)):
                 owed = len(passes) + of_pass[leaf].owed
             passes += of_pass[leaf].passes
@@ -73,20 +73,20 @@ def _leftover(outline: FilesOutline, progress: Sequence[Progress]) -> Leftover:
         return before
     if common.order == 1 and common.share and layout.shards() < common.of:
         raise Inexact(_FIRST_ORDER)
-    pieces = layout.pieces(common)
+    pieces, begun = layout.pieces(common)
     owners = layout.owners(pieces, common)
-    tally = _Tally(layout, pieces, before.begun)
+    checklist = _Checklist(layout, pieces, begun)
     for partition, mark in progress:
         if mark is True:
-            tally.is_done[owners == partition.number] = True
+            checklist.is_done[owners == partition.number] = True
         elif mark:
             own = outline.seeded(partition)
-            tally.add(own, layout.strands(pieces, owners, own), WindowMark(*mark))
-    touched = np.union1d(before.touched, pieces[tally.is_done | (tally.pieces[:, BEGUN] >= 0), FILE])
-    return Leftover.of(touched, tally.pieces[~tally.is_done], tally.begun)
+            checklist.add(own, layout.strands(pieces, owners, own), WindowMark(*mark))
+    touched = np.union1d(before.touched, pieces[checklist.is_done | (checklist.pieces[:, BEGUN] >= 0), FILE])
+    return Leftover.of(touched, checklist.pieces[~checklist.is_done], checklist.begun)
 
 
-class _Tally:
+class _Checklist:
     """Ticks off, in the table of a pass's pieces, the rows that partitions have given."""
 
     def __init__(self, layout: PieceLayout, pieces: np.ndarray, begun: Sequence[Begun]) -> None:

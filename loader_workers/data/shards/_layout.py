@@ -26,6 +26,7 @@ FILES_PER_PARTITION = 3
 """A batch comes from one partition, which mixes sorted data only if it reads several files side by side."""
 _MIN_STRANDS, _MAX_STRANDS, _MIN_STRANDS_IN_A_MIX = 4, 16, 2
 _MIN_SHARE = 1 / 64
+_UNEVEN = 0.06  # a partition of a mix may have this much more than its share of a source
 _MAX_PIECES = 1 << 17  # dealing this many takes a tenth of a second
 
 
@@ -35,6 +36,10 @@ class Begun(NamedTuple):
     unread: Unread = Unread()
     cut: Mapping[int, int] = {}
     """For each unread row that `pack` had begun, the tokens that it had taken."""
+
+    def every(self, stride: int, first: int) -> "Begun":
+        cut = {row // stride: tokens for row, tokens in self.cut.items() if row % stride == first}
+        return Begun(self.unread.every(stride, first), cut)
 
 
 class Leftover(NamedTuple):
@@ -143,16 +148,20 @@ class PieceLayout:
         counts = self._counts(partitions=1 << 40)
         return max(int(np.maximum(counts // self.grain.shard_pieces, counts > 0).sum()), 1)
 
-    def pieces(self, partition: Partition) -> np.ndarray:
+    def pieces(self, partition: Partition) -> tuple[np.ndarray, list[Begun]]:
         """The table of a pass's pieces, in file order. All the partitions of the pass get the same table."""
-        pieces = self._cut(partition.of) if self.of_rank is None else self.of_rank
-        if partition.order > 1 and len(pieces):
-            pieces = _strided(pieces, self._readers(pieces, partition))
+        pieces, begun = self._cut(partition.of) if self.of_rank is None else self.of_rank, list[Begun]()
+        if partition.order == 1 or not len(pieces):
+            return pieces, begun
+        pieces = _strided(pieces, self._readers_to_mix(pieces, partition), begun)
         if leftover := partition.leftover:
             untouched = pieces[~np.isin(pieces[:, FILE], leftover.touched)]
-            pieces = np.concatenate([untouched, leftover.pieces])
+            pieces, begun = np.concatenate([untouched, leftover.pieces]), list(leftover.begun)
             pieces = pieces[np.argsort(pieces[:, FILE], kind="stable")]
-        return pieces
+        if partition.share and not partition.evaluates:
+            while len(pieces) and (readers := self._readers_to_even_out(pieces, partition)).max() > 1:
+                pieces = _strided(pieces, readers, begun)
+        return pieces, begun
 
     def owners(self, pieces: np.ndarray, partition: Partition) -> np.ndarray:
         """The partition of each piece: largest first, each goes to the partition with the fewest bytes."""
@@ -202,14 +211,24 @@ class PieceLayout:
         numbers = np.arange(len(files)) - (np.cumsum(counts) - counts)[files]
         return np.stack(np.broadcast_arrays(files, numbers, counts[files], 0, 1, -1), 1)
 
-    def _readers(self, pieces: np.ndarray, partition: Partition) -> np.ndarray:
-        """How many partitions read each piece, and keep its rows in turn."""
-        count = len(pieces)
-        to_fill = math.ceil(partition.of / count) if partition.share else 1  # a mix needs rows everywhere
+    def _readers_to_mix(self, pieces: np.ndarray, partition: Partition) -> np.ndarray:
+        """How many partitions read each piece, so that each has several compressed files."""
         files = min(round((FILES_PER_PARTITION + 1) * self.share), FILES_PER_PARTITION)
-        to_mix = min(math.ceil(files * partition.of / count), files, partition.of, count)
+        readers = min(math.ceil(files * partition.of / len(pieces)), files, partition.of, len(pieces))
         mixes = self.is_compressed[pieces[:, FILE]] & self.shuffle & (not partition.evaluates)
-        return np.where(mixes, max(to_mix, to_fill), to_fill)
+        return np.where(mixes, max(readers, 1), 1)
+
+    def _readers_to_even_out(self, pieces: np.ndarray, partition: Partition) -> np.ndarray:
+        """In a mix, a partition with a small share would repeat rows while the others have unread ones."""
+        sizes = self._sizes_of(pieces)
+        fair, readers = sizes.sum() / partition.of, np.ones(len(pieces), np.int64)
+        if sizes.max() > fair * (1 + _UNEVEN):
+            readers = np.ceil(sizes / (fair * (1 + _UNEVEN))).astype(np.int64)
+        elif sizes.max() > fair * _UNEVEN:  # a partition that has too much shares its smallest piece
+            owners, by_size = self.owners(pieces, partition), np.argsort(sizes, kind="stable")
+            found, first = np.unique(owners[by_size], return_index=True)
+            readers[by_size[first[np.bincount(owners, sizes)[found] > fair * (1 + _UNEVEN)]]] = 2
+        return np.where(pieces[:, STRIDE] < 2 * partition.of, np.minimum(readers, partition.of), 1)
 
     def _sizes_of(self, pieces: np.ndarray) -> np.ndarray:
         return np.maximum(self.sizes[pieces[:, FILE]] // (pieces[:, OF] * pieces[:, STRIDE]), 1)
@@ -219,10 +238,14 @@ def shuffled(count: int, seed: int) -> np.ndarray:
     return np.argsort(scramble(np.arange(count), seed), kind="stable")
 
 
-def _strided(pieces: np.ndarray, readers: np.ndarray) -> np.ndarray:
-    """Each piece as so many pieces, which take its rows in turn."""
+def _strided(pieces: np.ndarray, readers: np.ndarray, begun: list[Begun]) -> np.ndarray:
+    """Each piece as so many pieces, which take its rows in turn. The begun ones among them join `begun`."""
     pieces, turns = pieces.repeat(readers, axis=0), np.arange(readers.sum())
     turns -= (np.cumsum(readers) - readers).repeat(readers)
+    readers = readers.repeat(readers)
     pieces[:, FIRST] += turns * pieces[:, STRIDE]
-    pieces[:, STRIDE] *= readers.repeat(readers)
+    pieces[:, STRIDE] *= readers
+    for at in np.flatnonzero((readers > 1) & (pieces[:, BEGUN] >= 0)).tolist():
+        begun.append(begun[pieces[at, BEGUN]].every(int(readers[at]), int(turns[at])))
+        pieces[at, BEGUN] = len(begun) - 1
     return pieces

@@ -89,7 +89,10 @@ class _Passes:
                 return row
 
     def _ends_pass(self) -> bool:
-        """In the first order, a partition whose share of a later pass is empty reads the next share."""
+        """Whether the end of this partition's share ends its pass.
+
+        It does, except in the first order, where an empty share of a later pass leads on to the next share.
+        """
         if self._has_given or self.is_owed:
             self._empty_shares = 0
             return True
@@ -145,7 +148,7 @@ class _Passes:
 
 
 class MixedRows:
-    """An evaluation repeats no source."""
+    """Decides which source gives the next row, and when the epoch ends. An evaluation repeats no source."""
 
     def __init__(
         self,

@@ -2,8 +2,11 @@
 
 import copy
 import hashlib
+import heapq
 import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +16,8 @@ from loader_workers.data.shards._cache import Cache
 from loader_workers.data.shards._jsonl import JsonlReader
 from loader_workers.data.shards._layout import FILES_PER_PARTITION
 from loader_workers.data.shards._listing import File, at_start, list_files
-from loader_workers.data.shards._outline import FilesOutline, Outline, matching_files
+from loader_workers.data.shards._matching import follow_moves, matching_files, rewritten_files
+from loader_workers.data.shards._outline import FileList, FilesOutline, Outline, leaves
 from loader_workers.data.shards._parquet import ParquetReader
 from loader_workers.data.shards._reader import FormatReader, Grain, check_compression
 from loader_workers.data.shards._source import Source
@@ -28,6 +32,7 @@ from loader_workers.store.urls import PROTOCOL
 _READERS: dict[str, type[FormatReader]] = {"tar": TarReader, "Parquet": ParquetReader, "JSONL": JsonlReader}
 _HEAD_BYTES = 1 << 18
 _FINGERPRINT_VERSION = 1
+_SAMPLED_FILES, _SAMPLED_BYTES = 32, 1 << 16
 
 
 class Shards(Source):
@@ -95,7 +100,10 @@ class Shards(Source):
         contents = [(os.path.basename(file.name), file.stat.size) for file in listed]
         text = ascii(((_FINGERPRINT_VERSION, *options.values(), tuple(grain)), contents))
         fingerprint = hashlib.blake2b(text.encode() + head, digest_size=16).hexdigest()
-        self._use(listed, FilesOutline.of(listed, grain, options, hash_of(head), fingerprint))
+        urls = [f"{file.url} ({file.twin + 1})" if file.twin else file.url for file in listed]
+        plain = FileList(urls, [file.stat.size for file in listed], {})
+        is_compressed = [bool(file.compression) for file in listed]
+        self._use(listed, FilesOutline([], plain, is_compressed, grain, options, fingerprint))
 
     def _use(self, files: list[File], outline: FilesOutline) -> None:
         self._files, self._files_outline, self._layout = files, outline, outline.layout()
@@ -131,17 +139,38 @@ class Shards(Source):
     def _most_shards(self) -> int:
         return self._layout.shards()
 
-    def _outline(self) -> Outline:
-        return self._files_outline
+    def _outline(self, with_heads: bool = False) -> Outline:
+        outline = self._files_outline
+        return outline._replace(files=outline.files._replace(heads=self._heads())) if with_heads else outline
+
+    def _heads(self) -> dict[int, str]:
+        """The sample goes by names and sizes, so that another listing of the same files has much the same."""
+        files, reader = self._files, self._reader(self._columns, self._max_row_bytes)
+
+        def turn(at: int) -> int:
+            return zlib.crc32(ascii((os.path.basename(files[at].name), files[at].stat.size)).encode())
+
+        def head(at: int) -> str:
+            return hash_of(reader.fetch(files[at], 0, min(files[at].stat.size, _SAMPLED_BYTES)))
+
+        sample = heapq.nsmallest(_SAMPLED_FILES, range(len(files)), key=turn)
+        with ThreadPoolExecutor(files[0].store.threads) as pool:
+            return dict(zip(sample, pool.map(head, sample), strict=True))
 
     def _as_in(self, outline: Outline) -> Source:
         if not isinstance(outline, FilesOutline):
             return self
-        places = matching_files(outline.files, self._files_outline.files, same_source=True)
-        if len(places) < len(outline.files.urls):
+        (old,), now = (
+            follow_moves(list(leaves(outline)), list(leaves(self._files_outline))),
+            self._files_outline.files,
+        )
+        places = matching_files(old.files, now)
+        if len(places) < len(old.files.urls) or rewritten_files(old.files, now, places):
             return self
         earlier = copy.copy(self)
-        earlier._use([self._files[places[at]] for at in range(len(places))], outline._replace(steps=[]))
+        earlier._use(
+            [self._files[at] for at in places.values()], outline._replace(stages=[], files=old.files)
+        )
         return earlier
 
     def __repr__(self) -> str:

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, Self, get_args
 
 from loader_workers.data.shards._base import Partition, Resumable, Rows
-from loader_workers.data.shards._carried import unpack_carried
+from loader_workers.data.shards._carried import load_carried
 from loader_workers.data.shards._mixing import Epoch, MixedRows, title_of
-from loader_workers.data.shards._outline import MixOutline, Outline, Step, leaves, pack
+from loader_workers.data.shards._outline import MixOutline, Outline, StageOutline, dump_outline, leaves
 from loader_workers.data.shards._packing import PackedRows
 from loader_workers.data.shards._stages import FilteredRows, LabelledRows, MappedRows, StridedRows, TakenRows
 from loader_workers.data.shards._tokenizer import Tokenizer, add_tokens
@@ -29,11 +29,11 @@ class Source(Resumable):
 
     def map(self, function: Callable[[Any], Any]) -> Source:
         """`function(row)` in place of each row. It must keep nothing from one row to the next."""
-        return _Each(self, "map", MappedRows, function)
+        return _Each(self, "map", [], MappedRows, function)
 
     def filter(self, function: Callable[[Any], Any]) -> Source:
         """The rows for which `function(row)` is true."""
-        return _Each(self, "filter", FilteredRows, function)
+        return _Each(self, "filter", [], FilteredRows, function)
 
     def take(self, count: int) -> Source:
         """At most `count` rows an epoch: an equal number from the start of each partition."""
@@ -45,8 +45,8 @@ class Source(Resumable):
         `tokenizer` is a `Tokenizer`, or what one is made from. A field that holds ids is used as it is.
         """
         tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
-        name = f"tokenize {field} {tokenizer.fingerprint()}"
-        stage = _Each(self, name, MappedRows, partial(add_tokens, tokenizer, field))
+        arguments = [field, tokenizer.fingerprint()]
+        stage = _Each(self, "tokenize", arguments, MappedRows, partial(add_tokens, tokenizer, field))
         stage._calls_user_code = self._calls_user_code or tokenizer.size is None
         return stage
 
@@ -70,14 +70,21 @@ class Source(Resumable):
         """`num_shards` for a stage, whose work is worth sharing even if some files are then read twice."""
         return self.num_shards
 
-    def _outline(self) -> Outline:
+    def _outline(self, with_heads: bool = False) -> Outline:
+        """Only `with_heads` reads any file."""
         raise NotImplementedError
 
-    def _packed_outline(self) -> bytes:
-        return pack(self._outline())
+    def _dump_outline(self) -> bytes:
+        return dump_outline(self._outline(with_heads=True))
+
+    def _functions(self) -> str:
+        """A hash of the stages' functions, which the fingerprint leaves out."""
+        return _digest(
+            *((stage.code, stage.values) for leaf in leaves(self._outline()) for stage in leaf.stages)
+        )
 
     def _read_leftover(self, data: bytes) -> Any:
-        return unpack_carried(data).leftover
+        return load_carried(data).leftover
 
     def _as_in(self, outline: Outline) -> Source:
         """This source with the files, sources, weights and lengths that it once had, if it still has them."""
@@ -123,41 +130,40 @@ def _weights_of(names: list[Any], weights: Any) -> list[float]:
     weights = [1] * len(names) if weights is None else list(weights)
     if len(weights) != len(names):
         raise StokerError(f"{len(weights)} weights cannot mix {len(names)} sources; give one each")
-    if not all(isinstance(one, numbers.Real) and 0 <= float(one) < math.inf for one in weights) or not any(
-        weights
-    ):
+    are_finite = all(isinstance(one, numbers.Real) and 0 <= float(one) < math.inf for one in weights)
+    if not are_finite or not any(weights):
         raise StokerError(f"weights must be finite, not negative and not all zero: {weights}")
     return [float(one) for one in weights]
 
 
 class _Stage(Source):
-    def __init__(self, upstream: Source, settings: str) -> None:
+    def __init__(self, upstream: Source, kind: str, *arguments: Any) -> None:
         super().__init__()
-        self._upstream, self._settings = upstream, settings
+        self._upstream, self._kind, self._arguments = upstream, kind, arguments
         self._seed, self._calls_user_code = upstream._seed, upstream._calls_user_code
         self._split_by_rank = upstream._split_by_rank
 
     def fingerprint(self) -> str:
-        return _digest(self._upstream.fingerprint(), self._settings)
+        return _digest(self._upstream.fingerprint(), " ".join(map(str, [self._kind, *self._arguments])))
 
     @property
     def num_shards(self) -> int:
         return self._upstream._most_shards
 
-    def _outline(self) -> Outline:
-        outline = self._upstream._outline()
-        return outline._replace(steps=[*outline.steps, self._step()])
+    def _outline(self, with_heads: bool = False) -> Outline:
+        outline = self._upstream._outline(with_heads)
+        return outline._replace(stages=[*outline.stages, self._own_outline()])
 
-    def _step(self) -> Step:
-        return Step(self._settings)
+    def _own_outline(self) -> StageOutline:
+        return StageOutline(self._kind, list(self._arguments))
 
     def _as_in(self, outline: Outline) -> Source:
         """A stage that has been added since is left out."""
-        steps = outline.steps
-        is_surplus = len(self._upstream._outline().steps) >= len(steps)
-        if not steps or (is_surplus and not self._step().is_like(steps[-1])):
+        stages = outline.stages
+        is_surplus = len(self._upstream._outline().stages) >= len(stages)
+        if not stages or (is_surplus and not self._own_outline().is_like(stages[-1])):
             return self._upstream._as_in(outline)
-        return self._after(self._upstream._as_in(outline._replace(steps=steps[:-1])))
+        return self._after(self._upstream._as_in(outline._replace(stages=stages[:-1])))
 
     def _after(self, upstream: Source) -> Self:
         """This stage on other rows."""
@@ -175,23 +181,30 @@ class _Stage(Source):
 
 class _Each(_Stage):
     def __init__(
-        self, upstream: Source, settings: str, rows: Callable[..., Rows], function: Callable[[Any], Any]
+        self,
+        upstream: Source,
+        kind: str,
+        arguments: list[str],
+        rows: Callable[..., Rows],
+        function: Callable[[Any], Any],
     ) -> None:
         if not callable(function):
-            raise StokerError(f"{settings} takes a function of one row, not {function!r:.60}")
-        super().__init__(upstream, settings)
+            raise StokerError(f"{kind} takes a function of one row, not {function!r:.60}")
+        super().__init__(upstream, kind, *arguments)
         self._rows, self._function, self._calls_user_code = rows, function, True
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
         return self._rows(self._upstream.open(partition, cursor), self._function)
 
-    def _step(self) -> Step:
-        return Step.of(self._settings, self._function)
+    def _own_outline(self) -> StageOutline:
+        """A tokenizer's fingerprint is among the arguments, and the function that calls it is Stoker's."""
+        outline = super()._own_outline()
+        return outline if self._kind == "tokenize" else outline.calling(self._function)
 
 
 class _Take(_Stage):
     def __init__(self, upstream: Source, count: int) -> None:
-        super().__init__(upstream, f"take {count}")
+        super().__init__(upstream, "take", count)
         self._count = count
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
@@ -208,7 +221,7 @@ class _Take(_Stage):
 
 class _Pack(_Stage):
     def __init__(self, upstream: Source, length: int, overlap: bool) -> None:
-        super().__init__(upstream, f"pack {length} {overlap}")
+        super().__init__(upstream, "pack", length, overlap)
         self._length, self._overlap = length, overlap
 
     def open(self, partition: Partition, cursor: Any = None) -> Rows:
@@ -217,11 +230,10 @@ class _Pack(_Stage):
         return PackedRows(documents, self._length, self._overlap, seed, cursor, bool(partition.leftover))
 
     def _as_in(self, outline: Outline) -> Source:
-        if not outline.steps or outline.steps[-1].kind != "pack":
+        if not outline.stages or outline.stages[-1].kind != "pack":
             return super()._as_in(outline)
-        _, length, overlap = outline.steps[-1].settings.split()
-        upstream = self._upstream._as_in(outline._replace(steps=outline.steps[:-1]))
-        return _Pack(upstream, int(length), overlap == "True")
+        upstream = self._upstream._as_in(outline._replace(stages=outline.stages[:-1]))
+        return _Pack(upstream, *outline.stages[-1].arguments)
 
 
 class _Strided(_Stage):
@@ -239,8 +251,8 @@ class _Strided(_Stage):
         rows = self._upstream.open(partition._replace(number=share, of=shares), before)
         return StridedRows(rows, len(range(share, partition.of, shares)), ahead)
 
-    def _outline(self) -> Outline:
-        return self._upstream._outline()
+    def _outline(self, with_heads: bool = False) -> Outline:
+        return self._upstream._outline(with_heads)
 
     def _as_in(self, outline: Outline) -> Source:
         return self._upstream._as_in(outline)
@@ -266,8 +278,8 @@ class _Mix(Source):
         sources = self._sources.values()
         return _digest("mix", self._weights, self._ending, *(one.fingerprint() for one in sources))
 
-    def _outline(self) -> Outline:
-        sources = [source._outline() for source in self._sources.values()]
+    def _outline(self, with_heads: bool = False) -> Outline:
+        sources = [source._outline(with_heads) for source in self._sources.values()]
         return MixOutline([], list(self._sources), sources, self._weights, self._ending)
 
     def _as_in(self, outline: Outline) -> Source:
@@ -285,10 +297,11 @@ class _Mix(Source):
         def urls(one: Outline) -> set[str]:
             return {url for leaf in leaves(one) for url in leaf.files.urls}
 
-        wanted, sources = urls(outline), self._sources
-        return sources[
-            max(sources, key=lambda key: (len(urls(sources[key]._outline()) & wanted), key == name))
-        ]
+        wanted = urls(outline)
+        likeness = {
+            key: (len(urls(one._outline()) & wanted), key == name) for key, one in self._sources.items()
+        }
+        return self._sources[max(likeness, key=likeness.__getitem__)]
 
     @property
     def num_shards(self) -> int:

@@ -6,6 +6,7 @@ data is sorted.
 
 import _thread
 import copy
+import math
 import os
 import sys
 import threading
@@ -134,7 +135,7 @@ class WindowedRows:
         partition: Partition,
         cursor: Any,
     ) -> None:
-        pieces, begun = layout.pieces(partition), partition.leftover.begun if partition.leftover else ()
+        pieces, begun = layout.pieces(partition)
         strands = layout.strands(pieces, layout.owners(pieces, partition), partition)
         numbers: list[int] = cursor or [0] * (2 + 2 * len(strands))
         self._number, self._given, self._places = numbers[0], numbers[1], list(numbers[2:])
@@ -145,7 +146,10 @@ class WindowedRows:
             for at, (places, share_bytes) in enumerate(strands)
         ]
         self._partition, self._shuffles = partition, layout.shuffle
-        self._closed, self._threads, self._pid = reader.closed, files[0].store.threads, os.getpid()
+        self._closed, self._pid = reader.closed, os.getpid()
+        self._threads = math.ceil(
+            files[0].store.threads * min(2 * layout.share, 1)
+        )  # each keeps its own heap
         self._rows: list[Row] = []  # the rest of the window, last first
         # `where` names the last row from these. Keeping the rows would keep all that stages add to them.
         self._reader, self._order, self._runs = reader, list[int](), list[tuple[_Selection, int]]()

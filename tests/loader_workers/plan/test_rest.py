@@ -23,6 +23,9 @@ def test_unread_positions_are_those_of_a_list():
         unread = unread.without(first, np.array(others, np.int64))
         left = [one for at, one in enumerate(left) if at >= first and at not in others]
         assert unread.at(np.arange(200)).tolist() == left[:200]
+        assert (
+            unread.every(3, 1).at(np.arange(50)).tolist() == [one // 3 for one in left if one % 3 == 1][:50]
+        )
         assert unread.read_count == 5000 - len(left) and len(unread.bits) < 20
 
 
@@ -91,6 +94,16 @@ def test_a_mix_finishes_its_passes(seed):
         len(last) * run.sampler.weights[1] / sum(run.sampler.weights), abs=1
     )
     assert all(counts[part, size - 1] for part, size in enumerate(run.parts))
+
+
+def test_an_amended_mix_begins_no_pass_before_the_last_is_finished():
+    old = SizePlan([9900, 100], Mix([999, 1]), 0, 5, False)
+    plan = SizePlan([9900, 100], Mix([1, 1]), 0, 5, False)
+    plan.amend(Rest(1, 0, backlog=old.backlog(IndexedCursor(), [9900, 100], Mix([1, 1]), 0)))
+    small = [
+        one for batch in plan.take(IndexedCursor(), 1900)[0] for one in batch.ids.tolist() if one >= 9900
+    ]
+    assert [len(set(small[at : at + 100])) for at in range(0, 4000, 100)] == [100] * 40
 
 
 def test_other_batch_sizes_keep_the_order_of_a_billion_examples():

@@ -57,6 +57,12 @@ def test_a_cosine_falls_from_its_rate_to_its_floor_at_the_new_end(run):
     assert rates(run)[4:] == pytest.approx([cosine(cosine(1, 4, 8), at, 10) for at in range(10)])
 
 
+def test_a_run_that_would_end_within_its_warm_up_falls_from_the_rate_that_it_has(run):
+    run.train("--steps", 4, "--optim.warmup", 100)
+    run.train("--steps", 9, "--optim.schedule", "linear", "--amend", "early")
+    assert rates(run) == pytest.approx([0.01, 0.02, 0.03, 0.04, 0.05, 0.04, 0.03, 0.02, 0.01])
+
+
 @pytest.mark.parametrize("value", ["1.5", "-1", "120%", "soon"])
 def test_a_cooldown_is_steps_or_a_share(run, value):
     refusal = run.refusal("--optim.schedule", "wsd", f"--optim.cooldown={value}")

@@ -94,12 +94,42 @@ def test_a_change_is_named_and_refused_until_it_has_a_new_label(tmp_path, runs, 
     assert not any(100 <= id < 200 for id in later)
 
 
-def test_a_filter_that_only_reading_shows_to_have_changed_repeats_nothing(runs, spec):
-    (run := runs()).write(spec)
-    run.train("--steps", 12, "--batch.partitions", 1)
-    run.write(spec | {"unseen": run.taken([11])[0]})
-    assert "its stages give other rows" in run.train("--epochs", 1, "--amend", "a").output
-    assert sorted(rows(run.taken())) == [*range(40), *range(100, 140), *range(1000, 1040), *range(1100, 1140)]
+@pytest.mark.parametrize("step", [9, 11])
+def test_a_filter_that_only_reading_shows_to_have_changed_has_one_effect_whatever_stopped(runs, spec, step):
+    """A resume makes a bookmark, so the two runs would read different batches again."""
+    straight, stopped = runs("straight"), runs("stopped")
+    for run, stops in (straight, [12]), (stopped, [10, 12]):
+        run.write(spec)
+        for stop in stops:
+            run.train("--steps", stop, "--batch.partitions", 1)
+        run.write(spec | {"unseen": run.taken([step])[0]})
+        if step == 11:
+            assert "To go on with a change, give --amend" in run.refusal("--epochs", 1)
+        output = run.train("--epochs", 1, "--amend", "a").output
+        assert ("its stages give other rows" in output) == (step == 11)
+        assert sorted(rows(run.taken())) == [
+            *range(40),
+            *range(100, 140),
+            *range(1000, 1040),
+            *range(1100, 1140),
+        ]
+    assert same_weights(straight.out, stopped.out)
+
+
+def test_a_shard_that_arrives_while_the_run_trains_does_not_end_a_recovery(tmp_path, runs, spec):
+    spec["sources"]["web"]["files"] = [str(tmp_path / "web")]
+    calm, rough = runs("calm"), runs("rough")
+    for run in calm, rough:
+        run.write(spec)
+    calm.train("--steps", 8, ranks=2)
+    rough.arm("step-5")
+    started = rough.start("--steps", 8, ranks=2, parents=True)
+    rough.held("step-5")
+    write_shard(tmp_path / "web/new.jsonl", range(900, 940))
+    rough.kill_at("step-5")
+    assert "recovered in" in started.finish(check=True).output
+    assert same_weights(calm.out, rough.out)
+    assert "new.jsonl) added" in rough.refusal("--steps", 9)
 
 
 def test_an_epoch_that_has_no_row_left_ends_at_the_amendment(runs, spec):
@@ -129,9 +159,10 @@ def test_each_sources_rows_and_passes_are_reported_across_an_amendment(runs, spe
     }
 
 
-def replayed(run, step):
+def replayed(run, step, check=True):
     words = "replay", run.out, "--step", step, "--job", run.job
-    return json.loads(stoker(*words, cwd=run.folder, env={"PYTHONPATH": ROOT}).stdout)
+    result = stoker(*words, cwd=run.folder, env={"PYTHONPATH": ROOT}, check=check)
+    return json.loads(result.stdout) if check else result.output
 
 
 def test_replay_going_back_and_a_mirror_work_across_an_amendment(tmp_path, runs, spec):
@@ -147,6 +178,12 @@ def test_replay_going_back_and_a_mirror_work_across_an_amendment(tmp_path, runs,
         result = replayed(run, step)
         assert result["logged"]["replayed"] == result["logged"]["loss"]
         assert result["batches"][0]["examples"][0]["source"] in ("web", "code")
+    os.rename(gone := spec["sources"]["web"]["files"].pop(0), tmp_path / "away")
+    run.write(spec)
+    assert f"1 file ({gone}) removed" in replayed(run, 3, check=False)
+    os.rename(tmp_path / "away", gone)
+    spec["sources"]["web"]["files"].insert(0, gone)
+    run.write(spec)
     first = shutil.copytree(run.out, tmp_path / "first", symlinks=True)
     shutil.rmtree(run.out)
     assert "resuming at step 9 " in run.train("--steps", 9, *amend).output
@@ -154,15 +191,18 @@ def test_replay_going_back_and_a_mirror_work_across_an_amendment(tmp_path, runs,
     assert same_weights(first, run.out)
 
 
-def test_a_loader_host_follows_an_amendment_unless_it_has_the_old_data(runs, spec):
+@pytest.mark.parametrize("change", ["files", "filter"])
+def test_a_loader_host_follows_an_amendment_unless_it_has_the_old_data(runs, spec, change):
+    spec["sources"]["code"]["drop"] = 37
     local, remote = runs("local"), runs("remote")
     for run in local, remote:
         run.write(spec)
         run.train("--steps", 4)
     remote.write(spec, "old.json")
     old = remote.host(job=remote.job, env={"SPEC": "old.json"})
+    spec["sources"]["code"]["drop"] += 2 * (change == "filter")
     for run in local, remote:
-        run.write(annealed(spec))
+        run.write(annealed(spec) if change == "files" else spec)
     words = "--steps", 9, "--amend", "a", "--loaders.connect"
     assert f"refused the loader at {old.address}" in remote.refusal(*words, old.address)
     new = remote.host(job=remote.job)

@@ -86,6 +86,16 @@ def test_a_lockstep_job_takes_other_ranks(runs):
     assert saved_step(run.out) == status_of(run.out)["target_steps"] == 8
 
 
+def test_the_checkpoint_that_an_amendment_begins_from_stays_as_it_was(runs):
+    (run := runs(job="numbers")).write({"parts": [30]})
+    run.train("--steps", 4)
+    manifest = (path := run.out / "checkpoints/step-00000004/manifest.json").read_text()
+    run.write({"parts": [30], "valid": 5})
+    run.train("--steps", 8, "--amend", "a", "--batch.size", 5, "--valid.every", 4, "--optim.lr", 0)
+    assert path.read_text() == manifest
+    assert (run.out / "checkpoints/best").resolve() == path.parent
+
+
 def test_another_validation_set_starts_the_best_score_afresh(runs):
     (run := runs(job="numbers")).write({"parts": [30], "valid": 1})
     run.train("--steps", 4, "--valid.every", 2, "--optim.lr", 0, "--valid.patience", 1)

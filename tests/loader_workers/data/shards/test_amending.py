@@ -1,5 +1,7 @@
 """An epoch of `Shards` and its stages goes on with other files, sources and stages, from its marks alone."""
 
+import gzip
+import json
 import os
 import random
 import shutil
@@ -27,7 +29,7 @@ class Epoch:
         self._begin(make, partitions, order)
 
     def _begin(self, make, partitions, order):
-        self._make, self._order, self._outline = make, order, make()._packed_outline()
+        self._make, self._order, self._outline = make, order, make()._dump_outline()
         self._marks, self._seed = [False] * partitions, self._seed + 1
         self._open = [self._opened(number) for number in range(partitions)]
 
@@ -58,8 +60,8 @@ class Epoch:
         return [row for number in range(len(self._marks)) for row in self.read(number, count)]
 
     def amend(self, make, partitions=None):
-        place = amending.Place(self._outline, self._carried, self._order, self._marks)
-        self._carried = amending.carry_over(place, make()._packed_outline())
+        place = amending.Reached(self._outline, self._carried, self._order, self._marks)
+        self._carried = amending.carry_over(place, make()._dump_outline())
         self._begin(make, partitions or len(self._marks), 2)
 
 
@@ -141,12 +143,74 @@ def test_files_may_move_while_others_are_added(tmp_path):
     assert sorted(found + ids(epoch.each())) == list(range(120))
 
 
-def test_other_files_of_the_same_names_and_sizes_are_new(tmp_path):
-    epoch = Epoch(lambda: Shards(write_shard(tmp_path / "a/0.jsonl", range(140, 168))), 1)
-    epoch.each(10)
-    epoch.amend(lambda: Shards(write_shard(tmp_path / "b/0.jsonl", range(280, 308))))
+@pytest.mark.parametrize("moves", ["folder and name", "half", "into a subfolder", "renamed"])
+def test_files_that_move_repeat_no_row(tmp_path, moves):
+    paths = sorted(write_shards(tmp_path / "a", "jsonl", [40] * 4).iterdir())
+    epoch = Epoch(lambda: mix({"a": Shards(paths)}, epoch="exactly_once"), 2)
+    found, name = ids(epoch.each(30)), "web" if moves == "folder and name" else "a"
+    for at, path in enumerate(paths[: 2 if moves == "half" else 4]):
+        folder = {"into a subfolder": "a/old", "renamed": "a"}.get(moves, "web")
+        os.renames(path, new := tmp_path / folder / (f"part-{at}.jsonl" if moves == "renamed" else path.name))
+        paths[at] = new
+    paths.append(write_shard(tmp_path / "a/new/000.jsonl", range(160, 200)))
+    epoch.amend(lambda: mix({name: Shards(paths)}, epoch="exactly_once"))
+    assert sorted(found + ids(epoch.each())) == list(range(200))
+
+
+@pytest.mark.parametrize("files", [1, 50])
+def test_other_files_of_the_same_names_and_sizes_are_new(tmp_path, files):
+    """Of fifty files, only some are compared by their first bytes."""
+    for folder, first in ("a", 14_000), ("b", 28_000):
+        for file in range(files):
+            write_shard(tmp_path / folder / f"{file}.jsonl", range(first + 7 * file, first + 7 * file + 7))
+    epoch = Epoch(lambda: Shards(tmp_path / "a"), 1)
+    epoch.each(5 * files)
+    epoch.amend(lambda: Shards(tmp_path / "b"))
     assert (tmp_path / "a/0.jsonl").stat().st_size == (tmp_path / "b/0.jsonl").stat().st_size
-    assert sorted(ids(epoch.each())) == list(range(280, 308))
+    assert sorted(ids(epoch.each())) == list(range(28_000, 28_000 + 7 * files))
+
+
+def halves(folder, *names):
+    keeps = {"even": lambda row: row["id"] % 2 == 0, "odd": lambda row: row["id"] % 2, "all": bool}
+    return mix({name: Shards(folder).filter(keeps[name]) for name in names}, epoch="exactly_once")
+
+
+@pytest.mark.parametrize(("before", "after"), [(["all"], ["even", "odd"]), (["even"], ["even", "odd"])])
+def test_a_source_may_be_split_by_filters_or_get_a_sibling_on_its_files(tmp_path, before, after):
+    write_shards(tmp_path, "jsonl", [100, 100])
+    found = ids((epoch := Epoch(lambda: halves(tmp_path, *before), 2)).each(30))
+    epoch.amend(lambda: halves(tmp_path, *after))
+    assert sorted(found + ids(epoch.each())) == list(range(200))
+
+
+def test_sources_on_the_same_files_may_leave_but_cannot_be_merged(tmp_path):
+    write_shards(tmp_path, "jsonl", [100, 100])
+    found = ids((epoch := Epoch(lambda: halves(tmp_path, "even", "odd"), 2)).each(30))
+    with pytest.raises(Inexact, match="have each given some rows of"):
+        epoch.amend(lambda: halves(tmp_path, "all"))
+    epoch.amend(lambda: halves(tmp_path, "odd"))
+    assert sorted(id for id in found + ids(epoch.each()) if id % 2) == list(range(1, 200, 2))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "new", "first"), [([500, 500], 0, 1), ([50] * 24, 1200, 8), ([200] * 10, 0, 8)]
+)
+def test_a_repeating_source_of_uneven_compressed_files_gives_most_rows_before_it_repeats(
+    tmp_path, sizes, new, first
+):
+    def write(name, rows):
+        lines = (json.dumps({"id": id, "text": random.Random(id).randbytes(99).hex()}) + "\n" for id in rows)
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+
+    for number, size in enumerate(sizes):
+        write(number, range(number * size, (number + 1) * size))
+    make = lambda: mix([Shards(tmp_path), Shards(tmp_path)], [1, 3], epoch="endless", source_field="of")  # noqa: E731
+    found = (epoch := Epoch(make, first)).each(20)
+    if new:
+        write("new", range(sum(sizes), sum(sizes) + new))
+    epoch.amend(make, 8)
+    found += epoch.each(int(0.75 * 4 * (sum(sizes) + new) - len(found)) // 8)
+    assert max(Counter(row["id"] for row in found if row["of"] == "0").values()) == 1
 
 
 def test_a_source_that_has_come_once_owes_only_its_new_files(tmp_path):
@@ -173,6 +237,7 @@ def documents(folder):
         (lambda at: documents(at).pack(5).pack(7), documents, "packed twice"),
         (lambda at: Shards(at).tokenize().pack(5), lambda at: documents(at).pack(5), "tokenized otherwise"),
         (Shards, lambda at: Shards(write_shards(at, "jsonl", [61])), "000.jsonl has been rewritten"),
+        (Shards, lambda at: Shards(write_shard(at / "000.jsonl", range(60)[::-1])), "has been rewritten"),
     ],
 )
 def test_a_change_that_cannot_be_followed_is_named(tmp_path, before, after, message):
@@ -197,13 +262,14 @@ def test_the_first_order_is_followed_unless_partitions_shared_a_sources_rows(tmp
 def test_changes_are_put_in_words(tmp_path):
     web, code = write_shards(tmp_path / "web", "jsonl", [3, 3]), write_shards(tmp_path / "code", "tar", [3])
     old = mix({"web": Shards(web).tokenize().pack(8), "code": Shards(code).filter(bool)}, [3, 1])
-    old = old._packed_outline()
-    (web / "001.jsonl").rename(web / "002.jsonl")
+    old = old._dump_outline()
+    (web / "001.jsonl").unlink()
+    write_shard(web / "002.jsonl", range(9))
     new = {
         "web": Shards(web, seed=1).tokenize().pack(9),
         "math": Shards(write_shard(tmp_path / "m.tar", [1])),
     }
-    assert [one.replace(str(tmp_path), "") for one in amending.changes(old, mix(new)._packed_outline())] == [
+    assert [one.replace(str(tmp_path), "") for one in amending.changes(old, mix(new)._dump_outline())] == [
         "source code is removed",
         "source web: 1 file (/web/002.jsonl) added",
         "source web: 1 file (/web/001.jsonl) removed",
@@ -217,8 +283,11 @@ def test_changes_are_put_in_words(tmp_path):
 def test_an_earlier_outline_brings_back_its_files_sources_and_lengths(tmp_path):
     web = write_shards(tmp_path / "web", "jsonl", [30, 30])
     old = mix({"web": Shards(web).tokenize().pack(8)})
+    outline = old._dump_outline()
     write_shard(web / "0.jsonl", range(100, 130))
     new = {"code": Shards(write_shard(tmp_path / "a.jsonl", [7])), "web": Shards(web).filter(bool).tokenize()}
-    again = amending.as_it_was(mix({name: one.pack(9) for name, one in new.items()}), old._packed_outline())
+    again = amending.as_it_was(
+        mix({name: one.pack(9) for name, one in new.items()}), outline, old.fingerprint()
+    )
     assert again.fingerprint() == old.fingerprint()
     assert [row["tokens"].tolist() for row in again] == [row["tokens"].tolist() for row in old]

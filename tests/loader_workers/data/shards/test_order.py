@@ -116,7 +116,7 @@ def test_ten_sources_take_about_the_memory_of_one(tmp_path):
     assert peaks[1] < 1.5 * peaks[0]
 
 
-@pytest.mark.parametrize(("order", "expected"), [(1, 8954507045398232918), (2, 4340130800675212007)])
+@pytest.mark.parametrize(("order", "expected"), [(1, 8954507045398232918), (2, 2065893793798616538)])
 def test_the_order_of_a_mix_is_a_stored_format(tmp_path, order, expected):
     """Order 1 is that of release 0e2fe13."""
     sizes = {"tar": UNEVEN, "jsonl": [3]}
