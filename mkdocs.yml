@@ -88,7 +88,7 @@ nav:
           - reference/jobs.md
           - reference/fit.md
           - reference/resuming.md
-      - reference/amending.md
+          - reference/amending.md
           - reference/mirror.md
           - reference/debugging.md
           - reference/fsdp.md
