@@ -35,12 +35,18 @@ class Pairs:
     def __getitem__(self, index):
         prompt, *answers = json.loads(self.rows[index])
         try:
-            return [self.encoder.encode({"prompt": prompt, "completion": answer}) for answer in answers]
+            return [self.encoder.encode(as_row(prompt, answer)) for answer in answers]
         except StokerError as error:
             raise BadRow(self.rows.where(index), f"with an answer as `completion`, {error}") from None
 
     def measure(self, index):
         return {"length": 2 * max(len(answer.ids) for answer in self[index])}
+
+
+def as_row(prompt, answer):
+    if isinstance(answer, list) and answer[1:] and answer[0].get("role") != "assistant":  # a whole chat
+        prompt, answer = answer[:-1], answer[-1:]
+    return {"prompt": prompt, "completion": answer}
 
 
 def collate(pairs):

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+_FORMERLY = ", formerly "
+
 
 def data_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0e2fe13 had the first rules of seeding, and did not save what `set_epoch` gave to `Shards`."""
@@ -25,6 +27,16 @@ def layout(fields: Mapping[str, Any]) -> dict[str, Any]:
 def shards_order(fields: Mapping[str, Any]) -> int:
     """From a state of `Shards`, or from a permit's values. Release 0e2fe13 had the first order."""
     return fields.get("order", 1)
+
+
+def with_former(fingerprint: str, former: str) -> str:
+    """For a data set of which an earlier release hashed less. Its runs have stored `former`."""
+    return fingerprint + _FORMERLY + former
+
+
+def fingerprint(saved: str, now: str) -> str:
+    """Today's form of a stored fingerprint, if `now` shows that the data is the same."""
+    return now if now.endswith(_FORMERLY + saved) else saved
 
 
 def option_value(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from loader_workers import migrations
 from loader_workers.client.connection import Connection
 from loader_workers.errors import differences
 from loader_workers.plan.identity import same_code
@@ -53,6 +54,8 @@ def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str
     """A detail of the collate function is compared only if both sides give it."""
     if theirs.get("functions") in ours.get("outdated", ()):
         return [f"stages have the functions from before an amendment; {_RESTART}, or turn check_batches off"]
+    if "fingerprint" in ours:
+        ours = {**ours, "fingerprint": migrations.fingerprint(ours["fingerprint"], theirs["fingerprint"])}
     keys = [key for key in ours if key not in _DETAILS]
     found = differences(
         {key: ours[key] for key in keys}, {key: theirs.get(key) for key in keys}, _HERE, _THERE

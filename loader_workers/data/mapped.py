@@ -4,13 +4,14 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Self
 
 from loader_workers.errors import StokerError, reading
 
-__all__ = ["Mapped"]
+__all__ = ["Mapped", "spooling"]
 
 
 class Mapped:
@@ -34,17 +35,11 @@ class Mapped:
 
     @classmethod
     def spool(cls, chunks: Iterable[bytes], name: str) -> Self:
-        """Write `chunks` to a temporary file and map it. The file has no name, so a crash leaves nothing."""
-        try:
-            with tempfile.TemporaryFile() as file:
-                file.writelines(chunks)
-                file.flush()
-                return cls(file, name)
-        except OSError as error:
-            raise StokerError(
-                f"cannot unpack {name} into {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with room"
-            ) from None
+        """Write `chunks` to a temporary file and map it."""
+        with spooling(name) as file:
+            file.writelines(chunks)
+            file.flush()
+            return cls(file, name)
 
     def read(self, start: int, end: int) -> bytes:
         self._check_unchanged()
@@ -64,6 +59,19 @@ class Mapped:
         # A rewritten file would give other examples, and a shortened one a SIGBUS.
         if _size_and_mtime(self._descriptor) != self._indexed_stat:
             raise StokerError(f"{self.name} has changed since it was indexed; restore it, or start a new run")
+
+
+@contextmanager
+def spooling(name: str) -> Iterator[IO[bytes]]:
+    """A temporary file to unpack `name` into. The file has no name itself, so a crash leaves nothing."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        raise StokerError(
+            f"cannot unpack {name} into {tempfile.gettempdir()}: {error.strerror}; "
+            "set TMPDIR to a folder with room"
+        ) from None
 
 
 def _size_and_mtime(descriptor: int) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from typing import BinaryIO, cast
 from loader_workers.data._signatures import refuse_other_formats
 from loader_workers.errors import StokerError
 
-__all__ = ["MAX_LINE_BYTES", "decode_lines", "is_gzip", "read_lines"]
+__all__ = ["MAX_LINE_BYTES", "check_length", "decode_lines", "is_gzip", "read_lines"]
 
 MAX_LINE_BYTES = 16 << 20
 _MAX_STRAY_CRS = 100
@@ -51,7 +51,7 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
             refuse_other_formats(raw, name, "plain text", "unpack or export it as UTF-8 text")
             raw = raw.removeprefix(codecs.BOM_UTF8)
         if len(raw) > MAX_LINE_BYTES:
-            _check_length(raw, name, number)
+            check_length(raw, name, number)
         try:
             line = raw.rstrip(b"\r\n").decode()  # CRLF that was written in text mode on Windows is CR CR LF
         except UnicodeDecodeError as error:
@@ -80,7 +80,7 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[str]:
         raise _cr_error(name, number + 1 - len(held))
 
 
-def _check_length(raw: bytes, name: str, number: int) -> None:
+def check_length(raw: bytes, name: str, number: int) -> None:
     line = raw.removesuffix(b"\n").removesuffix(b"\r")
     if len(line) > MAX_LINE_BYTES:
         if line.count(b"\r") > _MAX_STRAY_CRS:

@@ -27,7 +27,7 @@ KEYS = "keys/1"
 """The plan of a permit whose examples are named by something other than a list of whole numbers."""
 PROBE, NORMAL, FIRST = -1, 0, 1
 """Priorities. Nobody waits for a probe: it only shows how long a host now takes for a batch."""
-SCANS = frozenset({"learn", "lengths", "measure"})
+SCANS = frozenset({"learn", "lengths"})
 """The tasks that read a whole data set, and so have no deadline in a loader."""
 
 

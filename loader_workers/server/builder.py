@@ -268,7 +268,7 @@ class Builder:
         if permit.task == "learn" and self._spec.learn:
             return self._spec.learn(dataset)
         if permit.task == "measure" and (measure := self._spec.streams[permit.stream].measure):
-            return measure_examples(partial(measure, dataset), permit)
+            return measure_examples(partial(measure, dataset), permit, self.on_progress)
         if permit.task == "lengths" and lengths:
             found = np.asarray(lengths(dataset))
             if found.dtype.kind not in "iu" or found.ndim > 2 or found.min(initial=0) < 0:

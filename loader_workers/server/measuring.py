@@ -6,21 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from loader_workers.errors import BadRow, StokerError
+from loader_workers.errors import BadRow, StokerError, explain
 from loader_workers.protocol.messages import Permit
+from loader_workers.store.retries import is_transient
 
 _PROBLEM_CHARACTERS = 1000
 
 
-def measure_examples(measure: Callable[[int], Mapping[str, int]], permit: Permit) -> dict[str, Any]:
+def measure_examples(
+    measure: Callable[[int], Mapping[str, int]], permit: Permit, on_progress: Callable[[], object]
+) -> dict[str, Any]:
     """A bad example keeps its place in the plan with the length 1, and is skipped when its batch is built."""
     lengths, totals, problems = [], Counter[str](), []
     for example in permit.examples:
+        on_progress()
         try:
             counts = measure(example)
-        except BadRow as error:
+        except Exception as error:
+            is_bad_row = isinstance(error, BadRow)
+            if not is_bad_row and (isinstance(error, StokerError) or is_transient(error)):
+                raise  # it is no fault of this example
             lengths.append(1)
-            problems.append(str(error)[:_PROBLEM_CHARACTERS])
+            problem = explain(error) if is_bad_row else f"example {example}: {explain(error)}"
+            problems.append(problem[:_PROBLEM_CHARACTERS])
             continue
         length = counts.get("length") if isinstance(counts, Mapping) else None
         if not isinstance(length, int | np.integer) or not 0 <= length < 2**32:

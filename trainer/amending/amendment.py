@@ -16,7 +16,7 @@ from trainer.amending.change import Change
 from trainer.amending.restarts import restart_of
 from trainer.config.inherit import changed_options
 from trainer.config.run_config import RunConfig
-from trainer.data.identity import identity, is_validation, validation_changes
+from trainer.data.identity import has_same_identity, identity, is_validation, validation_changes
 from trainer.data.job_values import LearnedResult
 from trainer.data.loaders import Loaders
 from trainer.data.streams import Streams
@@ -193,5 +193,5 @@ def _expect_new_data(loaders: Loaders, streams: Streams, saved: Mapping[str, Any
                 name: _outdated(saved[name], one) for name, one in own.items() if "functions" in one
             }
             streams.expect(
-                {name: identity(one) for name, one in own.items() if identity(one) != identity(saved[name])}
+                {name: identity(one) for name, one in own.items() if not has_same_identity(one, saved[name])}
             )

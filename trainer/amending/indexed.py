@@ -12,6 +12,7 @@ from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, Rest
 from loader_workers.plan.samplers import VERSION, InOrder, Mix, Shuffle
 from loader_workers.plan.seeds import derive
 from trainer.amending.change import TRAIN_ON_FIRST, Change, Restart
+from trainer.data.identity import has_same_identity
 from trainer.data.plan_record import hash_of_lengths
 from trainer.data.plans import Batching
 from trainer.data.streams import known_batch
@@ -91,7 +92,7 @@ def _has_grown(change: Change) -> bool:
     """Raises unless the examples that were there have kept their indices, as far as that can be seen."""
     old, new = change.saved["parts"], change.description["parts"]
     if old == new:
-        if change.saved["fingerprint"] != change.description["fingerprint"]:
+        if not has_same_identity(change.description, change.saved):
             raise Inexact("it has as many examples as before, and another fingerprint")
         return False
     if len(new) < len(old) or any(now < before for before, now in zip(old, new, strict=False)):
@@ -99,7 +100,10 @@ def _has_grown(change: Change) -> bool:
     if known := known_batch(change.saved):
         ids = _new_ids(np.array(known.permit.examples), old, new)
         if change.in_known_batch(ids=ids.astype("<i8").tobytes()):
-            raise Inexact("its first batch has changed too, so the new examples may not have been appended")
+            raise Inexact(
+                "its first batch has changed too, so the new examples may not have been appended (list any "
+                "new file after the others)"
+            )
     return True
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from loader_workers import migrations
 from loader_workers.data.shards import amending
 from loader_workers.errors import differences
 from loader_workers.reader.permits import has_length
@@ -21,11 +22,17 @@ def identity(description: Mapping[str, Any]) -> dict[str, Any]:
     return {key: description[key] for key in keys}
 
 
+def has_same_identity(now: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """`saved` is the stream's entry in a checkpoint."""
+    fingerprint = migrations.fingerprint(saved["fingerprint"], now["fingerprint"])
+    return identity(now) == identity({**saved, "fingerprint": fingerprint})
+
+
 def data_changes(now: Mapping[str, Any], saved: Mapping[str, Any], outline: Callable[[], bytes]) -> list[str]:
     """`saved` is the stream's entry in the checkpoint. `outline` gives that of today's source."""
-    ours, theirs = identity(now), identity(saved)
-    if ours == theirs:
+    if has_same_identity(now, saved):
         return []
+    ours, theirs = identity(now), identity(saved)
     if has_length(now) != has_length(saved):
         return [f"it has {'a' if has_length(now) else 'no'} length now"]
     if saved["outline"] and outline() and (found := amending.changes(saved["outline"], outline())):

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from tqdm import tqdm
 from loader_workers import StokerError
 from loader_workers.client.feed import Feed
 from loader_workers.fleet.peers import Request
+from loader_workers.plan.seeds import derive
 from loader_workers.protocol.messages import Permit
 from trainer.ranks.group import Group
 
@@ -28,6 +29,9 @@ _LOG_SECONDS = 30.0
 class Measured(NamedTuple):
     lengths: np.ndarray
     totals: dict[str, int]
+    bad: int
+    listing: str
+    """Names the first bad examples."""
 
 
 def measure(feed: Feed, permit: Permit, size: int, may_skip: int, group: Group | None) -> Measured:
@@ -45,11 +49,21 @@ def measure(feed: Feed, permit: Permit, size: int, may_skip: int, group: Group |
             progress.advance(len(chunk["lengths"]))
             if bad > max(may_skip, _NAMED) and 2 * bad > done:  # the rest of such data would tell no more
                 break
-    if bad > may_skip or bad == size:
-        raise StokerError(_refusal(permit.stream, problems, bad, done, size))
+    among = f"the first {done:,}" if done < size else f"the {size:,}"
+    head = f"{bad:,} of {among} examples of {permit.stream} {'is' if bad == 1 else 'are'} bad:"
+    listing = "\n  ".join([head, *problems, *[f"and {bad - len(problems):,} more"] * (bad > len(problems))])
+    if done < size or bad == size:
+        raise StokerError(listing)
+    return Measured(lengths.astype(np.min_scalar_type(lengths.max())), dict(totals), bad, listing)
+
+
+def report_bad_examples(streams: Collection[Measured], may_skip: int) -> None:
+    """Raises if they are too many. The streams share the limit."""
+    bad, listing = sum(one.bad for one in streams), "\n".join(one.listing for one in streams if one.bad)
+    if bad > may_skip:
+        raise StokerError(f"{listing}\nCorrect the data, or give --loaders.skip_examples {bad} or more")
     if bad:
-        log.info(_listed(f"{permit.stream} has {bad:,} bad example{'s' * (bad > 1)} to skip:", problems, bad))
-    return Measured(lengths.astype(np.min_scalar_type(lengths.max())), dict(totals))
+        log.info(listing)
 
 
 def _chunks(feed: Feed, permit: Permit, size: int, group: Group | None) -> Iterator[dict[str, Any]]:
@@ -61,24 +75,15 @@ def _chunks(feed: Feed, permit: Permit, size: int, group: Group | None) -> Itera
         room = _CHUNKS_PER_LOADER * max(1, -(-feed.loaders // ranks)) - len(requests)
         for _, start in zip(range(room), starts, strict=False):
             ids = np.arange(start, min(start + _CHUNK, size), dtype="<i8")
-            requests.append(feed.release(permit._replace(ids=ids.tobytes())))
+            requests.append(
+                feed.release(permit._replace(ids=ids.tobytes(), seed=derive(permit.seed, "chunk", start)))
+            )
         feed.check()  # tells the watchdog of the progress, which a short wait does not
         result = None
         if requests:
             feed.wait(request := requests.popleft())
             result = feed.unpack(request)
         yield from filter(None, group.all_gather(result) if group else [result])
-
-
-def _refusal(stream: str, problems: list[str], bad: int, done: int, size: int) -> str:
-    among = f"the first {done:,}" if done < size else f"the {size:,}"
-    head = f"{bad:,} of {among} examples of {stream} {'is' if bad == 1 else 'are'} bad:"
-    cure = f"\nCorrect the data, or give --loaders.skip_examples {bad} or more" * (bad < done == size)
-    return _listed(head, problems, bad) + cure
-
-
-def _listed(head: str, problems: list[str], bad: int) -> str:
-    return "\n  ".join([head, *problems, *[f"and {bad - len(problems):,} more"] * (bad > len(problems))])
 
 
 class _Progress:

@@ -23,11 +23,11 @@ from loader_workers.reader.check import DataCheck
 from loader_workers.reader.permits import PartitionPermits, has_length
 from loader_workers.server.builder import describe_collate
 from loader_workers.spec import DataSpec
-from trainer.data.identity import data_changes, identity, validation_changes
+from trainer.data.identity import data_changes, has_same_identity, identity, validation_changes
 from trainer.data.job_values import LearnedResult
 from trainer.data.layouts import Amended, StreamLayout
 from trainer.data.loaders import Loaders
-from trainer.data.measuring import measure
+from trainer.data.measuring import Measured, measure, report_bad_examples
 from trainer.data.plan_record import PlanRecord
 from trainer.data.plans import Batching
 from trainer.options import RunOptions
@@ -152,9 +152,10 @@ class Streams(Stateful):
         self._feed.describe()
         if self._spec.learn and not self._learned.digest:
             self._learned.set(self._group.broadcast(first and self._run_task("learn", "train")))
+        new = [name for name, stream in self._spec.streams.items() if stream.measure and self._is_new(name)]
+        measured = [self._measure(name, self._group) for name in new]
+        report_bad_examples(measured, self._options.loaders.skip_examples)
         for name, stream in self._spec.streams.items():
-            if stream.measure and self._is_new(name):
-                self._measure(name, self._group)
             if self.batching(name).needs_lengths:
                 self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
             if not has_length(self.descriptions[name]):
@@ -254,7 +255,7 @@ class Streams(Stateful):
             collates = self._collates_to_expect()
             self.expect({name: one | collates.get(name, {}) for name, one in expected.items()})
         for name, one in saved.items():
-            if identity(self.descriptions[name]) != expected[name]:
+            if not has_same_identity(self.descriptions[name], one):
                 self.ask_own_loaders()
                 changes = self._group.rank == 0 and self.changes(name, one)
                 raise Mismatch(
@@ -403,13 +404,14 @@ class Streams(Stateful):
         saved = self._saved.get(name)
         return not saved or bool(saved["rest"] and not saved["plan"])
 
-    def _measure(self, name: str, group: Group | None) -> None:
+    def _measure(self, name: str, group: Group | None) -> Measured:
         if not has_length(description := self.descriptions[name]):
             raise StokerError(f"measure= is for a data set with a length, and {name} has none")
         seed, may_skip = derive(self._options.seed, "measure", name), self._options.loaders.skip_examples
         permit = Permit("measure", name, seed=seed, learned=self._learned.digest)
         measured = measure(self._feed, permit, description["length"], may_skip, group)
-        self._scanned_lengths[name], self.totals[name] = measured
+        self._scanned_lengths[name], self.totals[name] = measured.lengths, measured.totals
+        return measured
 
     def _find_lengths(self, name: str, cache: ArrayCache | None) -> np.ndarray:
         inputs = [name, identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]

@@ -27,8 +27,8 @@ def refuse_credentials(**options: Location | None) -> None:
     for name, value in options.items():
         if isinstance(value, str) and _CREDENTIALS.search(value):
             raise StokerError(
-                f"--job.{name} has a password or a query in its URL; "
-                "give credentials in the environment, or in the store's own configuration file"
+                f"--job.{name} has a password or a query in its URL; leave that out, and "
+                "give any credentials in the environment, or in the store's own configuration file"
             )
 
 

@@ -14,17 +14,13 @@ from loader_workers.store.base import Stat, Store
 
 _SUFFIX = re.compile(r"(?:\.(csv|tsv|arrow|feather))?(?:\.(gz|zst)(?:ip|d)?)?$", re.I)
 _FORMATS = {"csv": "table", "tsv": "table", "arrow": "Arrow", "feather": "Arrow"}
-_TRAIN, _HELD_OUT = (
-    re.compile(rf"(?<![a-z])({words})(?![a-z])", re.I)
-    for words in ("train", "test|val|valid|validation|dev|eval")
-)
+_HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val|valid|validation|dev|eval(uation)?)(?![a-z])", re.I)
+_MAP_CACHE = re.compile(r"/cache-[^/]*\.arrow$")
 
 
 def list_record_files(patterns: Sequence[str], splits: Sequence[str]) -> list[File]:
     for pattern in patterns:
-        if (
-            os.path.exists(pattern) and Path(pattern).is_fifo()
-        ):  # its size is 0, so it would pass for an empty file
+        if os.path.exists(pattern) and Path(pattern).is_fifo():  # it would pass for an empty file
             raise StokerError(f"{pattern} is a pipe, which cannot be read again; save it to a file")
     return find_files(patterns, {}, partial(_in_folder, splits=splits), _kind_of)
 
@@ -44,7 +40,19 @@ def _in_folder(store: Store, folder: str, closed: threading.Event, splits: Seque
         if missing := [path for path in saved if path not in files]:
             raise StokerError(f"{store.show(missing[0])} is missing from its data set; save or copy it again")
         return {path: files[path] for path in saved}
-    if not any(_kind_of(path)[0] in _FORMATS.values() for path in files):
+    if cached := next(filter(_MAP_CACHE.search, files), None):
+        raise StokerError(
+            f"{store.show(cached)} is a cache of `datasets`, whose rows are also in another file; "
+            "list the folders that `save_to_disk` wrote"
+        )
+    if kinds := {_kind_of(path)[0] for path in files}.intersection(_FORMATS.values()):
+        # Beside other tables, one such as citations.csv or index.csv may well be data.
+        files |= {
+            path: stat
+            for path, stat in folders.visible_files(store, folder).items()
+            if _kind_of(path)[0] in kinds
+        }
+    else:
         if not any(map(folders.SHARD.search, files)) and not any(
             map(folders.OTHER_COMPRESSION.search, files)
         ):
@@ -57,11 +65,11 @@ def _in_folder(store: Store, folder: str, closed: threading.Event, splits: Seque
                 f"{store.show(folder)} has files of several formats, such as {names[0]} and {name}; "
                 "name those to read with a glob or a list"
             )
-    held_out = [name for name in names if _HELD_OUT.search(name) and not _TRAIN.search(name)]
-    if held_out and any(map(_TRAIN.search, names)):
+    held_out = [name for name in names if _HELD_OUT.search(name) and "train" not in name.lower()]
+    if held_out and (others := set(names).difference(held_out)):
         raise StokerError(
-            f"{store.show(folder)} has several splits, such as {next(filter(_TRAIN.search, names))} and "
-            f"{held_out[0]}; name the files of one split with a glob or a list"
+            f"{store.show(folder)} has several splits, such as {min(others)} and {held_out[0]}; "
+            "name the files of one split with a glob or a list"
         )
     return files
 

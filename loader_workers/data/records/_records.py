@@ -1,14 +1,13 @@
 """The `Records` data set."""
 
 import os
-import tempfile
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from loader_workers.data.mapped import Mapped
+from loader_workers.data.mapped import Mapped, spooling
 from loader_workers.data.records._files import list_record_files
 from loader_workers.data.records._formats import open_rows
 from loader_workers.data.shards._listing import File, at_start
@@ -47,19 +46,13 @@ class Records:
         splits: Sequence[str] = ("train",),
     ) -> None:
         listed = list_record_files([os.fspath(one) for one in files], splits)
-        self._urls = [file.url for file in listed]
-        self.name = self._urls[0] + f" and {len(listed) - 1:,} more" * (len(listed) > 1)
+        self.urls = [file.url for file in listed]
+        self.name = self.urls[0] + f" and {len(listed) - 1:,} more" * (len(listed) > 1)
         """Of the files, for messages."""
-        try:
-            with tempfile.TemporaryFile() as spool:
-                fill = partial(_fill, spool, listed, convert, columns)
-                self._index = at_start({file.store for file in listed}, fill)
-                self._spool = Mapped(spool, self.name)
-        except OSError as error:
-            raise StokerError(
-                f"cannot unpack {self.name} into {tempfile.gettempdir()}: {error.strerror}; "
-                "set TMPDIR to a folder with room"
-            ) from None
+        with spooling(self.name) as spool:
+            fill = partial(_fill, spool, listed, convert, columns)
+            self._index = at_start({file.store for file in listed}, fill)
+            self._spool = Mapped(spool, self.name)
         if not len(self):
             raise StokerError(f"{self.name} has no rows")
 
@@ -75,7 +68,7 @@ class Records:
     def where(self, index: int) -> str:
         """The row's file and its place there."""
         file = bisect_right(self._index.ends, index)
-        return f"{self._urls[file]}, {self._index.units[file]} {self._index.numbers[index]}"
+        return f"{self.urls[file]}, {self._index.units[file]} {self._index.numbers[index]}"
 
 
 def _fill(spool: IO[bytes], files: list[File], convert: Convert, columns: Collection[str]) -> _Index:

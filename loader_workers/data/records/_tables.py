@@ -10,8 +10,8 @@ from loader_workers.data.text import MAX_LINE_BYTES
 from loader_workers.errors import StokerError
 
 
-class Cells(dict[str, str]):
-    """A row of a CSV or TSV file, by its columns' names in lower case. An empty cell is left out."""
+class Cells(dict[str, str | None]):
+    """A row of a CSV or TSV file, by its columns' names in lower case. An empty cell is None."""
 
 
 def table_rows(
@@ -28,6 +28,8 @@ def table_rows(
     number, width = header_line + 1, max(at for at, column in enumerate(header, 1) if column)
     try:
         for cells in reader:
+            if delimiter == "\t" and header_line + reader.line_num > number and _are_rows(cells, width):
+                raise csv.Error("a quoted cell runs over several rows")
             if any(cells[width:]):
                 yield (
                     number,
@@ -40,13 +42,21 @@ def table_rows(
                         f"only {len(cells)} of the {width} cells; quote a cell that has a line break",
                     )
                 else:
-                    yield number, Cells({key: cell for key, cell in zip(header, cells, strict=False) if cell})
+                    yield (
+                        number,
+                        Cells({key: cell or None for key, cell in zip(header[:width], cells, strict=False)}),
+                    )
             number = header_line + 1 + reader.line_num
     except csv.Error as error:
         raise StokerError(
             f"{name}, line {number}: {error}; a cell that starts with a quotation mark must end with one, "
             "and have those inside it doubled"
         ) from None
+
+
+def _are_rows(cells: list[str], width: int) -> bool:
+    """Whether each of a row's lines is a whole row, as when an unquoted TSV has two stray quotation marks."""
+    return width > 1 and all(line.count("\t") == width - 1 for line in "\t".join(cells).split("\n"))
 
 
 def _header(lines: Iterator[str], name: str, columns: Collection[str]) -> tuple[int, str, list[str]]:

@@ -76,7 +76,7 @@ class JsonlReader(FormatReader):
                     at = at if ended else pass_line(at)
                 elif line[0] not in _BLANK or line.strip(_BLANK):
                     if number == 1 and not piece.start and not line.endswith(b"\n"):
-                        _check_only_line(file, line)
+                        check_only_line(file, line)
                     yield place, line
         except Corrupt as error:
             raise StokerError(f"{file.url}, after line {number}: {error}") from None
@@ -119,7 +119,7 @@ class JsonlReader(FormatReader):
         return {}
 
 
-def _check_only_line(file: File, line: bytes) -> None:
+def check_only_line(file: File, line: bytes) -> None:
     """By default pandas writes {column: {index: value}} with no newline, which would pass for one row."""
     if not _PANDAS_COLUMNS.match(line):
         return

@@ -74,6 +74,11 @@ def test_every_format_gives_the_same_rows_as_a_file_and_in_a_folder(tmp_path, na
     assert rows_of(tmp_path) == rows_of(tmp_path / "**" / name) == ROWS * 2
 
 
+def test_a_table_is_read_beside_other_tables_whatever_its_name(tmp_path):
+    names = "math.csv", "citation-qa.csv", "index.csv"
+    assert rows_of(write(tmp_path, dict.fromkeys(names, as_table()))) == ROWS * 3
+
+
 def test_files_of_several_formats_come_from_a_web_server_in_their_order(tmp_path):
     pytest.importorskip("aiohttp")
     handler = partial(SimpleHTTPRequestHandler, directory=write(tmp_path, FILES))
@@ -133,6 +138,11 @@ def test_a_bad_row_keeps_its_index_and_names_its_place(tmp_path, name, content, 
         ({"a.csv": b'prompt,answer\n"a,b\nc,d'}, "line 2: .*quotation mark"),
         ({"a.csv": as_table(), "a.jsonl": LINES}, "files of several formats"),
         ({"train.jsonl": LINES, "test.jsonl": LINES}, "several splits, such as train.jsonl and test.jsonl"),
+        ({"data.jsonl": LINES, "validation.jsonl": LINES}, "several splits"),
+        ({"a/data-0.arrow": as_arrow(), "a/cache-1.arrow": as_arrow()}, "is a cache of `datasets`"),
+        ({"a.tsv": b'prompt\tanswer\na\t"b\nc\td\ne\t12"\n'}, "line 2: a quoted cell runs over several rows"),
+        ({"a.json": b'{"prompt":{"0":"a","1":"b"},"answer":{"0":"c","1":"d"}}'}, "orient="),
+        ({"a.jsonl": b"{}\n" + b" " * (17 << 20)}, "line 2: longer than the limit"),
         ({"notes.md": b"a"}, "has no JSON, CSV, TSV, Parquet or Arrow file"),
     ],
 )

@@ -134,12 +134,7 @@ def job(
     def setup(run: Run) -> None:
         attention.check_attention(run.model, run.device, pack)
         if totals := run.data.totals.get("train"):
-            if totals["outdated"] and not run.step:
-                raise StokerError(
-                    f"--init keeps the tokens of the release that began that run, which are wrong for "
-                    f"{totals['outdated']:,} of these rows; export the run as a whole model, and give that "
-                    "folder as --job.model"
-                )
+            examples.refuse_unfit(totals, run.data.learned, is_init=not run.step)
             limit = cutting.length_limit(cutting.positions_of(run.model.config), max_length)
             for line in examples.describe(totals, limit):
                 run.say(line)
@@ -147,11 +142,14 @@ def job(
             run.say(f"beside the adapters, the embeddings of {count} special tokens are trained")
 
     read_data = memoized(partial(rows.read, files["data"]))  # the held-out rows are in the same files
+    read_valid = memoized(partial(rows.read, files["valid"], validates=True))
 
     def open_rows(validates: bool) -> Any:
-        if validates and valid:
-            return rows.Rows(rows.read(files["valid"], validates))
-        return rows.Rows(read_data(), 0.0 if valid else held_out, validates)
+        if not valid:
+            return rows.Rows(read_data(), held_out, validates)
+        if not validates:
+            rows.refuse_overlap(read_data(), read_valid())
+        return rows.Rows(read_valid() if validates else read_data())
 
     def stream(validates: bool, packed: bool) -> Stream:
         factory = partial(examples.Examples, partial(open_rows, validates), max_length, cache)

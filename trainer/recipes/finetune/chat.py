@@ -33,6 +33,8 @@ class _Marked:
         """The marks of each message's tool calls."""
         self.endings: dict[int, str] = {}
         """The content that follows each message's mark."""
+        self.beginnings: dict[int, str] = {}
+        """The content before the mark, of each message that is no answer."""
         self.messages, self.tools, self.tools_mark = [], tools, len(messages)
         if tools:
             self.tools = [_with_marked_name(tools[0], self.tools_mark), *tools[1:]]
@@ -41,7 +43,7 @@ class _Marked:
             content, is_answer = message["content"], message["role"] == "assistant"
             if not is_answer or (in_answers and content.strip()):
                 at = len(content.rstrip()) if is_answer else _before_ending(content)
-                self.endings[turn] = content[at:]
+                self.endings[turn], self.beginnings[turn] = content[at:], "" if is_answer else content[:at]
                 message = message | {"content": content[:at] + _mark(turn) + content[at:]}
             if calls := message.get("tool_calls"):
                 self.calls[turn] = range(number, number := number + len(calls))
@@ -140,7 +142,8 @@ class ChatTemplate:
         for later in range(turn + 1, len(messages)):
             following = [places[one] for one in (later, *marked.calls.get(later, ())) if one in places]
             if following := [place for place in following if place >= start]:
-                limit = min(following)
+                limit, beginning = min(following), marked.beginnings.get(later, "").lstrip()
+                limit -= len(beginning) * whole.endswith(beginning, start, limit)  # it may quote a stop token
                 break
         own = [places[one] for one in (turn, *marked.calls.get(turn, ())) if one in places]
         if any(place < start for place in own):

@@ -46,7 +46,7 @@ class Examples:
         """
         encoder, limit = cutter.encoder, cutter.limit(self.max_length)
         stages: list[Callable[[Any], Any]] = [
-            lambda index: encoder.render(self.rows.row(index, text_first=cutter.is_earlier)),
+            lambda index: encoder.render(self.rows.row(index, as_earlier=cutter.is_earlier)),
             lambda rendered: (encoder.tokenize(rendered), rendered.is_chat),
             lambda tokenized: cutter.example(*tokenized, limit=limit),
         ]
@@ -69,7 +69,7 @@ class Examples:
             now = cutter.todays_encoder.encode(self.rows.row(index))
         except StokerError:
             return True
-        return not all(map(np.array_equal, now, cutter.encoder.encode(self.rows.row(index, text_first=True))))
+        return not all(map(np.array_equal, now, cutter.encoder.encode(self.rows.row(index, as_earlier=True))))
 
     def measure(self, index: int) -> dict[str, int]:
         """From a cache that later runs share. It holds only counts: the loaders have time to encode again."""
@@ -117,6 +117,20 @@ class _Blocks:
 def _code() -> list[str]:
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return [hashlib.sha256(source).hexdigest(), *map(version, ("transformers", "tokenizers", "jinja2"))]
+
+
+def refuse_unfit(totals: Mapping[str, int], learned: Mapping[str, Any], is_init: bool) -> None:
+    """After `--init` or `--amend`, a run has rows that it did not know when it settled `learned`."""
+    cure = "export the run as a whole model, and give that folder as --job.model"
+    if totals["outdated"] and is_init:
+        raise StokerError(
+            "--init keeps the tokens of the release that began that run, which are wrong for "
+            f"{totals['outdated']:,} of these rows; {cure}"
+        )
+    if totals["chats"] and not learned["counts"]["chats"]:
+        raise StokerError(
+            f"the run began on plain texts, so its model would not stop after a chat's answer; {cure}"
+        )
 
 
 def describe(totals: Mapping[str, int], limit: int) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 import ast
 import json
+import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,20 +18,24 @@ COLUMNS = ("messages", "prompt", "completion", "conversations", "instruction", "
 REASONING = "reasoning_content", "reasoning", "thinking"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}(?=\s+\{)""")
+"""A NumPy array's `str` has none between its dicts. The group is a string, which stays as it is."""
 
 
 def row_of(record: Mapping[str, Any]) -> Row:
-    """The record in the first form that fits. A null counts as missing."""
+    """The record in the first form that fits. A null counts as missing, and so does pandas' NaN."""
+    record = {key: value for key, value in record.items() if not _is_nan(value)}
     messages, prompt, completion, text = map(record.get, ("messages", "prompt", "completion", "text"))
     if messages is not None:
         return _chat(_messages(messages, "messages"), record)
-    if isinstance(prompt, str) and isinstance(completion, str):
+    if isinstance(prompt, str) and isinstance(completion, str) and not record.get("system"):
         return {"prompt": prompt, "completion": completion}
     if prompt is not None and completion is not None:
-        context = [{**one, "weight": 0} for one in _messages(prompt, "prompt", "user")]
+        context = [one | {"weight": 0} for one in _messages(prompt, "prompt", "user")]
         return _chat(context + _messages(completion, "completion", "assistant"), record)
     if record.get("conversations") is not None:
-        return _chat(_system(record) + _messages(record["conversations"], "conversations"), record)
+        row = _chat(_messages(record["conversations"], "conversations"), record)
+        return row | {"tools": row["tools"] and list(map(_as_function, row["tools"]))}
     if record.get("instruction") is not None:
         return _alpaca(record)
     if text is None or completion is not None:
@@ -43,15 +49,16 @@ def row_of(record: Mapping[str, Any]) -> Row:
     return {"text": text}
 
 
-def with_lists(cells: Mapping[str, str]) -> dict[str, Any]:
+def with_lists(cells: Mapping[str, str | None]) -> dict[str, Any]:
     """A table's row, with its lists parsed. pandas writes a list's `repr`, and other programs JSON."""
     record: dict[str, Any] = dict(cells)
+    if cells.get("prompt") and "completion" in cells:  # if that cell is empty, `text` must not stand in
+        record.pop("text", None)
     for key in "messages", "conversations", "tools", "history", "prompt", "completion":
-        if cells.get(key, "").startswith("["):
-            value = from_json(cells[key])
-            if isinstance(value, str):
+        if (cell := cells.get(key) or "").startswith("["):
+            if isinstance(value := from_json(cell), str):
                 with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                    value = ast.literal_eval(value)
+                    value = ast.literal_eval(_MISSING_COMMA.sub(lambda found: found[1] or "},", cell))
             is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
             if is_chat or key not in ("prompt", "completion"):  # any other list there is a text
                 record[key] = value
@@ -82,20 +89,21 @@ def _alpaca(record: Mapping[str, Any]) -> Row:
         for pair in (*history, (prompt, completion))
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
-    return _chat(_system(record) + _messages(turns, "history"), record)
+    return _chat(_messages(turns, "history"), record)
 
 
-def _system(record: Mapping[str, Any]) -> list[Message]:
-    return (
-        [_message({"role": "system", "content": record["system"]}, "`system`")]
-        if record.get("system")
-        else []
-    )
+def _as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT's tools are bare schemas, and templates expect OpenAI's form."""
+    return {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool
 
 
 def _chat(messages: list[Message], record: Mapping[str, Any]) -> Row:
     if not any(map(is_trained_on, messages)):
         raise StokerError("the chat has no assistant's message to train on")
+    if record.get("system"):
+        system = _message({"role": "system", "content": record["system"]}, "`system`")
+        is_repeated = messages[0].items() >= system.items()
+        messages = messages if is_repeated else [system, *messages]
     tools = from_json(record.get("tools")) or None
     if isinstance(tools, list):
         tools = list(map(from_json, tools))
@@ -139,7 +147,7 @@ def _message(given: Any, name: str) -> Message:
         raise StokerError(f"{name} has the role {given['role']!r:.40}; use one of {', '.join(_ROLES)}")
     if message.get("weight", 1) not in (0, 1):
         raise StokerError(f"the `weight` of {name} must be 0 or 1, not {message['weight']!r:.40}")
-    content = message.get("content", "" if "tool_calls" in message else None)
+    content = message.get("content", "" if message.keys() & {"tool_calls", "function_call"} else None)
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
@@ -166,6 +174,10 @@ def from_json(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(value)
     return value
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _is_text_part(part: Any) -> bool:

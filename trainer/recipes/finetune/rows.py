@@ -5,14 +5,16 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from loader_workers import BadRow, StokerError
-from loader_workers.data.records import Cells, Records
+from loader_workers import BadRow, StokerError, migrations
+from loader_workers.data.records import Cells, Parsed, Records
 from trainer.recipes.finetune.forms import COLUMNS, Row, row_of, with_lists
 from trainer.recipes.sharded import Location, is_held_out
 
 _VALID_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_NEW_KEYS = frozenset({"conversations", "instruction", "system"})
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -26,32 +28,36 @@ class Rows:
         self.name, self._records, self._indices = records.name, records, array("q")
         self.forms = Counter[str]()
         """How many rows are `messages`, a `prompt` or a `text`."""
-        trained, whole = hashlib.sha256(), hashlib.sha256()
+        former, whole, problems = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
         for index in range(len(records)):
             try:
-                as_text, _, row = (stored := records[index]).rpartition(b"\n")
-            except BadRow:
-                as_text, row, stored = b"", b"", b"bad"
-            if held_out and (bool(row) and is_held_out(row, held_out)) != validates:
+                earlier, _, row = records[index].rpartition(b"\n")
+            except BadRow as error:
+                earlier, row = b"bad", b""
+                problems.update(str(error).removeprefix(records.where(index)).encode())
+            is_bad = not row or row.startswith(b'{"problem"')
+            if held_out and (not is_bad and is_held_out(_words_of(row), held_out)) != validates:
                 continue
             self._indices.append(index)
             self.forms[row[2 : row.find(b'"', 2)].decode()] += 1
-            trained.update(as_text or stored)
-            whole.update(stored)
+            former.update(earlier or row)
+            whole.update(b"bad" if is_bad else row)  # a later release may word the problem otherwise
+            problems.update(row * is_bad)
         if not self._indices:
             share = "none" if validates else "all"
             raise StokerError(
                 f"--job.held_out {held_out} holds out {share} of so few rows; change it, or give --job.valid"
             )
-        self._fingerprint, self.digest = trained.hexdigest()[:32], whole.hexdigest()
+        self._fingerprint = migrations.with_former(whole.hexdigest()[:32], former.hexdigest()[:32])
+        self.digest = self._fingerprint + problems.hexdigest()
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def row(self, index: int, text_first: bool = False) -> Row:
-        """With `text_first`, an Alpaca or ShareGPT row's `text` wins, as it did in earlier releases."""
-        as_text, _, stored = self._records[self._indices[index]].rpartition(b"\n")
-        row = json.loads((as_text if text_first and as_text else stored).decode())
+    def row(self, index: int, as_earlier: bool = False) -> Row:
+        """With `as_earlier`, as release 0e2fe13 read it."""
+        earlier, _, stored = self._records[self._indices[index]].rpartition(b"\n")
+        row = json.loads((earlier if as_earlier and earlier else stored).decode())
         if "problem" in row:
             raise BadRow(self.where(index), row["problem"])
         return row
@@ -64,21 +70,45 @@ class Rows:
         return self._fingerprint
 
 
+def refuse_overlap(data: Records, valid: Records) -> None:
+    """As when `data` is a folder that holds `valid`. One file that is given for both is no accident."""
+    if len(data.urls) > 1 and (shared := set(data.urls).intersection(valid.urls)):
+        raise StokerError(
+            f"{min(shared)} is in both --job.data and --job.valid, so the model would be validated on rows "
+            "that it has trained on; name the training files with a glob or a list"
+        )
+
+
+def _words_of(stored: bytes) -> bytes:
+    """The same for a chat in each of its forms."""
+    row = json.loads(stored)
+    texts = [one["content"] for one in row["messages"]] if "messages" in row else row.values()
+    return "\0".join(texts).encode()
+
+
 def _stored(record: dict[str, Any]) -> bytes:
-    """The row as JSON. If earlier releases read the record as its `text`, that row is a line before."""
-    record = with_lists(record) if isinstance(record, Cells) else record
-    text = record.get("text")
-    was_text = text and isinstance(text, str) and record.get("messages") is record.get("completion") is None
+    """The row as JSON. If release 0e2fe13 read the record as another row, that row is a line before."""
+    earlier = _as_earlier(record)
     try:
-        row = row_of(record)
+        row = row_of(with_lists(record) if isinstance(record, Cells) else record)
     except StokerError as error:
-        if not was_text:
+        if not earlier:
             raise
         row = {"problem": str(error)}
     try:
-        earlier = _to_json({"text": text}) + "\n" if was_text and "text" not in row else ""
-        return (earlier + _to_json(row)).encode()
+        return "\n".join(map(_to_json, [earlier, row] if earlier and earlier != row else [row])).encode()
     except UnicodeEncodeError:
         raise StokerError("a \\u escape is half of a surrogate pair") from None
     except TypeError as error:  # Parquet has types that JSON lacks
         raise StokerError(str(error)) from None
+
+
+def _as_earlier(record: dict[str, Any]) -> Row | None:
+    """None if that release had no other row for the record. It left a column's JSON values as strings."""
+    if isinstance(record, Parsed):
+        record = record.unparsed
+    elif isinstance(record, Cells) or _NEW_KEYS.isdisjoint(record):
+        return None
+    with suppress(StokerError):
+        return row_of({key: value for key, value in record.items() if key not in _NEW_KEYS})
+    return None

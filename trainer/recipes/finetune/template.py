@@ -105,6 +105,8 @@ class Template:
         done = []
         for call, function in zip(calls, functions, strict=True):
             assert function
+            if "arguments" not in function and (others := function.keys() - {"name", "id", "type", "index"}):
+                raise StokerError(f"a tool call in message {turn} has `{min(others)}`; call it `arguments`")
             given = function.get("arguments") or {}
             if not isinstance(arguments := from_json(given), dict):
                 raise StokerError(

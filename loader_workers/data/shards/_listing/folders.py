@@ -74,11 +74,15 @@ def find(store: Store, path: str, closed: threading.Event, in_folder: InFolder) 
     return in_folder(store, path, closed)
 
 
+def visible_files(store: Store, folder: str) -> dict[str, Stat]:
+    return _visible(store.under(folder), folder, "/[._]")
+
+
 def data_files(store: Store, folder: str) -> dict[str, Stat]:
     """The files under a folder whose names do not show them to be hidden, notes, metadata or companions."""
     return {
         path: stat
-        for path, stat in _visible(store.under(folder), folder, "/[._]").items()
+        for path, stat in visible_files(store, folder).items()
         if not _COMPANION.search(path[len(folder.rstrip("/")) :])
         and not _METADATA_JSON.search(path)
         and not (_NOTE.search(path) and stat.size <= _MAX_NOTE_BYTES)

@@ -10,12 +10,13 @@ import torch
 
 from tests import harness
 from tests.harness import stoker, train
-from tests.trainer.recipes.finetune.tiny import WORDS, chats, save_model, write_rows
+from tests.trainer.recipes.finetune.tiny import WORDS, chat, chats, save_model, write_rows
 from trainer.recipes.finetune import job
 
 ROWS, VALID = chats(16), chats(4, seed=1)
 STEPS, RATE = 4, 0.01
 PAIRS = [{"prompt": german, "chosen": english, "rejected": german} for german, english in WORDS.items()]
+PAIRS[0] |= {key: chat(PAIRS[0]["prompt"], PAIRS[0][key]) for key in ("chosen", "rejected")}  # whole chats
 QUICK = ["--device", "cpu", "--loaders.local", 0]
 
 

@@ -17,7 +17,7 @@ from tests.trainer.recipes.finetune.tiny import (
 from trainer import StokerError
 from trainer.recipes.finetune import ChatEncoder
 from trainer.recipes.finetune.cutting import Cutter
-from trainer.recipes.finetune.examples import describe
+from trainer.recipes.finetune.examples import describe, refuse_unfit
 
 _PROMPT = "{% if add_generation_prompt %}{{ '<start>assistant\n' }}{% endif %}"
 TRIMS = CHATML.replace("m.content", "(m.content | trim)")
@@ -76,6 +76,7 @@ def trained_text(model, folder, row, template=CHATML, earlier=False, **options):
     [
         (CHATML, [SYSTEM, *TWO_TURNS, *chat("three")], ["one<end>", "two<end>"]),
         (CHATML, chat("one", "", "two", "two  "), ["<end>", "two  <end>"]),
+        (CHATML, chat("one", "", "<start>six<end> six", "two"), ["<end>", "two<end>"]),
         (CHATML, chat("one", "one")[::-1], ["one<end>"]),
         (
             CHATML,
@@ -200,6 +201,19 @@ def test_tool_arguments_that_are_no_json_are_refused(model, tmp_path):
         trained_text(model, tmp_path, calling('{"to": 1'), with_calls("c.function.arguments | tojson"))
 
 
+def test_tool_arguments_under_another_key_are_refused(model, tmp_path):
+    row = {"messages": [*chat("one"), {"role": "assistant", "tool_calls": [{"name": "a", "args": {"b": 1}}]}]}
+    with pytest.raises(StokerError, match="has `args`; call it `arguments`"):
+        trained_text(model, tmp_path, row, with_calls("c.function.arguments | tojson"))
+
+
+def test_chats_are_refused_in_a_run_that_began_on_texts(model, tmp_path):
+    with opened(model, write_rows(tmp_path / "a.jsonl", [{"text": "one two"}])) as (_, examples, known):
+        refuse_unfit(counts := examples.measure(0), known.learned, is_init=True)
+        with pytest.raises(StokerError, match="began on plain texts"):
+            refuse_unfit(counts | {"chats": 1}, known.learned, is_init=True)
+
+
 def test_a_run_of_an_earlier_release_keeps_its_tokens(model, tmp_path):
     template, alpaca = with_calls("c.function.arguments | tojson"), {"instruction": "a", "output": "b"}
     assert trained_text(model, tmp_path, calling("{}"), template, earlier=True) == [
@@ -207,6 +221,9 @@ def test_a_run_of_an_earlier_release_keeps_its_tokens(model, tmp_path):
         "two<end>",
     ]
     assert trained_text(model, tmp_path, alpaca | {"text": "one two"}, earlier=True) == [" two<eos>"]
+    needs_no_system = "{{ raise_exception('system') if messages[0].role == 'system' }}" + CHATML
+    with_system = {"messages": chat("one", "two"), "system": "six"}
+    assert trained_text(model, tmp_path, with_system, needs_no_system, earlier=True) == ["two<end>"]
 
 
 def test_the_rows_that_an_earlier_release_got_wrong_are_counted_for_init(model, tmp_path):
