@@ -121,7 +121,7 @@ def _plan(change: Change, batching: Batching, parts: Sequence[int], sampler: Any
 
 def _lengths(change: Change, parts: Sequence[int]) -> np.ndarray:
     """Of the examples that the data set had when these were its parts."""
-    lengths, now = change.streams.scan_lengths(change.name), change.description["parts"]
+    lengths, now = change.streams.lengths.scan(change.name, change.description), change.description["parts"]
     if not lengths.ndim or parts == now:
         return lengths
     lengths = lengths[_new_ids(np.arange(sum(parts)), parts, now)]

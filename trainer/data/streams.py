@@ -1,7 +1,7 @@
 """A run's streams as the loaders describe them, with each one's plan and permits."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +16,7 @@ from loader_workers.migrations import shards_order
 from loader_workers.plan.checked_sampler import require_sampler
 from loader_workers.plan.indexed import IndexedCursor, IndexedPlan, PlannedBatch, Rest
 from loader_workers.plan.seeds import derive
-from loader_workers.protocol import messages, nest
+from loader_workers.protocol import messages
 from loader_workers.protocol.messages import Permit
 from loader_workers.reader.base import Values
 from loader_workers.reader.check import DataCheck
@@ -26,8 +26,8 @@ from loader_workers.spec import DataSpec
 from trainer.data.identity import data_changes, has_same_identity, identity, validation_changes
 from trainer.data.job_values import LearnedResult
 from trainer.data.layouts import Amended, StreamLayout
+from trainer.data.lengths import ArrayCache, Lengths
 from trainer.data.loaders import Loaders
-from trainer.data.measuring import Measured, measure, report_bad_examples
 from trainer.data.plan_record import PlanRecord
 from trainer.data.plans import Batching
 from trainer.options import RunOptions
@@ -35,9 +35,6 @@ from trainer.ranks.group import Group
 from trainer.stateful import TO_AMEND, Mismatch, Stateful
 
 log = logging.getLogger("stoker")
-
-ArrayCache = Callable[[str, Callable[[], np.ndarray], bool], np.ndarray]
-"""As `RunFolder.cached`."""
 
 _CURE = "--loaders.check_batches false"
 _WHOLE_PASS_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
@@ -82,19 +79,17 @@ class Streams(Stateful):
         """If `exact`, the data must repeat itself."""
         self.layouts: dict[str, StreamLayout] = {}
         """Of the streams with no length."""
-        self.totals: dict[str, dict[str, int]] = {}
-        """Of the streams that this start has measured."""
+        self.lengths = Lengths(loaders, learned, options)
         self.data_check = DataCheck(loaders.feed, options.loaders.check_batches, _CURE)
         self.records = {name: self._new_record(name, loaders.spec, options) for name in loaders.spec.streams}
         self.outdated: dict[str, list[str]] = {}
         """By stream, the hashes of functions that amendments have replaced. No loader host may have those."""
         self._saved: Mapping[str, Any] = {}
         self._outlines: dict[str, bytes] = {}
-        self._scanned_lengths: dict[str, np.ndarray] = {}
         self._lanes, self._exact = lanes, exact
         self._loaders, self._feed, self._spec = loaders, loaders.feed, loaders.spec
         self._learned, self._options, self._group = learned, options, group
-        self._lengths: dict[str, np.ndarray] = {}
+        self._planned_lengths: dict[str, np.ndarray] = {}
         self._resumed = False
         self._builds_here = loaders.local or not options.loaders.addresses
 
@@ -125,17 +120,6 @@ class Streams(Stateful):
         names = descriptions.keys() | outdated.keys()
         self._feed.expect({name: {**descriptions.get(name, {}), **outdated.get(name, {})} for name in names})
 
-    def scan_lengths(self, name: str) -> np.ndarray:
-        if self._spec.streams[name].measure and name not in self._scanned_lengths:
-            self._measure(name, None)
-        if not self._spec.streams[name].lengths and name not in self._scanned_lengths:
-            raise StokerError(
-                f"--batch.tokens needs the lengths of {name}'s examples: give its Stream `lengths`"
-            )
-        if name not in self._scanned_lengths:
-            self._scanned_lengths[name] = self._run_task("lengths", name)
-        return self._scanned_lengths[name]
-
     def batching(self, name: str, training: bool = True) -> Batching:
         stream = self._spec.streams[name]
         return Batching(self._options.batch, stream.batch, bool(stream.drop_last) and training)
@@ -153,11 +137,12 @@ class Streams(Stateful):
         if self._spec.learn and not self._learned.digest:
             self._learned.set(self._group.broadcast(first and self._run_task("learn", "train")))
         new = [name for name, stream in self._spec.streams.items() if stream.measure and self._is_new(name)]
-        measured = [self._measure(name, self._group) for name in new]
-        report_bad_examples(measured, self._options.loaders.skip_examples)
+        self.lengths.measure({name: self.descriptions[name] for name in new}, self._group)
         for name, stream in self._spec.streams.items():
             if self.batching(name).needs_lengths:
-                self._lengths[name] = self._group.broadcast(first and self._find_lengths(name, cache))
+                resumed = self.records[name] if self._resumed else None
+                found = first and self.lengths.find(name, self.descriptions[name], resumed, cache)
+                self._planned_lengths[name] = self._group.broadcast(found)
             if not has_length(self.descriptions[name]):
                 self._add_layout(name)
             elif stream.partitions or stream.split:
@@ -180,7 +165,7 @@ class Streams(Stateful):
         plan, record = self._make_plan(name, training), self.records[name]
         if training and not record.current and self._group.rank == 0:
             try:
-                record.observe(plan, self._lengths.get(name))
+                record.observe(plan, self._planned_lengths.get(name))
             except Mismatch as error:
                 raise StokerError(f"cannot resume from the checkpoint: {error}") from None
         return plan
@@ -311,7 +296,7 @@ class Streams(Stateful):
     def _add_layout(self, name: str) -> None:
         stream, batch = self._spec.streams[name], self._options.batch
         saved = self._saved.get(name, {})
-        size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._lengths[name]))
+        size = int(stream.batch or batch.size or (batch.tokens or 0) // int(self._planned_lengths[name]))
         # The option says that `train` is right with several workers. Another stream may not be.
         train = self._spec.streams.get("train")  # which `stoker evaluate` does not open
         is_for_train = not train or not (train.partitions or has_length(self.descriptions["train"]))
@@ -339,7 +324,7 @@ class Streams(Stateful):
         record, seed = self.records[name], derive(self._options.seed, name)
         parts, sampler = self.descriptions[name]["parts"], record.sampler if training else InOrder()
         plan = self.batching(name, training).plan(
-            parts, sampler, seed, self._lengths.get(name), record.version
+            parts, sampler, seed, self._planned_lengths.get(name), record.version
         )
         if training and (rest := self._saved.get(name, {}).get("rest")):
             plan.amend(Rest.load(rest))
@@ -403,29 +388,3 @@ class Streams(Stateful):
         """Whether the checkpoint lacks the stream, or an amendment has had it planned again."""
         saved = self._saved.get(name)
         return not saved or bool(saved["rest"] and not saved["plan"])
-
-    def _measure(self, name: str, group: Group | None) -> Measured:
-        if not has_length(description := self.descriptions[name]):
-            raise StokerError(f"measure= is for a data set with a length, and {name} has none")
-        seed, may_skip = derive(self._options.seed, "measure", name), self._options.loaders.skip_examples
-        permit = Permit("measure", name, seed=seed, learned=self._learned.digest)
-        measured = measure(self._feed, permit, description["length"], may_skip, group)
-        self._scanned_lengths[name], self.totals[name] = measured.lengths, measured.totals
-        return measured
-
-    def _find_lengths(self, name: str, cache: ArrayCache | None) -> np.ndarray:
-        inputs = [name, identity(self.descriptions[name]), dict(self._spec.options), self._learned.digest]
-        key = f"lengths-{messages.digest(nest.dumps(inputs))}"
-        compute = partial(self.scan_lengths, name)
-        record = self.records[name]
-        trusted = self._resumed and record.keeps_lengths and name not in self._scanned_lengths
-        lengths = cache(key, compute, not trusted) if cache else compute()
-        if cache and trusted and not record.has_lengths(lengths):
-            lengths = cache(key, compute, True)  # a start that was refused has cached other lengths
-        longest, budget = int(lengths.max()), self._options.batch.tokens or 0
-        if longest > budget:
-            example = np.unravel_index(lengths.argmax(), lengths.shape)[0] if lengths.ndim else 0
-            raise StokerError(
-                f"example {example} of {name} has {longest} tokens, more than --batch.tokens {budget}"
-            )
-        return lengths

@@ -12,8 +12,9 @@ from loader_workers.protocol.messages import Permit
 from trainer import migrations
 from trainer.amending.amendment import Amendment
 from trainer.config.run_config import RunConfig
+from trainer.data.lengths import ArrayCache
 from trainer.data.lockstep import Lockstep
-from trainer.data.streams import ArrayCache, Streams, sizes_of
+from trainer.data.streams import Streams, sizes_of
 from trainer.job import Data
 from trainer.model.flags import ModelFlags
 from trainer.periodic.checkpointer import Checkpointer
@@ -79,7 +80,7 @@ class Training:
             amendment.rewrite_data(state, streams, loaders, learned, group)
         self.amendments = [*start.amendments, *([amendment.record] if amendment else [])]
         state.add("streams", streams).open(cache)
-        data = Data(sizes_of(streams.descriptions), learned.value, streams.totals)
+        data = Data(sizes_of(streams.descriptions), learned.value, streams.lengths.totals)
         built = self.built = Components(process, config, state, loaders, streams, data)
         lockstep = built.inputs.lockstep
         if lockstep and config.job.lanes and not start.resumes:
