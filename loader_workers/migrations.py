@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-_FORMERLY = ", formerly "
-
 
 def data_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Release 0e2fe13 had the first rules of seeding, and did not save what `set_epoch` gave to `Shards`."""
@@ -29,14 +27,9 @@ def shards_order(fields: Mapping[str, Any]) -> int:
     return fields.get("order", 1)
 
 
-def with_former(fingerprint: str, former: str) -> str:
-    """For a data set of which an earlier release hashed less. Its runs have stored `former`."""
-    return fingerprint + _FORMERLY + former
-
-
 def fingerprint(saved: str, now: str) -> str:
-    """Today's form of a stored fingerprint, if `now` shows that the data is the same."""
-    return now if now.endswith(_FORMERLY + saved) else saved
+    """Today's form of a stored fingerprint. A data set that hashes anew ends `now` in the former one."""
+    return now if now.endswith(f", formerly {saved}") else saved
 
 
 def option_value(value: Any) -> Any:

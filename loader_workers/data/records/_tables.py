@@ -18,7 +18,6 @@ def table_rows(
     lines: Iterator[str], name: str, columns: Collection[str]
 ) -> Iterator[tuple[int, Cells | str]]:
     """Each row's line number, and the row or what is wrong with it. The header names one of `columns`."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     lines = (line.lstrip("\ufeff") for line in lines)  # files joined with `cat` keep their byte-order marks
     header_line, delimiter, written = _header(lines, name, columns)
     # A cell's leading spaces are a part of its text, unless the header shows a space after each separator.
@@ -26,6 +25,7 @@ def table_rows(
     ended = (f"{line}\n" for line in lines)
     reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     number, width = header_line + 1, max(at for at, column in enumerate(header, 1) if column)
+    usual_limit = csv.field_size_limit(MAX_LINE_BYTES)  # it holds for the whole process
     try:
         for cells in reader:
             if delimiter == "\t" and header_line + reader.line_num > number and _are_rows(cells, width):
@@ -52,6 +52,8 @@ def table_rows(
             f"{name}, line {number}: {error}; a cell that starts with a quotation mark must end with one, "
             "and have those inside it doubled"
         ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _are_rows(cells: list[str], width: int) -> bool:

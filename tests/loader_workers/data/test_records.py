@@ -74,6 +74,12 @@ def test_every_format_gives_the_same_rows_as_a_file_and_in_a_folder(tmp_path, na
     assert rows_of(tmp_path) == rows_of(tmp_path / "**" / name) == ROWS * 2
 
 
+def test_a_long_cell_is_read_and_other_readers_keep_their_limit(tmp_path):
+    limit = csv.field_size_limit()
+    write(tmp_path, {"a.csv": b"prompt,answer\na," + b"b" * 200_000})
+    assert len(rows_of(tmp_path)[0]["answer"]) == 200_000 and csv.field_size_limit() == limit
+
+
 def test_a_table_is_read_beside_other_tables_whatever_its_name(tmp_path):
     names = "math.csv", "citation-qa.csv", "index.csv"
     assert rows_of(write(tmp_path, dict.fromkeys(names, as_table()))) == ROWS * 3

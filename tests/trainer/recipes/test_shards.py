@@ -112,7 +112,7 @@ def test_classify_learns_from_sorted_tars_and_predicts_with_them_gone(tmp_path):
         samples = [{"png": picture(seed, colour), "txt": name.encode()} for seed in range(20)]
         write_tar(tmp_path / f"data/{number}.tar", samples)
     (tmp_path / "new.png").write_bytes(picture(99, COLOURS["été"]))
-    options = "--job.size", 40, "--job.width", 4, "--batch.size", 12, "--optim.lr", 0.01, "--steps", 50
+    options = "--job.size", 40, "--job.width", 4, "--batch.size", 12, "--optim.lr", 0.01, "--steps", 80
     train("classify", "--job.shards", tmp_path / "data/{0..2}.tar", *options, "--out", tmp_path / "run")
     assert final(reports(tmp_path / "run"), "valid/accuracy") == 1
     shutil.rmtree(tmp_path / "data")

@@ -34,7 +34,7 @@ def test_given_options_outlast_the_command_line(tmp_path):
     before = config(tmp_path)
     assert "changed" not in train(with_defaults, tmp_path).output
     assert config(tmp_path) == before
-    assert "--steps is 14 and was None" in train(with_defaults, tmp_path, "--steps", 14).output
+    assert "--steps is 14 and was unset" in train(with_defaults, tmp_path, "--steps", 14).output
     assert saved_steps(tmp_path) == list(range(1, 15))
 
 

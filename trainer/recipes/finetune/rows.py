@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from loader_workers import BadRow, StokerError, migrations
+from loader_workers import BadRow, StokerError
 from loader_workers.data.records import Cells, Parsed, Records
 from trainer.recipes.finetune.forms import COLUMNS, Row, row_of, with_lists
 from trainer.recipes.sharded import Location, is_held_out
@@ -48,7 +48,7 @@ class Rows:
             raise StokerError(
                 f"--job.held_out {held_out} holds out {share} of so few rows; change it, or give --job.valid"
             )
-        self._fingerprint = migrations.with_former(whole.hexdigest()[:32], former.hexdigest()[:32])
+        self._fingerprint = f"{whole.hexdigest()[:32]}, formerly {former.hexdigest()[:32]}"
         self.digest = self._fingerprint + problems.hexdigest()
 
     def __len__(self) -> int:
