@@ -25,7 +25,7 @@ def read(files: Sequence[Location], validates: bool = False) -> Records:
 class Rows:
     def __init__(self, records: Records, held_out: float = 0.0, validates: bool = False) -> None:
         """The rows that are not held out, or if it `validates` those that are. No bad row is held out."""
-        self.name, self._records, self._indices = records.name, records, array("q")
+        self._records, self._indices = records, array("q")
         self.forms = Counter[str]()
         """How many rows are `messages`, a `prompt` or a `text`."""
         former, whole, problems = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
