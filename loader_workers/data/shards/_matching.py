@@ -1,7 +1,8 @@
 """Which of a stream's earlier files and sources are which of today's."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,13 +17,18 @@ class _File(NamedTuple):
 
 def follow_moves(old: Sequence[Leaf], new: Sequence[Leaf]) -> list[Leaf]:
     """The old leaves, in which each file that has moved has its new URL."""
-    before, now = _files_of(old), _files_of(new)
-    gone = [file for url, file in before.items() if url not in now]
-    moves = dict(_moves(gone, [file for url, file in now.items() if url not in before]))
+    moves = {file.url: other.url for file, other in _moves(old, new).items()}
     return [
         leaf._replace(files=leaf.files._replace(urls=[moves.get(url, url) for url in leaf.files.urls]))
         for leaf in old
     ]
+
+
+def unproven_moves(old: Sequence[Leaf], new: Sequence[Leaf]) -> set[str]:
+    """The new URLs that only a name and a size speak for, since no sampled file has moved the same way."""
+    moves = _moves(old, new).items()
+    proven = {_route(file, other) for file, other in moves if file.head and file.head == other.head}
+    return {other.url for file, other in moves if _route(file, other) not in proven}
 
 
 def matching_files(old: FileList, new: FileList) -> dict[int, int]:
@@ -76,13 +82,16 @@ def _files_of(leaves: Sequence[Leaf]) -> dict[str, _File]:
     }
 
 
-def _moves(gone: list[_File], added: list[_File]) -> Iterator[tuple[str, str]]:
+def _moves(old: Sequence[Leaf], new: Sequence[Leaf]) -> dict[_File, _File]:
     """A file has moved if a new file has its size, and either its first bytes or the end of its path.
 
     Shards of other data may have the same names and sizes. The sampled files of their folder show that.
     """
+    before, now = _files_of(old), _files_of(new)
+    gone = [file for url, file in before.items() if url not in now]
+    added = [file for url, file in now.items() if url not in before]
     if not gone or not added:
-        return
+        return {}
     by_name: dict[_File, _File] = {}
     for depth in range(1, max(file.url.count("/") for file in gone) + 2):
         taken = set(by_name.values())
@@ -95,8 +104,7 @@ def _moves(gone: list[_File], added: list[_File]) -> Iterator[tuple[str, str]]:
         (one for one in gone if one.head and one not in moves),
         (one for one in added if one not in taken),
     )
-    moves |= _unique_pairs(*sampled, lambda file: (file.size, file.head))
-    yield from ((file.url, other.url) for file, other in moves.items())
+    return moves | _unique_pairs(*sampled, lambda file: (file.size, file.head))
 
 
 def _unique_pairs(
@@ -111,6 +119,12 @@ def _unique_pairs(
 
 def _tail(depth: int, file: _File) -> Hashable:
     return file.size, *file.url.split("/")[-depth:]
+
+
+def _route(file: _File, other: _File) -> tuple[str, str]:
+    """The two URLs without the end that they share."""
+    shared = len(os.path.commonprefix([file.url[::-1], other.url[::-1]]))  # noqa: RUF071
+    return file.url[: len(file.url) - shared], other.url[: len(other.url) - shared]
 
 
 def _folder(file: _File) -> str:

@@ -21,6 +21,7 @@ from loader_workers.data.shards._matching import (
     matching_files,
     matching_leaves,
     rewritten_files,
+    unproven_moves,
 )
 from loader_workers.data.shards._mixing import Debt
 from loader_workers.data.shards._outline import FilesOutline, Leaf, MixOutline, leaves, load_outline
@@ -64,11 +65,18 @@ def carry_over(reached: Reached, outline: bytes) -> bytes:
     before = load_carried(reached.carried) if reached.carried else None
     live, gone = list(leaves(old)), before.gone if before else []
     heirs = [_Heir(leaf) for leaf in leaves(new)]
-    earlier = follow_moves([*live, *(leaf for leaf, _ in gone)], [heir.leaf for heir in heirs])
+    olds, news = [*live, *(leaf for leaf, _ in gone)], [heir.leaf for heir in heirs]
+    earlier = follow_moves(olds, news)
     sources = list(
         map(_Debtor, earlier, [*debts(old, _progress(reached, before)), *(debt for _, debt in gone)])
     )
-    pairs = [(sources[was], heirs[at]) for was, at in likely_pairs(earlier, [heir.leaf for heir in heirs])]
+    read = {source.leaf.files.urls[file] for source in sources for file in source.touched}
+    if doubtful := read & unproven_moves(olds, news):
+        raise Inexact(
+            f"{min(doubtful)} has the name and size of a removed file that has given rows, and nothing tells "
+            "whether it is that file; under another name, it would count as a new file"
+        )
+    pairs = [(sources[was], heirs[at]) for was, at in likely_pairs(earlier, news)]
     for source, heir in pairs:
         heir.inherit(source, source.claimed)
     for source, heir in pairs:

@@ -170,6 +170,19 @@ def test_other_files_of_the_same_names_and_sizes_are_new(tmp_path, files):
     assert sorted(ids(epoch.each())) == list(range(28_000, 28_000 + 7 * files))
 
 
+def test_a_file_that_no_sample_vouches_for_is_refused_unless_it_moves_with_sampled_ones(tmp_path):
+    paths = [write_shard(tmp_path / f"a/{at}.jsonl", range(7 * at, 7 * at + 7)) for at in range(200, 250)]
+    unsampled = min(set(range(50)) - Shards(paths)._heads().keys())
+    other = write_shard(tmp_path / "b" / paths[unsampled].name, range(2800, 2807))
+    assert other.stat().st_size == paths[unsampled].stat().st_size
+    found = ids((epoch := Epoch(lambda: Shards(paths), 1)).each(345))
+    with pytest.raises(Inexact, match="nothing tells whether it is that file"):
+        epoch.amend(lambda: Shards([*paths[:unsampled], other, *paths[unsampled + 1 :]]))
+    (tmp_path / "a").rename(tmp_path / "moved")
+    epoch.amend(lambda: Shards(tmp_path / "moved"))
+    assert sorted(found + ids(epoch.each())) == list(range(1400, 1750))
+
+
 def halves(folder, *names):
     keeps = {"even": lambda row: row["id"] % 2 == 0, "odd": lambda row: row["id"] % 2, "all": bool}
     return mix({name: Shards(folder).filter(keeps[name]) for name in names}, epoch="exactly_once")
